@@ -1,0 +1,67 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The results of fabric calls.
+
+/// Why a call did nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Error {
+    /// Not possible now. An event on the same object will say when to try again.
+    NotYet,
+    /// The object that was named does not exist, or no longer does.
+    NoMatch,
+    /// The deadline passed.
+    TimedOut,
+    /// An allocation failed.
+    NoMemory,
+    /// A shared queue, pool or table is at its limit.
+    NoResource,
+    /// An argument is out of range.
+    InvalidArgument,
+    /// The object is in the wrong state for this call.
+    InvalidState,
+    /// The device failed the call. Rebuild the object, or the whole domain.
+    Device,
+}
+
+/// What the caller should do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// Part of normal operation.
+    Expected,
+    /// A shortage: retry later.
+    Resource,
+    /// A bug in the caller.
+    Usage,
+    /// The object is lost.
+    Fatal,
+}
+
+impl Error {
+    /// The class that this error falls in.
+    pub fn class(self) -> Class {
+        match self {
+            Self::NotYet | Self::NoMatch | Self::TimedOut => Class::Expected,
+            Self::NoMemory | Self::NoResource => Class::Resource,
+            Self::InvalidArgument | Self::InvalidState => Class::Usage,
+            Self::Device => Class::Fatal,
+        }
+    }
+}
+
+/// The result of a fabric call.
+pub type Result<T = (), E = Error> = core::result::Result<T, E>;
+
+/// An error, with the value that the failed call would have taken over.
+pub struct Rejected<T>(pub Error, pub T);
+
+impl<T> core::fmt::Debug for Rejected<T> {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl<T> From<Rejected<T>> for Error {
+    fn from(rejected: Rejected<T>) -> Self {
+        rejected.0
+    }
+}

@@ -1,0 +1,39 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What every protocol engine stands on: time, storage and payloads.
+//!
+//! An engine has no I/O, clock, lock or allocator of its own. It gets those
+//! from a [`Platform`], which is the kernel or the simulator.
+
+#![no_std]
+#![forbid(unsafe_code)]
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::arithmetic_side_effects,
+        clippy::expect_used,
+        clippy::indexing_slicing,
+        clippy::panic,
+        clippy::unwrap_used
+    )
+)]
+
+mod error;
+mod fault;
+mod index;
+mod list;
+mod platform;
+mod random;
+mod slab;
+mod time;
+mod timers;
+
+pub use error::{Class, Error, Rejected, Result};
+pub use fault::Fault;
+pub use index::Index;
+pub use list::{Linked, Links, List};
+pub use platform::{Fragment, Payload, Platform, Storage};
+pub use random::Random;
+pub use slab::{Id, Slab};
+pub use time::{Instant, Span};
+pub use timers::Timers;

@@ -1,0 +1,90 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Queues threaded through the values of a [`Slab`], so that queueing cannot fail.
+
+use crate::{Id, Platform, Slab};
+
+/// A value's place in a [`List`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Links {
+    previous: Option<Id>,
+    next: Option<Id>,
+    listed: bool,
+}
+
+/// A value that can be in one list of kind `KIND` at a time.
+pub trait Linked<const KIND: u8 = 0> {
+    /// Its place in that list.
+    fn links(&mut self) -> &mut Links;
+}
+
+/// A doubly linked queue. Take a value off its lists before it leaves its slab.
+#[derive(Debug, Default)]
+pub struct List<const KIND: u8 = 0> {
+    first: Option<Id>,
+    last: Option<Id>,
+    len: u32,
+}
+
+impl<const KIND: u8> List<KIND> {
+    /// The number of values.
+    pub fn len(&self) -> u32 {
+        self.len
+    }
+
+    /// Whether there is no value.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The oldest value.
+    pub fn first(&self) -> Option<Id> {
+        self.first
+    }
+
+    /// The value behind `id`.
+    pub fn next<P: Platform, T: Linked<KIND>>(&self, slab: &mut Slab<P, T>, id: Id) -> Option<Id> {
+        slab.get_mut(id)?.links().next
+    }
+
+    /// Appends `id`, unless it is in a list of this kind already.
+    pub fn push<P: Platform, T: Linked<KIND>>(&mut self, slab: &mut Slab<P, T>, id: Id) {
+        let Some(links) = slab.get_mut(id).map(T::links).filter(|links| !links.listed) else {
+            return;
+        };
+        *links = Links {
+            previous: self.last,
+            next: None,
+            listed: true,
+        };
+        match self.last.replace(id).and_then(|last| slab.get_mut(last)) {
+            Some(last) => last.links().next = Some(id),
+            None => self.first = Some(id),
+        }
+        self.len = self.len.saturating_add(1);
+    }
+
+    /// Takes out `id`, which is in this list or in none of its kind.
+    pub fn remove<P: Platform, T: Linked<KIND>>(&mut self, slab: &mut Slab<P, T>, id: Id) {
+        let Some(links) = slab.get_mut(id).map(T::links).filter(|links| links.listed) else {
+            return;
+        };
+        let Links { previous, next, .. } = core::mem::take(links);
+        match previous.and_then(|previous| slab.get_mut(previous)) {
+            Some(previous) => previous.links().next = next,
+            None => self.first = next,
+        }
+        match next.and_then(|next| slab.get_mut(next)) {
+            Some(next) => next.links().previous = previous,
+            None => self.last = previous,
+        }
+        self.len = self.len.saturating_sub(1);
+    }
+
+    /// Takes out the oldest value.
+    pub fn pop<P: Platform, T: Linked<KIND>>(&mut self, slab: &mut Slab<P, T>) -> Option<Id> {
+        let first = self.first?;
+        self.remove(slab, first);
+        Some(first)
+    }
+}

@@ -1,0 +1,58 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What an engine needs from its host.
+
+use crate::{Fault, Rejected, Result};
+use core::ops::DerefMut;
+
+/// The host of an engine.
+pub trait Platform: Sized + 'static {
+    /// A growable array.
+    type Vec<T>: Storage<T>;
+    /// Memory for short messages. A device can reach it, and it outlives any device.
+    type Buffer: DerefMut<Target = [u8]>;
+    /// The caller's pages.
+    type Payload: Payload;
+
+    /// Allocates `len` initialised bytes.
+    fn buffer(len: usize) -> Result<Self::Buffer>;
+
+    /// Whether the failure at `point` is to happen now.
+    fn fault(point: Fault) -> bool;
+}
+
+/// An array whose growth can fail. The default is empty and owns no memory.
+pub trait Storage<T>: Default + DerefMut<Target = [T]> {
+    /// Makes sure that the next `additional` pushes succeed.
+    fn reserve(&mut self, additional: usize) -> Result;
+    /// Appends `value`.
+    fn push(&mut self, value: T) -> Result<(), Rejected<T>>;
+    /// Removes the last element.
+    fn pop(&mut self) -> Option<T>;
+}
+
+/// A piece of a payload that lies within one page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fragment {
+    /// Its size, never zero.
+    pub len: u32,
+    /// It begins at the start of its page.
+    pub starts_page: bool,
+    /// It reaches the end of its page.
+    pub ends_page: bool,
+}
+
+/// Bytes in the caller's pages. Whoever owns the value may use the pages.
+pub trait Payload {
+    /// The number of bytes.
+    fn size(&self) -> u32;
+
+    /// The fragments that hold the bytes from `offset` to the end.
+    fn fragments(&self, offset: u32) -> impl Iterator<Item = Fragment>;
+
+    /// Whether the CPU may touch the bytes. It may not touch a GPU's memory.
+    fn cpu_accessible(&self) -> bool;
+
+    /// Copies the bytes at `offset` to `to`, filling it.
+    fn read(&self, offset: u32, to: &mut [u8]) -> Result;
+}

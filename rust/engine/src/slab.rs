@@ -1,0 +1,158 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A table of values named by ids that go stale when the value is removed.
+
+use crate::{Error, Platform, Rejected, Result, Storage};
+
+/// Names a value in a [`Slab`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Id {
+    slot: u32,
+    generation: u32,
+}
+
+impl Id {
+    /// The id as one number.
+    #[inline]
+    pub fn to_bits(self) -> u64 {
+        (u64::from(self.generation) << 32) | u64::from(self.slot)
+    }
+
+    /// The inverse of [`Id::to_bits`]. A made-up number names nothing, or any value.
+    #[inline]
+    pub fn from_bits(bits: u64) -> Self {
+        Self {
+            slot: bits as u32,
+            generation: (bits >> 32) as u32,
+        }
+    }
+
+    /// The position in the table.
+    #[inline]
+    pub fn slot(self) -> usize {
+        self.slot as usize
+    }
+}
+
+struct Entry<T> {
+    generation: u32,
+    next_free: Option<u32>,
+    value: Option<T>,
+}
+
+/// A table that grows up to a limit, and reuses its slots without allocating.
+pub struct Slab<P: Platform, T> {
+    entries: P::Vec<Entry<T>>,
+    first_free: Option<u32>,
+    len: u32,
+    limit: u32,
+}
+
+impl<P: Platform, T> Slab<P, T> {
+    /// An empty table for at most `limit` values.
+    pub fn new(limit: u32) -> Self {
+        Self {
+            entries: Default::default(),
+            first_free: None,
+            len: 0,
+            limit,
+        }
+    }
+
+    /// The number of values.
+    pub fn len(&self) -> u32 {
+        self.len
+    }
+
+    /// Whether there is no value.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Makes sure that the next `additional` insertions succeed.
+    pub fn reserve(&mut self, additional: u32) -> Result {
+        let wanted = self.len.saturating_add(additional);
+        if wanted > self.limit {
+            return Err(Error::NoResource);
+        }
+        let missing = (wanted as usize).saturating_sub(self.entries.len());
+        self.entries.reserve(missing)
+    }
+
+    /// Stores `value`.
+    pub fn insert(&mut self, value: T) -> Result<Id, Rejected<T>> {
+        let slot = match self.free_slot() {
+            Ok(slot) => slot,
+            Err(error) => return Err(Rejected(error, value)),
+        };
+        let Some(entry) = self.entries.get_mut(slot as usize) else {
+            return Err(Rejected(Error::NoMatch, value));
+        };
+        entry.value = Some(value);
+        self.first_free = entry.next_free.take();
+        self.len = self.len.saturating_add(1);
+        Ok(Id {
+            slot,
+            generation: entry.generation,
+        })
+    }
+
+    fn free_slot(&mut self) -> Result<u32> {
+        match self.first_free {
+            Some(slot) => Ok(slot),
+            None if self.len >= self.limit => Err(Error::NoResource),
+            None => {
+                self.entries.push(Entry {
+                    generation: 0,
+                    next_free: None,
+                    value: None,
+                })?;
+                Ok(self.len)
+            }
+        }
+    }
+
+    /// Takes the value out.
+    pub fn remove(&mut self, id: Id) -> Option<T> {
+        let entry = self.entries.get_mut(id.slot())?;
+        let value = (entry.generation == id.generation).then(|| entry.value.take())??;
+        entry.generation = entry.generation.wrapping_add(1);
+        entry.next_free = self.first_free.replace(id.slot);
+        self.len = self.len.saturating_sub(1);
+        Some(value)
+    }
+
+    /// The value, unless it was removed.
+    pub fn get(&self, id: Id) -> Option<&T> {
+        let entry = self.entries.get(id.slot())?;
+        (entry.generation == id.generation).then_some(entry.value.as_ref())?
+    }
+
+    /// The value, unless it was removed.
+    pub fn get_mut(&mut self, id: Id) -> Option<&mut T> {
+        let entry = self.entries.get_mut(id.slot())?;
+        (entry.generation == id.generation).then_some(entry.value.as_mut())?
+    }
+
+    /// The first id at or after the slot `cursor`, which moves past it.
+    ///
+    /// Unlike an iterator, a cursor lets the table change between steps.
+    pub fn advance(&self, cursor: &mut u32) -> Option<Id> {
+        loop {
+            let slot = *cursor;
+            let entry = self.entries.get(slot as usize)?;
+            *cursor = slot.checked_add(1)?;
+            if entry.value.is_some() {
+                return Some(Id {
+                    slot,
+                    generation: entry.generation,
+                });
+            }
+        }
+    }
+
+    /// All values.
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.entries.iter().filter_map(|entry| entry.value.as_ref())
+    }
+}
