@@ -2,12 +2,91 @@
 
 SHELL := /bin/bash
 FLAVOUR := $(if $(filter-out 0,$(DEBUG)),debug,base)
+PREFIX ?= /usr/local
 
-.PHONY: shell kernel-dir
+define HELP
+In guests, with their own toolchain (as root; the first run sets everything up):
+  make demo                       move verified traffic between two guests
+  make test                       linters, host tests, KUnit and guest tests
+  make guest-test [ARGS=...]      selected tests; ARGS are pytest's
+  make lint                       the linters alone
+  make bench [ARGS=...]           kgnilnd beside ko2iblnd and ksocklnd; try ARGS=--help
+  make soak                       the long tests, on the debug kernel
+  make guest-modules [DEBUG=1]    build the modules for the guests' kernel
+  make kernel-dir [DEBUG=1]       print that kernel's source and build folders
+  make shell [CMD=...]            enter the toolchain's root
+For your own kernel:
+  make [KDIR=...] [LUSTRE=...]    build the modules
+  make install [DESTDIR=...]      install them, with the commands and their manual pages
+  make clean
+endef
 
-shell: export RGNI_CMD := $(value CMD)
-shell:
-	@scripts/enter bash $${RGNI_CMD:+-c "$$RGNI_CMD"}
+.PHONY: modules install clean help demo test guest-test lint bench soak guest-modules kernel-dir shell
+
+# The ordinary out-of-tree build. `make install` remembers what `make` was given.
+
+NATIVE := $(CURDIR)/build/native
+remembered = $(if $(filter install,$(MAKECMDGOALS)),$(file <$(NATIVE)/$(1)))
+KDIR ?= $(or $(call remembered,kdir),/lib/modules/$(shell uname -r)/build)
+KBUILD = $(MAKE) -C $(KDIR) M=$(CURDIR) MO=$(NATIVE) \
+	$(shell grep -qs '^CONFIG_CC_IS_CLANG=y' $(KDIR)/.config && echo LLVM=$(or $(LLVM),1))
+
+modules:
+	@grep -qs '^CONFIG_RUST=y' $(KDIR)/.config && test -e $(KDIR)/rust/libkernel.rmeta || { \
+		echo "rgni: $(KDIR) is not a kernel built with CONFIG_RUST: set KDIR to one, or try make demo" >&2; exit 1; }
+	@mkdir -p $(NATIVE)
+	+lustre=$$(scripts/find-lustre $(KDIR) '$(or $(LUSTRE),$(call remembered,lustre))') && \
+		$(KBUILD) LUSTRE="$$lustre" modules && echo "$$lustre" >$(NATIVE)/lustre
+	@echo $(abspath $(KDIR)) >$(NATIVE)/kdir
+
+# Does not build, since root seldom has the user's rustc on its PATH.
+install: | $(if $(filter-out $(call remembered,kdir),$(abspath $(KDIR))),modules)
+	+$(KBUILD) LUSTRE='$(file <$(NATIVE)/lustre)' $(if $(DESTDIR),INSTALL_MOD_PATH=$(abspath $(DESTDIR))) modules_install
+	install -D -t $(DESTDIR)$(PREFIX)/sbin $(shell find tools -maxdepth 1 -type f -executable)
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/man/man8 $(wildcard tools/*.8)
+
+clean:
+	rm -rf build
+
+help:
+	@: $(info $(HELP))
+
+# Everything else happens in the toolchain's root.
+
+IN_ROOT := scripts/enter env -u MAKEFLAGS -u MAKELEVEL -u MFLAGS PYTHONDONTWRITEBYTECODE=1
+
+demo:
+	@scripts/setup base
+	@$(IN_ROOT) scripts/demo
+
+test:
+	@scripts/setup linters base
+	@$(IN_ROOT) scripts/run-tests
+
+guest-test:
+	@scripts/setup $(FLAVOUR)
+	@$(IN_ROOT) pytest $(if $(filter debug,$(FLAVOUR)),--debug-kernel) $(ARGS)
+
+lint:
+	@scripts/lint
+
+bench:
+	@scripts/setup base
+	@$(IN_ROOT) scripts/bench $(ARGS)
+
+soak:
+	@scripts/setup debug
+	@$(IN_ROOT) scripts/run-tests --soak
+
+guest-modules:
+	@scripts/build $(FLAVOUR)
 
 kernel-dir:
+	@scripts/setup $(FLAVOUR)
 	@. scripts/cache.sh && echo "$$LINUX_SOURCE" && kernel_build $(FLAVOUR)
+
+# CMD reaches bash as it was typed, without make's expansion.
+unexport CMD
+shell: export RGNI_CMD := $(value CMD)
+shell:
+	@$(IN_ROOT) bash $${RGNI_CMD:+-c "$$RGNI_CMD"}

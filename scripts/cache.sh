@@ -36,3 +36,10 @@ kernel_build() { echo "$LINUX_SOURCE-$SUITE-$1-$(kernel_config "$1" | digest)"; 
 
 # Python tools that Debian lacks.
 VENV=$CACHE/venv-$SUITE-$(words "$TOP/scripts/requirements.txt" | digest)
+
+# lustre_tree base|debug
+lustre_tree() {
+	local named=${LUSTRE:-}
+	[ "$1" = base ] || named=${LUSTRE_DEBUG:-}
+	"$TOP/scripts/find-lustre" "$(kernel_build "$1")" "$named"
+}

@@ -1,0 +1,47 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Keeps scripts/cluster running for as long as a Python program needs guests."""
+
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from testbed.node import Node
+
+TOP = Path(__file__).resolve().parents[2]
+
+
+class ClusterError(Exception):
+    """The cluster did not start, or one of its kernels failed; it has printed why."""
+
+
+class Cluster:
+    def __init__(self, folder: Path, nodes: int) -> None:
+        self.folder = folder
+        self.nodes = [Node(folder, number) for number in range(1, nodes + 1)]
+
+    @property
+    def lustre(self) -> Path | None:
+        """The Lustre tree, which the guests see at the same path."""
+        link = self.folder / "lustre"
+        return link.resolve() if link.exists() else None
+
+
+@contextmanager
+def boot(nodes: int = 2, cpus: int = 1, *, debug: bool = False) -> Iterator[Cluster]:
+    command = [
+        *(f"{TOP}/scripts/cluster", f"--nodes={nodes}", f"--cpus={cpus}"),
+        *(["--debug"] if debug else []),
+        *("/bin/sh", "-c", 'echo "$RGNI_CLUSTER"; exec cat'),
+    ]
+    # The script, and with it the cluster, ends when its input is closed.
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+        assert process.stdout
+        folder = process.stdout.readline().strip()
+        if not folder:
+            raise ClusterError("the cluster did not start")
+        yield Cluster(Path(folder), nodes)
+    if process.returncode:
+        raise ClusterError("a guest hung, or its kernel reported a fault")
