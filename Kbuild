@@ -1,0 +1,44 @@
+# SPDX-License-Identifier: GPL-2.0
+# make -C KERNEL M=CHECKOUT MO=OUTPUT LLVM=1 [OPTION...] modules
+#
+#   LUSTRE=TREE		a built Lustre tree; without one, kgnilnd.ko is left out
+#   RGNI_KUNIT=y	adds the KUnit suites, which run as each module loads
+#   RGNI_MODULES=NAMES	builds only these modules
+#   RGNI_CRATES=NAMES	also compiles these crates, without linking them
+
+include $(src)/scripts/Makefile.crates
+
+ccflags-y += -I$(src)/include
+# Only Rust calls the C helpers, and bindgen reads their definitions.
+ccflags-y += -Wno-missing-prototypes -Wno-missing-declarations
+
+ifeq ($(RGNI_KUNIT),y)
+rustflags-y += --cfg rgni_kunit
+kunit-only = $1
+endif
+
+ifneq ($(LUSTRE),)
+lustre-only = $1
+lustre-cflags := -include $(LUSTRE)/config.h \
+	$(addprefix -I$(LUSTRE)/,lnet/include lustre/include include/uapi include)
+override KBUILD_EXTRA_SYMBOLS += $(LUSTRE)/Module.symvers
+endif
+
+# The engines.
+$(call crate,rgni_engine,rust/engine)
+$(call crate,rgni_hal,rust/hal,rgni_engine)
+$(call crate,rgni_wire,rust/wire)
+$(call crate,rgni_fabric,rust/fabric,rgni_engine rgni_hal)
+$(call crate,rgni_transport,rust/transport,rgni_engine rgni_hal rgni_wire rgni_fabric)
+$(call crate,rgni_conformance,rust/conformance,rgni_engine rgni_hal rgni_fabric)
+
+# Safe interfaces to C.
+$(call crate,rgni_base,rust/sys/base,,bindings.h helpers.c)
+
+# The modules.
+$(call crate,rgni,rust/rgni,rgni_base rgni_engine rgni_hal)
+
+RGNI_MODULES ?= rgni
+
+$(foreach name,$(RGNI_MODULES),$(call module,$(name)))
+always-y += $(call crate-parts,$(RGNI_CRATES))

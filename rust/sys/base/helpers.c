@@ -1,0 +1,75 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Inline functions and macros, as functions that Rust can call. */
+
+#include <linux/bvec.h>
+#include <linux/highmem.h>
+#include <linux/hrtimer.h>
+#include <linux/kthread.h>
+#include <linux/random.h>
+#include <linux/ratelimit.h>
+#include <linux/sched.h>
+#include <linux/sched/mm.h>
+#include <linux/spinlock.h>
+
+unsigned int rgni_memalloc_noio_save(void)
+{
+	return memalloc_noio_save();
+}
+
+void rgni_memalloc_noio_restore(unsigned int flags)
+{
+	memalloc_noio_restore(flags);
+}
+
+unsigned long rgni_spin_lock_irqsave(spinlock_t *lock)
+{
+	unsigned long flags;
+
+	spin_lock_irqsave(lock, flags);
+	return flags;
+}
+
+bool rgni_spin_trylock_irqsave(spinlock_t *lock, unsigned long *flags)
+{
+	return spin_trylock_irqsave(lock, *flags);
+}
+
+void rgni_spin_unlock_irqrestore(spinlock_t *lock, unsigned long flags)
+{
+	spin_unlock_irqrestore(lock, flags);
+}
+
+void rgni_set_current_idle(void)
+{
+	set_current_state(TASK_IDLE);
+}
+
+void rgni_set_current_running(void)
+{
+	__set_current_state(TASK_RUNNING);
+}
+
+void rgni_cond_resched(void)
+{
+	cond_resched();
+}
+
+unsigned long rgni_jiffies(void)
+{
+	return jiffies;
+}
+
+struct page *rgni_page_add(struct page *page, unsigned long count)
+{
+	return page + count;
+}
+
+void rgni_memcpy_from_page(void *to, struct page *page, size_t offset, size_t len)
+{
+	memcpy_from_page(to, page, offset, len);
+}
+
+void rgni_memcpy_to_page(struct page *page, size_t offset, const void *from, size_t len)
+{
+	memcpy_to_page(page, offset, from, len);
+}
