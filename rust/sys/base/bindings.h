@@ -1,3 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 
+#include <linux/proc_fs.h>
+
 #include "helpers.c"

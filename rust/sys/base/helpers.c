@@ -1,12 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Inline functions and macros, as functions that Rust can call. */
 
-#include <linux/bvec.h>
 #include <linux/highmem.h>
 #include <linux/hrtimer.h>
 #include <linux/kthread.h>
 #include <linux/random.h>
-#include <linux/ratelimit.h>
 #include <linux/sched.h>
 #include <linux/sched/mm.h>
 #include <linux/spinlock.h>
@@ -52,16 +50,6 @@ void rgni_set_current_running(void)
 void rgni_cond_resched(void)
 {
 	cond_resched();
-}
-
-unsigned long rgni_jiffies(void)
-{
-	return jiffies;
-}
-
-struct page *rgni_page_add(struct page *page, unsigned long count)
-{
-	return page + count;
 }
 
 void rgni_memcpy_from_page(void *to, struct page *page, size_t offset, size_t len)

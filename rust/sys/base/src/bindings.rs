@@ -2,7 +2,14 @@
 
 //! The kernel's bindings, and those that it lacks.
 
-#![allow(dead_code, improper_ctypes, unreachable_pub)]
+#![allow(
+    clippy::all,
+    clippy::undocumented_unsafe_blocks,
+    dead_code,
+    improper_ctypes,
+    non_camel_case_types,
+    unreachable_pub
+)]
 
 pub(crate) use kernel::bindings::*;
 

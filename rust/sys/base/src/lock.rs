@@ -1,0 +1,66 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A spinlock that interrupt handlers may take.
+
+use kernel::prelude::*;
+use kernel::sync::lock::{spinlock::SpinLockBackend, Backend, Lock};
+
+use crate::bindings;
+
+/// Makes the initialiser of an [`IrqLock`], with a lock class of its own.
+#[macro_export]
+macro_rules! new_irq_lock {
+    ($value:expr $(,)?) => {
+        $crate::lock::IrqLock::new(
+            $value,
+            ::kernel::optional_name!(),
+            ::kernel::static_lock_class!(),
+        )
+    };
+}
+
+/// A spinlock that is held with interrupts off. Release nested ones in reverse order.
+pub type IrqLock<T> = Lock<T, IrqBackend>;
+
+/// The back end of [`IrqLock`].
+pub struct IrqBackend;
+
+// SAFETY: A `spinlock_t` excludes others, and the default `relock` saves the flags anew.
+unsafe impl Backend for IrqBackend {
+    type State = bindings::spinlock_t;
+    type GuardState = c_ulong;
+
+    unsafe fn init(
+        lock: *mut Self::State,
+        name: *const c_char,
+        key: *mut bindings::lock_class_key,
+    ) {
+        // SAFETY: The same lock type, with the same requirements.
+        unsafe { SpinLockBackend::init(lock, name, key) }
+    }
+
+    #[inline]
+    unsafe fn lock(lock: *mut Self::State) -> c_ulong {
+        // SAFETY: The caller has initialised it.
+        unsafe { bindings::rgni_spin_lock_irqsave(lock) }
+    }
+
+    #[inline]
+    unsafe fn try_lock(lock: *mut Self::State) -> Option<c_ulong> {
+        let mut flags = 0;
+        // SAFETY: The caller has initialised it.
+        unsafe { bindings::rgni_spin_trylock_irqsave(lock, &mut flags) }.then_some(flags)
+    }
+
+    #[inline]
+    unsafe fn unlock(lock: *mut Self::State, flags: &c_ulong) {
+        // SAFETY: The caller holds it, and got these flags with it.
+        unsafe { bindings::rgni_spin_unlock_irqrestore(lock, *flags) }
+    }
+
+    #[inline]
+    unsafe fn assert_is_held(lock: *mut Self::State) {
+        // SAFETY: The same lock type, with the same requirements.
+        unsafe { SpinLockBackend::assert_is_held(lock) }
+    }
+}

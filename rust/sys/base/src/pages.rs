@@ -1,0 +1,218 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A range of bytes in another module's pages.
+//!
+//! C header: [`include/linux/bvec.h`](srctree/include/linux/bvec.h)
+
+use core::ptr::NonNull;
+use core::slice;
+
+use kernel::prelude::*;
+
+use crate::bindings::{self, bio_vec, page};
+
+// CAST: No architecture has pages of 4 GiB.
+const PAGE_SIZE: u32 = kernel::page::PAGE_SIZE as u32;
+
+/// A range of bytes in an array of `bio_vec`.
+///
+/// # Invariants
+///
+/// `entries` points at `count` entries that hold at least `offset + len` bytes, and none ends
+/// beyond `u32::MAX`. They and their pages are valid for the life of the value.
+pub struct Pages {
+    entries: NonNull<bio_vec>,
+    count: u32,
+    offset: u32,
+    len: u32,
+    device_memory: bool,
+}
+
+// SAFETY: Pages and their descriptions belong to no thread.
+unsafe impl Send for Pages {}
+
+/// A part of [`Pages`] that lies within one page.
+#[derive(Clone, Copy)]
+pub struct Piece {
+    /// The page.
+    pub page: *mut page,
+    /// Where in it the bytes begin.
+    pub offset: u32,
+    /// How many they are; never zero.
+    pub len: u32,
+}
+
+impl Piece {
+    /// Whether it begins at the start of its page.
+    #[inline]
+    pub fn starts_page(&self) -> bool {
+        self.offset == 0
+    }
+
+    /// Whether it reaches the end of its page.
+    #[inline]
+    pub fn ends_page(&self) -> bool {
+        self.offset.checked_add(self.len) == Some(PAGE_SIZE)
+    }
+}
+
+impl Pages {
+    /// No bytes.
+    pub const EMPTY: Self = Self {
+        entries: NonNull::dangling(),
+        count: 0,
+        offset: 0,
+        len: 0,
+        device_memory: false,
+    };
+
+    /// The `len` bytes at `offset` in the entries. `EINVAL` if those do not hold them.
+    ///
+    /// # Safety
+    ///
+    /// `entries` must be null or point at `count` entries. For the life of the result these must
+    /// not change, and the bytes in the range must be valid and be reached through no reference.
+    pub unsafe fn new(
+        entries: *const bio_vec,
+        count: u32,
+        offset: u32,
+        len: u32,
+        device_memory: bool,
+    ) -> Result<Self> {
+        if len == 0 {
+            return Ok(Self::EMPTY);
+        }
+        let first = NonNull::new(entries.cast_mut()).ok_or(EINVAL)?;
+        let mut missing = offset.checked_add(len).ok_or(EINVAL)?;
+        // SAFETY: By the caller's promise.
+        let entries = unsafe { slice::from_raw_parts(entries, count as usize) };
+        for (entry, count) in entries.iter().zip(1..=count) {
+            let has_page = !entry.bv_page.is_null() || entry.bv_len == 0;
+            if !has_page || entry.bv_offset.checked_add(entry.bv_len).is_none() {
+                break;
+            }
+            missing = missing.saturating_sub(entry.bv_len);
+            if missing == 0 {
+                // INVARIANT: So many entries were checked, and they hold the range.
+                return Ok(Self {
+                    entries: first,
+                    count,
+                    offset,
+                    len,
+                    device_memory,
+                });
+            }
+        }
+        Err(EINVAL)
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(&self) -> u32 {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Whether the CPU must leave the bytes alone.
+    #[inline]
+    pub fn is_device_memory(&self) -> bool {
+        self.device_memory
+    }
+
+    /// The pieces that hold the bytes from `offset` to the end.
+    #[inline]
+    pub fn pieces(&self, offset: u32) -> impl Iterator<Item = Piece> + '_ {
+        Pieces {
+            // SAFETY: By the type's invariant.
+            entries: unsafe { slice::from_raw_parts(self.entries.as_ptr(), self.count as usize) },
+            skip: self.offset.saturating_add(offset),
+            left: self.len.saturating_sub(offset),
+        }
+    }
+
+    /// Fills `to` with the bytes at `offset`.
+    ///
+    /// `EINVAL` if there are too few, and `EFAULT` for device memory.
+    pub fn read(&self, offset: u32, to: &mut [u8]) -> Result {
+        self.check_copy(offset, to.len())?;
+        let mut rest = to;
+        for piece in self.pieces(offset) {
+            if rest.is_empty() {
+                break;
+            }
+            let part;
+            (part, rest) = rest.split_at_mut(rest.len().min(piece.len as usize));
+            // SAFETY: The piece is valid, lies in one page, and is no shorter than `part`.
+            unsafe {
+                let to = part.as_mut_ptr().cast();
+                bindings::rgni_memcpy_from_page(to, piece.page, piece.offset as usize, part.len());
+            }
+        }
+        Ok(())
+    }
+
+    /// Overwrites the bytes at `offset`. Fails as [`Self::read`] does.
+    pub fn write(&mut self, offset: u32, from: &[u8]) -> Result {
+        self.check_copy(offset, from.len())?;
+        let mut rest = from;
+        for piece in self.pieces(offset) {
+            if rest.is_empty() {
+                break;
+            }
+            let part;
+            (part, rest) = rest.split_at(rest.len().min(piece.len as usize));
+            // SAFETY: The piece is valid, lies in one page, and is no shorter than `part`.
+            unsafe {
+                let from = part.as_ptr().cast();
+                bindings::rgni_memcpy_to_page(piece.page, piece.offset as usize, from, part.len());
+            }
+        }
+        Ok(())
+    }
+
+    fn check_copy(&self, offset: u32, len: usize) -> Result {
+        match self.len.checked_sub(offset) {
+            Some(room) if len <= room as usize && self.device_memory => Err(EFAULT),
+            Some(room) if len <= room as usize => Ok(()),
+            _ => Err(EINVAL),
+        }
+    }
+}
+
+/// The `left` bytes that begin `skip` bytes into the entries of a [`Pages`].
+struct Pieces<'a> {
+    entries: &'a [bio_vec],
+    skip: u32,
+    left: u32,
+}
+
+impl Iterator for Pieces<'_> {
+    type Item = Piece;
+
+    #[inline]
+    fn next(&mut self) -> Option<Piece> {
+        while self.left != 0 {
+            let (entry, rest) = self.entries.split_first()?;
+            if let Some(beyond) = self.skip.checked_sub(entry.bv_len) {
+                (self.entries, self.skip) = (rest, beyond);
+                continue;
+            }
+            // OVERFLOW: `skip` is within the entry, which ends within `u32`.
+            let start = entry.bv_offset + self.skip;
+            let offset = start % PAGE_SIZE;
+            let len = (entry.bv_len - self.skip).min(PAGE_SIZE - offset);
+            let len = len.min(self.left);
+            self.skip += len;
+            self.left -= len;
+            // The descriptors of physically contiguous pages in one entry are contiguous too.
+            let page = entry.bv_page.wrapping_add((start / PAGE_SIZE) as usize);
+            return Some(Piece { page, offset, len });
+        }
+        None
+    }
+}

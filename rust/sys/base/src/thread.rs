@@ -1,0 +1,141 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Kernel threads for the write-back path.
+//!
+//! C header: [`include/linux/kthread.h`](srctree/include/linux/kthread.h)
+
+use core::ptr::{self, NonNull};
+
+use kernel::cpumask::Cpumask;
+use kernel::error::{from_err_ptr, to_result};
+use kernel::fmt;
+use kernel::prelude::*;
+use kernel::sync::aref::ARef;
+use kernel::task::Task;
+use kernel::types::{NotThreadSafe, ScopeGuard};
+
+use crate::signal::Signal;
+use crate::{bindings, noio};
+
+/// How a thread is scheduled.
+#[derive(Clone, Copy, Default)]
+pub struct Options<'a> {
+    /// From -20 to 19.
+    pub nice: i32,
+    /// Where it runs while any of these is online. `None` is anywhere.
+    pub cpus: Option<&'a Cpumask>,
+}
+
+/// A thread whose allocations start no I/O. Dropping it asks it to stop, and waits for that.
+///
+/// # Invariants
+///
+/// `task` is a kthread that nobody else stops. `body` is its argument, which `free` releases.
+pub struct Thread {
+    task: ARef<Task>,
+    body: *mut c_void,
+    free: unsafe fn(*mut c_void),
+}
+
+// SAFETY: Any thread may stop it, and the body is `Send`.
+unsafe impl Send for Thread {}
+// SAFETY: A shared reference only reaches the task, which is `Sync`.
+unsafe impl Sync for Thread {}
+
+impl Thread {
+    /// Starts a thread. If it is dropped before it was scheduled, `body` is dropped unrun.
+    pub fn spawn<F>(name: fmt::Arguments<'_>, options: Options<'_>, body: F) -> Result<Self>
+    where
+        F: FnOnce(&Current) + Send + 'static,
+    {
+        if !(-20..=19).contains(&options.nice) || options.cpus.is_some_and(Cpumask::empty) {
+            return Err(EINVAL);
+        }
+        let body = KBox::into_raw(KBox::new(Some(body), GFP_KERNEL)?).cast();
+        // SAFETY: It only runs if no thread got the body.
+        let unused = ScopeGuard::new(|| unsafe { free::<F>(body) });
+        // SAFETY: `%pA` prints `Arguments`, and `drop` keeps the body until the thread has ended.
+        let task = from_err_ptr(unsafe {
+            bindings::kthread_create_on_node(
+                Some(run::<F>),
+                body,
+                bindings::NUMA_NO_NODE,
+                c"%pA".as_char_ptr(),
+                ptr::from_ref(&name),
+            )
+        })?;
+        unused.dismiss();
+        // INVARIANT: The thread was just made with this body.
+        let thread = Self {
+            // SAFETY: It has not started, so it exists. `Task` is a transparent `task_struct`.
+            task: ARef::from(unsafe { NonNull::new_unchecked(task).cast::<Task>().as_ref() }),
+            body,
+            free: free::<F>,
+        };
+        // SAFETY: The task exists, and the value is in range.
+        unsafe { bindings::set_user_nice(task, options.nice as c_long) };
+        if let Some(cpus) = options.cpus {
+            // SAFETY: It is a kthread that has not been woken. The mask is copied.
+            to_result(unsafe { bindings::kthread_affine_preferred(task, cpus.as_raw()) })?;
+        }
+        thread.task.wake_up();
+        Ok(thread)
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // SAFETY: It is a kthread, and our reference keeps it even if it has returned.
+        unsafe { bindings::kthread_stop(self.task.as_ptr()) };
+        // SAFETY: The thread has ended, so the body is ours alone.
+        unsafe { (self.free)(self.body) };
+    }
+}
+
+/// # Safety
+///
+/// `body` must be a raw `KBox<Option<F>>` that nothing uses again.
+unsafe fn free<F>(body: *mut c_void) {
+    // SAFETY: By the caller's promise.
+    drop(unsafe { KBox::from_raw(body.cast::<Option<F>>()) });
+}
+
+/// # Safety
+///
+/// The caller must be a kthread that has the `Option<F>` at `body` to itself.
+unsafe extern "C" fn run<F: FnOnce(&Current)>(body: *mut c_void) -> c_int {
+    // SAFETY: By the caller's promise.
+    if let Some(body) = unsafe { (*body.cast::<Option<F>>()).take() } {
+        noio::scope(|| body(&Current(NotThreadSafe)));
+    }
+    0
+}
+
+/// What a [`Thread`] can do to itself.
+///
+/// # Invariants
+///
+/// It only exists on a kthread.
+pub struct Current(NotThreadSafe);
+
+impl Current {
+    /// Whether the [`Thread`] is being dropped.
+    #[inline]
+    pub fn should_stop(&self) -> bool {
+        // SAFETY: This is a kthread, by the type's invariant.
+        unsafe { bindings::kthread_should_stop() }
+    }
+
+    /// Sleeps until `signal` is raised, the thread should stop, or [`now_us`](crate::time::now_us)
+    /// reaches `deadline_us`; perhaps less. It does not count towards the load average.
+    pub fn wait(&self, signal: &Signal, deadline_us: u64) {
+        signal.wait(deadline_us, || self.should_stop());
+    }
+}
+
+/// Lets other tasks run, if any is due.
+#[inline]
+pub fn relax() {
+    // SAFETY: Callable wherever sleeping is allowed.
+    unsafe { bindings::rgni_cond_resched() };
+}
