@@ -26,7 +26,12 @@ def judge(report: str) -> list[str]:
     return outcomes
 
 
-def results(node: Node) -> list[str]:
-    """Judges the suites of the loaded modules."""
-    report = node.run("find /sys/kernel/debug/kunit -name results -exec cat {} +").stdout
-    return judge(report)
+def run(node: Node, load: str) -> list[str]:
+    """Judges the suites that a command loads. The kernel's built-in ones do not count."""
+
+    def suites() -> set[str]:
+        return set(node.run("find /sys/kernel/debug/kunit -name results").stdout.splitlines())
+
+    built_in = suites()
+    node.run(load, timeout=300)
+    return judge("\n".join(map(node.read, sorted(suites() - built_in))))
