@@ -38,6 +38,9 @@ macro_rules! cases {
     };
 }
 
+mod fabric_memory;
+mod fabric_messages;
+mod fabric_pair;
 mod fixture;
 mod hal_memory;
 mod hal_pair;
@@ -57,6 +60,11 @@ pub struct Case<F> {
 
 /// Every case.
 pub fn cases<F: Fixture>() -> impl Iterator<Item = Case<F>> {
-    let groups = [hal_queues::case::<F>, hal_memory::case::<F>];
+    let groups = [
+        hal_queues::case::<F>,
+        hal_memory::case::<F>,
+        fabric_messages::case::<F>,
+        fabric_memory::case::<F>,
+    ];
     (groups.into_iter()).flat_map(|group| (0..).map_while(group))
 }
