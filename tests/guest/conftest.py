@@ -1,0 +1,81 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Gives each test clean guests, and fails it if their kernels report a fault."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from harness import kernel_log
+from testbed.cluster import ClusterError, boot
+from testbed.node import CommandError, each
+
+
+def shape(item):
+    """The (nodes, cpus) that a test asks for."""
+    marker = item.get_closest_marker("cluster")
+    wanted = marker.kwargs if marker else {}
+    return wanted.get("nodes", 2), wanted.get("cpus", 1)
+
+
+def pytest_collection_modifyitems(items):
+    # One boot for each shape.
+    items.sort(key=lambda item: (item.path.parent.name != "guest", shape(item)))
+
+
+@pytest.fixture(scope="session")
+def get_cluster(pytestconfig):
+    """Keeps one cluster at a time, until a test needs another shape."""
+    clusters = {}
+
+    def get(nodes, cpus):
+        if (nodes, cpus) not in clusters:
+            running.close()
+            # Stays if the boot fails, so that the other tests fail without trying again.
+            clusters[nodes, cpus] = None
+            debug = pytestconfig.getoption("--debug-kernel")
+            clusters[nodes, cpus] = running.enter_context(boot(nodes, cpus, debug=debug))
+            running.callback(clusters.pop, (nodes, cpus))
+        if not clusters[nodes, cpus]:
+            raise ClusterError("the cluster did not start; see the first error")
+        return clusters[nodes, cpus]
+
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as running:
+        patch.setenv("RGNI_KUNIT", os.environ.get("RGNI_KUNIT", "y"))
+        yield get
+
+
+@pytest.fixture
+def cluster(request, get_cluster):
+    cluster = get_cluster(*shape(request.node))
+    if request.node.get_closest_marker("lustre") and not cluster.lustre:
+        pytest.skip("no Lustre tree built for the guests' kernel; set LUSTRE or LUSTRE_DEBUG")
+    return cluster
+
+
+def restore(node, offset):
+    """Makes a guest as new, and returns what was wrong with it, if anything."""
+    problem = None
+    try:
+        node.control("thaw")
+        node.control("start")
+        node.reset()
+    except CommandError as error:
+        problem = f"could not be cleaned up: {error}"
+    log = node.log(since=offset)
+    # pytest shows this with a failure.
+    print(f"---- kernel log of {node}\n{log}")
+    problem = kernel_log.first_fault(log) or problem
+    if problem:
+        node.control("reboot")
+    return problem and f"{node}: {problem}"
+
+
+@pytest.fixture
+def nodes(cluster):
+    """The guests, as they booted, with their logs marked."""
+    starts = {node: node.mark() for node in cluster.nodes}
+    yield cluster.nodes
+    problems = each(cluster.nodes, lambda node: restore(node, starts[node]))
+    if any(problems):
+        pytest.fail("\n".join(filter(None, problems)), pytrace=False)
