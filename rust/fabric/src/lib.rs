@@ -1,0 +1,39 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A GNI-style fabric over any [`Hal`](rgni_hal::Hal).
+//!
+//! A [`Domain`] owns a completion queue, endpoints, datagram posts and memory
+//! registrations. Calls that queue work on an endpoint take effect at the next
+//! [`Domain::flush`], so that a batch costs one doorbell. Results come from
+//! [`Domain::poll`] and [`Domain::probe_datagram`].
+
+#![no_std]
+#![forbid(unsafe_code)]
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::arithmetic_side_effects,
+        clippy::expect_used,
+        clippy::indexing_slicing,
+        clippy::panic,
+        clippy::unwrap_used
+    )
+)]
+
+pub mod credits;
+mod datagram;
+mod domain;
+mod endpoint;
+mod event;
+mod memory;
+mod rdma;
+mod receives;
+mod smsg;
+
+pub use datagram::{Arrival, PostId, Retry};
+pub use domain::{Config, Domain, Usage};
+pub use endpoint::{Endpoint, EndpointId};
+pub use event::{Event, Source};
+pub use memory::{Access, Registration, RegistrationId};
+pub use rdma::Range;
+pub use smsg::{Message, Outgoing, HEADER};

@@ -1,0 +1,116 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Keeps a buffer in the shared receive queue for every credit given out.
+
+use crate::credits::Credits;
+use rgni_engine::{Error, Fault, Platform, Result, Storage};
+use rgni_hal::{BufferOf, Hal};
+
+/// Idle buffers that are kept, so that steady traffic allocates none.
+const SPARE_LIMIT: usize = 128;
+/// Idle buffers at the start, so that a first message needs no allocation.
+const SPARE_RESERVE: usize = 16;
+/// Buffers posted beyond the credits. A lost queue pair may sit on one for a while.
+const SLACK: u32 = 8;
+/// Windows grow only while all of them together are below this.
+const GROWTH_LIMIT: u32 = 1024;
+
+/// The message buffers of a domain, for both directions.
+pub(crate) struct Receives<H: Hal> {
+    size: usize,
+    spare: <H::Platform as Platform>::Vec<BufferOf<H>>,
+    slack: u32,
+    capacity: u32,
+    posted: u32,
+    /// The sum of all endpoints' promises.
+    promised: u32,
+    /// The sum of all endpoints' windows.
+    reserved: u32,
+}
+
+impl<H: Hal> Receives<H> {
+    pub(crate) fn new(size: usize, queue_size: u32) -> Result<Self> {
+        let slack = SLACK.min(queue_size / 8);
+        let mut this = Self {
+            size,
+            spare: Default::default(),
+            slack,
+            capacity: queue_size.saturating_sub(slack),
+            posted: 0,
+            promised: 0,
+            reserved: 0,
+        };
+        this.spare.reserve(SPARE_LIMIT)?;
+        for _ in 0..SPARE_RESERVE {
+            this.give(H::Platform::buffer(size)?);
+        }
+        Ok(this)
+    }
+
+    pub(crate) fn reserved(&self) -> u32 {
+        self.reserved
+    }
+
+    pub(crate) fn take(&mut self) -> Result<BufferOf<H>> {
+        if H::Platform::fault(Fault::BufferAlloc) {
+            return Err(Error::NoMemory);
+        }
+        match self.spare.pop() {
+            Some(buffer) => Ok(buffer),
+            None => H::Platform::buffer(self.size),
+        }
+    }
+
+    pub(crate) fn give(&mut self, buffer: BufferOf<H>) {
+        if self.spare.len() < SPARE_LIMIT && buffer.len() == self.size {
+            // A buffer that finds no room is freed.
+            let _ = self.spare.push(buffer);
+        }
+    }
+
+    /// Notes that the device gave a posted buffer back.
+    pub(crate) fn consumed(&mut self) {
+        self.posted = self.posted.saturating_sub(1);
+    }
+
+    /// Posts a used buffer again, unless the queue has enough.
+    pub(crate) fn restock(&mut self, hal: &mut H, buffer: BufferOf<H>) {
+        if self.posted >= self.promised.saturating_add(self.slack) {
+            self.give(buffer);
+        } else if hal.post_receive(buffer).is_ok() {
+            self.posted = self.posted.saturating_add(1);
+        }
+    }
+
+    /// Replaces an endpoint's share of the sums.
+    pub(crate) fn account(&mut self, before: Option<&Credits>, after: Option<&Credits>) {
+        let replace = |sum: u32, share: fn(&Credits) -> u16| {
+            sum.saturating_sub(before.map_or(0, share).into())
+                .saturating_add(after.map_or(0, share).into())
+        };
+        self.promised = replace(self.promised, Credits::promised);
+        self.reserved = replace(self.reserved, Credits::window);
+    }
+
+    /// Whether windows may grow. Half the queue stays free for new endpoints.
+    pub(crate) fn may_grow(&self, credits: u16, minimum_windows: u32) -> bool {
+        let wanted = self.reserved.saturating_add(credits.into());
+        wanted <= self.capacity / 2 && wanted.saturating_sub(minimum_windows) <= GROWTH_LIMIT
+    }
+
+    /// Posts buffers for all promises, and for `extra` that are about to be made.
+    pub(crate) fn cover(&mut self, hal: &mut H, extra: u16) -> Result {
+        if self.reserved.saturating_add(extra.into()) > self.capacity {
+            return Err(Error::NoResource);
+        }
+        let needed = self.promised.saturating_add(extra.into());
+        while self.posted < needed.saturating_add(self.slack) {
+            match self.take().and_then(|buffer| Ok(hal.post_receive(buffer)?)) {
+                Ok(()) => self.posted = self.posted.saturating_add(1),
+                Err(_) if self.posted >= needed => break,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+}
