@@ -34,8 +34,13 @@ $(call crate,rgni_conformance,rust/conformance,rgni_engine rgni_hal rgni_fabric)
 
 # Safe interfaces to C.
 $(call crate,rgni_base,rust/sys/base,,bindings.h helpers.c)
+$(call crate,rgni_client,rust/sys/api-client,,bindings.h)
+$(call crate,rgni_lnet,rust/sys/lnet,rgni_client,bindings.h helpers.c,$(lustre-cflags))
+$(call crate,rgni_verbs,rust/sys/verbs,rgni_base rgni_engine rgni_hal \
+	$(call kunit-only,rgni_conformance),bindings.h helpers.c)
 
 # The modules.
+$(call crate,kgnilnd,rust/kgnilnd,rgni_base rgni_client rgni_lnet)
 $(call crate,rgni,rust/rgni,rgni_base rgni_engine rgni_hal)
 
 RGNI_MODULES ?= rgni

@@ -1,0 +1,217 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Inline functions and macros, as functions that Rust can call. */
+
+#include <linux/inetdevice.h>
+#include <linux/netdevice.h>
+#include <linux/scatterlist.h>
+#include <linux/workqueue.h>
+#include <rdma/ib_addr.h>
+#include <rdma/ib_cache.h>
+#include <rdma/ib_mad.h>
+#include <rdma/ib_sa.h>
+#include <rdma/ib_verbs.h>
+#include <rdma/rdma_cm.h>
+
+struct workqueue_struct *rgni_alloc_unbound_workqueue(const char *name)
+{
+	return alloc_workqueue("%s", WQ_UNBOUND, 0, name);
+}
+
+struct net_device *rgni_dev_get_by_index(int ifindex)
+{
+	return dev_get_by_index(&init_net, ifindex);
+}
+
+void rgni_dev_put(struct net_device *dev)
+{
+	dev_put(dev);
+}
+
+bool rgni_netif_running(const struct net_device *dev)
+{
+	return netif_running(dev);
+}
+
+bool rgni_netif_carrier_ok(const struct net_device *dev)
+{
+	return netif_carrier_ok(dev);
+}
+
+enum ib_mtu rgni_iboe_get_mtu(const struct net_device *dev)
+{
+	return iboe_get_mtu(READ_ONCE(dev->mtu));
+}
+
+__be32 rgni_inet_confirm_addr(struct net_device *dev, __be32 address)
+{
+	struct in_device *in_dev;
+
+	guard(rcu)();
+	in_dev = __in_dev_get_rcu(dev);
+	return in_dev ? inet_confirm_addr(dev_net(dev), in_dev, 0, address, RT_SCOPE_HOST) : 0;
+}
+
+int rgni_netdev_notifier_ifindex(const void *info)
+{
+	return netdev_notifier_info_to_dev(info)->ifindex;
+}
+
+int rgni_ibdev_to_node(struct ib_device *device)
+{
+	return ibdev_to_node(device);
+}
+
+bool rgni_rdma_protocol_roce(const struct ib_device *device, u32 port)
+{
+	return rdma_protocol_roce(device, port);
+}
+
+bool rgni_rdma_cap_ib_cm(const struct ib_device *device, u32 port)
+{
+	return rdma_cap_ib_cm(device, port);
+}
+
+bool rgni_ib_uses_virt_dma(struct ib_device *device)
+{
+	return ib_uses_virt_dma(device);
+}
+
+struct ib_pd *rgni_ib_alloc_pd(struct ib_device *device)
+{
+	return __ib_alloc_pd(device, 0, THIS_MODULE->name);
+}
+
+void rgni_ib_dealloc_pd(struct ib_pd *pd)
+{
+	ib_dealloc_pd(pd);
+}
+
+struct ib_cq *rgni_ib_create_cq(struct ib_device *device, ib_comp_handler comp_handler,
+				void (*event_handler)(struct ib_event *, void *), void *context,
+				const struct ib_cq_init_attr *attr)
+{
+	return __ib_create_cq(device, comp_handler, event_handler, context, attr,
+			      THIS_MODULE->name);
+}
+
+void rgni_ib_destroy_cq(struct ib_cq *cq)
+{
+	ib_destroy_cq(cq);
+}
+
+int rgni_ib_poll_cq(struct ib_cq *cq, int entries, struct ib_wc *wc)
+{
+	return ib_poll_cq(cq, entries, wc);
+}
+
+int rgni_ib_req_notify_cq(struct ib_cq *cq, enum ib_cq_notify_flags flags)
+{
+	return ib_req_notify_cq(cq, flags);
+}
+
+struct ib_srq *rgni_ib_create_srq(struct ib_pd *pd, struct ib_srq_init_attr *attr)
+{
+	return ib_create_srq(pd, attr);
+}
+
+void rgni_ib_destroy_srq(struct ib_srq *srq)
+{
+	ib_destroy_srq(srq);
+}
+
+int rgni_ib_post_srq_recv(struct ib_srq *srq, const struct ib_recv_wr *wr)
+{
+	return ib_post_srq_recv(srq, wr, NULL);
+}
+
+struct ib_qp *rgni_ib_create_qp(struct ib_pd *pd, struct ib_qp_init_attr *attr)
+{
+	return ib_create_qp_kernel(pd, attr, THIS_MODULE->name);
+}
+
+int rgni_ib_destroy_qp(struct ib_qp *qp)
+{
+	return ib_destroy_qp(qp);
+}
+
+int rgni_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr)
+{
+	return ib_post_send(qp, wr, NULL);
+}
+
+int rgni_ib_dereg_mr(struct ib_mr *mr)
+{
+	return ib_dereg_mr(mr);
+}
+
+u32 rgni_ib_inc_rkey(u32 rkey)
+{
+	return ib_inc_rkey(rkey);
+}
+
+void rgni_ib_update_fast_reg_key(struct ib_mr *mr, u8 tag)
+{
+	ib_update_fast_reg_key(mr, tag);
+}
+
+void rgni_rdma_destroy_ah(struct ib_ah *ah)
+{
+	rdma_destroy_ah(ah, RDMA_DESTROY_AH_SLEEPABLE);
+}
+
+int rgni_ib_dma_map_single(struct ib_device *device, void *bytes, size_t len,
+			   enum dma_data_direction direction, u64 *address)
+{
+	*address = ib_dma_map_single(device, bytes, len, direction);
+	return ib_dma_mapping_error(device, *address);
+}
+
+void rgni_ib_dma_unmap_single(struct ib_device *device, u64 address, size_t len,
+			      enum dma_data_direction direction)
+{
+	ib_dma_unmap_single(device, address, len, direction);
+}
+
+int rgni_ib_dma_map_sg(struct ib_device *device, struct scatterlist *sg, int entries,
+		       enum dma_data_direction direction)
+{
+	return ib_dma_map_sg(device, sg, entries, direction);
+}
+
+void rgni_ib_dma_unmap_sg(struct ib_device *device, struct scatterlist *sg, int entries,
+			  enum dma_data_direction direction)
+{
+	ib_dma_unmap_sg(device, sg, entries, direction);
+}
+
+unsigned int rgni_ib_dma_max_seg_size(struct ib_device *device)
+{
+	return ib_dma_max_seg_size(device);
+}
+
+phys_addr_t rgni_page_to_phys(struct page *page)
+{
+	return page_to_phys(page);
+}
+
+void rgni_sg_set_page(struct scatterlist *sg, struct page *page, unsigned int len,
+		      unsigned int offset)
+{
+	sg_set_page(sg, page, len, offset);
+}
+
+void rgni_sg_mark_end(struct scatterlist *sg)
+{
+	sg_mark_end(sg);
+}
+
+unsigned int rgni_sg_dma_len(const struct scatterlist *sg)
+{
+	return sg_dma_len(sg);
+}
+
+struct rdma_cm_id *rgni_rdma_create_id(rdma_cm_event_handler handler, void *context)
+{
+	return __rdma_create_kernel_id(&init_net, handler, context, RDMA_PS_TCP, IB_QPT_RC,
+				       THIS_MODULE->name);
+}

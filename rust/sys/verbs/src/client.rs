@@ -1,0 +1,314 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The registration with the RDMA core and the network stack.
+
+use crate::{
+    bindings,
+    device::{Device, DeviceKey},
+    error::OpenError,
+    hal::{Options, Verbs},
+    interface::{Interface, Port, PortInfo},
+    mad::Agent,
+    platform::Host,
+    registry,
+    signals::{Signal, Signals, Waker},
+};
+use core::ptr::NonNull;
+use kernel::{
+    error::{from_result, to_result},
+    prelude::*,
+    sync::{
+        atomic::{Acquire, Atomic, Release},
+        Arc,
+    },
+    time::{delay::fsleep, Delta},
+    types::Opaque,
+};
+
+/// What the kernel calls us through. A port has room for one agent of our class,
+/// so all handles share one registration.
+struct Callbacks {
+    client: Opaque<bindings::ib_client>,
+    notifier: Opaque<bindings::notifier_block>,
+}
+
+// SAFETY: We touch the fields only under `HANDLES`, and only while they are not registered.
+unsafe impl Sync for Callbacks {}
+
+static CALLBACKS: Callbacks = Callbacks {
+    client: Opaque::uninit(),
+    notifier: Opaque::uninit(),
+};
+
+kernel::sync::global_lock! {
+    // SAFETY: `Client::register` calls `init_locks` before there is any handle.
+    unsafe(uninit) static HANDLES: Mutex<usize> = 0;
+}
+
+fn init_locks() {
+    const UNTOUCHED: u32 = 0;
+    const STARTED: u32 = 1;
+    const READY: u32 = 2;
+    static STATE: Atomic<u32> = Atomic::new(UNTOUCHED);
+
+    if STATE.cmpxchg(UNTOUCHED, STARTED, Acquire).is_ok() {
+        // SAFETY: One caller gets here, and the others wait below.
+        unsafe {
+            HANDLES.init();
+            registry::init();
+        }
+        STATE.store(READY, Release);
+    }
+    while STATE.load(Acquire) != READY {
+        fsleep(Delta::from_millis(1));
+    }
+}
+
+/// A handle on the registration as a verbs client, which ends with the last handle.
+///
+/// # Invariants
+///
+/// The value counts in `HANDLES`. `CALLBACKS` is registered while that is not zero.
+pub struct Client(());
+
+impl Client {
+    /// Registers, unless a handle exists already.
+    pub fn register() -> Result<Self> {
+        init_locks();
+        let mut handles = HANDLES.lock();
+        if *handles == 0 {
+            // SAFETY: We hold the lock, and by the invariant nothing is registered.
+            unsafe { register_callbacks() }.inspect_err(|_| registry::release())?;
+        }
+        *handles += 1;
+        Ok(Self(()))
+    }
+
+    /// Finds the port behind an interface.
+    pub fn find(&self, interface: Interface) -> Result<PortInfo, OpenError> {
+        Ok(Port::find(self, interface)?.info())
+    }
+
+    /// Wakes `waker` whenever the result of [`Client::find`] may have changed.
+    pub fn watch(&self, waker: Waker) -> Result<Watch> {
+        let signals = Signals::new(waker)?;
+        registry::add_watch(signals.clone())?;
+        signals.raise(Signal::Port);
+        Ok(Watch {
+            signals,
+            _client: self.clone(),
+        })
+    }
+
+    /// Opens a hal, which wakes `waker` when it has an event or a datagram.
+    ///
+    /// When its device is removed it reports [`rgni_hal::Event::Fatal`], and the
+    /// removal waits until it is dropped.
+    pub fn open<H: Host>(&self, options: &Options, waker: Waker) -> Result<Verbs<H>, OpenError> {
+        Verbs::open(self, options, waker)
+    }
+}
+
+impl Clone for Client {
+    fn clone(&self) -> Self {
+        *HANDLES.lock() += 1;
+        Self(())
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        let mut handles = HANDLES.lock();
+        *handles -= 1;
+        if *handles == 0 {
+            // SAFETY: By the invariant both are registered.
+            unsafe {
+                bindings::unregister_netdevice_notifier(CALLBACKS.notifier.get());
+                bindings::ib_unregister_client(CALLBACKS.client.get());
+            }
+            registry::release();
+        }
+    }
+}
+
+/// A subscription to changes of devices, ports, addresses and carriers.
+pub struct Watch {
+    signals: Arc<Signals>,
+    _client: Client,
+}
+
+impl Watch {
+    /// Whether anything changed since the last call; true at first. Does not sleep.
+    pub fn take_change(&self) -> bool {
+        self.signals.take().any()
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        registry::remove_watch(&self.signals);
+    }
+}
+
+/// # Safety
+///
+/// The caller must hold `HANDLES`, and `CALLBACKS` must not be registered.
+unsafe fn register_callbacks() -> Result {
+    let client = CALLBACKS.client.get();
+    let notifier = CALLBACKS.notifier.get();
+    // SAFETY: By the caller's promise nothing else uses the two, and they are static.
+    unsafe {
+        client.write(bindings::ib_client {
+            name: c"rgni".as_char_ptr(),
+            add: Some(device_added),
+            remove: Some(device_removed),
+            ..Default::default()
+        });
+        notifier.write(bindings::notifier_block {
+            notifier_call: Some(interface_changed),
+            ..Default::default()
+        });
+        to_result(bindings::ib_register_client(client))?;
+        to_result(bindings::register_netdevice_notifier(notifier))
+            .inspect_err(|_| bindings::ib_unregister_client(client))
+    }
+}
+
+/// What we keep for a device. It is the client data of that device.
+///
+/// # Invariants
+///
+/// `events` is registered, and `device` has not been retired.
+struct Attachment {
+    device: Arc<Device>,
+    events: Pin<KBox<Opaque<bindings::ib_event_handler>>>,
+    agents: KVec<Agent>,
+}
+
+impl Attachment {
+    /// # Safety
+    ///
+    /// `raw` must stay registered until the result is dropped.
+    unsafe fn new(raw: NonNull<bindings::ib_device>) -> Result<KBox<Self>> {
+        let handler = bindings::ib_event_handler {
+            device: raw.as_ptr(),
+            handler: Some(device_event),
+            ..Default::default()
+        };
+        let events = KBox::pin(Opaque::new(handler), GFP_KERNEL)?;
+        // SAFETY: `Drop` retires the device, which by the caller's promise is in time.
+        let device = unsafe { Device::new(raw) }?;
+        // SAFETY: The handler is pinned, and `Drop` unregisters it.
+        unsafe { bindings::ib_register_event_handler(events.get()) };
+        let attachment = Self {
+            device,
+            events,
+            agents: KVec::new(),
+        };
+        let mut attachment = KBox::new(attachment, GFP_KERNEL)?;
+        attachment.listen()?;
+        // SAFETY: `Drop` removes the device before it retires it.
+        unsafe { registry::add_device(attachment.device.clone()) }?;
+        Ok(attachment)
+    }
+
+    fn listen(&mut self) -> Result {
+        // SAFETY: By the invariant.
+        let hold = || unsafe { crate::device::DeviceRef::new(&self.device) };
+        let device = hold();
+        for port in device.ports().filter(|&port| device.has_datagrams(port)) {
+            let agent = Agent::new(hold(), port).inspect_err(|error| {
+                let name = device.name();
+                pr_warn!(
+                    "{} is unusable: receiving MADs on port {} failed with {:?}\n",
+                    format_args!("{name}"),
+                    port,
+                    error
+                );
+            })?;
+            self.agents.push(agent, GFP_KERNEL)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        registry::remove_device(self.device.key());
+        self.agents.clear();
+        // SAFETY: By the invariant. The call waits for a running handler.
+        unsafe { bindings::ib_unregister_event_handler(self.events.get()) };
+        // SAFETY: Nothing can find the device any more.
+        unsafe { self.device.retire() };
+    }
+}
+
+/// # Safety
+///
+/// Only the RDMA core may call it.
+unsafe extern "C" fn device_added(device: *mut bindings::ib_device) -> c_int {
+    from_result(|| {
+        // SAFETY: If this succeeds, the core calls `device_removed` before the device goes.
+        let attachment = unsafe { Attachment::new(NonNull::new(device).ok_or(ENODEV)?) }?;
+        let data = KBox::into_raw(attachment).cast();
+        // SAFETY: We are in the `add` callback of this client for this device.
+        unsafe { bindings::ib_set_client_data(device, CALLBACKS.client.get(), data) };
+        Ok(0)
+    })
+}
+
+/// # Safety
+///
+/// Only the RDMA core may call it.
+unsafe extern "C" fn device_removed(_device: *mut bindings::ib_device, data: *mut c_void) {
+    // SAFETY: `data` is the box that `device_added` stored, and comes back once.
+    drop(unsafe { KBox::from_raw(data.cast::<Attachment>()) });
+}
+
+/// # Safety
+///
+/// Only the RDMA core may call it, which does so from a workqueue.
+unsafe extern "C" fn device_event(
+    _handler: *mut bindings::ib_event_handler,
+    event: *mut bindings::ib_event,
+) {
+    // SAFETY: The event is valid during the call.
+    let event = unsafe { &*event };
+    let signal = match event.event {
+        bindings::IB_EVENT_DEVICE_FATAL => Signal::Fatal,
+        bindings::IB_EVENT_PORT_ACTIVE
+        | bindings::IB_EVENT_PORT_ERR
+        | bindings::IB_EVENT_LID_CHANGE
+        | bindings::IB_EVENT_PKEY_CHANGE
+        | bindings::IB_EVENT_SM_CHANGE
+        | bindings::IB_EVENT_CLIENT_REREGISTER
+        | bindings::IB_EVENT_GID_CHANGE => Signal::Port,
+        _ => return,
+    };
+    let device = DeviceKey::of(event.device);
+    registry::announce(signal, |label| label.port.device == device);
+}
+
+/// # Safety
+///
+/// Only the network stack may call it, which holds the RTNL and allows sleep.
+unsafe extern "C" fn interface_changed(
+    _notifier: *mut bindings::notifier_block,
+    event: c_ulong,
+    info: *mut c_void,
+) -> c_int {
+    if let Ok(
+        bindings::NETDEV_UP
+        | bindings::NETDEV_DOWN
+        | bindings::NETDEV_CHANGE
+        | bindings::NETDEV_CHANGEMTU
+        | bindings::NETDEV_CHANGEADDR
+        | bindings::NETDEV_UNREGISTER,
+    ) = event.try_into()
+    {
+        // SAFETY: Every notification starts with a `netdev_notifier_info`.
+        let ifindex = unsafe { bindings::rgni_netdev_notifier_ifindex(info) };
+        registry::announce(Signal::Port, |label| label.ifindex == ifindex);
+    }
+    bindings::NOTIFY_DONE as c_int
+}

@@ -1,0 +1,203 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A cache of paths to peers, which never waits for one.
+
+#![forbid(unsafe_code)]
+
+use crate::{
+    cm::{Lookup, Origin, Path},
+    device::Pd,
+    platform::{Kernel, Plain, Table},
+    signals::Signals,
+};
+use core::task::Poll;
+use kernel::{
+    prelude::ENOMEM,
+    sync::Arc,
+    time::{Instant, Monotonic},
+};
+use rgni_engine::{Error, Id, Index, Linked, Links, List, Result};
+use rgni_hal::{Address, Datagram};
+
+const MAX_ROUTES: u32 = 16384;
+/// Each holds an `rdma_cm` id, and with it a port number.
+const MAX_LOOKUPS: u32 = 1024;
+/// The first use after this time looks the path up again.
+const LIFETIME_MS: i64 = 10_000;
+
+/// The kinds of list that a route can be in.
+const BY_USE: u8 = 0;
+const BY_STAGE: u8 = 1;
+
+/// A route is in `searching` while it has a look-up, and in `found` from the end of that
+/// until [`Routes::next_found`] returns it.
+struct Route {
+    address: Address,
+    path: Option<(Path, Instant<Monotonic>)>,
+    lookup: Option<Lookup>,
+    waiting: Waiting,
+    by_use: Links,
+    by_stage: Links,
+}
+
+impl Linked<BY_USE> for Route {
+    fn links(&mut self) -> &mut Links {
+        &mut self.by_use
+    }
+}
+
+impl Linked<BY_STAGE> for Route {
+    fn links(&mut self) -> &mut Links {
+        &mut self.by_stage
+    }
+}
+
+/// What waits for a path.
+#[derive(Default)]
+pub(super) struct Waiting {
+    /// The latest one.
+    pub(super) datagram: Option<Datagram>,
+    pub(super) connection: bool,
+}
+
+/// What the cache knows of a peer.
+pub(super) enum Answer<'a> {
+    Known(&'a Path),
+    Searching(&'a mut Waiting),
+    /// No look-up could start, as when the interface is down.
+    Unreachable,
+}
+
+pub(super) struct Routes {
+    origin: Origin,
+    pd: Arc<Pd>,
+    signals: Arc<Signals>,
+    routes: Table<Route>,
+    index: Index<Kernel<Plain>>,
+    /// The least recently used comes first.
+    by_use: List<BY_USE>,
+    searching: List<BY_STAGE>,
+    found: List<BY_STAGE>,
+}
+
+impl Routes {
+    pub(super) fn new(origin: Origin, pd: Arc<Pd>, signals: Arc<Signals>) -> Self {
+        Self {
+            origin,
+            pd,
+            signals,
+            routes: Table::new(MAX_ROUTES),
+            index: Index::default(),
+            by_use: List::default(),
+            searching: List::default(),
+            found: List::default(),
+        }
+    }
+
+    /// Starts a look-up if the path is unknown or old. An old one serves meanwhile.
+    pub(super) fn get(&mut self, address: Address) -> Result<Answer<'_>> {
+        let id = match self.index.get(address.0) {
+            Some(id) => id,
+            None => self.insert(address)?,
+        };
+        self.by_use.remove(&mut self.routes, id);
+        self.by_use.push(&mut self.routes, id);
+        let searched = self.search_if_due(id);
+        let route = self.routes.get_mut(id).ok_or(Error::NoMatch)?;
+        match (&route.path, &route.lookup) {
+            (Some((path, _)), _) => Ok(Answer::Known(path)),
+            (None, Some(_)) => Ok(Answer::Searching(&mut route.waiting)),
+            (None, None) => searched.map(|()| Answer::Unreachable),
+        }
+    }
+
+    fn insert(&mut self, address: Address) -> Result<Id> {
+        if let (MAX_ROUTES, Some(oldest)) = (self.routes.len(), self.by_use.first()) {
+            self.remove(oldest);
+        }
+        let id = self.routes.insert(Route {
+            address,
+            path: None,
+            lookup: None,
+            waiting: Waiting::default(),
+            by_use: Links::default(),
+            by_stage: Links::default(),
+        })?;
+        if let Err(error) = self.index.insert(address.0, id) {
+            self.routes.remove(id);
+            return Err(error);
+        }
+        Ok(id)
+    }
+
+    fn remove(&mut self, id: Id) {
+        self.by_use.remove(&mut self.routes, id);
+        match self.routes.get(id) {
+            Some(route) if route.lookup.is_some() => self.searching.remove(&mut self.routes, id),
+            _ => self.found.remove(&mut self.routes, id),
+        }
+        if let Some(route) = self.routes.remove(id) {
+            self.index.remove(route.address.0);
+        }
+    }
+
+    /// Fails only for a shortage, which leaves an old path in use.
+    fn search_if_due(&mut self, id: Id) -> Result {
+        let route = self.routes.get_mut(id).ok_or(Error::NoMatch)?;
+        let fresh = |(_, since): &(Path, Instant<_>)| since.elapsed().as_millis() < LIFETIME_MS;
+        if route.lookup.is_some() || route.path.as_ref().is_some_and(fresh) {
+            return Ok(());
+        }
+        if self.searching.len() >= MAX_LOOKUPS {
+            return Err(Error::NoResource);
+        }
+        match Lookup::start(&self.origin, route.address, self.signals.clone()) {
+            Ok(lookup) => {
+                route.lookup = Some(lookup);
+                self.found.remove(&mut self.routes, id);
+                self.searching.push(&mut self.routes, id);
+            }
+            Err(error) if error == ENOMEM => return Err(Error::NoMemory),
+            Err(_) => route.path = None,
+        }
+        Ok(())
+    }
+
+    /// Takes the results of the look-ups that have ended.
+    pub(super) fn collect(&mut self) {
+        let mut next = self.searching.first();
+        while let Some(id) = next {
+            next = self.searching.next(&mut self.routes, id);
+            let Some(route) = self.routes.get_mut(id) else {
+                continue;
+            };
+            match route.lookup.as_ref().map(|lookup| lookup.poll(&self.pd)) {
+                Some(Poll::Pending) => {}
+                Some(Poll::Ready(Ok(path))) => {
+                    route.path = Some((path, Instant::now()));
+                    route.lookup = None;
+                    self.searching.remove(&mut self.routes, id);
+                    self.found.push(&mut self.routes, id);
+                }
+                Some(Poll::Ready(Err(_))) | None => self.remove(id),
+            }
+        }
+    }
+
+    /// A peer whose look-up succeeded, and what waited for that.
+    pub(super) fn next_found(&mut self) -> Option<(Address, Waiting)> {
+        let id = self.found.pop(&mut self.routes)?;
+        let route = self.routes.get_mut(id)?;
+        Some((route.address, core::mem::take(&mut route.waiting)))
+    }
+
+    /// Drops every path, since the port's addresses may have changed.
+    pub(super) fn forget(&mut self) {
+        let mut cursor = 0;
+        while let Some(id) = self.routes.advance(&mut cursor) {
+            if let Some(route) = self.routes.get_mut(id) {
+                route.path = None;
+            }
+        }
+    }
+}

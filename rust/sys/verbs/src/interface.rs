@@ -1,0 +1,137 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! From a network interface to the port behind it.
+
+use crate::{
+    bindings,
+    client::Client,
+    cm::{self, Transport},
+    device::{DeviceName, DeviceRef, Mtu},
+    error::OpenError,
+    registry,
+};
+use core::ptr::NonNull;
+use kernel::prelude::*;
+use rgni_hal::Address;
+
+/// An address on a network interface of the initial namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Interface {
+    /// The interface: Ethernet, a VLAN or bond over it, or IPoIB.
+    pub ifindex: i32,
+    /// One of its addresses.
+    pub address: Address,
+}
+
+/// The port behind an interface, as it was when asked.
+#[derive(Clone, Copy)]
+pub struct PortInfo {
+    /// The device.
+    pub device: DeviceName,
+    /// The port's number on that device.
+    pub port: u32,
+    /// The device's NUMA node, or -1.
+    pub numa_node: i32,
+    /// The port is active, and the interface is up and has a carrier.
+    pub up: bool,
+}
+
+/// # Invariants
+///
+/// Owns a reference to the interface. That holds up its removal, so keep it briefly.
+struct NetDevice(NonNull<bindings::net_device>);
+
+impl NetDevice {
+    fn get(ifindex: i32) -> Option<Self> {
+        // SAFETY: Any index may be looked up.
+        NonNull::new(unsafe { bindings::rgni_dev_get_by_index(ifindex) }).map(Self)
+    }
+
+    fn has(&self, address: Address) -> bool {
+        let address = address.0.to_be();
+        // SAFETY: By the invariant.
+        let found = unsafe { bindings::rgni_inet_confirm_addr(self.0.as_ptr(), address) };
+        address != 0 && found == address
+    }
+
+    fn is_up(&self) -> bool {
+        let raw = self.0.as_ptr();
+        // SAFETY: By the invariant.
+        unsafe { bindings::rgni_netif_running(raw) && bindings::rgni_netif_carrier_ok(raw) }
+    }
+
+    fn roce_mtu(&self) -> Option<Mtu> {
+        // SAFETY: By the invariant.
+        Mtu::from_raw(unsafe { bindings::rgni_iboe_get_mtu(self.0.as_ptr()) })
+    }
+}
+
+impl Drop for NetDevice {
+    fn drop(&mut self) {
+        // SAFETY: By the invariant.
+        unsafe { bindings::rgni_dev_put(self.0.as_ptr()) };
+    }
+}
+
+/// A port that has all that a hal needs.
+pub(crate) struct Port {
+    pub(crate) device: DeviceRef,
+    pub(crate) number: u32,
+    carrier: bool,
+}
+
+impl Port {
+    pub(crate) fn find(_registered: &Client, interface: Interface) -> Result<Self, OpenError> {
+        let net_device = NetDevice::get(interface.ifindex).ok_or(OpenError::NoInterface)?;
+        if !net_device.has(interface.address) {
+            return Err(OpenError::NoAddress);
+        }
+        let carrier = net_device.is_up();
+        drop(net_device);
+
+        let Some(port) = cm::port_of(interface, Transport::InfiniBand)? else {
+            return Err(match cm::port_of(interface, Transport::Iwarp)? {
+                Some(_) => OpenError::Iwarp,
+                None => OpenError::NoDevice,
+            });
+        };
+        let device = registry::device(port.device).ok_or(OpenError::NoDevice)?;
+        let attributes = device.attributes();
+        let fast_registration = bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64;
+        if !device.has_datagrams(port.number) {
+            return Err(OpenError::Unsupported("management datagrams"));
+        }
+        if attributes.max_srq <= 0 {
+            return Err(OpenError::Unsupported("shared receive queues"));
+        }
+        if attributes.device_cap_flags & fast_registration == 0 {
+            return Err(OpenError::Unsupported("fast memory registration"));
+        }
+        Ok(Self {
+            device,
+            number: port.number,
+            carrier,
+        })
+    }
+
+    pub(crate) fn info(&self) -> PortInfo {
+        // A RoCE port's state follows the carrier, and the cached copy lags behind.
+        let active = self.device.is_roce(self.number) || self.device.is_active(self.number);
+        PortInfo {
+            device: self.device.name(),
+            port: self.number,
+            numa_node: self.device.numa_node(),
+            up: self.carrier && active,
+        }
+    }
+}
+
+/// The largest MTU that fits the port and, on RoCE, the interface, which may be a narrower VLAN.
+pub(crate) fn mtu(device: &DeviceRef, port: u32, ifindex: i32) -> Result<Mtu> {
+    let active = device.active_mtu(port)?;
+    if !device.is_roce(port) {
+        return Ok(active);
+    }
+    let net_device = NetDevice::get(ifindex).ok_or(ENODEV)?;
+    Ok(active.min(net_device.roce_mtu().ok_or(EINVAL)?))
+}

@@ -1,0 +1,40 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Kernel verbs, management datagrams and route resolution, and on them the
+//! kernel's [`Platform`](rgni_engine::Platform) and [`Hal`](rgni_hal::Hal).
+//!
+//! Every call may sleep. The RDMA core allocates with `GFP_KERNEL`, so a caller
+//! in the write-back path must have disabled reclaim I/O for its task.
+
+mod bindings;
+mod chain;
+mod client;
+mod cm;
+mod cq;
+mod device;
+mod dma;
+mod envelope;
+mod error;
+mod hal;
+mod interface;
+mod mad;
+mod mailbox;
+mod mr;
+mod platform;
+mod qp;
+mod registry;
+mod signals;
+mod srq;
+#[cfg(rgni_kunit)]
+mod tests;
+
+pub use client::{Client, Watch};
+pub use device::DeviceName;
+pub use error::OpenError;
+pub use hal::{Options, Verbs};
+pub use interface::{Interface, PortInfo};
+pub use mailbox::shard_of;
+pub use platform::{Array, Buffer, Host, Kernel, Payload};
+pub use signals::{Wake, Waker};
+
+const __LOG_PREFIX: &[u8] = b"rgni\0";

@@ -1,0 +1,230 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The conformance suite on a real device, and what that suite cannot know of.
+
+use super::fixture::{Bell, TestHost, TestPort, ADDRESS};
+use crate::{Buffer, Interface, OpenError, Options, Verbs};
+use kernel::{
+    prelude::*,
+    time::{delay::fsleep, Delta},
+};
+use rgni_hal::{Address, Connection, Destination, Event, Failure, Hal, QueuePair, Work};
+
+type TestHal = Verbs<TestHost>;
+
+/// In packets of 256 bytes, more than rxe sends without an acknowledgement.
+const LONG: u32 = 48 << 10;
+
+fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> Result<T> {
+    let nap = || {
+        fsleep(Delta::from_millis(1));
+        None
+    };
+    (0..5000)
+        .find_map(|_| attempt().or_else(nap))
+        .ok_or(ETIMEDOUT)
+}
+
+fn connect(hal: &mut TestHal, queue_pair: QueuePair, number: u32) -> Result {
+    let connection = Connection {
+        peer: ADDRESS,
+        number,
+        send_psn: 0,
+        receive_psn: 0,
+        mtu: 256,
+        reads: 1,
+    };
+    until(|| {
+        while hal.poll().is_some() {}
+        hal.connect(queue_pair.id, &connection).ok()
+    })
+}
+
+fn create(hal: &mut TestHal) -> Result<QueuePair> {
+    hal.create_queue_pair().map_err(|_| EIO)
+}
+
+fn join(near: &mut TestHal, far: &mut TestHal) -> Result<(QueuePair, QueuePair)> {
+    let (from, to) = (create(near)?, create(far)?);
+    connect(near, from, to.number)?;
+    connect(far, to, from.number)?;
+    Ok((from, to))
+}
+
+fn post_receive(hal: &mut TestHal) -> Result {
+    let buffer = Buffer::new(LONG as usize).map_err(|_| ENOMEM)?;
+    hal.post_receive(buffer).map_err(|_| EIO)
+}
+
+/// Sends `len` bytes and waits for the result.
+fn send(hal: &mut TestHal, queue_pair: QueuePair, len: u32) -> Result<Result<(), Failure>> {
+    let work = Work::Send {
+        buffer: Buffer::new(len as usize).map_err(|_| ENOMEM)?,
+        len,
+        inline: false,
+        invalidate: None,
+    };
+    hal.post(queue_pair.id, 0, work).map_err(|_| EIO)?;
+    hal.ring(queue_pair.id);
+    until(|| match hal.poll()? {
+        Event::Completed { result, .. } => Some(result),
+        _ => None,
+    })
+}
+
+/// Leaves `far` with a queue pair that has taken a buffer for half a message.
+fn half_deliver(near: &mut TestHal, far: &mut TestHal) -> Result<QueuePair> {
+    let (from, to, deaf) = (create(near)?, create(far)?, create(near)?);
+    connect(near, from, to.number)?;
+    connect(far, to, deaf.number)?;
+    match send(near, from, LONG)? {
+        Err(Failure::Unreachable) => Ok(to),
+        _ => Err(EIO),
+    }
+}
+
+/// The numbers of received and of unused buffers.
+fn drain(hal: &mut TestHal) -> (usize, usize) {
+    core::iter::from_fn(|| hal.poll()).fold((0, 0), |(received, unused), event| match event {
+        Event::Received { .. } => (received + 1, unused),
+        Event::Unused(_) => (received, unused + 1),
+        _ => (received, unused),
+    })
+}
+
+fn two_hals(port: &TestPort) -> Result<(TestHal, TestHal)> {
+    Ok((
+        port.open_with(&port.options(1))?,
+        port.open_with(&port.options(2))?,
+    ))
+}
+
+#[kernel::macros::kunit_tests(rgni_verbs_device)]
+mod cases {
+    use super::*;
+
+    #[test]
+    fn conforms() -> Result {
+        let mut port = TestPort::new()?;
+        let (mut passed, mut failed) = (0, 0);
+        for case in rgni_conformance::cases() {
+            match (case.run)(&mut port) {
+                Ok(()) => passed += 1,
+                Err(failure) => {
+                    pr_err!("{}: {}\n", case.name, format_args!("{failure}"));
+                    failed += 1;
+                }
+            }
+        }
+        pr_info!("conformance: {} passed, {} failed\n", passed, failed);
+        assert!(passed > 0 && failed == 0);
+        Ok(())
+    }
+
+    #[test]
+    fn each_unusable_interface_has_its_error() -> Result {
+        let port = TestPort::new()?;
+        let error = |ifindex, address| {
+            let address = Address(address);
+            port.client.find(Interface { ifindex, address }).err()
+        };
+        assert!(port.client.find(port.interface)?.up);
+        assert!(error(i32::MAX, ADDRESS.0) == Some(OpenError::NoInterface));
+        assert!(error(port.interface.ifindex, ADDRESS.0 + 99) == Some(OpenError::NoAddress));
+        assert!(error(port.interface.ifindex, 0) == Some(OpenError::NoAddress));
+        assert!(error(1, 0x7f00_0001) == Some(OpenError::NoDevice));
+        Ok(())
+    }
+
+    #[test]
+    fn shard_opens_once() -> Result {
+        let port = TestPort::new()?;
+        let open = |shard, shards| {
+            port.open_with(&Options {
+                shard,
+                shards,
+                ..port.options(1)
+            })
+        };
+        let first = open(0, 2)?;
+        assert!(open(0, 2).err() == Some(OpenError::InUse));
+        assert!(open(1, 3).err() == Some(OpenError::InUse));
+        assert!(matches!(open(2, 2), Err(OpenError::Invalid(_))));
+        assert!(open(1, 2).is_ok());
+        drop(first);
+        assert!(open(0, 2).is_ok());
+        Ok(())
+    }
+
+    #[test]
+    fn queues_shrink_to_fit_the_device() -> Result {
+        let port = TestPort::new()?;
+        let options = Options {
+            queue_entries: u32::MAX,
+            ..port.options(1)
+        };
+        let limits = port.open_with(&options)?.limits();
+        assert!(limits.receives > limits.work && limits.work >= limits.send_depth);
+        Ok(())
+    }
+
+    #[test]
+    fn watch_starts_with_one_change() -> Result {
+        let (port, bell) = (TestPort::new()?, Bell::new()?);
+        let watch = port.client.watch(bell.clone())?;
+        assert!(bell.take() == 1 && watch.take_change() && !watch.take_change());
+        Ok(())
+    }
+
+    #[test]
+    fn arrivals_wake_a_hal_that_found_nothing() -> Result {
+        let (mut port, bell) = (TestPort::new()?, Bell::new()?);
+        let mut near = port.open_with(&port.options(1))?;
+        port.bell = bell.clone();
+        let mut far = port.open_with(&port.options(2))?;
+        let (from, _) = join(&mut near, &mut far)?;
+        for _ in 0..3 {
+            post_receive(&mut far)?;
+            assert!(far.poll().is_none());
+            bell.take();
+            assert!(send(&mut near, from, 1)?.is_ok());
+            until(|| (bell.take() != 0).then_some(()))?;
+            assert!(drain(&mut far) == (1, 0));
+        }
+        let to = Destination {
+            address: ADDRESS,
+            service: 2,
+        };
+        assert!(near.send_datagram(to, b"x").is_ok());
+        until(|| (bell.take() != 0).then_some(()))?;
+        assert!(far.receive_datagram().is_some());
+        Ok(())
+    }
+
+    #[test]
+    fn swallowed_buffer_returns_once_no_queue_pair_can_have_it() -> Result {
+        let (mut near, mut far) = two_hals(&TestPort::new()?)?;
+        let (first, _) = join(&mut near, &mut far)?;
+        let (second, _) = join(&mut near, &mut far)?;
+        (0..4).try_for_each(|_| post_receive(&mut far))?;
+        let stuck = half_deliver(&mut near, &mut far)?;
+        far.destroy_queue_pair(stuck.id);
+        assert!(send(&mut near, first, 1)?.is_ok());
+        assert!(drain(&mut far) == (1, 0));
+        assert!(send(&mut near, second, 1)?.is_ok());
+        assert!(drain(&mut far) == (1, 1));
+        Ok(())
+    }
+
+    #[test]
+    fn losing_the_last_buffer_does_not_end_arrivals() -> Result {
+        let (mut near, mut far) = two_hals(&TestPort::new()?)?;
+        post_receive(&mut far)?;
+        let stuck = half_deliver(&mut near, &mut far)?;
+        far.destroy_queue_pair(stuck.id);
+        let (from, _) = join(&mut near, &mut far)?;
+        assert!(send(&mut near, from, 1)?.is_ok());
+        assert!(drain(&mut far) == (1, 1));
+        Ok(())
+    }
+}
