@@ -1,0 +1,95 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The rules of the handshake, as pure functions.
+//!
+//! Each attempt has a fresh nonce, and is bound to at most one nonce of the peer's.
+//! A link exists for a side once it sees its own nonce echoed. The rules are the same
+//! for both sides, so crossed requests need no tie-break, and a node can call itself.
+
+use crate::Dialect;
+use rgni_wire::datagram::{Body, Handshake, Hello, Refusal};
+
+/// The smallest frame that a node may ask for. It holds any request.
+pub const MIN_FRAME: u32 = 512;
+
+/// The two nonces of a link or an attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Nonces {
+    /// Ours.
+    pub own: u64,
+    /// The peer's; `None` for an attempt that has heard nothing.
+    pub peer: Option<u64>,
+}
+
+/// What to do about a datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reaction {
+    /// Nothing.
+    Ignore,
+    /// Replace any attempt with one that is bound to this request, and reply.
+    Begin(Hello),
+    /// Bind the attempt to this request, unless it is already, and reply.
+    Reply(Hello),
+    /// Bind the attempt likewise, make it the link, and confirm.
+    Accept(Hello),
+    /// Make the attempt the link.
+    Commit,
+    /// Confirm the link again.
+    Confirm,
+    /// Say that these nonces are void.
+    Disown,
+    /// Drop the attempt.
+    DropAttempt,
+    /// Drop the link.
+    DropLink,
+    /// The peer refused the attempt.
+    Refused(Refusal),
+}
+
+/// Decides what a datagram means to a side with this link and this attempt.
+pub fn react(link: Option<Nonces>, attempt: Option<Nonces>, datagram: &Handshake) -> Reaction {
+    let named = Some(Nonces {
+        own: datagram.echo,
+        peer: Some(datagram.nonce),
+    });
+    let open_to_sender = attempt.filter(|a| a.peer.unwrap_or(datagram.nonce) == datagram.nonce);
+    let echoed = |nonces: Nonces| nonces.own == datagram.echo;
+    match datagram.body {
+        Body::Request(_) if link.is_some_and(|l| l.peer == Some(datagram.nonce)) => {
+            Reaction::Ignore
+        }
+        Body::Request(hello) if open_to_sender.is_some() => Reaction::Reply(hello),
+        Body::Request(hello) => Reaction::Begin(hello),
+        Body::Reply(_) if link == named => Reaction::Confirm,
+        Body::Reply(hello) if open_to_sender.is_some_and(echoed) => Reaction::Accept(hello),
+        Body::Confirm if link == named => Reaction::Ignore,
+        Body::Confirm if attempt == named => Reaction::Commit,
+        Body::Reply(_) | Body::Confirm => Reaction::Disown,
+        Body::Disown if link == named => Reaction::DropLink,
+        Body::Disown if attempt == named => Reaction::DropAttempt,
+        Body::Refuse { reason, .. } if attempt.is_some_and(echoed) => Reaction::Refused(reason),
+        Body::Disown | Body::Refuse { .. } => Reaction::Ignore,
+    }
+}
+
+/// The newest version and the features that both sides speak, or why they cannot connect.
+pub fn agree(dialect: Dialect, cookie: u32, peer: &Hello) -> Result<(u8, u32), Refusal> {
+    let version = dialect.newest.min(peer.newest);
+    if version < dialect.oldest.max(peer.oldest) {
+        return Err(Refusal::Version);
+    }
+    if peer.cookie != cookie {
+        return Err(Refusal::Cookie);
+    }
+    let usable = peer.frame_size >= MIN_FRAME
+        && peer.transfers > 0
+        && peer.reads > 0
+        && peer.mtu.is_power_of_two()
+        && (256..=4096).contains(&peer.mtu)
+        && (2..1 << 24).contains(&peer.number)
+        && peer.psn < 1 << 24;
+    if !usable {
+        return Err(Refusal::Limits);
+    }
+    Ok((version, dialect.features & peer.features))
+}

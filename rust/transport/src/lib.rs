@@ -1,0 +1,40 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A message transport over the fabric: immediate messages, PUT and GET, each
+//! delivered once and in order, across lost queue pairs, resets and quiesce.
+//!
+//! A *session* with a peer holds the numbering and the unfinished work, and no
+//! verbs object. It runs over one *link* at a time, which a handshake *attempt* makes.
+
+#![no_std]
+#![forbid(unsafe_code)]
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::arithmetic_side_effects,
+        clippy::expect_used,
+        clippy::indexing_slicing,
+        clippy::panic,
+        clippy::unwrap_used
+    )
+)]
+
+mod connect;
+mod frames;
+pub mod handshake;
+mod history;
+mod message;
+mod operation;
+mod peer;
+mod report;
+mod session;
+mod settings;
+mod shared;
+mod throttle;
+mod transport;
+
+pub use message::*;
+pub use report::*;
+pub use rgni_wire::datagram::Refusal;
+pub use settings::*;
+pub use transport::Transport;

@@ -1,0 +1,166 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Messages as the owner of a transport sees them.
+
+use crate::{Cause, Notice};
+use rgni_engine::{Id, Platform};
+use rgni_hal::Address;
+use rgni_wire::frame::{Flow, Record, Records};
+
+/// Which way a payload moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    /// To the peer.
+    Put,
+    /// From the peer.
+    Get,
+}
+
+/// Choices for one message.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// Use RDMA however small the payload is.
+    pub bulk: bool,
+    /// The caller has another way to the peer: while this one is down, do not wait.
+    pub fail_fast: bool,
+    /// Complete an immediate message only when the peer's software has it.
+    ///
+    /// Otherwise it completes when the peer's device has it, which takes no extra
+    /// packets. The session keeps a copy to repeat either way, so such a message can
+    /// only be lost together with its session.
+    pub confirm: bool,
+}
+
+/// A message to send.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    /// Where to.
+    pub peer: Address,
+    /// Which way the payload moves.
+    pub verb: Verb,
+    /// At most [`MAX_HEADER`](crate::MAX_HEADER) bytes.
+    pub header: &'a [u8],
+    /// How.
+    pub options: Options,
+}
+
+/// How a message or an accepted transfer ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// So many payload bytes were moved.
+    Delivered(u32),
+    /// It surely never left this node.
+    NotSent(Cause),
+    /// The peer saw the request and turned it down.
+    Refused,
+    /// The peer may have taken it.
+    Unknown(Cause),
+}
+
+/// Names a peer's bulk request. It goes stale if the request ends first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    /// Who asked.
+    pub peer: Address,
+    /// Tells this session from the peer's others.
+    pub session: u64,
+    /// The peer's number for the transfer.
+    pub transfer: u64,
+}
+
+/// A message that arrived.
+#[derive(Clone, Copy, Debug)]
+pub enum Incoming<'a> {
+    /// It brought its payload.
+    Immediate {
+        /// The sender's header.
+        header: &'a [u8],
+        /// The payload.
+        data: &'a [u8],
+    },
+    /// It waits to be accepted or refused.
+    Bulk {
+        /// The sender's header.
+        header: &'a [u8],
+        /// What the sender does.
+        verb: Verb,
+        /// The size of the sender's payload.
+        len: u32,
+        /// For the answer.
+        ticket: Ticket,
+    },
+}
+
+/// A frame of messages, on loan so that it can be read without the transport's lock.
+///
+/// Give it to [`Transport::recycle`](crate::Transport::recycle), or the peer runs out of credits.
+pub struct Delivery<P: Platform> {
+    pub(crate) address: Address,
+    pub(crate) peer: Id,
+    pub(crate) session: u64,
+    /// Tells whether the domain that lent the buffer still exists.
+    pub(crate) attachment: u64,
+    pub(crate) frame: rgni_fabric::Message<P>,
+}
+
+impl<P: Platform> Delivery<P> {
+    /// The sender.
+    pub fn peer(&self) -> Address {
+        self.address
+    }
+
+    /// The messages, in the order in which they were submitted.
+    pub fn messages(&self) -> impl Iterator<Item = Incoming<'_>> {
+        Records::of_frame(self.frame.bytes()).filter_map(|record| match record.ok()? {
+            Record::Immediate { header, data } => Some(Incoming::Immediate { header, data }),
+            Record::Request {
+                transfer,
+                flow,
+                len,
+                header,
+            } => Some(Incoming::Bulk {
+                header,
+                verb: match flow {
+                    Flow::Put | Flow::ReversePut => Verb::Put,
+                    Flow::Get | Flow::ReverseGet => Verb::Get,
+                },
+                len,
+                ticket: Ticket {
+                    peer: self.address,
+                    session: self.session,
+                    transfer,
+                },
+            }),
+            _ => None,
+        })
+    }
+}
+
+/// Something for the owner of a transport to act on.
+pub enum Event<P: Platform> {
+    /// Messages arrived.
+    Delivery(Delivery<P>),
+    /// A submitted message or an accepted transfer ended. No device can reach the payload.
+    Completed(P::Payload, Outcome),
+    /// Something changed with a peer.
+    Notice(Address, Notice),
+    /// The device failed: detach it and attach another.
+    DeviceFailed,
+}
+
+/// What an operator can do to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// List it, without connecting.
+    Add,
+    /// Close its session and fail what waits.
+    Disconnect,
+    /// The same, and forget it.
+    Delete,
+    /// Let the next attempt to connect start at once.
+    ClearBackoff,
+    /// Disconnect, and fail sends until it calls or is marked up.
+    MarkDown,
+    /// Undo that.
+    MarkUp,
+}

@@ -1,0 +1,164 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Takes in a session's frames. A frame counts whole or not at all.
+
+use super::{complete_up_to, Session};
+use crate::history::History;
+use crate::shared::{add, count, Shared, Trouble, PROTOCOL_ERROR};
+use crate::{Cause, Notice, MAX_HEADER, MAX_PAYLOAD};
+use rgni_engine::{Platform, Span};
+use rgni_hal::Hal;
+use rgni_wire::frame::{self, Header, Record, Records};
+
+/// How long an acknowledgement waits for a frame to ride on.
+const ACK_DELAY: Span = Span::millis(50);
+/// The frames after which it waits no longer.
+const ACK_EVERY: u64 = 16;
+
+/// What a frame has for the owner.
+#[derive(Default)]
+struct Census {
+    immediates: u32,
+    requests: u32,
+}
+
+fn census(bytes: &[u8], numbered: bool) -> Result<Census, Trouble> {
+    let mut census = Census::default();
+    for record in Records::of_frame(bytes) {
+        let record = record.map_err(|_| PROTOCOL_ERROR)?;
+        let (counter, header, len) = match record {
+            _ if record.is_numbered() && !numbered => return Err(PROTOCOL_ERROR),
+            Record::Immediate { header, .. } => (&mut census.immediates, header, 0),
+            Record::Request { header, len, .. } => (&mut census.requests, header, len),
+            _ => continue,
+        };
+        if header.len() > MAX_HEADER || len > MAX_PAYLOAD {
+            return Err(PROTOCOL_ERROR);
+        }
+        *counter = counter.saturating_add(1);
+    }
+    Ok(census)
+}
+
+impl<P: Platform> Session<P> {
+    /// Returns whether the frame holds new messages for the owner.
+    pub(crate) fn receive<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        history: &mut History,
+        bytes: &[u8],
+    ) -> Result<bool, Trouble> {
+        let header = self.check(shared, history, bytes)?;
+        count(&mut shared.counters.frames_received);
+        self.hear(shared, history, header.timeout, header.pause);
+        self.take_acknowledgement(shared, header.ack);
+        if header.close {
+            return Err(Trouble::Session(Cause::PeerClosed));
+        }
+        self.announce |= header.ack_now && self.ack_sent < self.received;
+        if (1..=self.received).contains(&header.sequence) {
+            count(&mut shared.counters.frames_duplicate);
+            return Ok(false);
+        }
+
+        let census = census(bytes, header.sequence != 0)?;
+        self.make_room_for_requests(shared, census.requests)?;
+        for record in Records::of_frame(bytes).flatten() {
+            if record.is_numbered() || !header.repeated {
+                self.apply(shared, history, record)?;
+            }
+        }
+        if header.sequence != 0 {
+            self.received = header.sequence;
+            self.ack_due = self.ack_due.min(shared.now.after(ACK_DELAY));
+            self.announce |=
+                header.ack_now || self.received.saturating_sub(self.ack_sent) >= ACK_EVERY;
+        }
+        add(&mut shared.counters.immediate_received, census.immediates);
+        Ok(census.immediates > 0 || census.requests > 0)
+    }
+
+    fn check<H: Hal<Platform = P>>(
+        &self,
+        shared: &mut Shared<H>,
+        history: &mut History,
+        bytes: &[u8],
+    ) -> Result<Header, Trouble> {
+        let header = Header::parse(bytes).map_err(|_| PROTOCOL_ERROR)?;
+        if header.checksum != 0 {
+            if header.checksum != frame::checksum(bytes, header.sums_data) {
+                count(&mut shared.counters.checksum_errors);
+                let start = bytes.first_chunk().copied().unwrap_or_default();
+                history.note(shared.now, Notice::Corrupt(start));
+                // The peer has a copy, and sends it again on the next link.
+                return Err(Trouble::Link(Cause::Checksum));
+            }
+            count(&mut shared.counters.checksums_verified);
+        }
+        // A stray packet of an older link can hit a reused queue pair number.
+        if self.link.as_ref().map(|link| link.nonces.own as u32) != Some(header.link) {
+            return Err(Trouble::Link(Cause::Protocol));
+        }
+        if header.version != self.terms.version
+            || header.ack > self.sent
+            || header.sequence > self.received.saturating_add(1)
+        {
+            return Err(PROTOCOL_ERROR);
+        }
+        Ok(header)
+    }
+
+    fn take_acknowledgement<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, ack: u64) {
+        if ack > self.acknowledged.0 {
+            self.acknowledged = (ack, shared.now);
+            self.outbox.acknowledge(shared, ack);
+            complete_up_to(&mut self.framed, shared, ack);
+            complete_up_to(&mut self.confirming, shared, ack);
+        }
+    }
+
+    fn make_room_for_requests<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        requests: u32,
+    ) -> Result<(), Trouble> {
+        if requests == 0 {
+            return Ok(());
+        }
+        // Transfers linger here after the peer is done with them, but not this many.
+        let limit = u32::from(self.terms.transfers)
+            .saturating_add(2)
+            .saturating_mul(8);
+        let open = self
+            .transfers
+            .len()
+            .saturating_add(self.verdicts.len() as u32);
+        if open.saturating_add(requests) > limit {
+            return Err(PROTOCOL_ERROR);
+        }
+        // Without memory the frame is dropped with the link, and comes again.
+        self.reserve_verdicts(requests)
+            .and_then(|()| shared.operations.all.reserve(requests))
+            .map_err(|_| Trouble::Link(Cause::Memory))
+    }
+
+    fn apply<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        history: &mut History,
+        record: Record<'_>,
+    ) -> Result<(), Trouble> {
+        match record {
+            Record::Immediate { .. } => Ok(()),
+            Record::Request {
+                transfer,
+                flow,
+                len,
+                ..
+            } => self.take_request(shared, transfer, flow, len),
+            Record::Offer(transfer, offer) => self.take_offer(shared, transfer, offer),
+            Record::Report(transfer, report) => self.take_report(shared, history, transfer, report),
+            Record::Finish(transfer, verdict) => self.take_verdict(shared, transfer, verdict),
+        }
+    }
+}

@@ -1,0 +1,385 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Packs a session's work into frames, and sends them.
+
+use super::{complete_up_to, Session, Transfer};
+use crate::frames::Contents;
+use crate::history::History;
+use crate::operation::{Queue, Stage};
+use crate::shared::{add, count, Shared, Trouble};
+use crate::{Cause, Checksum, Outcome, Verb};
+use rgni_engine::{Error, Fault, Id, Instant, Payload, Platform, Rejected, Storage};
+use rgni_fabric::{EndpointId, Outgoing, HEADER};
+use rgni_hal::{Failure, Hal};
+use rgni_wire::frame::{self, Builder, Flow, Header, Record};
+use rgni_wire::NoRoom;
+
+/// The most frames kept for a peer that returns credits but acknowledges nothing.
+const OUTBOX_LIMIT: u32 = 64;
+
+impl<P: Platform> Session<P> {
+    /// Sends all that credits and queues allow, under one doorbell.
+    pub(crate) fn transmit<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        history: &mut History,
+        queue: &mut Queue,
+    ) -> Result<(), Trouble> {
+        let Some(endpoint) = self.link.as_ref().map(|link| link.endpoint) else {
+            return self.closing().map_or(Ok(()), |c| Err(Trouble::Session(c)));
+        };
+        let result = self.send_all(shared, history, queue, endpoint);
+        if let Err(Trouble::Link(_) | Trouble::Session(_)) = result {
+            return result;
+        }
+        shared.domain()?.flush(endpoint)?;
+        match (self.closing, &self.link) {
+            (Some(closing), Some(link))
+                if closing.announced
+                    && link.in_flight == 0
+                    && self.outbox.next_unsent().is_none() =>
+            {
+                Err(Trouble::Session(closing.cause))
+            }
+            _ => result,
+        }
+    }
+
+    fn send_all<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        history: &mut History,
+        queue: &mut Queue,
+        endpoint: EndpointId,
+    ) -> Result<(), Trouble> {
+        // While a frame is in flight, small messages wait to share the next. Its
+        // completion is due within a round trip, and sends them.
+        let gathering = self.link.as_ref().is_some_and(|link| link.in_flight > 0);
+        let mut blocked = Ok(());
+        loop {
+            while let Some(frame) = self.outbox.next_unsent() {
+                self.send_frame(shared, endpoint, frame)?;
+            }
+            let messages = self.may_start(shared)
+                && !queue.list().is_empty()
+                && (!gathering || queue.bytes() >= self.terms.frame_size.into());
+            let header_due = self.announce || shared.domain()?.credits(endpoint)?.update_due();
+            let records = messages || !self.verdicts.is_empty() || !self.due.is_empty();
+            let close = self.must_announce_close(shared.now);
+            if self.closing.is_some_and(|c| c.announced) || !(records || header_due || close) {
+                return blocked;
+            }
+            shared.domain()?.can_send(endpoint)?;
+            if close {
+                self.make_close_frame(shared)?;
+                continue;
+            }
+            let verdicts = self.verdicts.len();
+            blocked = self.make_frame(shared, history, queue, endpoint, header_due);
+            let progress = self.outbox.next_unsent().is_some() || self.verdicts.len() > verdicts;
+            match blocked {
+                Err(Trouble::Link(_) | Trouble::Session(_)) => return blocked,
+                _ if progress => {}
+                // A step that made no record can leave its transfer due for the next.
+                Ok(()) if !self.due.is_empty() => {}
+                _ => return blocked,
+            }
+        }
+    }
+
+    fn may_start<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> bool {
+        shared.quiesce.is_none() && !self.peer_quiesced && self.closing.is_none()
+    }
+
+    fn must_announce_close(&self, now: Instant) -> bool {
+        let finished = !self.has_operations() && self.verdicts.is_empty();
+        self.closing.is_some_and(|c| finished || c.deadline <= now)
+    }
+
+    fn make_close_frame<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+    ) -> Result<(), Trouble> {
+        if P::fault(Fault::BreakAtClose) {
+            return Err(Trouble::Link(Cause::Link(Failure::Flushed)));
+        }
+        shared.frames.reserve(1)?;
+        let buffer = shared.domain()?.buffer()?;
+        let contents = Contents {
+            len: Header::SIZE as u32,
+            close: !P::fault(Fault::WithholdClose),
+            ..Contents::default()
+        };
+        self.outbox.push(shared, buffer, contents);
+        if let Some(closing) = &mut self.closing {
+            closing.announced = true;
+        }
+        Ok(())
+    }
+
+    /// Queues one frame, unless there is nothing to put in it. An error says what
+    /// held the rest back; the frame may have been queued all the same.
+    fn make_frame<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        history: &mut History,
+        queue: &mut Queue,
+        endpoint: EndpointId,
+        header_due: bool,
+    ) -> Result<(), Trouble> {
+        shared.frames.reserve(1)?;
+        let mut buffer = shared.domain()?.buffer()?;
+        let room = buffer
+            .get_mut(HEADER..)
+            .and_then(|room| room.get_mut(..self.terms.frame_size as usize));
+        let mut builder = Builder::new(room.ok_or(Error::InvalidArgument)?);
+        let mut contents = Contents::default();
+
+        let mut result = Ok(());
+        if self.outbox.len() < OUTBOX_LIMIT {
+            // Verdicts go first: they make room at the peer for the requests behind them.
+            self.pack_verdicts(&mut builder);
+            if self.may_start(shared) && self.verdicts.is_empty() {
+                result = self.pack_messages(shared, queue, &mut builder, &mut contents);
+            }
+        }
+        let stepped = self.step_transfers(shared, history, endpoint, &mut builder, &mut contents);
+
+        contents.len = builder.size() as u32;
+        let empty = builder.size() == Header::SIZE;
+        contents.idle = empty && self.idle;
+        if builder.is_numbered() {
+            if self.acknowledged.0 == self.sent {
+                self.acknowledged.1 = shared.now;
+            }
+            self.sent = self.next_sequence();
+            contents.sequence = self.sent;
+        }
+        if empty && !header_due {
+            shared.domain()?.recycle(buffer);
+        } else {
+            self.outbox.push(shared, buffer, contents);
+        }
+        stepped.and(result)
+    }
+
+    fn next_sequence(&self) -> u64 {
+        self.sent.saturating_add(1)
+    }
+
+    fn pack_verdicts(&mut self, builder: &mut Builder<'_>) {
+        while let Some(&(transfer, verdict)) = self.verdicts.last() {
+            if builder.push(&Record::Finish(transfer, verdict)).is_err() {
+                return;
+            }
+            self.verdicts.pop();
+        }
+    }
+
+    fn pack_messages<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        queue: &mut Queue,
+        builder: &mut Builder<'_>,
+        contents: &mut Contents,
+    ) -> Result<(), Trouble> {
+        while let Some(id) = queue.list().first() {
+            let packed = if self.fits_immediate(shared, id) {
+                self.pack_immediate(shared, queue, id, builder, contents)?
+            } else {
+                self.pack_request(shared, queue, id, builder)?
+            };
+            if !packed {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn fits_immediate<H: Hal<Platform = P>>(&self, shared: &Shared<H>, id: Id) -> bool {
+        shared.operations.all.get(id).is_some_and(|operation| {
+            let (Stage::Waiting(waiting), Some(payload)) = (&operation.stage, &operation.payload)
+            else {
+                return false;
+            };
+            let record = frame::immediate_size(waiting.header().len(), operation.size as usize);
+            waiting.verb == Verb::Put
+                && !waiting.options.bulk
+                && operation.size <= shared.config.max_immediate
+                && record.saturating_add(Header::SIZE) <= self.terms.frame_size as usize
+                && (operation.size == 0 || payload.cpu_accessible())
+        })
+    }
+
+    /// Returns whether the message left the queue.
+    fn pack_immediate<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        queue: &mut Queue,
+        id: Id,
+        builder: &mut Builder<'_>,
+        contents: &mut Contents,
+    ) -> Result<bool, Error> {
+        let operations = &mut shared.operations;
+        let operation = operations.all.get(id).ok_or(Error::NoMatch)?;
+        let (Stage::Waiting(waiting), Some(payload)) = (&operation.stage, &operation.payload)
+        else {
+            return Err(Error::InvalidState);
+        };
+        let (size, confirm) = (operation.size, waiting.options.confirm);
+        let copied = builder.immediate(waiting.header(), size as usize, |room| match size {
+            0 => Ok(()),
+            _ => payload.read(0, room),
+        });
+        let Ok(copied) = copied else {
+            return Ok(false);
+        };
+        queue.remove(operations, id);
+        if copied.is_err() {
+            operations.end(id, Outcome::NotSent(Cause::Memory));
+            return Ok(true);
+        }
+        operations.all.get_mut(id).ok_or(Error::NoMatch)?.stage =
+            Stage::Framed(self.next_sequence());
+        contents.ack_now |= confirm;
+        let list = if confirm {
+            &mut self.confirming
+        } else {
+            &mut self.framed
+        };
+        list.push(&mut operations.all, id);
+        count(&mut shared.counters.immediate_sent);
+        add(&mut shared.counters.immediate_bytes, size);
+        Ok(true)
+    }
+
+    /// Returns whether the message left the queue.
+    fn pack_request<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        queue: &mut Queue,
+        id: Id,
+        builder: &mut Builder<'_>,
+    ) -> Result<bool, Error> {
+        if self.initiated >= self.terms.transfers.into() {
+            return Ok(false);
+        }
+        self.reserve_verdicts(1)?;
+        let operations = &mut shared.operations;
+        let operation = operations.all.get(id).ok_or(Error::NoMatch)?;
+        let Stage::Waiting(waiting) = &operation.stage else {
+            return Err(Error::InvalidState);
+        };
+        let (settings, counters) = (&shared.settings, &mut shared.counters);
+        let (flow, counter) = match waiting.verb {
+            Verb::Put if settings.reverse_put => (Flow::ReversePut, &mut counters.reverse_puts),
+            Verb::Get if settings.reverse_get => (Flow::ReverseGet, &mut counters.reverse_gets),
+            Verb::Put => (Flow::Put, &mut counters.puts),
+            Verb::Get => (Flow::Get, &mut counters.gets),
+        };
+        let (number, len) = (self.next_transfer, operation.size);
+        let request = Record::Request {
+            transfer: number,
+            flow,
+            len,
+            header: waiting.header(),
+        };
+        if let Err(NoRoom) = builder.push(&request) {
+            return Ok(false);
+        }
+        count(counter);
+        self.next_transfer = number.wrapping_add(1);
+        self.initiated = self.initiated.saturating_add(1);
+        queue.remove(operations, id);
+        operations.all.get_mut(id).ok_or(Error::NoMatch)?.stage =
+            Stage::Transfer(Transfer::initiate(number, flow, len));
+        self.transfers.push(&mut operations.all, id);
+        self.due.push(&mut operations.all, id);
+        Ok(true)
+    }
+
+    /// Writes the header of the next unsent frame, and posts it.
+    fn send_frame<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        endpoint: EndpointId,
+        id: Id,
+    ) -> Result<(), Trouble> {
+        shared.domain()?.can_send(endpoint)?;
+        let frame = shared.frames.get_mut(id).ok_or(Error::NoMatch)?;
+        let contents = frame.contents;
+        // The last link may not have given it back yet.
+        let mut buffer = frame.buffer.take().ok_or(Trouble::Wait)?;
+        let bytes = buffer
+            .get_mut(HEADER..)
+            .and_then(|bytes| bytes.get_mut(..contents.len as usize));
+        let outgoing = Outgoing {
+            len: contents.len,
+            token: id.to_bits(),
+            invalidate: contents.invalidate,
+            idle: contents.idle,
+        };
+        let sealed = self.seal(shared, &contents, bytes.unwrap_or_default());
+        let sent = match (sealed, shared.domain()) {
+            (Ok(()), Ok(domain)) => domain.send(endpoint, buffer, outgoing),
+            _ => Err(Rejected(Error::InvalidState, buffer)),
+        };
+        if let Err(Rejected(error, buffer)) = sent {
+            shared.restore_frame(id, buffer);
+            return Err(error.into());
+        }
+
+        self.outbox.posted(shared);
+        if let Some(link) = &mut self.link {
+            link.in_flight = link.in_flight.saturating_add(1);
+        }
+        (self.announce, self.idle) = (false, false);
+        (self.ack_sent, self.ack_due) = (self.received, Instant::NEVER);
+        self.last_sent = shared.now;
+        count(&mut shared.counters.frames_sent);
+        add(
+            &mut shared.counters.frames_repeated,
+            contents.repeated.into(),
+        );
+        add(&mut shared.counters.keepalives, contents.idle.into());
+        Ok(())
+    }
+
+    fn seal<H: Hal<Platform = P>>(
+        &self,
+        shared: &Shared<H>,
+        contents: &Contents,
+        bytes: &mut [u8],
+    ) -> Result<(), NoRoom> {
+        let level = shared.settings.checksum;
+        let peer_nonce = self.link.as_ref().and_then(|link| link.nonces.peer);
+        let mut header = Header {
+            version: self.terms.version,
+            repeated: contents.repeated,
+            ack_now: contents.ack_now || shared.quiesce.is_some() || self.closing.is_some(),
+            close: contents.close,
+            sums_data: level >= Checksum::Immediate,
+            checksum: 0,
+            link: peer_nonce.unwrap_or(0) as u32,
+            sequence: contents.sequence,
+            ack: self.received,
+            pause: shared.wire_pause(),
+            timeout: shared.wire_timeout(),
+        };
+        header.emit(bytes)?;
+        let spoil = P::fault(Fault::SpoilFrame);
+        if level >= Checksum::Headers || spoil {
+            header.checksum = super::spoiled_if(spoil, frame::checksum(bytes, header.sums_data));
+            header.emit(bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Notes that the peer's device has the frame with this number.
+    pub(crate) fn frame_sent<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, frame: u64) {
+        if let Some(link) = &mut self.link {
+            link.in_flight = link.in_flight.saturating_sub(1);
+        }
+        complete_up_to(&mut self.framed, shared, frame);
+    }
+}
