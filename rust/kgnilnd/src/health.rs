@@ -1,0 +1,58 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What LNet is told of a message that failed.
+
+use kernel::prelude::*;
+use rgni_base::errno::ESHUTDOWN;
+use rgni_client::Fate;
+use rgni_lnet::Health;
+
+/// The status for a failure. Only a message that surely never left may be sent again.
+pub(crate) fn of(fate: Fate, local_fault: bool, error: Error) -> Health {
+    match (fate, local_fault) {
+        // The peer answered, so the way to it is sound.
+        (Fate::Delivered | Fate::Refused, _) => Health::Ok,
+        (Fate::NotSent, true) if error == ESHUTDOWN => Health::LocalAborted,
+        (Fate::NotSent, true) if error == ETIMEDOUT => Health::LocalTimeout,
+        (Fate::NotSent, true) => Health::LocalDropped,
+        (Fate::NotSent, false) => Health::RemoteDropped,
+        (Fate::Unknown, true) => Health::LocalError,
+        (Fate::Unknown, false) if error == ETIMEDOUT => Health::RemoteTimeout,
+        (Fate::Unknown, false) => Health::RemoteError,
+    }
+}
+
+/// The status for a message that the transport did not take.
+pub(crate) fn of_rejection(error: Error) -> Health {
+    match error {
+        // Another interface would find the same fault in it.
+        EINVAL => Health::LocalError,
+        _ => of(Fate::NotSent, true, error),
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kernel::macros::kunit_tests(kgnilnd_health)]
+mod tests {
+    use super::*;
+
+    fn is_resendable(health: Health) -> bool {
+        use Health::*;
+        matches!(
+            health,
+            LocalDropped | LocalAborted | LocalTimeout | RemoteDropped
+        )
+    }
+
+    #[test]
+    fn only_what_never_left_is_resent() {
+        for fate in [Fate::Delivered, Fate::NotSent, Fate::Refused, Fate::Unknown] {
+            for error in [ETIMEDOUT, ESHUTDOWN, ENOENT, EIO] {
+                for local in [false, true] {
+                    let never_left = matches!(fate, Fate::NotSent);
+                    assert_eq!(is_resendable(of(fate, local, error)), never_left);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,238 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One LNet interface on one rgni interface.
+
+use kernel::prelude::*;
+use kernel::sync::{new_mutex, Arc, Mutex};
+use rgni_base::errno::{EADDRNOTAVAIL, EHOSTUNREACH, EOPNOTSUPP, ESTALE};
+use rgni_base::limited;
+use rgni_client::{
+    Body, Completion, Config, Event, Handler, Op, OpenInterface, Rejected, Request, Settings,
+    Ticket,
+};
+use rgni_lnet::{Health, Inet, InetList, Loss, Message, NetId, Ni, Outgoing, Setup};
+
+use crate::address::{Addressing, PeerName};
+use crate::nets::Nets;
+use crate::{health, params, threads};
+
+/// The transport's end of an interface.
+pub(crate) type Transport = rgni_client::Interface<Receiver>;
+
+#[pin_data]
+pub(crate) struct Interface {
+    transport: OpenInterface<Receiver>,
+    /// Keeps stale settings from overtaking fresh ones.
+    #[pin]
+    configuring: Mutex<()>,
+}
+
+impl Interface {
+    pub(crate) fn open(setup: Setup<'_, Nets>, settings: Settings) -> Result<Arc<Self>> {
+        let net = setup.net();
+        let name = net.name()?;
+        if !setup.is_in_initial_namespace() {
+            pr_err!("{}: add it from the initial network namespace\n", &*name);
+            return Err(EOPNOTSUPP);
+        }
+        let addresses = setup.addresses();
+        let (inet, numa_node) = choose(&setup, &addresses, &name)?;
+        let addressing = Addressing::new(net.kind, &inet);
+        let transfers = params::transfers(setup.peer_credits());
+        let ni = setup.bind(inet.name, addressing.own_nid(), numa_node)?;
+
+        let masks = threads::placement(ni.partitions())?;
+        let mut thread_cpus = KVec::with_capacity(masks.len(), GFP_KERNEL)?;
+        for mask in &masks {
+            thread_cpus.push(&**mask, GFP_KERNEL)?;
+        }
+        let config = Config {
+            name: &name,
+            ifindex: inet.index,
+            address: inet.address,
+            service: net.as_u32(),
+            // CAST: gnilnd's was signed, so a key may be given in either form.
+            cookie: params::PKEY.get() as u32,
+            max_immediate: params::MAX_IMMEDIATE.get(),
+            transfers,
+            handshakes: params::NWILDCARD.get(),
+            queue_entries: params::FMA_CQ_SIZE.get(),
+            thread_cpus: &thread_cpus,
+            nice: params::SCHED_NICE.get(),
+            tos: params::TOS.get().try_into().ok(),
+            retry_count: params::RETRY_COUNT.get(),
+            rnr_retry_count: params::RNR_RETRY_COUNT.get(),
+            ack_timeout: params::ACK_TIMEOUT.get(),
+            settings,
+        };
+        let transport = OpenInterface::open(&config, Ok::<_, Error>(Receiver { ni, addressing }))?;
+        let interface = pin_init!(Self {
+            transport,
+            configuring <- new_mutex!(()),
+        });
+        Arc::pin_init(interface, GFP_KERNEL)
+    }
+
+    pub(crate) fn transport(&self) -> &Transport {
+        &self.transport
+    }
+
+    pub(crate) fn net(&self) -> NetId {
+        self.transport.handler().ni.net()
+    }
+
+    pub(crate) fn addressing(&self) -> Addressing {
+        self.transport.handler().addressing
+    }
+
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.transport.handler().ni.is_leaving()
+    }
+
+    pub(crate) fn configure(&self, settings: impl FnOnce() -> Settings) {
+        let _guard = self.configuring.lock();
+        if let Err(error) = self.transport.configure(&settings()) {
+            pr_err!("an interface keeps its old settings: {error:?}\n");
+        }
+    }
+
+    pub(crate) fn send(&self, outgoing: Outgoing) {
+        let next_hop = outgoing.next_hop(self.net());
+        let Some(peer) = next_hop.and_then(|nid| self.addressing().ip_of(nid)) else {
+            limited!(pr_warn!(
+                "cannot send to address {}: no node on its net can have it\n",
+                next_hop.unwrap_or(0)
+            ));
+            return outgoing
+                .into_source()
+                .fail(EHOSTUNREACH, Health::RemoteError);
+        };
+        // A small sink is filled sooner by an ordinary REPLY, but that takes the CPU.
+        let device_memory = outgoing.is_device_memory();
+        let direct_get = outgoing
+            .direct_sink()
+            .is_some_and(|len| len > params::MAX_IMMEDIATE.get() || device_memory && len > 0);
+        let header = outgoing.header();
+        let request = Request {
+            peer,
+            op: if direct_get { Op::Get } else { Op::Put },
+            header: header.as_bytes(),
+            bulk: false,
+            fail_fast: outgoing.has_other_rail(),
+            confirm: false,
+        };
+        let message = match direct_get {
+            true => outgoing.into_sink(),
+            false => outgoing.into_source(),
+        };
+        if let Err(Rejected { error, loan }) = self.transport.submit(&request, message) {
+            loan.fail(error, health::of_rejection(error));
+        }
+    }
+
+    pub(crate) fn transfer(&self, ticket: Ticket, message: Option<Message>) {
+        let Some(message) = message else {
+            return self.transport.refuse(ticket);
+        };
+        if let Err(Rejected { error, loan }) = self.transport.accept(ticket, message) {
+            let health = match error {
+                ESTALE => Health::RemoteError,
+                _ => Health::LocalError,
+            };
+            loan.fail(error, health);
+        }
+    }
+}
+
+/// The first address that is what the administrator asked for and has a verbs device, and the
+/// NUMA node of that device.
+fn choose<'a>(
+    setup: &Setup<'_, Nets>,
+    addresses: &'a InetList,
+    net_name: &CStr,
+) -> Result<(Inet<'a>, i32)> {
+    let (device, kind) = (setup.device_name(), setup.net().kind);
+    let nid = setup.address().inspect_err(|_| {
+        pr_err!("{net_name}: the address of its NID must be one of IPv4\n");
+    })?;
+    let mut refusal = None;
+    for inet in addresses.iter() {
+        if device.is_some_and(|name| name != inet.name)
+            || nid.is_some_and(|nid| nid != Addressing::new(kind, &inet).own_nid())
+        {
+            continue;
+        }
+        // rgni logs the cause of a refusal, and its cure.
+        match rgni_client::interface_node(inet.index, inet.address) {
+            Ok(numa_node) => return Ok((inet, numa_node)),
+            Err(error) => refusal = refusal.or(Some(error)),
+        }
+    }
+    Err(refusal.unwrap_or_else(|| {
+        let device = device.unwrap_or(c"an interface");
+        let address = match nid {
+            Some(_) => "the address in the NID",
+            None => "an IPv4 address",
+        };
+        pr_err!("{net_name}: needs {device} to exist, be up and have {address}\n");
+        EADDRNOTAVAIL
+    }))
+}
+
+/// Passes what the transport reports on to LNet.
+pub(crate) struct Receiver {
+    ni: Ni<Nets>,
+    addressing: Addressing,
+}
+
+impl Receiver {
+    fn notify(&self, peer: u32, up: bool) {
+        if let Some(nid) = self.addressing.nid_of(peer) {
+            self.ni.notify(nid, up);
+        }
+    }
+}
+
+impl Handler for Receiver {
+    type Loan = Message;
+
+    fn receive(transport: &Transport, message: rgni_client::Message<'_>) {
+        let this = transport.handler();
+        let (loss, ticket) = match this.addressing.nid_of(message.peer) {
+            Some(from) => match this.ni.parse(from, message.header, message.body) {
+                Ok(()) => return,
+                Err(unparsed) => (unparsed.loss, unparsed.ticket),
+            },
+            None => (
+                Loss::Malformed("a gni net is one subnet, and it comes from another"),
+                match message.body {
+                    Body::Bulk(ticket) => Some(ticket),
+                    Body::Immediate(_) => None,
+                },
+            ),
+        };
+        if let Some(ticket) = ticket {
+            transport.refuse(ticket);
+        }
+        crate::status::record(loss, Some(PeerName::Ip(message.peer)));
+    }
+
+    fn complete(_: &Transport, message: Message, end: Completion) {
+        match end.result {
+            Ok(()) => message.succeed(end.len),
+            Err(error) => message.fail(error, health::of(end.fate, end.local_fault, error)),
+        }
+    }
+
+    fn event(transport: &Transport, event: Event) {
+        let this = transport.handler();
+        match event {
+            Event::PeerUp(peer) => this.notify(peer, true),
+            Event::PeerDown(peer, _) => this.notify(peer, false),
+            Event::LinkUp => this.ni.set_link(true),
+            Event::LinkDown => this.ni.set_link(false),
+            // Sessions outlive these, so LNet need not know.
+            Event::Quiesced | Event::Resumed | Event::DeviceError(_) | Event::ResetDone => {}
+        }
+    }
+}

@@ -1,0 +1,59 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The LNet driver for `gni` and `gip` nets, over rgni's message transport.
+
+#![forbid(unsafe_code)]
+
+mod address;
+mod controls;
+mod driver;
+mod health;
+mod interface;
+mod nets;
+mod params;
+mod status;
+mod threads;
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+use rgni_base::thread::Thread;
+use rgni_base::{param, procfs, sysctl};
+use rgni_client::FaultHook;
+use rgni_lnet::{NetType, Registration};
+
+use crate::controls::Controls;
+use crate::nets::Nets;
+use crate::status::Status;
+
+module! {
+    type: Kgnilnd,
+    name: "kgnilnd",
+    description: "LNet driver for gni and gip nets, over RDMA verbs",
+    license: "GPL",
+}
+
+/// The fields are dropped in this order.
+struct Kgnilnd {
+    _gip: Registration<Nets>,
+    _gni: Registration<Nets>,
+    _status: procfs::Folder<Status>,
+    _controls: sysctl::Folder<Controls>,
+    _fail_loc: FaultHook,
+    _parameters: param::Watch,
+    _watcher: Thread,
+}
+
+impl kernel::Module for Kgnilnd {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        let nets = Arc::pin_init(Nets::new(), GFP_KERNEL)?;
+        Ok(Self {
+            _watcher: Nets::watch_for_removal(nets.clone())?,
+            _parameters: params::PARAMETERS.watch(nets.clone())?,
+            _fail_loc: rgni_lnet::hook_fail_loc(),
+            _controls: Controls::publish(nets.clone())?,
+            _status: Status::publish(nets.clone())?,
+            _gni: Registration::new(NetType::Gni, nets.clone())?,
+            _gip: Registration::new(NetType::Gip, nets)?,
+        })
+    }
+}

@@ -1,0 +1,116 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The files in `/proc/kgnilnd`, and the count of messages that were lost on arrival.
+
+use kernel::prelude::*;
+use kernel::seq_file::SeqFile;
+use kernel::seq_print;
+use kernel::sync::atomic::{Atomic, Relaxed};
+use kernel::sync::{new_mutex, Arc, Mutex};
+use rgni_base::limited;
+use rgni_base::procfs::{File, Folder};
+use rgni_client::Report;
+use rgni_lnet::Loss;
+
+use crate::address::PeerName;
+use crate::nets::Nets;
+
+static DROPPED: Atomic<u64> = Atomic::new(0);
+
+/// Counts and logs a message that arrived in vain.
+pub(crate) fn record(loss: Loss, from: Option<PeerName>) {
+    DROPPED.add(1, Relaxed);
+    let reason = match loss {
+        Loss::Inactive | Loss::Rejected => return,
+        Loss::Malformed(reason) => reason,
+        Loss::NoMemory => "out of memory",
+        Loss::NoCredit => "too many wait for a buffer; raise eager_credits",
+        Loss::DeviceMemory => "it is immediate and its buffer is a GPU's; lower max_immediate",
+    };
+    match from {
+        Some(peer) => limited!(pr_warn!("dropped a message from {peer}: {reason}\n")),
+        None => limited!(pr_warn!("dropped a message: {reason}\n")),
+    }
+}
+
+#[pin_data]
+pub(crate) struct Status {
+    nets: Arc<Nets>,
+    /// The peer that `peer_conns` shows.
+    #[pin]
+    chosen: Mutex<Option<PeerName>>,
+}
+
+static FILES: [File<Status>; 4] = [
+    File {
+        name: c"stats",
+        show: Status::show_stats,
+        store: Some(Status::clear_stats),
+    },
+    File {
+        name: c"peer",
+        show: |this, out| this.report(Report::Peers, out),
+        store: None,
+    },
+    File {
+        name: c"conn",
+        show: |this, out| this.report(Report::Sessions, out),
+        store: None,
+    },
+    File {
+        name: c"peer_conns",
+        show: Status::show_chosen,
+        store: Some(Status::choose),
+    },
+];
+
+impl Status {
+    pub(crate) fn publish(nets: Arc<Nets>) -> Result<Folder<Self>> {
+        let status = pin_init!(Self {
+            nets,
+            chosen <- new_mutex!(None),
+        });
+        Folder::create(c"kgnilnd", &FILES, Arc::pin_init(status, GFP_KERNEL)?)
+    }
+
+    fn report(&self, report: Report, out: &SeqFile) {
+        for interface in self.nets.iter() {
+            interface.transport().report(report, None, out);
+        }
+    }
+
+    fn show_stats(&self, out: &SeqFile) {
+        seq_print!(out, "eager_held: {}\n", rgni_lnet::held_messages());
+        seq_print!(out, "dropped_on_arrival: {}\n", DROPPED.load(Relaxed));
+        self.report(Report::Stats, out);
+    }
+
+    fn clear_stats(&self, _: &str) -> Result {
+        DROPPED.store(0, Relaxed);
+        for interface in self.nets.iter() {
+            interface.transport().clear_stats();
+        }
+        Ok(())
+    }
+
+    fn show_chosen(&self, out: &SeqFile) {
+        let Some(peer) = *self.chosen.lock() else {
+            return;
+        };
+        for interface in self.nets.iter() {
+            if let Some(ip) = interface.addressing().resolve(peer) {
+                interface
+                    .transport()
+                    .report(Report::Sessions, Some(ip), out);
+            }
+        }
+    }
+
+    fn choose(&self, text: &str) -> Result {
+        let peer = text.parse().inspect_err(|_| {
+            pr_err!("peer_conns takes an IPv4 address or its host part\n");
+        })?;
+        *self.chosen.lock() = Some(peer);
+        Ok(())
+    }
+}

@@ -1,0 +1,156 @@
+// SPDX-License-Identifier: GPL-2.0
+/* LNet's inline functions, macros and bit-fields, as functions that Rust can call. */
+
+#include <linux/sched/mm.h>
+#include <linux/srcu.h>
+#include <net/netlink.h>
+
+#include <linux/libcfs/libcfs.h>
+#include <linux/libcfs/libcfs_fail.h>
+#include <linux/lnet/lib-lnet.h>
+
+int rgni_lnet_lock_current(void)
+{
+	return lnet_net_lock_current();
+}
+
+void rgni_lnet_lock(int cpt)
+{
+	lnet_net_lock(cpt);
+}
+
+void rgni_lnet_unlock(int cpt)
+{
+	lnet_net_unlock(cpt);
+}
+
+void rgni_lnet_ni_addref_locked(struct lnet_ni *ni, int cpt)
+{
+	lnet_ni_addref_locked(ni, cpt);
+}
+
+void rgni_lnet_ni_decref_locked(struct lnet_ni *ni, int cpt)
+{
+	lnet_ni_decref_locked(ni, cpt);
+}
+
+bool rgni_lnet_ni_is_down(struct lnet_ni *ni)
+{
+	return atomic_read(&ni->ni_fatal_error_on);
+}
+
+bool rgni_lnet_ni_in_init_net(struct lnet_ni *ni)
+{
+	return net_eq(ni->ni_net_ns, &init_net);
+}
+
+int rgni_lnet_users(void)
+{
+	return READ_ONCE(the_lnet.ln_refcount);
+}
+
+int rgni_lnet_ni_count(void)
+{
+	return atomic_read(&the_lnet.ln_ni_total);
+}
+
+int rgni_lnet_cpt_of_node(int node)
+{
+	return cfs_cpt_of_node(lnet_cpt_table(), node);
+}
+
+struct cpumask *rgni_lnet_cpt_cpumask(int cpt)
+{
+	return *cfs_cpt_cpumask(lnet_cpt_table(), cpt);
+}
+
+bool rgni_lnet_msg_is_routed(struct lnet_msg *msg)
+{
+	return msg->msg_routing || msg->msg_target_is_router;
+}
+
+bool rgni_lnet_msg_is_vmflush(struct lnet_msg *msg)
+{
+	return msg->msg_vmflush;
+}
+
+bool rgni_lnet_msg_is_gpu(struct lnet_msg *msg)
+{
+	return lnet_md_is_gpu(msg->msg_md);
+}
+
+void rgni_lnet_hdr_to_nid4(const struct lnet_hdr *hdr, struct lnet_hdr_nid4 *wire)
+{
+	lnet_hdr_to_nid4(hdr, wire);
+}
+
+void rgni_lnet_hdr_from_nid4(struct lnet_hdr *hdr, const struct lnet_hdr_nid4 *wire)
+{
+	lnet_hdr_from_nid4(hdr, wire);
+}
+
+void rgni_lnet_hdr_to_nid16(const struct lnet_hdr *hdr, struct lnet_hdr_nid16 *wire)
+{
+	lnet_hdr_to_nid16(hdr, wire);
+}
+
+void rgni_lnet_hdr_from_nid16(struct lnet_hdr *hdr, const struct lnet_hdr_nid16 *wire)
+{
+	lnet_hdr_from_nid16(hdr, wire);
+}
+
+size_t rgni_lnet_copy_to_iter(const void *from, size_t len, struct iov_iter *to)
+{
+	return copy_to_iter(from, len, to);
+}
+
+unsigned int rgni_lnet_noreclaim_save(void)
+{
+	return memalloc_noreclaim_save();
+}
+
+void rgni_lnet_noreclaim_restore(unsigned int flags)
+{
+	memalloc_noreclaim_restore(flags);
+}
+
+DEFINE_STATIC_SRCU(rgni_lnet_calls);
+
+int rgni_lnet_call_enter(void)
+{
+	return srcu_read_lock(&rgni_lnet_calls);
+}
+
+void rgni_lnet_call_leave(int index)
+{
+	srcu_read_unlock(&rgni_lnet_calls, index);
+}
+
+void rgni_lnet_calls_wait(void)
+{
+	synchronize_srcu(&rgni_lnet_calls);
+}
+
+bool rgni_lnet_fail_check(u32 id)
+{
+	return CFS_FAIL_CHECK_QUIET(id);
+}
+
+#define RGNI_KEY_TIMEOUT 1
+
+const struct ln_key_list *rgni_lnet_keys(void)
+{
+	static const struct ln_key_list keys = {
+		.lkl_maxattr = RGNI_KEY_TIMEOUT,
+		.lkl_list = {
+			[RGNI_KEY_TIMEOUT] = { .lkp_value = "timeout", .lkp_data_type = NLA_U32 },
+		},
+	};
+
+	return &keys;
+}
+
+int rgni_lnet_put_timeout(struct sk_buff *skb, u32 seconds)
+{
+	return nla_put_u32(skb, RGNI_KEY_TIMEOUT, seconds);
+}

@@ -1,0 +1,317 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The callbacks of an LND.
+
+use core::mem::size_of;
+use core::ptr::addr_of_mut;
+
+use kernel::error::{from_result, to_result};
+use kernel::prelude::*;
+use kernel::sync::{Arc, Completion};
+use kernel::types::ScopeGuard;
+use rgni_client::{PeerCommand, PeerInfo, Ticket};
+
+use crate::bindings::{self, lnet_msg, lnet_ni};
+use crate::ioctl;
+use crate::message::{Message, Outgoing};
+use crate::ni::Claim;
+use crate::nid::{NetId, NetType};
+use crate::receive::{self, Loss};
+use crate::setup::{Setup, Tunables};
+
+/// A network driver. Its functions may sleep unless they say otherwise, and may overlap.
+pub trait Driver: Send + Sync + Sized + 'static {
+    /// What the driver keeps for each interface. It owns the [`Ni`](crate::Ni).
+    type Interface: Send + Sync;
+
+    /// Adds an interface. LNet's API mutex is held, which [`Ni::parse`](crate::Ni::parse) can need.
+    fn start(&self, setup: Setup<'_, Self>) -> Result<Self::Interface>;
+
+    /// Removes an interface, all of whose messages have ended.
+    fn stop(&self, interface: Self::Interface);
+
+    /// Starts to send a message.
+    fn send(interface: &Self::Interface, message: Outgoing);
+
+    /// Answers a peer's bulk request with the pages of `message`, or refuses it if there is none.
+    fn transfer(interface: &Self::Interface, ticket: Ticket, message: Option<Message>);
+
+    /// Hears of an immediate message that LNet took, but whose payload will not reach it.
+    fn lost(loss: Loss);
+
+    /// The peers on a net, with the addresses of their NIDs.
+    fn peers(&self, net: NetId) -> impl Iterator<Item = PeerInfo>;
+
+    /// Acts on the peer whose NID has the given address, or on all peers of the net.
+    fn control(&self, net: NetId, peer: Option<u32>, command: PeerCommand) -> Result;
+
+    /// The defaults for a new net.
+    fn tunables() -> Tunables;
+
+    /// How many immediate messages may wait for a buffer.
+    fn eager_limit() -> u32;
+
+    /// The time-out that lnetctl shows, in seconds. It must not sleep.
+    fn timeout() -> u32;
+
+    /// The seconds that LNet allows for each attempt to send. It must not sleep.
+    fn patience() -> u32;
+}
+
+/// An LND's entry in LNet, followed by what its callbacks need.
+#[repr(C)]
+struct Table<D> {
+    lnd: bindings::lnet_lnd,
+    kind: NetType,
+    driver: Arc<D>,
+}
+
+/// The `ni_data` of an interface.
+struct Started<D: Driver> {
+    interface: D::Interface,
+    released: Arc<Completion>,
+}
+
+/// Serves a type of net, for which there must be no other driver.
+///
+/// Each interface pins the module, and this must be dropped only when the module leaves.
+///
+/// # Invariants
+///
+/// The table is registered.
+pub struct Registration<D>(KBox<Table<D>>);
+
+// SAFETY: Any thread may unregister, and the driver is shared among threads anyway.
+unsafe impl<D: Driver> Send for Registration<D> {}
+// SAFETY: A shared reference allows nothing.
+unsafe impl<D: Driver> Sync for Registration<D> {}
+
+impl<D: Driver> Registration<D> {
+    /// Registers `driver` for nets of one type.
+    pub fn new(kind: NetType, driver: Arc<D>) -> Result<Self> {
+        let lnd = bindings::lnet_lnd {
+            lnd_type: kind as u32,
+            lnd_startup: Some(Table::<D>::startup),
+            lnd_shutdown: Some(Table::<D>::shutdown),
+            lnd_ctl: Some(Table::<D>::ctl),
+            lnd_send: Some(Table::<D>::send),
+            lnd_recv: Some(Table::<D>::recv),
+            lnd_eager_recv: Some(Table::<D>::eager_recv),
+            lnd_get_timeout: Some(Table::<D>::get_timeout),
+            lnd_tun_defaults: Some(Table::<D>::tun_defaults),
+            lnd_nl_get: Some(Table::<D>::nl_get),
+            // SAFETY: It only returns the address of a constant.
+            lnd_keys: unsafe { bindings::rgni_lnet_keys() },
+            ..Default::default()
+        };
+        // SAFETY: It may be called any number of times.
+        to_result(unsafe { bindings::libcfs_setup() })?;
+        let table = KBox::new(Table { lnd, kind, driver }, GFP_KERNEL)?;
+        // SAFETY: The table starts with the entry, and stays until `drop` has unregistered it.
+        unsafe { bindings::lnet_register_lnd(core::ptr::from_ref(&*table).cast()) };
+        Ok(Self(table))
+    }
+}
+
+impl<D> Drop for Registration<D> {
+    fn drop(&mut self) {
+        // SAFETY: It is registered, by the type's invariant.
+        unsafe { bindings::lnet_unregister_lnd(&self.0.lnd) };
+    }
+}
+
+impl<D: Driver> Table<D> {
+    /// # Safety
+    ///
+    /// `ni` must be an interface of a `Table<D>`, and valid for `'a`.
+    unsafe fn of<'a>(ni: *mut lnet_ni) -> (&'a Self, NetId) {
+        // SAFETY: The entry is the first member of the table, which outlives its interfaces.
+        let (table, id) = unsafe {
+            let net = (*ni).ni_net;
+            (&*(*net).net_lnd.cast::<Self>(), (*net).net_id)
+        };
+        let (kind, number) = (table.kind, id as u16);
+        (table, NetId { kind, number })
+    }
+
+    /// Runs `call`, during which the interface stays even if its last message ends.
+    ///
+    /// # Safety
+    ///
+    /// `ni` must be an interface of a `Table<D>` that has started, and be referenced on entry.
+    unsafe fn with_interface(ni: *mut lnet_ni, call: impl FnOnce(&D::Interface)) {
+        // SAFETY: `startup` stored the data. `shutdown` comes only after the last reference, and
+        // then waits for us to leave before it frees it.
+        unsafe {
+            let index = bindings::rgni_lnet_call_enter();
+            call(&(*(*ni).ni_data.cast::<Started<D>>()).interface);
+            bindings::rgni_lnet_call_leave(index);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Only LNet may call this, as the `lnd_startup` of a registered table.
+    unsafe extern "C" fn startup(ni: *mut lnet_ni) -> c_int {
+        from_result(|| {
+            let room = KBox::new_uninit(GFP_KERNEL)?;
+            let released = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
+            // SAFETY: The module is this one.
+            if !unsafe { kernel::bindings::try_module_get(this_module()) } {
+                return Err(ENODEV);
+            }
+            // SAFETY: The reference was just taken.
+            let pin = ScopeGuard::new(|| unsafe { kernel::bindings::module_put(this_module()) });
+
+            // SAFETY: LNet lends us the interface, and its API mutex guards the net's tunables.
+            // Both this function and `shutdown` wait for the claim before LNet frees it.
+            let (table, setup) = unsafe {
+                let (table, net) = Self::of(ni);
+                D::tunables().complete(&mut (*(*ni).ni_net).net_tunables);
+                (table, Setup::new(ni, net, Claim(released.clone())))
+            };
+            let interface = table.driver.start(setup).inspect_err(|_| {
+                released.wait_for_completion();
+            })?;
+            let started = Started::<D> {
+                interface,
+                released,
+            };
+            // SAFETY: The field is ours, and is not read before the interface becomes active.
+            unsafe { (*ni).ni_data = KBox::into_raw(KBox::write(room, started)).cast() };
+            pin.dismiss();
+            Ok(0)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// Only LNet may call this, as the `lnd_shutdown` of a registered table.
+    unsafe extern "C" fn shutdown(ni: *mut lnet_ni) {
+        // SAFETY: `startup` stored the box, and no reference to the interface is left, so once the
+        // calls in progress have returned nothing else can reach it.
+        let (table, started) = unsafe {
+            bindings::rgni_lnet_calls_wait();
+            let started = KBox::from_raw((*ni).ni_data.cast::<Started<D>>());
+            (Self::of(ni).0, KBox::into_inner(started))
+        };
+        table.driver.stop(started.interface);
+        started.released.wait_for_completion();
+        drop(started.released);
+        // SAFETY: `startup` took the reference. LNet holds the mutex that unregistering needs,
+        // so the module stays until we have returned.
+        unsafe { kernel::bindings::module_put(this_module()) };
+    }
+
+    /// # Safety
+    ///
+    /// Only LNet may call this, as the `lnd_ctl` of a registered table.
+    unsafe extern "C" fn ctl(ni: *mut lnet_ni, command: c_uint, data: *mut c_void) -> c_int {
+        let data = data.cast::<bindings::libcfs_ioctl_data>();
+        // SAFETY: LNet holds a reference to the interface, and lends us a kernel copy of the
+        // argument, which is as long as its header says.
+        let (table, net, nid, data) = unsafe {
+            if ((*data).ioc_hdr.ioc_len as usize) < size_of::<bindings::libcfs_ioctl_data>() {
+                return EINVAL.to_errno();
+            }
+            let (table, net) = Self::of(ni);
+            (table, net, (*ni).ni_nid, &mut *data)
+        };
+        let result = ioctl::handle(&*table.driver, net, net.address(nid), command, data);
+        result.err().map_or(0, Error::to_errno)
+    }
+
+    /// # Safety
+    ///
+    /// Only LNet may call this, as the `lnd_send` of a registered table.
+    unsafe extern "C" fn send(ni: *mut lnet_ni, _: *mut c_void, raw: *mut lnet_msg) -> c_int {
+        // SAFETY: The message is ours, since we return 0.
+        let (reclaiming, message) = unsafe {
+            let reclaiming = bindings::rgni_lnet_msg_is_vmflush(raw);
+            (reclaiming, Outgoing::from_raw(raw))
+        };
+        // SAFETY: This thread undoes it below.
+        let flags = reclaiming.then(|| unsafe { bindings::rgni_lnet_noreclaim_save() });
+        if let Some(message) = message.unless_simulated_failure() {
+            // SAFETY: The message holds a reference to the interface.
+            unsafe { Self::with_interface(ni, |interface| D::send(interface, message)) };
+        }
+        if let Some(flags) = flags {
+            // SAFETY: The flags come from the call above.
+            unsafe { bindings::rgni_lnet_noreclaim_restore(flags) };
+        }
+        0
+    }
+
+    /// # Safety
+    ///
+    /// Only LNet may call this, as the `lnd_recv` of a registered table.
+    unsafe extern "C" fn recv(
+        ni: *mut lnet_ni,
+        cookie: *mut c_void,
+        raw: *mut lnet_msg,
+        _delayed: c_int,
+        sink: *mut bindings::iov_iter,
+        _sent: c_uint,
+    ) -> c_int {
+        // SAFETY: The message or `Ni::parse` holds a reference to the interface. We return 0.
+        unsafe {
+            Self::with_interface(ni, |interface| {
+                receive::deliver::<D>(interface, cookie, raw, sink)
+            });
+        }
+        0
+    }
+
+    /// # Safety
+    ///
+    /// Only LNet may call this, as the `lnd_eager_recv` of a registered table.
+    unsafe extern "C" fn eager_recv(
+        _: *mut lnet_ni,
+        cookie: *mut c_void,
+        _: *mut lnet_msg,
+        _: *mut *mut c_void,
+    ) -> c_int {
+        // SAFETY: LNet calls this between `lnet_parse` and `lnd_recv`. The cookie stays the same.
+        let result = unsafe { receive::reserve::<D>(cookie) };
+        result.err().map_or(0, Error::to_errno)
+    }
+
+    extern "C" fn get_timeout() -> c_int {
+        D::patience().try_into().unwrap_or(c_int::MAX)
+    }
+
+    /// # Safety
+    ///
+    /// Only LNet may call this, as the `lnd_tun_defaults` of a registered table.
+    unsafe extern "C" fn tun_defaults(
+        _: *mut bindings::lnet_lnd_tunables,
+        common: *mut bindings::lnet_ioctl_config_lnd_cmn_tunables,
+    ) -> c_int {
+        // SAFETY: LNet lends it to us.
+        D::tunables().complete(unsafe { &mut *common });
+        0
+    }
+
+    /// # Safety
+    ///
+    /// Only LNet may call this, as the `lnd_nl_get` of a registered table.
+    unsafe extern "C" fn nl_get(
+        _command: c_int,
+        reply: *mut bindings::sk_buff,
+        _attribute: c_int,
+        _ni: *mut c_void,
+        for_backup: bool,
+    ) -> c_int {
+        // The time-out belongs to the module, so an import could not restore it.
+        if for_backup {
+            return 0;
+        }
+        // SAFETY: LNet lends us the reply that it is building.
+        unsafe { bindings::rgni_lnet_put_timeout(reply, D::timeout()) }
+    }
+}
+
+fn this_module() -> *mut kernel::bindings::module {
+    addr_of_mut!(kernel::bindings::__this_module)
+}

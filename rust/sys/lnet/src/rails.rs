@@ -1,0 +1,100 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Whether LNet has a second way to deliver a message.
+
+use core::mem::offset_of;
+use core::ptr::addr_of_mut;
+
+use crate::bindings::{self, list_head, lnet_msg, lnet_net, lnet_ni, lnet_peer_net, lnet_peer_ni};
+use crate::ni::NetLock;
+use crate::nid;
+
+const NANOS_PER_SECOND: i64 = 1_000_000_000;
+
+/// Whether LNet would resend `message`, and has a working pair of other interfaces for it.
+///
+/// Both ends must differ: LNet resends after a local fault only with a second local interface,
+/// and after a remote one only with a second remote interface.
+///
+/// # Safety
+///
+/// The caller must own `message`, which must be committed for sending.
+pub(crate) unsafe fn has_other(message: *mut lnet_msg) -> bool {
+    // SAFETY: By the caller's promise. LNet's lock guards its nets and peers.
+    unsafe {
+        if bindings::rgni_lnet_ni_count() < 2 || !would_be_resent(message) {
+            return false;
+        }
+        let (used_ni, used_peer_ni) = ((*message).msg_txni, (*message).msg_txpeer);
+        let _lock = NetLock::any();
+        let peer = (*(*used_peer_ni).lpni_peer_net).lpn_peer;
+        if (*peer).lp_state & bindings::RGNI_PEER_MULTI_RAIL == 0 {
+            return false;
+        }
+        let peer_nets = addr_of_mut!((*peer).lp_peer_nets);
+        entries::<lnet_peer_net>(peer_nets, offset_of!(lnet_peer_net, lpn_peer_nets))
+            .flat_map(|net| {
+                let peer_nis = addr_of_mut!((*net).lpn_peer_nis);
+                entries::<lnet_peer_ni>(peer_nis, offset_of!(lnet_peer_ni, lpni_peer_nis))
+            })
+            .any(|peer_ni| {
+                peer_ni != used_peer_ni
+                    && (*peer_ni).lpni_ns_status != bindings::RGNI_NI_STATUS_DOWN
+                    && has_working_ni((*peer_ni).lpni_net, used_ni)
+            })
+    }
+}
+
+/// Whether LNet would send `message` again, and be free to choose its interfaces.
+///
+/// # Safety
+///
+/// As for [`has_other`].
+unsafe fn would_be_resent(message: *mut lnet_msg) -> bool {
+    // SAFETY: By the caller's promise. The message keeps its interface, and that its LND.
+    unsafe {
+        if (*message).msg_no_resend
+            || (*message).msg_recovery
+            || !nid::is_any((*message).msg_src_nid_param)
+        {
+            return false;
+        }
+        let lnd = (*(*(*message).msg_txni).ni_net).net_lnd;
+        let timeout = (*lnd).lnd_get_timeout.map_or(0, |timeout| timeout());
+        // LNet does not export its retry count, but gives a message one time-out for each attempt.
+        let life = (*message).msg_deadline.wrapping_sub((*message).msg_t_start);
+        let attempts = i64::from((*message).msg_retry_count) + 2;
+        life >= (i64::from(timeout) * NANOS_PER_SECOND).saturating_mul(attempts)
+    }
+}
+
+/// # Safety
+///
+/// LNet's lock must be held, and `net` must be null or one of its nets.
+unsafe fn has_working_ni(net: *mut lnet_net, except: *mut lnet_ni) -> bool {
+    if net.is_null() {
+        return false;
+    }
+    // SAFETY: By the caller's promise.
+    unsafe {
+        entries::<lnet_ni>(
+            addr_of_mut!((*net).net_ni_list),
+            offset_of!(lnet_ni, ni_netlist),
+        )
+        .any(|ni| ni != except && !bindings::rgni_lnet_ni_is_down(ni))
+    }
+}
+
+/// The members of a list, whose links lie `link` bytes into them.
+///
+/// # Safety
+///
+/// `head` must head such a list, which must not change while the result is in use.
+unsafe fn entries<T>(head: *mut list_head, link: usize) -> impl Iterator<Item = *mut T> {
+    let mut at = head;
+    core::iter::from_fn(move || {
+        // SAFETY: By the caller's promise, `at` is the head or a member's link.
+        at = unsafe { (*at).next };
+        (at != head).then(|| at.wrapping_byte_sub(link).cast())
+    })
+}
