@@ -1,0 +1,198 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The commands of `/dev/rgni_perf`.
+//!
+//! A command is a verb and then `name=value` pairs. A reply has a name and a value on each line;
+//! if the name is `problem`, the value says why the command was refused.
+//!
+//! | Verb | Does |
+//! |---|---|
+//! | `serve`, `stop` | Starts and stops serving on an interface |
+//! | `run` | Sets up this file's run, which ends when the file is closed |
+//! | `drive` | Works on it for some milliseconds, and tells how it stands |
+//! | `halt` | Has it send no more data |
+
+use core::fmt::Write;
+use core::str::FromStr;
+
+use kernel::prelude::*;
+use kernel::sync::{new_mutex, Arc, Mutex};
+
+use crate::faults::{Fault, Faults};
+use crate::params;
+use crate::pool::Pool;
+use crate::port::{Location, Ports, Purpose};
+use crate::protocol::Shape;
+use crate::run::{Kind, Phase, Plan, Run};
+use crate::server::MAX_MEMORY;
+
+pub(crate) struct Service(pub(crate) Arc<Ports>);
+
+impl rgni_command::Service for Service {
+    fn open(&self) -> Result<Arc<dyn rgni_command::Session>> {
+        let session = pin_init!(Session {
+            ports: self.0.clone(),
+            run <- new_mutex!(None),
+        });
+        Ok(Arc::pin_init(session, GFP_KERNEL)?)
+    }
+}
+
+#[pin_data]
+struct Session {
+    ports: Arc<Ports>,
+    #[pin]
+    run: Mutex<Option<KBox<Run>>>,
+}
+
+impl rgni_command::Session for Session {
+    fn call(&self, command: &str, reply: &mut dyn Write) -> Result {
+        let (verb, arguments) = command.split_once(' ').unwrap_or((command, ""));
+        let arguments = Arguments(arguments);
+        // Another thread may be driving the run for as long as it likes.
+        let mut run = self.run.try_lock().ok_or(EBUSY)?;
+        match (verb, &mut *run) {
+            ("serve", _) => self.ports.serve(arguments.location()?)?,
+            ("stop", _) => {
+                let totals = self.ports.stop(arguments.get("ifindex")?);
+                writeln!(reply, "runs {}\nmessages {}", totals.runs, totals.messages)?;
+                print_faults(&totals.faults, reply)?;
+            }
+            ("run", None) => {
+                let plan = arguments.plan()?;
+                if !explain_excess(&plan, reply)? {
+                    let iface = self.ports.lease(arguments.location()?)?;
+                    *run = Some(KBox::new(Run::new(iface, plan)?, GFP_KERNEL)?);
+                }
+            }
+            ("drive", Some(run)) => {
+                run.drive(1000 * u64::from(arguments.get::<u16>("milliseconds")?));
+                print_run(run, reply)?;
+            }
+            ("halt", Some(run)) => run.stop(),
+            _ => return Err(EINVAL),
+        }
+        Ok(())
+    }
+}
+
+struct Arguments<'a>(&'a str);
+
+impl Arguments<'_> {
+    fn text(&self, name: &str) -> Result<&str> {
+        let mut pairs = self.0.split(' ').filter_map(|pair| pair.split_once('='));
+        Ok(pairs.find(|pair| pair.0 == name).ok_or(EINVAL)?.1)
+    }
+
+    fn get<T: FromStr>(&self, name: &str) -> Result<T> {
+        self.text(name)?.parse().map_err(|_| EINVAL)
+    }
+
+    fn flag(&self, name: &str) -> Result<bool> {
+        Ok(self.get::<u8>(name)? != 0)
+    }
+
+    fn location(&self) -> Result<Location> {
+        Ok(Location {
+            ifindex: self.get("ifindex")?,
+            address: self.get("address")?,
+        })
+    }
+
+    fn plan(&self) -> Result<Plan> {
+        let shape = Shape {
+            size: self.get("size")?,
+            offset: self.get("offset")?,
+            gaps: self.flag("gaps")?,
+            depth: self.get("depth")?,
+        };
+        let (layout, depth) = shape.check().ok_or(EINVAL)?;
+        Ok(Plan {
+            peer: self.get("peer")?,
+            kind: match self.text("op")? {
+                "smsg" => Kind::Smsg,
+                "put" => Kind::Put,
+                "get" => Kind::Get,
+                _ => return Err(EINVAL),
+            },
+            layout,
+            depth,
+            peer_shape: Shape {
+                offset: self.get("peer_offset")?,
+                ..shape
+            },
+            microseconds: self.get("microseconds")?,
+            count: self.get("count")?,
+            confirm: self.flag("confirm")?,
+            keep_going: self.flag("keep_going")?,
+            inject: match self.text("inject")? {
+                "none" => None,
+                "content" => Some(Fault::Content),
+                "order" => Some(Fault::Order),
+                "loss" => Some(Fault::Loss),
+                "duplicate" => Some(Fault::Duplicate),
+                _ => return Err(EINVAL),
+            },
+        })
+    }
+}
+
+/// Whether the plan exceeds a limit that the tool cannot know.
+fn explain_excess(plan: &Plan, reply: &mut dyn Write) -> Result<bool> {
+    let longest = params::MAX_IMMEDIATE.get();
+    let (peer_layout, _) = plan.peer_shape.check().ok_or(EINVAL)?;
+    let memory = |layout| Pool::<Purpose>::footprint(layout, plan.depth);
+    let memory = memory(&plan.layout).max(memory(&peer_layout));
+
+    if plan.kind == Kind::Smsg && plan.layout.size() > longest as usize {
+        write!(
+            reply,
+            "problem a short message holds at most {longest} bytes; "
+        )?;
+        writeln!(
+            reply,
+            "use --op put, or load rgni_perf with a larger max_immediate"
+        )?;
+    } else if memory > MAX_MEMORY {
+        let (needed, limit) = (memory >> 20, MAX_MEMORY >> 20);
+        write!(
+            reply,
+            "problem the buffers could take {needed} MiB, and the limit is {limit}; "
+        )?;
+        writeln!(reply, "lower --depth, --size or --offset")?;
+    } else {
+        return Ok(false);
+    }
+    Ok(true)
+}
+
+fn print_faults(faults: &Faults, reply: &mut dyn Write) -> Result {
+    for fault in Fault::ALL {
+        writeln!(reply, "fault.{} {}", fault.name(), faults.count(fault))?;
+    }
+    Ok(())
+}
+
+fn print_run(run: &Run, reply: &mut dyn Write) -> Result {
+    let (outcome, claims) = (&run.outcome, &run.outcome.claims);
+    let errno = |error: Option<Error>| error.map_or(0, |error| error.to_errno().unsigned_abs());
+    for (name, value) in [
+        ("done", u64::from(run.phase == Phase::Done)),
+        ("began", outcome.began.into()),
+        ("verified", outcome.verified.into()),
+        ("submitted", outcome.submitted),
+        ("bytes", outcome.bytes),
+        ("elapsed", outcome.elapsed),
+        ("longest_stall", outcome.longest_stall),
+        ("data_error", errno(outcome.data_error).into()),
+        ("control_error", errno(outcome.control_error).into()),
+        ("fate.delivered", claims.delivered),
+        ("fate.not_sent", claims.not_sent),
+        ("fate.refused", claims.refused),
+        ("fate.unknown", claims.unknown),
+        ("fate.rejected", outcome.rejected),
+    ] {
+        writeln!(reply, "{name} {value}")?;
+    }
+    print_faults(&claims.faults, reply)
+}

@@ -1,0 +1,72 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Carries completions from the transport's thread to the task that drives a run.
+
+use kernel::prelude::*;
+use kernel::sync::{new_condvar, new_mutex, Arc, CondVar, CondVarTimeoutResult, Mutex};
+use kernel::time::msecs_to_jiffies;
+use rgni_client::{Buffer, Completion};
+
+use crate::port::Purpose;
+
+pub(crate) struct Letter {
+    pub(crate) number: u64,
+    pub(crate) buffer: Buffer<Purpose>,
+    pub(crate) completion: Completion,
+}
+
+#[pin_data]
+pub(crate) struct Mailbox {
+    /// Has room for every message that can be in flight.
+    #[pin]
+    letters: Mutex<KVec<Letter>>,
+    #[pin]
+    posted: CondVar,
+}
+
+/// The waiting task has a signal to handle.
+pub(crate) struct Interrupted;
+
+impl Mailbox {
+    pub(crate) fn new(depth: usize) -> Result<Arc<Self>> {
+        let letters = KVec::with_capacity(depth, GFP_KERNEL)?;
+        let mailbox = pin_init!(Self {
+            letters <- new_mutex!(letters),
+            posted <- new_condvar!(),
+        });
+        Arc::pin_init(mailbox, GFP_KERNEL)
+    }
+
+    pub(crate) fn post(&self, number: u64, buffer: Buffer<Purpose>, completion: Completion) {
+        let letter = Letter {
+            number,
+            buffer,
+            completion,
+        };
+        if self.letters.lock().push_within_capacity(letter).is_err() {
+            pr_err!("more completions than messages\n");
+        }
+        self.posted.notify_one();
+    }
+
+    /// Waits up to `microseconds` for letters, and swaps them for `empty`, which has as much room.
+    pub(crate) fn collect(
+        &self,
+        empty: &mut KVec<Letter>,
+        microseconds: u64,
+    ) -> Result<(), Interrupted> {
+        let mut letters = self.letters.lock();
+        if letters.is_empty() {
+            let milliseconds = microseconds.div_ceil(1000).try_into().unwrap_or(u32::MAX);
+            let jiffies = msecs_to_jiffies(milliseconds);
+            let woken = self
+                .posted
+                .wait_interruptible_timeout(&mut letters, jiffies);
+            if matches!(woken, CondVarTimeoutResult::Signal { .. }) {
+                return Err(Interrupted);
+            }
+        }
+        core::mem::swap(&mut *letters, empty);
+        Ok(())
+    }
+}

@@ -1,0 +1,194 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The open interfaces, which a server and any number of runs share.
+
+use core::net::Ipv4Addr;
+
+use kernel::cpumask::CpumaskVar;
+use kernel::prelude::*;
+use kernel::sync::atomic::{Atomic, Relaxed};
+use kernel::sync::{new_mutex, Arc, Mutex};
+use rgni_base::param::Listener;
+use rgni_client::{Body, Buffer, Completion, Config, Handler, Interface, Message, OpenInterface};
+
+use crate::mailbox::Mailbox;
+use crate::params;
+use crate::protocol::SERVICE;
+use crate::server::{Server, Totals, Transfer};
+
+/// Who is waiting for a buffer.
+#[derive(Default)]
+pub(crate) enum Purpose {
+    #[default]
+    None,
+    /// A run of ours, for the message with this number.
+    Own(Arc<Mailbox>, u64),
+    Served(Transfer),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Location {
+    pub(crate) ifindex: i32,
+    pub(crate) address: u32,
+}
+
+#[pin_data]
+pub(crate) struct Port {
+    location: Location,
+    runs: Atomic<i32>,
+    #[pin]
+    server: Mutex<Server>,
+}
+
+impl Port {
+    fn give_back(&self, mut buffer: Buffer<Purpose>, completion: Option<Completion>) {
+        match (core::mem::take(buffer.tag()), completion) {
+            (Purpose::Own(mailbox, number), Some(end)) => mailbox.post(number, buffer, end),
+            (Purpose::Served(transfer), _) => {
+                self.server.lock().complete(transfer, buffer, completion);
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Handler for Port {
+    type Loan = Buffer<Purpose>;
+
+    fn receive(iface: &Interface<Self>, message: Message<'_>) {
+        let Message { peer, header, body } = message;
+        let port = iface.handler();
+        let answer = port.server.lock().receive(peer, header, &body);
+        let Body::Bulk(ticket) = body else {
+            return;
+        };
+        match answer {
+            Ok(Some(buffer)) => {
+                if let Err(rejected) = iface.accept(ticket, buffer) {
+                    port.give_back(rejected.loan, None);
+                }
+            }
+            Ok(None) | Err(ENOENT) => iface.refuse(ticket),
+            Err(error) => {
+                let peer = Ipv4Addr::from(peer);
+                rgni_base::limited!(pr_warn!("refused a request of {:?}: {:?}\n", peer, error));
+                iface.refuse(ticket);
+            }
+        }
+    }
+
+    fn complete(iface: &Interface<Self>, buffer: Self::Loan, completion: Completion) {
+        iface.handler().give_back(buffer, Some(completion));
+    }
+}
+
+/// A run's hold on an interface.
+pub(crate) struct Lease(Arc<OpenInterface<Port>>);
+
+impl core::ops::Deref for Lease {
+    type Target = Interface<Port>;
+
+    fn deref(&self) -> &Interface<Port> {
+        &self.0
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.handler().runs.fetch_add(-1, Relaxed);
+    }
+}
+
+type PortList = KVec<Arc<OpenInterface<Port>>>;
+
+/// An interface stays open until it is stopped, so that its peers and counters can be looked at.
+#[pin_data]
+pub(crate) struct Ports {
+    #[pin]
+    open: Mutex<PortList>,
+}
+
+impl Ports {
+    pub(crate) fn new() -> impl PinInit<Self> {
+        pin_init!(Self { open <- new_mutex!(KVec::new()) })
+    }
+
+    pub(crate) fn lease(&self, location: Location) -> Result<Lease> {
+        let mut ports = self.open.lock();
+        let iface = find_or_open(&mut ports, location)?;
+        iface.handler().runs.fetch_add(1, Relaxed);
+        Ok(Lease(iface))
+    }
+
+    pub(crate) fn serve(&self, location: Location) -> Result {
+        let mut ports = self.open.lock();
+        find_or_open(&mut ports, location)?
+            .handler()
+            .server
+            .lock()
+            .start();
+        Ok(())
+    }
+
+    /// Stops serving on a network interface, and closes it unless a run is using it.
+    pub(crate) fn stop(&self, ifindex: i32) -> Totals {
+        let mut totals = Totals::default();
+        self.open.lock().retain(|iface| {
+            let port = iface.handler();
+            if port.location.ifindex != ifindex {
+                return true;
+            }
+            port.server.lock().stop(&mut totals);
+            port.runs.load(Relaxed) > 0
+        });
+        totals
+    }
+}
+
+impl Listener for Ports {
+    fn changed(&self) {
+        for iface in self.open.lock().iter() {
+            if let Err(error) = iface.configure(&params::settings()) {
+                pr_err!("cannot apply the new parameters: {:?}\n", error);
+            }
+        }
+    }
+}
+
+fn find_or_open(ports: &mut PortList, location: Location) -> Result<Arc<OpenInterface<Port>>> {
+    if let Some(iface) = ports
+        .iter()
+        .find(|iface| iface.handler().location == location)
+    {
+        return Ok(iface.clone());
+    }
+    let mut anywhere = CpumaskVar::new_zero(GFP_KERNEL)?;
+    anywhere.setall();
+    let name = kernel::str::CString::try_from_fmt(fmt!("perf{}", location.ifindex))?;
+    let config = Config {
+        name: &name,
+        ifindex: location.ifindex,
+        address: location.address,
+        service: SERVICE,
+        cookie: params::cookie(),
+        max_immediate: params::MAX_IMMEDIATE.get(),
+        transfers: 32,
+        handshakes: 64,
+        queue_entries: 32768,
+        thread_cpus: &[&anywhere],
+        nice: 0,
+        tos: None,
+        retry_count: 6,
+        rnr_retry_count: 7,
+        ack_timeout: 16,
+        settings: params::settings(),
+    };
+    let port = try_pin_init!(Port {
+        location,
+        runs: Atomic::new(0),
+        server <- new_mutex!(Server::default()),
+    });
+    let iface = Arc::new(OpenInterface::open(&config, port)?, GFP_KERNEL)?;
+    ports.push(iface.clone(), GFP_KERNEL)?;
+    Ok(iface)
+}
