@@ -37,15 +37,16 @@ $(call crate,rgni_base,rust/sys/base,,bindings.h helpers.c)
 $(call crate,rgni_client,rust/sys/api-client,,bindings.h)
 $(call crate,rgni_command,rust/sys/command)
 $(call crate,rgni_lnet,rust/sys/lnet,rgni_client,bindings.h helpers.c,$(lustre-cflags))
+$(call crate,rgni_server,rust/sys/api-server,rgni_base rgni_hal rgni_transport,bindings.h exports.c)
 $(call crate,rgni_verbs,rust/sys/verbs,rgni_base rgni_engine rgni_hal \
 	$(call kunit-only,rgni_conformance),bindings.h helpers.c)
 
 # The modules.
 $(call crate,kgnilnd,rust/kgnilnd,rgni_base rgni_client rgni_lnet)
-$(call crate,rgni,rust/rgni,rgni_base rgni_engine rgni_hal)
+$(call crate,rgni,rust/rgni,rgni_base rgni_engine rgni_hal rgni_server rgni_transport rgni_verbs)
 $(call crate,rgni_perf,rust/perf,rgni_base rgni_client rgni_command)
 
-RGNI_MODULES ?= rgni
+RGNI_MODULES ?= rgni rgni_perf $(call lustre-only,kgnilnd)
 
 $(foreach name,$(RGNI_MODULES),$(call module,$(name)))
 always-y += $(call crate-parts,$(RGNI_CRATES))

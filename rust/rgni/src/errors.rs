@@ -1,0 +1,81 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The transport's results as error codes.
+
+use kernel::prelude::*;
+use rgni_base::errno::*;
+use rgni_hal::Failure;
+use rgni_server::{Completion, Fate};
+use rgni_transport::{Cause, Outcome};
+
+pub(crate) fn of_cause(cause: Cause) -> Error {
+    match cause {
+        Cause::TimedOut => ETIMEDOUT,
+        Cause::Unreachable | Cause::Link(Failure::Unreachable) => EHOSTUNREACH,
+        Cause::Refused(_) => ECONNREFUSED,
+        Cause::Declined => ENOENT,
+        Cause::Aborted => ECONNABORTED,
+        Cause::PeerClosed | Cause::PeerRestarted | Cause::Replaced => ECONNRESET,
+        Cause::MarkedDown => EHOSTDOWN,
+        Cause::Protocol => EPROTO,
+        Cause::Checksum => EBADMSG,
+        Cause::Link(Failure::Remote | Failure::ReceiverNotReady) => EREMOTEIO,
+        Cause::Link(Failure::Local | Failure::Flushed) => EIO,
+        Cause::LinkDown => ENETDOWN,
+        Cause::Memory => ENOMEM,
+        Cause::Disconnected => ECANCELED,
+        Cause::Shutdown => ESHUTDOWN,
+    }
+}
+
+pub(crate) fn of_call(error: rgni_engine::Error) -> Error {
+    use rgni_engine::Error::*;
+
+    match error {
+        NotYet => EAGAIN,
+        NoMatch => ENOENT,
+        TimedOut => ETIMEDOUT,
+        NoMemory => ENOMEM,
+        NoResource => ENOBUFS,
+        InvalidArgument => EINVAL,
+        InvalidState => ESHUTDOWN,
+        Device => EIO,
+    }
+}
+
+pub(crate) fn completion(outcome: Outcome) -> Completion {
+    let failed = |fate, cause: Cause| Completion {
+        fate,
+        result: Err(of_cause(cause)),
+        local_fault: cause.is_local(),
+    };
+    match outcome {
+        Outcome::Delivered(len) => Completion {
+            fate: Fate::Delivered,
+            result: Ok(len),
+            local_fault: false,
+        },
+        Outcome::NotSent(cause) => failed(Fate::NotSent, cause),
+        Outcome::Refused => failed(Fate::Refused, Cause::Declined),
+        Outcome::Unknown(cause) => failed(Fate::Unknown, cause),
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kunit_tests(rgni_errors)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outcome_keeps_its_fate_and_blame() {
+        let ends = |outcome| {
+            let end = completion(outcome);
+            let result = end.result.map_err(Error::to_errno);
+            (end.fate, result, end.local_fault)
+        };
+        assert!(ends(Outcome::Delivered(7)) == (Fate::Delivered, Ok(7), false));
+        assert!(ends(Outcome::Refused) == (Fate::Refused, Err(-2), false));
+        assert!(ends(Outcome::NotSent(Cause::LinkDown)) == (Fate::NotSent, Err(-100), true));
+        assert!(ends(Outcome::Unknown(Cause::TimedOut)) == (Fate::Unknown, Err(-110), false));
+    }
+}

@@ -1,0 +1,103 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `/proc/rgni`: what the operator's tool reads and writes.
+
+use kernel::prelude::*;
+use kernel::seq_file::{seq_print, SeqFile};
+use kernel::sync::Arc;
+use rgni_base::procfs::{File, Folder};
+use rgni_base::{limited, noio};
+use rgni_server::{Interface as _, Service};
+
+use crate::interface::Interface;
+use crate::node::Node;
+use crate::report;
+
+const COMMANDS: &str = "quiesce [SECONDS], resume, reset, clear";
+
+static FILES: [File<Node>; 4] = [
+    File {
+        name: c"status",
+        show: |node, file| {
+            report::node(node, file);
+            each(node, |interface| report::status(interface, file));
+        },
+        store: None,
+    },
+    File {
+        name: c"stats",
+        show: |node, file| each(node, |interface| report::stats(interface, file)),
+        store: None,
+    },
+    File {
+        name: c"peers",
+        show: |node, file| each(node, |it| report::peers(it, None, file, |_| true)),
+        store: None,
+    },
+    File {
+        name: c"control",
+        show: |_, file: &SeqFile| seq_print!(file, "{}\n", COMMANDS),
+        store: Some(control),
+    },
+];
+
+pub(crate) fn create(node: Arc<Node>) -> Result<Folder<Node>> {
+    Folder::create(c"rgni", &FILES, node)
+}
+
+fn each(node: &Node, action: impl Fn(&Interface)) {
+    noio::scope(|| node.interfaces().for_each(|interface| action(&interface)));
+}
+
+#[derive(Debug, PartialEq)]
+enum Command {
+    Quiesce(Option<u32>),
+    Resume,
+    Reset,
+    Clear,
+}
+
+fn parse(line: &str) -> Option<Command> {
+    let mut words = line.split_ascii_whitespace();
+    let command = match (words.next()?, words.next()) {
+        ("quiesce", None) => Command::Quiesce(None),
+        ("quiesce", Some(seconds)) => Command::Quiesce(Some(seconds.parse().ok()?)),
+        ("resume", None) => Command::Resume,
+        ("reset", None) => Command::Reset,
+        ("clear", None) => Command::Clear,
+        _ => return None,
+    };
+    words.next().is_none().then_some(command)
+}
+
+fn control(node: &Node, line: &str) -> Result {
+    let Some(command) = parse(line) else {
+        limited!(pr_err!("control takes one of: {}\n", COMMANDS));
+        return Err(EINVAL);
+    };
+    noio::scope(|| {
+        match command {
+            Command::Quiesce(seconds) => node.quiesce(seconds.unwrap_or(node.quiesce_limit()))?,
+            Command::Resume => node.resume(),
+            Command::Reset => node.reset()?,
+            Command::Clear => each(node, Interface::clear_stats),
+        }
+        Ok(())
+    })
+}
+
+#[cfg(rgni_kunit)]
+#[kunit_tests(rgni_control)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_commands_parse() {
+        assert_eq!(parse("quiesce"), Some(Command::Quiesce(None)));
+        assert_eq!(parse(" quiesce  25\n"), Some(Command::Quiesce(Some(25))));
+        assert_eq!(parse("reset"), Some(Command::Reset));
+        for bad in "|reset 1|quiesce x|quiesce -1|quiesce 1 2|quiesce 4294967296".split('|') {
+            assert_eq!(parse(bad), None);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The text of the status files.
+//!
+//! A line is a record: its kind, then `key=value` pairs. A value with spaces is in double quotes.
+
+use core::fmt::{self, Display};
+
+use kernel::seq_file::SeqFile;
+use rgni_base::thread;
+use rgni_hal::Address;
+use rgni_server::Service;
+use rgni_transport::{Counters, Objects, PeerInfo, PeerState};
+
+use crate::device::Link;
+use crate::interface::{Cursor, Interface};
+use crate::node::Node;
+use crate::now;
+
+/// Like `seq_print!`, for values that have the `Display` of `core`.
+macro_rules! print {
+    ($file:expr, $($text:tt)+) => {
+        $file.call_printf(format_args!($($text)+))
+    };
+}
+
+/// The fields that tell an interface from the others.
+struct Owner<'a>(&'a Interface);
+
+impl Display for Owner<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, local) = (self.0.name(), self.0.local().address);
+        write!(f, "interface={name} local={local}")
+    }
+}
+
+pub(crate) struct PeerFields<'a>(pub(crate) &'a PeerInfo);
+
+impl Display for PeerFields<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let peer = self.0;
+        let state = match peer.state {
+            PeerState::Idle => "idle",
+            PeerState::Connecting => "connecting",
+            PeerState::Connected => "connected",
+            PeerState::Suspended => "suspended",
+            PeerState::Quiesced => "quiesced",
+            PeerState::Closing => "closing",
+            PeerState::BackingOff => "backing-off",
+            PeerState::MarkedDown => "marked-down",
+        };
+        write!(f, "address={} state={state}", peer.address)?;
+        write!(f, " incarnation={:#018x}", peer.incarnation)?;
+        for (key, value) in [
+            ("version", peer.version.into()),
+            ("features", peer.features.into()),
+            ("timeout_ms", peer.timeout.as_millis()),
+            ("sent", peer.sent),
+            ("received", peer.received),
+            ("queued", peer.queued.into()),
+            ("unacknowledged", peer.unacknowledged.into()),
+            ("transfers", peer.transfers.into()),
+            ("credits", peer.credits.into()),
+            ("window", peer.window.into()),
+            ("oldest_ms", peer.oldest.as_millis()),
+            ("silent_ms", peer.silent.as_millis()),
+            ("backoff_ms", peer.backoff.as_millis()),
+        ] {
+            write!(f, " {key}={value}")?;
+        }
+        match peer.last_error {
+            Some(cause) => write!(f, " last_error=\"{cause}\""),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn node(node: &Node, file: &SeqFile) {
+    let (left, limit) = (node.quiesce_left().as_millis(), node.quiesce_limit());
+    let quiesced = u8::from(left != 0);
+    print!(file, "node quiesced={quiesced} quiesce_left_ms={left}");
+    print!(file, " quiesce_limit={limit}\n");
+}
+
+pub(crate) fn status(interface: &Interface, file: &SeqFile) {
+    let (mut link, mut device_errors) = (Link::Up, 0u64);
+    let (mut quiesced, mut draining) = (false, false);
+    for shard in interface.shards() {
+        let state = shard.lock();
+        link = link.max(state.standing.link);
+        device_errors = device_errors.wrapping_add(state.standing.device_errors);
+        quiesced |= state.transport.is_quiesced();
+        draining |= state.transport.is_quiesced() && !state.transport.is_drained();
+    }
+    let state = match link {
+        _ if interface.is_shut_down() => "closing",
+        Link::NoDevice => "no-device",
+        Link::Failed => "failed",
+        Link::Down => "link-down",
+        Link::Resetting => "resetting",
+        Link::Up if draining => "draining",
+        Link::Up if quiesced => "quiesced",
+        Link::Up => "up",
+    };
+    let (service, threads) = (interface.local().service, interface.shards().count());
+    let resets = interface.resets_asked();
+    print!(file, "status {} state={state}", Owner(interface));
+    print!(file, " service={service:#x} threads={threads}");
+    print!(file, " resets={resets} device_errors={device_errors}");
+    match interface.port() {
+        Ok(port) => print!(file, " device=\"{}\" port={}\n", port.device, port.port),
+        Err(error) => print!(file, " error=\"{error}\"\n"),
+    }
+}
+
+pub(crate) fn stats(interface: &Interface, file: &SeqFile) {
+    let (mut counters, mut objects) = (Counters::default(), Objects::default());
+    for shard in interface.shards() {
+        let state = shard.lock();
+        counters.merge(state.transport.counters());
+        objects.merge(&state.transport.objects());
+    }
+    let line = |kind, numbers: &mut dyn Iterator<Item = (&str, u64)>| {
+        print!(file, "{kind} {}", Owner(interface));
+        numbers.for_each(|(key, value)| print!(file, " {key}={value}"));
+        print!(file, "\n");
+    };
+    line("counters", &mut counters.named());
+    line("objects", &mut objects.named());
+}
+
+/// Prints the wanted peers, or only one, each with its recent events.
+pub(crate) fn peers(
+    interface: &Interface,
+    only: Option<Address>,
+    file: &SeqFile,
+    wanted: fn(&PeerInfo) -> bool,
+) {
+    let owner = Owner(interface);
+    let show = |peer: &PeerInfo| {
+        if !wanted(peer) {
+            return;
+        }
+        print!(file, "peer {owner} {}\n", PeerFields(peer));
+        for (at, notice) in peer.history.iter().flatten() {
+            let age = now().since(*at).as_millis();
+            print!(file, "  event age_ms={age} text=\"{notice}\"\n");
+        }
+    };
+    if let Some(address) = only {
+        interface.peer(address).inspect(show);
+        return;
+    }
+    let mut cursor = Cursor::default();
+    while let Some(peer) = interface.next_peer(&mut cursor) {
+        show(&peer);
+        thread::relax();
+    }
+}

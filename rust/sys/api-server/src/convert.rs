@@ -1,0 +1,172 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Between the header's types and the transport's.
+
+use core::slice;
+
+use kernel::prelude::*;
+use rgni_base::Pages;
+use rgni_hal::Address;
+use rgni_transport::{Command, Options, PeerInfo, PeerState, Request, Ticket, Verb};
+
+use crate::bindings::*;
+use crate::{Config, Report};
+
+static_assert!(RGNI_MAX_HEADER as usize == rgni_transport::MAX_HEADER);
+static_assert!(RGNI_MAX_PAYLOAD == rgni_transport::MAX_PAYLOAD);
+static_assert!(RGNI_MAX_IMMEDIATE == rgni_transport::MAX_IMMEDIATE);
+
+/// A C array, which may be null if it is empty.
+///
+/// # Safety
+///
+/// `first` must be null, or point at `len` values that stay unchanged for `'a`.
+unsafe fn array<'a, T>(first: *const T, len: u32) -> Result<&'a [T]> {
+    match (len, first.is_null()) {
+        (0, _) => Ok(&[]),
+        (_, true) => Err(EINVAL),
+        // SAFETY: By the caller's promise.
+        _ => Ok(unsafe { slice::from_raw_parts(first, len as usize) }),
+    }
+}
+
+/// # Safety
+///
+/// Each pointer in `config` must be null or as the header describes it, while that is borrowed.
+pub(crate) unsafe fn config(config: &rgni_config) -> Result<Config<'_>> {
+    if config.name.is_null() {
+        return Err(EINVAL);
+    }
+    Ok(Config {
+        // SAFETY: By the caller's promise.
+        name: unsafe { CStr::from_char_ptr(config.name) },
+        ifindex: config.ifindex,
+        address: Address(config.address),
+        service: config.service,
+        cookie: config.cookie,
+        max_immediate: config.max_immediate,
+        transfers: config.transfers,
+        handshakes: config.handshakes,
+        queue_entries: config.queue_entries,
+        // SAFETY: By the caller's promise. An optional reference is laid out as a pointer, and a
+        // `Cpumask` as a `struct cpumask`.
+        thread_cpus: unsafe { array(config.thread_cpus.cast(), config.threads) }?,
+        nice: config.nice,
+        tos: config.tos,
+        retry_count: config.retry_count,
+        rnr_retry_count: config.rnr_retry_count,
+        ack_timeout: config.ack_timeout,
+        settings: config.settings,
+    })
+}
+
+/// # Safety
+///
+/// The header must be null or have its stated length, while `request` is borrowed.
+pub(crate) unsafe fn request(request: &rgni_request) -> Result<Request<'_>> {
+    let known_flags = RGNI_BULK | RGNI_FAIL_FAST | RGNI_CONFIRM;
+    if request.flags & !known_flags != 0 || request.header_len > RGNI_MAX_HEADER {
+        return Err(EINVAL);
+    }
+    Ok(Request {
+        peer: peer(request.peer).ok_or(EINVAL)?,
+        verb: match request.op {
+            RGNI_PUT => Verb::Put,
+            RGNI_GET => Verb::Get,
+            _ => return Err(EINVAL),
+        },
+        // SAFETY: By the caller's promise.
+        header: unsafe { array(request.header.cast(), request.header_len) }?,
+        options: Options {
+            bulk: request.flags & RGNI_BULK != 0,
+            fail_fast: request.flags & RGNI_FAIL_FAST != 0,
+            confirm: request.flags & RGNI_CONFIRM != 0,
+        },
+    })
+}
+
+/// # Safety
+///
+/// As for [`Pages::new`].
+pub(crate) unsafe fn pages(payload: &rgni_payload) -> Result<Pages> {
+    let rgni_payload {
+        bvec,
+        count,
+        offset,
+        len,
+        device_memory,
+    } = *payload;
+    if len > RGNI_MAX_PAYLOAD {
+        return Err(EINVAL);
+    }
+    // SAFETY: By the caller's promise.
+    unsafe { Pages::new(bvec, count, offset, len, device_memory) }
+}
+
+pub(crate) fn peer(address: u32) -> Option<Address> {
+    (address != RGNI_ALL_PEERS).then_some(Address(address))
+}
+
+pub(crate) fn command(command: rgni_peer_command) -> Result<Command> {
+    Ok(match command {
+        RGNI_ADD_PEER => Command::Add,
+        RGNI_DISCONNECT => Command::Disconnect,
+        RGNI_DELETE_PEER => Command::Delete,
+        RGNI_CLEAR_BACKOFF => Command::ClearBackoff,
+        RGNI_MARK_DOWN => Command::MarkDown,
+        RGNI_MARK_UP => Command::MarkUp,
+        _ => return Err(EINVAL),
+    })
+}
+
+pub(crate) fn report(report: rgni_report) -> Option<Report> {
+    match report {
+        RGNI_REPORT_STATS => Some(Report::Stats),
+        RGNI_REPORT_PEERS => Some(Report::Peers),
+        RGNI_REPORT_SESSIONS => Some(Report::Sessions),
+        _ => None,
+    }
+}
+
+impl From<Ticket> for rgni_ticket {
+    fn from(ticket: Ticket) -> Self {
+        Self {
+            opaque: [ticket.peer.0.into(), ticket.session, ticket.transfer],
+        }
+    }
+}
+
+pub(crate) fn ticket(ticket: &rgni_ticket) -> Ticket {
+    let [peer, session, transfer] = ticket.opaque;
+    Ticket {
+        // CAST: It was a `u32`, unless the ticket is made up, and then it matches nothing.
+        peer: Address(peer as u32),
+        session,
+        transfer,
+    }
+}
+
+impl From<PeerInfo> for rgni_peer_info {
+    fn from(peer: PeerInfo) -> Self {
+        Self {
+            address: peer.address.0,
+            state: match peer.state {
+                PeerState::Idle => RGNI_PEER_IDLE,
+                PeerState::Connecting => RGNI_PEER_CONNECTING,
+                PeerState::Connected => RGNI_PEER_CONNECTED,
+                PeerState::Suspended => RGNI_PEER_SUSPENDED,
+                PeerState::Quiesced => RGNI_PEER_QUIESCED,
+                PeerState::Closing => RGNI_PEER_CLOSING,
+                PeerState::BackingOff => RGNI_PEER_BACKING_OFF,
+                PeerState::MarkedDown => RGNI_PEER_MARKED_DOWN,
+            },
+            incarnation: peer.incarnation,
+            sent: peer.sent,
+            received: peer.received,
+            queued: peer.queued,
+            unacknowledged: peer.unacknowledged,
+            transfers: peer.transfers,
+            credits: peer.credits.into(),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The side of `include/rgni.h` that provides it.
+//!
+//! The exported functions check and convert their arguments, disable reclaim I/O, and call
+//! the registered [`Service`] or one of its [`Interface`]s. The header says what each must do.
+
+mod bindings;
+mod client;
+mod convert;
+mod exports;
+pub mod fault_hook;
+mod published;
+
+pub use bindings::rgni_settings as Settings;
+pub use client::{Client, Completion, Event, Fate, Token};
+
+use kernel::cpumask::Cpumask;
+use kernel::prelude::*;
+use kernel::seq_file::SeqFile;
+use kernel::sync::Arc;
+use rgni_base::Pages;
+use rgni_hal::Address;
+use rgni_transport::{Command, PeerInfo, Request, Ticket};
+
+use published::Published;
+
+const __LOG_PREFIX: &[u8] = b"rgni\0";
+
+/// A `struct rgni_config`. The values are the caller's, and may be out of range.
+#[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "the header describes each field")]
+pub struct Config<'a> {
+    pub name: &'a CStr,
+    pub ifindex: i32,
+    pub address: Address,
+    pub service: u32,
+    pub cookie: u32,
+    pub max_immediate: u32,
+    pub transfers: u32,
+    pub handshakes: u32,
+    pub queue_entries: u32,
+    pub thread_cpus: &'a [Option<&'a Cpumask>],
+    pub nice: i32,
+    pub tos: i32,
+    pub retry_count: u8,
+    pub rnr_retry_count: u8,
+    pub ack_timeout: u8,
+    pub settings: Settings,
+}
+
+/// A part of a status file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Report {
+    /// Counters and object counts.
+    Stats,
+    /// Every peer.
+    Peers,
+    /// The peers that have a session.
+    Sessions,
+}
+
+/// The functions that act on the node.
+pub trait Service: Send + Sync {
+    /// `rgni_interface_node()`.
+    fn interface_node(&self, ifindex: i32, address: Address) -> Result<i32>;
+    /// `rgni_open()`, except that `client` must not be called before [`Interface::start`].
+    ///
+    /// After an error, and in `rgni_close()`, the caller waits until every clone of it is gone.
+    fn open(self: Arc<Self>, config: &Config<'_>, client: Client) -> Result<Arc<dyn Interface>>;
+    /// `rgni_quiesce_limit()`. It must not sleep.
+    fn quiesce_limit(&self) -> u32;
+    /// `rgni_quiesce()`.
+    fn quiesce(&self, seconds: u32) -> Result;
+    /// `rgni_resume()`.
+    fn resume(&self);
+    /// `rgni_is_quiesced()`.
+    fn is_quiesced(&self) -> bool;
+    /// `rgni_reset()`.
+    fn reset(&self) -> Result;
+    /// Says whether [`fault_hook::hit`] is worth asking.
+    fn set_fault_hooked(&self, hooked: bool);
+}
+
+/// The functions that act on a `struct rgni_iface`.
+///
+/// The pages of a call belong to it until it fails, or hands them to [`Client::complete`].
+pub trait Interface: Send + Sync {
+    /// Lets the callbacks begin.
+    fn start(&self);
+    /// `rgni_shutdown()`.
+    fn shutdown(&self);
+    /// `rgni_close()`, before the reference is dropped.
+    fn close(&self);
+    /// `rgni_configure()`.
+    fn configure(&self, settings: &Settings) -> Result;
+    /// `rgni_submit()`.
+    fn submit(&self, request: &Request<'_>, pages: Pages, token: Token) -> Result;
+    /// `rgni_accept()`.
+    fn accept(&self, ticket: Ticket, pages: Pages, token: Token) -> Result;
+    /// `rgni_refuse()`.
+    fn refuse(&self, ticket: Ticket);
+    /// `rgni_peer_at()`.
+    fn peer_at(&self, index: u32) -> Option<PeerInfo>;
+    /// `rgni_peer_control()`. `None` is all peers.
+    fn peer_control(&self, peer: Option<Address>, command: Command) -> Result;
+    /// `rgni_report()`. `None` is all peers.
+    fn report(&self, report: Report, peer: Option<Address>, file: &SeqFile);
+    /// `rgni_clear_stats()`.
+    fn clear_stats(&self);
+}
+
+static SERVICE: Published<Arc<dyn Service>> = Published::new();
+
+/// Puts a [`Service`] behind the exported functions, until it is dropped.
+pub struct Registration(());
+
+impl Registration {
+    /// `EBUSY` if there is one already.
+    pub fn new(service: Arc<dyn Service>) -> Result<Self> {
+        SERVICE.publish(service).map(|()| Self(()))
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        SERVICE.withdraw();
+    }
+}
