@@ -8,8 +8,10 @@ use rgni_hal::{BufferOf, Hal};
 
 /// Idle buffers that are kept, so that steady traffic allocates none.
 const SPARE_LIMIT: usize = 128;
-/// Idle buffers at the start, so that a first message needs no allocation.
+/// Idle buffers that only sending may use, so that it goes on when allocations fail.
 const SPARE_RESERVE: usize = 16;
+/// Those of them that only messages may use whose buffers are soon back.
+pub(crate) const LAST_RESERVE: usize = 4;
 /// Buffers posted beyond the credits. A lost queue pair may sit on one for a while.
 const SLACK: u32 = 8;
 /// Windows grow only while all of them together are below this.
@@ -51,11 +53,15 @@ impl<H: Hal> Receives<H> {
         self.reserved
     }
 
-    pub(crate) fn take(&mut self) -> Result<BufferOf<H>> {
+    /// A buffer, but none of the last `keep` idle ones.
+    pub(crate) fn take(&mut self, keep: usize) -> Result<BufferOf<H>> {
         if H::Platform::fault(Fault::BufferAlloc) {
             return Err(Error::NoMemory);
         }
-        match self.spare.pop() {
+        match (self.spare.len() > keep)
+            .then(|| self.spare.pop())
+            .flatten()
+        {
             Some(buffer) => Ok(buffer),
             None => H::Platform::buffer(self.size),
         }
@@ -105,7 +111,10 @@ impl<H: Hal> Receives<H> {
         }
         let needed = self.promised.saturating_add(extra.into());
         while self.posted < needed.saturating_add(self.slack) {
-            match self.take().and_then(|buffer| Ok(hal.post_receive(buffer)?)) {
+            match self
+                .take(SPARE_RESERVE)
+                .and_then(|buffer| Ok(hal.post_receive(buffer)?))
+            {
                 Ok(()) => self.posted = self.posted.saturating_add(1),
                 Err(_) if self.posted >= needed => break,
                 Err(error) => return Err(error),

@@ -4,6 +4,7 @@
 
 use crate::credits::{Credits, Header, MIN_WINDOW};
 use crate::domain::Purpose;
+use crate::receives::LAST_RESERVE;
 use crate::{Domain, EndpointId, Event, Source};
 use rgni_engine::{Error, Fault, Platform, Rejected, Result};
 use rgni_hal::{BufferOf, Failure, Hal, QueuePairId, RegionId, Work};
@@ -41,7 +42,13 @@ pub struct Outgoing {
 impl<H: Hal> Domain<H> {
     /// A buffer of [`Config::message_size`](crate::Config::message_size) bytes, with old contents.
     pub fn buffer(&mut self) -> Result<BufferOf<H>> {
-        self.receives.take()
+        self.receives.take(LAST_RESERVE)
+    }
+
+    /// Like [`Domain::buffer`], but it may use up a reserve that is kept for when memory
+    /// is short. Recycle it as soon as it has been sent.
+    pub fn urgent_buffer(&mut self) -> Result<BufferOf<H>> {
+        self.receives.take(0)
     }
 
     /// Keeps a buffer for reuse. It may have come from an earlier domain.
@@ -118,7 +125,7 @@ impl<H: Hal> Domain<H> {
             return Ok(());
         }
         let source = self.room(endpoint)?;
-        let buffer = self.buffer()?;
+        let buffer = self.urgent_buffer()?;
         Ok(self.post_send(source, Purpose::CreditUpdate, buffer, Outgoing::default())?)
     }
 

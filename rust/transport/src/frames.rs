@@ -4,8 +4,13 @@
 //! sent again on a new link.
 
 use crate::shared::Shared;
-use rgni_engine::{Id, Linked, Links, List, Platform};
+use rgni_engine::{Id, Linked, Links, List, Platform, Result};
 use rgni_hal::{BufferOf, Hal};
+
+/// Slots at the start, so that frames can be made when allocations fail.
+pub(crate) const FIRST_SLOTS: u32 = 32;
+/// The slots that numbered frames leave free.
+const UNNUMBERED_SLOTS: u32 = 4;
 
 /// What is known of a frame before its header is written.
 #[derive(Clone, Copy, Default)]
@@ -36,6 +41,12 @@ impl<P: Platform> Linked for Frame<P> {
 }
 
 impl<H: Hal> Shared<H> {
+    /// Reserves a slot and takes a buffer, as long as that leaves some for other frames.
+    pub(crate) fn room_for_numbered_frame(&mut self) -> Result<BufferOf<H>> {
+        self.frames.reserve(UNNUMBERED_SLOTS + 1)?;
+        self.domain()?.buffer()
+    }
+
     fn discard_frame(&mut self, id: Id) {
         match self.frames.get_mut(id) {
             Some(frame) if frame.buffer.is_none() => frame.discarded = true,

@@ -2,7 +2,7 @@
 
 //! What all peers of a transport share.
 
-use crate::frames::Frame;
+use crate::frames::{Frame, FIRST_SLOTS};
 use crate::operation::Operations;
 use crate::throttle::Throttle;
 use crate::{Cause, Config, Counters, Settings, MAX_HEADER};
@@ -89,13 +89,15 @@ pub(crate) fn count(counter: &mut u64) {
 
 impl<H: Hal> Shared<H> {
     pub(crate) fn new(config: Config, settings: Settings) -> Result<Self> {
+        let mut frames = Slab::new(u32::MAX);
+        frames.reserve(FIRST_SLOTS)?;
         Ok(Self {
             config,
             settings,
             now: Instant(0),
             domain: None,
             operations: Operations::new()?,
-            frames: Slab::new(u32::MAX),
+            frames,
             random: Random::new(config.seed),
             counters: Counters::default(),
             throttle: Throttle::default(),

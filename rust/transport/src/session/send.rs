@@ -104,7 +104,7 @@ impl<P: Platform> Session<P> {
             return Err(Trouble::Link(Cause::Link(Failure::Flushed)));
         }
         shared.frames.reserve(1)?;
-        let buffer = shared.domain()?.buffer()?;
+        let buffer = shared.domain()?.urgent_buffer()?;
         let contents = Contents {
             len: Header::SIZE as u32,
             close: !P::fault(Fault::WithholdClose),
@@ -127,16 +127,22 @@ impl<P: Platform> Session<P> {
         endpoint: EndpointId,
         header_due: bool,
     ) -> Result<(), Trouble> {
-        shared.frames.reserve(1)?;
-        let mut buffer = shared.domain()?.buffer()?;
+        // A numbered frame keeps its memory until it is acknowledged. So it must not take
+        // the last, or two sides that are short could not acknowledge each other.
+        let (mut buffer, mut result) = match shared.room_for_numbered_frame() {
+            Ok(buffer) => (buffer, Ok(())),
+            Err(error) => {
+                shared.frames.reserve(1)?;
+                (shared.domain()?.urgent_buffer()?, Err(error.into()))
+            }
+        };
         let room = buffer
             .get_mut(HEADER..)
             .and_then(|room| room.get_mut(..self.terms.frame_size as usize));
         let mut builder = Builder::new(room.ok_or(Error::InvalidArgument)?);
         let mut contents = Contents::default();
 
-        let mut result = Ok(());
-        if self.outbox.len() < OUTBOX_LIMIT {
+        if result.is_ok() && self.outbox.len() < OUTBOX_LIMIT {
             // Verdicts go first: they make room at the peer for the requests behind them.
             self.pack_verdicts(&mut builder);
             if self.may_start(shared) && self.verdicts.is_empty() {
