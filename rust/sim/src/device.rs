@@ -47,10 +47,12 @@ pub(crate) struct Region {
 }
 
 pub(crate) enum Operation {
-    Send(Buffer, Option<u32>),
+    /// With the bytes as they go on the wire, and a key to invalidate.
+    Send(Buffer, Vec<u8>, Option<u32>),
     Write(Dma, Remote),
     Read(Dma, Remote),
-    Register(RegionId, Window),
+    /// The window moves to the region when the work runs.
+    Register(RegionId, Option<Window>),
     Invalidate(RegionId, u32),
 }
 
@@ -150,7 +152,7 @@ impl Device {
             token: request.token,
             result,
             buffer: match request.operation {
-                Operation::Send(buffer, _) => Some(buffer),
+                Operation::Send(buffer, ..) => Some(buffer),
                 _ => None,
             },
         };

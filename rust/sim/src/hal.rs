@@ -88,7 +88,7 @@ impl Device {
                 let bound = self.regions.get(region.0)?.bound.clone();
                 let (_, window) = bound.ok_or(Error::InvalidState)?;
                 Some(match work {
-                    Work::Register(_) => Operation::Register(*region, window),
+                    Work::Register(_) => Operation::Register(*region, Some(window)),
                     _ => Operation::Invalidate(*region, window.remote.key),
                 })
             }
@@ -309,7 +309,7 @@ impl Hal for SimHal {
         &mut self,
         queue_pair: QueuePairId,
         token: u64,
-        mut work: Work<Buffer>,
+        work: Work<Buffer>,
     ) -> Result<(), Rejected<Work<Buffer>>> {
         let vetted = match self.with(|device| device.vet(queue_pair, &work)) {
             Ok(vetted) => vetted,
@@ -317,15 +317,9 @@ impl Hal for SimHal {
         };
         let world = &mut *self.network.0.borrow_mut();
         let device = world.devices.get(self.id).expect("it is open");
-        let (hold, len) = match (&mut work, &vetted) {
-            (Work::Send { buffer, len, .. }, _) => {
+        let (hold, len) = match (&work, &vetted) {
+            (Work::Send { len, .. }, _) => {
                 world.stats.sends += 1;
-                if let (Some(tamper), Ok(sender)) =
-                    (&mut world.tamper, device.queue_pairs.get(queue_pair.0))
-                {
-                    let message = &mut buffer[..*len as usize];
-                    tamper(device.local.address, sender.number, message);
-                }
                 (Hold::Nothing, *len)
             }
             (Work::Write(rdma), Some(Operation::Write(dma, _))) => {
@@ -346,7 +340,13 @@ impl Hal for SimHal {
         let operation = match work {
             Work::Send {
                 buffer, invalidate, ..
-            } => Operation::Send(buffer, invalidate),
+            } => {
+                let mut message = buffer[..len as usize].to_vec();
+                if let Some(tamper) = &mut world.tamper {
+                    tamper(device.local.address, &mut message);
+                }
+                Operation::Send(buffer, message, invalidate)
+            }
             _ => vetted.expect("only a send is not translated"),
         };
         let request = Request {

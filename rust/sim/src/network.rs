@@ -228,8 +228,8 @@ impl Network {
         self.0.borrow_mut().receive_datagram(datagram);
     }
 
-    /// Lets `tamper` see and change each message, given its sender's address and queue pair.
-    pub fn on_send(&self, tamper: impl FnMut(Address, u32, &mut [u8]) + 'static) {
+    /// Lets `tamper` see and change each message on the wire, given its sender's address.
+    pub fn on_send(&self, tamper: impl FnMut(Address, &mut [u8]) + 'static) {
         self.0.borrow_mut().tamper = Some(Box::new(tamper));
     }
 

@@ -27,8 +27,8 @@ impl Request {
     fn ask(&self, packet: u64, connection: &Connection) -> Body {
         let (offset, len) = self.part(packet);
         let ask = match &self.operation {
-            Operation::Send(buffer, key) => {
-                Ask::Send(buffer[offset as usize..][..len as usize].to_vec(), *key)
+            Operation::Send(_, message, key) => {
+                Ask::Send(message[offset as usize..][..len as usize].to_vec(), *key)
             }
             Operation::Write(dma, remote) => Ask::Write(dma.part(offset, len).read(), *remote),
             Operation::Read(_, remote) => Ask::Read(*remote),
@@ -63,12 +63,12 @@ impl World {
                 break;
             }
             let first_time = !std::mem::replace(&mut request.started, true);
-            match &request.operation {
+            match &mut request.operation {
                 Operation::Register(region, window) if first_time => {
                     match device.regions.get(region.0) {
                         Ok(region) if region.open.is_none() => {
-                            region.key = window.remote.key;
-                            region.open = Some(window.clone());
+                            region.open = window.take();
+                            region.key = region.open.as_ref().map_or(0, |open| open.remote.key);
                         }
                         _ => failure = Some(Failure::Local),
                     }

@@ -13,7 +13,7 @@ pub(crate) const PSN_MASK: u32 = (1 << 24) - 1;
 const DATAGRAM_QUEUE: usize = 512;
 const BYTES_PER_MICROSECOND: u64 = 1000;
 
-pub(crate) type Tamper = Box<dyn FnMut(Address, u32, &mut [u8])>;
+pub(crate) type Tamper = Box<dyn FnMut(Address, &mut [u8])>;
 
 pub(crate) struct Port {
     pub(crate) limits: Limits,

@@ -1,0 +1,12 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The transport on the simulator. Every message of every test passes through one checker.
+
+mod chaos;
+mod cluster;
+mod faults;
+mod flows;
+mod handshake;
+mod ledger;
+mod operator;
+mod outages;
