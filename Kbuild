@@ -34,6 +34,7 @@ $(call crate,rgni_conformance,rust/conformance,rgni_engine rgni_hal rgni_fabric)
 
 # Safe interfaces to C.
 $(call crate,rgni_base,rust/sys/base,,bindings.h helpers.c)
+$(call crate,rgni_base_tests,rust/sys/base/tests,rgni_base)
 $(call crate,rgni_client,rust/sys/api-client,,bindings.h)
 $(call crate,rgni_command,rust/sys/command)
 $(call crate,rgni_lnet,rust/sys/lnet,rgni_client,bindings.h helpers.c,$(lustre-cflags))

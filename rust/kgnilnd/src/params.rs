@@ -104,7 +104,7 @@ rgni_base::parameters! {
         description: "Nice value of the housekeeping thread"
     }
     pub(crate) LOOPS: u32 {
-        name: "loops", default: 100, range: 1..=4096, access: Writable,
+        name: "loops", default: 100, range: 1..=256, access: Writable,
         description: "Events that a thread handles between yields"
     }
     pub(crate) PKEY: i64 {

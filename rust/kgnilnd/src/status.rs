@@ -80,8 +80,8 @@ impl Status {
     }
 
     fn show_stats(&self, out: &SeqFile) {
-        seq_print!(out, "eager_held: {}\n", rgni_lnet::held_messages());
-        seq_print!(out, "dropped_on_arrival: {}\n", DROPPED.load(Relaxed));
+        let (held, dropped) = (rgni_lnet::held_messages(), DROPPED.load(Relaxed));
+        seq_print!(out, "lnd eager_held={held} dropped_on_arrival={dropped}\n");
         self.report(Report::Stats, out);
     }
 
