@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from harness import kernel_log
+from testbed import probe
 from testbed.cluster import ClusterError, boot
 from testbed.node import CommandError, each
 
@@ -71,11 +72,32 @@ def restore(node, offset):
     return problem and f"{node}: {problem}"
 
 
-@pytest.fixture
-def nodes(cluster):
-    """The guests, as they booted, with their logs marked."""
+def lend(cluster):
     starts = {node: node.mark() for node in cluster.nodes}
     yield cluster.nodes
     problems = each(cluster.nodes, lambda node: restore(node, starts[node]))
     if any(problems):
         pytest.fail("\n".join(filter(None, problems)), pytrace=False)
+
+
+@pytest.fixture
+def nodes(cluster):
+    """The guests, as they booted, with their logs marked."""
+    yield from lend(cluster)
+
+
+@pytest.fixture(scope="class")
+def shared_cluster(request, get_cluster):
+    return get_cluster(*shape(request.node))
+
+
+@pytest.fixture(scope="class")
+def shared_nodes(shared_cluster):
+    """Like `nodes`, for a class whose tests share a set-up that takes long."""
+    yield from lend(shared_cluster)
+
+
+@pytest.fixture
+def probes(cluster, pytestconfig):
+    """The folder of the modules in tests/guest/probes, built for the guests."""
+    return probe.build(cluster, debug=pytestconfig.getoption("--debug-kernel"))
