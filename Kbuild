@@ -44,7 +44,8 @@ $(call crate,rgni_verbs,rust/sys/verbs,rgni_base rgni_engine rgni_hal \
 
 # The modules.
 $(call crate,kgnilnd,rust/kgnilnd,rgni_base rgni_client rgni_lnet)
-$(call crate,rgni,rust/rgni,rgni_base rgni_engine rgni_hal rgni_server rgni_transport rgni_verbs)
+$(call crate,rgni,rust/rgni,rgni_base rgni_engine rgni_hal rgni_server rgni_transport rgni_verbs \
+	$(call kunit-only,rgni_base_tests))
 $(call crate,rgni_perf,rust/perf,rgni_base rgni_client rgni_command)
 
 RGNI_MODULES ?= rgni rgni_perf $(call lustre-only,kgnilnd)

@@ -11,6 +11,8 @@ mod convert;
 mod exports;
 pub mod fault_hook;
 mod published;
+#[cfg(rgni_kunit)]
+mod tests;
 
 pub use bindings::rgni_settings as Settings;
 pub use client::{Client, Completion, Event, Fate, Token};

@@ -1,0 +1,122 @@
+// SPDX-License-Identifier: GPL-2.0
+
+use kernel::bindings;
+use kernel::prelude::*;
+use kernel::sync::atomic::{Acquire, Atomic, Release};
+use kernel::sync::Arc;
+use kernel::time::{delay::fsleep, Delta};
+use rgni_base::log::RateLimit;
+use rgni_base::signal::Signal;
+use rgni_base::thread::{Current, Options, Thread};
+use rgni_base::time::now_us;
+use rgni_base::{new_irq_lock, noio};
+
+const NEVER: u64 = u64::MAX;
+
+#[pin_data]
+struct Shared {
+    #[pin]
+    signal: Signal,
+    asked: Atomic<u64>,
+    answer: Atomic<u64>,
+}
+
+impl Shared {
+    /// Whether the thread gives a fitting answer within ten seconds.
+    fn answers(&self, fits: impl Fn(u64) -> bool) -> bool {
+        let deadline = now_us() + 10_000_000;
+        while !fits(self.answer.load(Acquire)) && now_us() < deadline {
+            fsleep(Delta::from_micros(50));
+        }
+        fits(self.answer.load(Acquire))
+    }
+}
+
+fn start(nice: i32, body: fn(&Shared, &Current)) -> Result<(Arc<Shared>, Thread)> {
+    let shared = pin_init!(Shared {
+        signal <- Signal::new(),
+        asked: Atomic::new(0),
+        answer: Atomic::new(0),
+    });
+    let shared = Arc::pin_init(shared, GFP_KERNEL)?;
+    let (theirs, options) = (shared.clone(), Options { nice, cpus: None });
+    let thread = Thread::spawn(fmt!("rgni_kunit"), options, move |me| body(&theirs, me))?;
+    Ok((shared, thread))
+}
+
+fn is_noio() -> bool {
+    // SAFETY: Only a task itself changes its flags.
+    unsafe { (*current!().as_ptr()).flags & bindings::PF_MEMALLOC_NOIO != 0 }
+}
+
+#[kunit_tests(rgni_base_threads)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_raise_is_seen_and_a_drop_ends_the_wait() -> Result {
+        let (shared, thread) = start(0, |shared, me| {
+            while !me.should_stop() {
+                shared.signal.clear();
+                shared.answer.store(shared.asked.load(Acquire), Release);
+                me.wait(&shared.signal, NEVER);
+            }
+            shared.answer.store(NEVER, Release);
+        })?;
+        let answered = (1..=500).all(|question| {
+            shared.asked.store(question, Release);
+            shared.signal.raise();
+            shared.answers(|answer| answer == question)
+        });
+        drop(thread);
+        assert!(answered);
+        assert_eq!(shared.answer.load(Acquire), NEVER);
+        Ok(())
+    }
+
+    #[test]
+    fn a_wait_ends_at_its_deadline() -> Result {
+        let (shared, _thread) = start(0, |shared, me| {
+            let began = now_us();
+            me.wait(&shared.signal, began + 20_000);
+            shared.answer.store(now_us() - began, Release);
+        })?;
+        assert!(shared.answers(|waited| waited >= 20_000));
+        Ok(())
+    }
+
+    #[test]
+    fn a_thread_has_its_priority_and_starts_no_io() -> Result {
+        let (shared, _thread) = start(-7, |shared, _| {
+            // SAFETY: The task exists, and nothing else renices it.
+            let priority = unsafe { (*current!().as_ptr()).static_prio };
+            if is_noio() {
+                shared.answer.store(priority as u64, Release);
+            }
+        })?;
+        assert!(shared.answers(|priority| priority == 120 - 7));
+        assert!(start(20, |_, _| ()).is_err());
+        Ok(())
+    }
+
+    #[test]
+    fn noio_scopes_nest() {
+        assert!(noio::scope(|| noio::scope(is_noio) && is_noio()));
+        assert!(!is_noio());
+    }
+
+    #[test]
+    fn the_irq_lock_can_be_taken_again() -> Result {
+        let lock = KBox::pin_init(new_irq_lock!(1), GFP_KERNEL)?;
+        *lock.lock() += 1;
+        assert_eq!(lock.try_lock().map(|value| *value), Some(2));
+        Ok(())
+    }
+
+    #[test]
+    fn a_rate_limit_allows_a_burst_in_each_period() {
+        let limit = RateLimit::with_burst(2);
+        let allowed = [1, 2, 3, 5_000_000, 5_000_001].map(|time| limit.allow_at(time));
+        assert_eq!(allowed, [true, true, false, false, true]);
+    }
+}
