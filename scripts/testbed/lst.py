@@ -90,7 +90,8 @@ class Session:
             self.lst(f"stop batch{self._batches}")
 
     def rates(self, seconds: int = 2) -> Rates:
-        command = f"stat --avg --delay {seconds} --count 1 servers"
+        # The queries wait in line behind the traffic.
+        command = f"stat --avg --timeout 60 --delay {seconds} --count 1 servers"
         return parse_rates(self.lst(command, timeout=seconds + TIMEOUT))
 
     def errors(self) -> Errors:
