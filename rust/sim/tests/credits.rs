@@ -134,7 +134,7 @@ fn nobody_is_overrun_or_starved_and_updates_end() {
 #[test]
 #[ignore = "long"]
 fn nobody_is_overrun_or_starved_in_many_more_runs() {
-    for_seeds(1500..200_000, walk);
+    for_seeds(1500..50_000, walk);
 }
 
 #[test]

@@ -257,7 +257,7 @@ fn the_checksum_is_that_of_rfc_1071() {
         let mut random = Random::new(seed);
         let bytes = pattern(seed, random.within(1..=300));
         let words =
-            (bytes.chunks(2)).map(|w| u32::from(w[0]) | u32::from(*w.get(1).unwrap_or(&0)) << 8);
+            (bytes.chunks(2)).map(|w| u32::from(w[0]) + 256 * u32::from(*w.get(1).unwrap_or(&0)));
         let expected = 0xffff - words.sum::<u32>() % 0xffff;
         let (first, second) = bytes.split_at(random.below(bytes.len() as u64) as usize & !1);
         let mut sum = Sum::default();

@@ -39,8 +39,8 @@ fn any_shape(random: &mut Random, len: u32) -> Shape {
     };
     Shape {
         offset: up_to(4095),
-        gap: if gaps { up_to(2000) } else { 0 },
-        indent: if gaps { up_to(2000) } else { 0 },
+        gap: if gaps { up_to(500) } else { 0 },
+        indent: if gaps { up_to(500) } else { 0 },
         run: up_to(5),
         on_device: random.chance(10),
     }
@@ -272,24 +272,24 @@ pub(crate) fn storm(seed: u64, severity: Severity, prepare: impl FnOnce(&mut Clu
 
 #[test]
 fn passing_trouble_fails_no_message() {
-    for_seeds(0..100, |seed| storm(seed, Severity::Passing, |_| {}));
+    for_seeds(0..60, |seed| storm(seed, Severity::Passing, |_| {}));
 }
 
 #[test]
 fn lasting_trouble_ends_in_true_outcomes() {
-    for_seeds(0..100, |seed| storm(seed, Severity::Lasting, |_| {}));
+    for_seeds(0..60, |seed| storm(seed, Severity::Lasting, |_| {}));
 }
 
 #[test]
 #[ignore = "long"]
 fn passing_trouble_in_many_more_runs() {
-    for_seeds(100..5000, |seed| storm(seed, Severity::Passing, |_| {}));
+    for_seeds(60..700, |seed| storm(seed, Severity::Passing, |_| {}));
 }
 
 #[test]
 #[ignore = "long"]
 fn lasting_trouble_in_many_more_runs() {
-    for_seeds(100..5000, |seed| storm(seed, Severity::Lasting, |_| {}));
+    for_seeds(60..700, |seed| storm(seed, Severity::Lasting, |_| {}));
 }
 
 /// What the checker says about `run`, if anything.

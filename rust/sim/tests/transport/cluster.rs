@@ -450,10 +450,29 @@ impl Cluster {
         }
     }
 
+    fn dump(&mut self) {
+        let now = self.now();
+        for Node {
+            setup, transport, ..
+        } in &mut self.nodes
+        {
+            let Some(transport) = transport else {
+                continue;
+            };
+            println!("at {now:?}: {setup:?}\n  {:?}", transport.counters());
+            let mut cursor = 0;
+            while let Some(peer) = transport.next_peer(&mut cursor, now) {
+                println!("  {peer:?}");
+            }
+        }
+    }
+
     /// Runs until every payload is back.
     #[track_caller]
     pub(crate) fn drain(&mut self, span: Span) {
         if !self.run_until(span, |cluster| cluster.ledger.waiting == 0) {
+            self.dump();
+
             self.ledger.audit(Span(u64::MAX));
         }
     }

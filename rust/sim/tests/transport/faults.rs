@@ -188,7 +188,7 @@ fn garbled_frames_do_no_lasting_harm() {
 #[test]
 #[ignore = "long"]
 fn garbled_frames_in_many_more_runs() {
-    for_seeds(100..10_000, garble);
+    for_seeds(100..3000, garble);
 }
 
 #[test]

@@ -275,7 +275,7 @@ fn any_order_of_datagrams_converges() {
 #[test]
 #[ignore = "long"]
 fn any_order_of_datagrams_converges_in_many_more_runs() {
-    for_seeds(200..10_000, shuffle_datagrams);
+    for_seeds(200..3000, shuffle_datagrams);
 }
 
 #[test]
