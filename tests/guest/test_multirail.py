@@ -1,0 +1,98 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The state of an interface, and LNet's Multi-Rail on top of it."""
+
+import pytest
+
+from testbed import kgnilnd, lnet, lst, progress
+from testbed.node import each, wait_until
+
+pytestmark = pytest.mark.lustre
+
+BULK = [lst.brw("write", "16k"), lst.brw("read", "16k")]
+CONCURRENCY = 4
+# Several times what the RPCs in flight account for, so new ones must have started.
+PUTS = 100
+
+
+def wait_for_status(node, net, status):
+    wait_until(lambda: kgnilnd.interfaces(node, net)[0]["status"] == status, 10, f"{net} {status}")
+
+
+def two_rails(nodes, **options):
+    """The NIDs on each rail, of nodes that have discovered each other."""
+    rails = [lnet.up(nodes, "gip0", "eth0", options=options), lnet.up(nodes, "gip1", "eth1")]
+    nodes[0].run(f"lnetctl discover {rails[0][1]}")
+    return rails
+
+
+def wait_for_traffic(nodes, *rails):
+    """In both directions, on each of the rails."""
+    others = {nodes[0]: 1, nodes[1]: 0}
+    return each(
+        nodes, lambda node: progress.wait_for_puts(node, [r[others[node]] for r in rails], PUTS)
+    )
+
+
+def test_an_interface_follows_its_carrier_and_its_port(nodes):
+    node = nodes[0]
+    node.run(
+        """set -e
+        ip link add near type veth peer name far
+        ip address add 203.0.113.1/24 dev near
+        ip link set near up; ip link set far up
+        rdma link add rxe9 type rxe netdev near"""
+    )
+    lnet.up([node])
+    lnet.add_net(node, "gip1", "near")
+    for lose, regain in [
+        ("ip link set far down", "ip link set far up"),
+        ("ip link set near down", "ip link set near up"),
+        ("rdma link delete rxe9", "rdma link add rxe9 type rxe netdev near"),
+    ]:
+        node.run(lose)
+        wait_for_status(node, "gip1", "down")
+        assert kgnilnd.interfaces(node, "gip")[0]["status"] == "up"
+        node.run(regain)
+        wait_for_status(node, "gip1", "up")
+
+    node.run("lnetctl net del --net gip1; ip link set far down")
+    lnet.add_net(node, "gip1", "near")
+    wait_for_status(node, "gip1", "down")
+    node.run("ip link set far up")
+    wait_for_status(node, "gip1", "up")
+
+
+def test_rails_share_the_load_and_stand_in_for_each_other(nodes):
+    # Nothing may expire, however slow the guests: that would free RPCs that the lost rail holds.
+    rails = two_rails(nodes, timeout=600)
+    each(nodes, lambda node: node.modprobe("lnet_selftest", rpc_timeout=600))
+    with lst.session(nodes, *rails[0]) as session:
+        session.start(*BULK, concurrency=CONCURRENCY, both_ways=True)
+        for puts in wait_for_traffic(nodes, *rails):
+            assert min(puts.values()) > puts.total() / 4
+        # The first rail has the primary NIDs.
+        for lost, node in enumerate(nodes):
+            node.set_link(f"eth{lost}", up=False)
+            wait_for_status(node, f"gip{lost}", "down")
+            wait_for_traffic(nodes, rails[1 - lost])
+            node.set_link(f"eth{lost}", up=True)
+            wait_for_traffic(nodes, *rails)
+        session.stop()
+        assert session.errors().total == 0
+
+
+@pytest.mark.soak
+def test_a_rail_returns_after_its_sessions_have_expired(nodes):
+    rails = two_rails(nodes, timeout=10)
+    each(nodes, lambda node: node.modprobe("lnet_selftest", rpc_timeout=30))
+    with lst.session(nodes, *rails[0]) as session:
+        session.start(*BULK, concurrency=CONCURRENCY, both_ways=True)
+        wait_for_traffic(nodes, *rails)
+        nodes[0].set_link("eth1", up=False)
+        wait_until(lambda: kgnilnd.stats(nodes[1])["sessions"] == 1, 30, "the session to expire")
+        wait_for_traffic(nodes, rails[0])
+        nodes[0].set_link("eth1", up=True)
+        progress.wait_for_puts(nodes[0], [rails[1][1]], PUTS, timeout=120)
+        session.stop()
+        # Only RPCs that were under way on the lost rail may fail, and each once.
+        assert session.errors().brw <= len(nodes) * len(BULK) * CONCURRENCY
