@@ -1,0 +1,27 @@
+# SPDX-License-Identifier: GPL-2.0
+# shellcheck shell=bash disable=SC1091,SC2034
+# The CONFIG of Lustre's test framework, which every node reads. NETTYPE comes from the caller.
+
+mds_HOST=node2
+ost_HOST=node3
+PDSH="$(dirname "${BASH_SOURCE[0]}")/pdsh -S -w"
+LNETLND=gnilnd/kgnilnd
+MODOPTS_LNET="networks=$NETTYPE(eth0)"
+FSTYPE=wbcfs
+FAIL_ON_ERROR=false
+# The tree's own are libtool's wrappers, which are slow.
+LCTL=/usr/sbin/lctl LNETCTL=/usr/sbin/lnetctl LST=/usr/sbin/lst
+# lnetctl runs this for any net. The real one rewrites the node's IP routes.
+KSOCKLND_CONFIG=/run/ksocklnd-config
+export LCTL LNETCTL LST KSOCKLND_CONFIG
+
+. "$LUSTRE/tests/cfg/local.sh"
+
+# The framework looks for each NID's address on the interfaces, where that of a gni NID is not.
+lnet_if_list() {
+	$LNETCTL net show | awk '/^ +[0-9]+: / && !seen[$2]++ { printf "%s ", $2 }'
+	echo
+}
+
+# A failed case would spend minutes on logs that vanish with the guests.
+gather_logs() { :; }
