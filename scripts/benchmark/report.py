@@ -7,6 +7,7 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
+from benchmark import recovery
 from benchmark.speed import WORKLOADS, Row
 from testbed.lnet import lnd
 
@@ -14,6 +15,10 @@ OURS = "gip"
 RIVAL = "o2ib"
 COLOURS = {"gip": "#0072b2", "o2ib": "#e69f00", "tcp": "#999999"}
 CAVEAT = "Figures are from QEMU guests and software RDMA (rxe), not from RDMA hardware."
+RECOVERY = (
+    "One run of each event: the RPCs that failed, and what became of the traffic. Times are upper\n"
+    'bounds, from a few samples a second. "Not back" means not within {patience} s.'
+)
 
 
 def figure(value: float) -> str:
@@ -51,6 +56,14 @@ def speed_table(rows: Sequence[Row]) -> str:
         for row in rows
     }
     return comparison("lst test, concurrency, unit", named)
+
+
+def recovery_table(rows: Sequence[recovery.Row], nets: Sequence[str]) -> str:
+    lines = [
+        [row.event, *(recovery.describe(row, row.outcomes.get(net)) for net in nets)]
+        for row in rows
+    ]
+    return markdown([["event", *map(lnd, nets)], *lines])
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:
