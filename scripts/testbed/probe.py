@@ -1,0 +1,76 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Single LNet transfers of any shape, through tests/guest/probes/lnet_probe.c."""
+
+import functools
+import shlex
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from testbed.cluster import TOP, Cluster
+from testbed.node import Node
+
+PARAMETERS = "/sys/module/lnet_probe/parameters"
+
+
+@functools.cache
+def _build(lustre: Path, debug: bool) -> Path:
+    output = TOP / "build" / ("debug-probes" if debug else "base-probes")
+    output.mkdir(parents=True, exist_ok=True)
+    folders = ["make", "-sC", str(TOP), "kernel-dir", f"DEBUG={int(debug)}"]
+    kernel = subprocess.check_output(folders, text=True).splitlines()[1]
+    options = [f"M={TOP}/tests/guest/probes", f"MO={output}", f"LUSTRE={lustre}", "LLVM=1"]
+    subprocess.run([TOP / "scripts/enter", "make", "-sC", kernel, *options], check=True)
+    return output
+
+
+def build(cluster: Cluster, *, debug: bool) -> Path:
+    """The folder of lnet_probe.ko and call_probe.ko, which is the same in the guests."""
+    assert cluster.lustre
+    return _build(cluster.lustre, debug)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Starts `lead` bytes into a page. With a `piece`, it has only so many bytes of each page."""
+
+    size: int
+    lead: int = 0
+    piece: int = 0
+    gpu: bool = False
+
+    def __str__(self) -> str:
+        return f"layout {self.size} {self.lead} {self.piece} {int(self.gpu)}"
+
+
+class Probe:
+    """The probe on a node whose LNet is up."""
+
+    def __init__(self, node: Node, folder: Path, nid: str) -> None:
+        self.node = node
+        self.nid = nid
+        node.run(f"insmod {folder}/lnet_probe.ko")
+
+    @staticmethod
+    def script(*commands: object) -> str:
+        writes = (f"echo {shlex.quote(str(line))} >{PARAMETERS}/command" for line in commands)
+        return " && ".join([*writes, f"read -r moved <{PARAMETERS}/moved", "echo $moved"])
+
+    def run(self, *commands: object) -> int:
+        """Returns the bytes that the last transfer moved. An error shows as its strerror."""
+        return int(self.node.run(self.script(*commands)).stdout)
+
+    def put(self, target: "Probe", source: Buffer, sink: Buffer, offset: int = 0) -> int:
+        """Puts `source` at `offset` in `sink`, and checks that and the bytes around it."""
+        target.run(sink, "offer")
+        moved = self.run(source, f"fill 0 {source.size}", f"put {target.nid} {offset}")
+        assert target.run("wait", f"check {offset} {moved}") == moved
+        return moved
+
+    def get(self, target: "Probe", source: Buffer, sink: Buffer, offset: int = 0) -> int:
+        """Gets from `offset` in `source` into `sink`, and checks that and the bytes around it."""
+        wanted = min(sink.size, source.size - offset)
+        target.run(source, f"fill {offset} {wanted}", "offer")
+        moved = self.run(sink, f"get {target.nid} {offset}", f"check 0 {wanted}")
+        assert target.run("wait") == moved
+        return moved
