@@ -301,12 +301,9 @@ impl<D: Driver> Table<D> {
         reply: *mut bindings::sk_buff,
         _attribute: c_int,
         _ni: *mut c_void,
-        for_backup: bool,
+        _for_backup: bool,
     ) -> c_int {
-        // The time-out belongs to the module, so an import could not restore it.
-        if for_backup {
-            return 0;
-        }
+        // An import ignores the time-out, but fails on a backup whose section is empty.
         // SAFETY: LNet lends us the reply that it is building.
         unsafe { bindings::rgni_lnet_put_timeout(reply, D::timeout()) }
     }
