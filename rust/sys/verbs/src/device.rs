@@ -161,6 +161,20 @@ impl DeviceRef {
         unsafe { bindings::rgni_ib_uses_virt_dma(self.as_raw()) }
     }
 
+    /// Whether each registration follows an invalidation of the region's last key.
+    ///
+    /// A retransmission on rxe runs every registration behind it again, which fails the queue
+    /// pair or reopens a closed key. An invalidation waits for all earlier work, so nothing is
+    /// left to retransmit.
+    pub(crate) fn fences_registrations(&self) -> bool {
+        self.is_software()
+    }
+
+    /// The most requests that one piece of work becomes.
+    pub(crate) fn requests_per_work(&self) -> u32 {
+        1 + u32::from(self.fences_registrations())
+    }
+
     pub(crate) fn max_segment(&self) -> u32 {
         // SAFETY: The device is registered.
         unsafe { bindings::rgni_ib_dma_max_seg_size(self.as_raw()) }

@@ -20,6 +20,7 @@ pub(crate) fn key_index(key: u32) -> u32 {
 pub(crate) struct Mr {
     raw: NonNull<bindings::ib_mr>,
     pages: u32,
+    last_key: u32,
     _pd: Arc<Pd>,
 }
 
@@ -34,6 +35,7 @@ impl Mr {
         Ok(Self {
             raw: created(raw)?,
             pages,
+            last_key: 0,
             _pd: pd.clone(),
         })
     }
@@ -45,6 +47,11 @@ impl Mr {
     pub(crate) fn key(&self) -> u32 {
         // SAFETY: The region is live, and only `bind` changes the field.
         unsafe { (*self.as_raw()).rkey }
+    }
+
+    /// The key from before the last [`Mr::bind`].
+    pub(crate) fn last_key(&self) -> u32 {
+        self.last_key
     }
 
     /// Prepares the next registration: all of `mapping`, under a fresh key. `None` if
@@ -68,7 +75,8 @@ impl Mr {
             if taken != count || (*raw).length != u64::from(mapping.len()) {
                 return None;
             }
-            let key = bindings::rgni_ib_inc_rkey((*raw).rkey);
+            self.last_key = (*raw).rkey;
+            let key = bindings::rgni_ib_inc_rkey(self.last_key);
             bindings::rgni_ib_update_fast_reg_key(raw, key as u8);
             // Peers are not to learn DMA addresses, which on a software device are the
             // kernel's own. Only the offset in the first page has to stay.

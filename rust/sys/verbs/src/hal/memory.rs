@@ -255,7 +255,11 @@ impl<T> Memory<T> {
             Access::Register(region, key, direction) => {
                 let region = self.regions.get(region.0)?;
                 let current = region.binding.is_some() && region.mr.key() == key;
-                chain.register(id, current.then_some(&region.mr)?, key, direction)
+                let mr = current.then_some(&region.mr)?;
+                if self.pd.device().fences_registrations() {
+                    chain.invalidate(id, mr.last_key()).ok()?;
+                }
+                chain.register(id, mr, key, direction)
             }
             Access::Invalidate(_, key) => chain.invalidate(id, key),
         }

@@ -71,7 +71,9 @@ impl Options {
         let entries = self
             .queue_entries
             .min(most(attributes.max_cqe).saturating_sub(SPARES));
-        let work = entries / 4;
+        let requests = entries / 4;
+        let work = requests / device.requests_per_work();
+        let depth = SEND_DEPTH.min(requests).min(most(attributes.max_qp_wr));
         let segments = SEGMENTS.min(most(attributes.max_send_sge));
         let reads = most(
             attributes
@@ -79,9 +81,9 @@ impl Options {
                 .min(attributes.max_qp_init_rd_atom),
         );
         let limits = Limits {
-            send_depth: SEND_DEPTH.min(work).min(most(attributes.max_qp_wr)),
+            send_depth: depth / device.requests_per_work(),
             work,
-            receives: (entries - work).min(most(attributes.max_srq_wr).saturating_sub(SPARES)),
+            receives: (entries - requests).min(most(attributes.max_srq_wr).saturating_sub(SPARES)),
             write_segments: segments,
             read_segments: segments.min(most(attributes.max_sge_rd).max(1)),
             inline: 0,

@@ -42,9 +42,9 @@ pub(super) struct Queues<T> {
     receive_size: usize,
 }
 
-fn shape(limits: &Limits, inline: u32) -> Shape {
+fn shape(pd: &Pd, limits: &Limits, inline: u32) -> Shape {
     Shape {
-        depth: limits.send_depth,
+        depth: limits.send_depth * pd.device().requests_per_work(),
         segments: limits.write_segments,
         inline,
     }
@@ -59,23 +59,24 @@ impl<T> Queues<T> {
     ) -> Result<Self, OpenError> {
         let mut limits = options.limits(pd.device())?;
         let receives = limits.receives + SPARES;
-        let entries = receives + limits.work;
+        let entries = receives + limits.work * pd.device().requests_per_work();
         let cq = Cq::new(pd.clone(), entries, options.shard, signals.clone())?;
         let srq = Srq::new(pd.clone(), receives, signals.clone())?;
-        let probe = |inline| Qp::reliable(&cq, &srq, port, shape(&limits, inline));
+        let probe = |inline| Qp::reliable(&cq, &srq, port, shape(pd, &limits, inline));
         let [first, rest @ ..] = INLINE_SIZES;
         let granted = rest
             .into_iter()
             .fold(probe(first), |qp, size| qp.or_else(|_| probe(size)));
         limits.inline = granted?.inline();
         let pairs = Pairs::new(pd.device().attributes().max_qp.unsigned_abs());
+        let depth = shape(pd, &limits, limits.inline).depth;
         Ok(Self {
             ledger: Ledger::new(pairs, Memory::new(pd.clone()), entries),
             limits,
             batch: Batch::new()?,
             cq,
             srq,
-            chain: Chain::new(limits.send_depth, limits.write_segments, pd.local_key())?,
+            chain: Chain::new(depth, limits.write_segments, pd.local_key())?,
             port,
             retries: Retries {
                 count: options.retry_count,
@@ -88,7 +89,7 @@ impl<T> Queues<T> {
 
     /// Returns the queue pair's id and number.
     pub(super) fn create(&mut self) -> Result<(QueuePairId, u32)> {
-        let shape = shape(&self.limits, self.limits.inline);
+        let shape = shape(self.cq.pd(), &self.limits, self.limits.inline);
         let create = || Qp::reliable(&self.cq, &self.srq, self.port, shape).map_err(engine_error);
         self.ledger.pairs.insert(create)
     }
