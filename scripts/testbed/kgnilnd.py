@@ -44,7 +44,7 @@ def waiting_ping(node: Node, nid: str) -> Job:
 
     A ping outlasts its own time-out for as long as the LND holds its message.
     """
-    job = node.background(f"lctl ping {nid} 60")
+    job = node.background(f"lctl ping {nid}")
     wait_until(lambda: any(peer.queued for peer in peers(node)), 20, "the ping to be queued")
     return job
 

@@ -8,6 +8,7 @@ import pytest
 
 from testbed import kgnilnd, lnet, lst
 from testbed.node import each, wait_until
+from testbed.probe import Probe
 
 pytestmark = pytest.mark.lustre
 
@@ -119,7 +120,7 @@ def test_unusable_interfaces_are_refused(nodes):
     node.run("rmmod kgnilnd")
 
 
-def test_both_sides_log_a_refusal(nodes):
+def test_both_sides_log_a_refusal(nodes, probes):
     first, second = nodes
 
     def refused(nid, reason):
@@ -127,16 +128,19 @@ def test_both_sides_log_a_refusal(nodes):
         assert not lnet.ping(first, nid, timeout=2)
         each(nodes, lambda node: node.wait_for_log(f"refused.*{reason}", timeout=5))
 
-    _, peer = lnet.up(nodes, "gni", lnet_options={"lnet_peer_discovery_disabled": 1})
+    own, peer = lnet.up(nodes, "gni", lnet_options={"lnet_peer_discovery_disabled": 1})
     kgnilnd.fail_loc(first, SPOIL_VERSION)
     refused(peer, "version")
 
     each(nodes, kgnilnd.clear_stats)
     each(nodes, lambda node: node.mark())
-    first.run(f"for i in $(seq 30); do lctl --net gni push; ! lctl ping {peer} 1; done")
+    # The shell starts no program for these, so they outrun the limit even on a slow host.
+    Probe(first, probes, own)
+    attempt = f"echo up 2 >/proc/sys/kgnilnd/peer_state; {Probe.script(f'send {peer} 0')}"
+    first.run(f"for ((i = 0; i < 100; i++)); do {attempt}; done 2>&-; rmmod lnet_probe")
     refusals = kgnilnd.stats(second)["refusals_sent"]
-    assert refusals >= 30
-    assert all(node.log().count("refused") < refusals * 0.8 for node in nodes)
+    assert refusals >= 100
+    assert all(node.log().count("refused") < refusals / 2 for node in nodes)
     kgnilnd.fail_loc(first, None)
 
     time.sleep(5)  # the rate limit's period
@@ -151,7 +155,7 @@ def test_both_sides_log_a_refusal(nodes):
 def test_removal_leaves_nothing(nodes):
     def leftovers(node):
         return node.run(
-            """rdma resource show; ps -e -o comm= | grep gni
+            """rdma resource show; ps -e -o comm= | grep -v ^kworker | grep gni
             ls -d /proc/kgnilnd /proc/sys/kgnilnd /proc/rgni; grep gni /proc/slabinfo""",
             check=False,
         ).stdout

@@ -195,7 +195,7 @@ def test_back_off(nodes):
     kgnilnd.fail_loc(node, SPOIL_VERSION)
 
     def back_off():
-        node.run(f"! lctl ping {peer} 1")
+        node.run(f"! lctl ping {peer}")
         return round(kgnilnd.peer_numbers(node)["backoff_ms"] / 1000, -2)
 
     kgnilnd.tune(node, min_reconnect_interval=500, max_reconnect_interval=600)
@@ -205,7 +205,7 @@ def test_back_off(nodes):
     node.run("lctl --net gni del_peer")
     kgnilnd.tune(node, min_reconnect_interval=1, max_reconnect_interval=1)
     for _ in range(4):
-        node.run(f"! lctl ping {peer} 5")
+        node.run(f"! lctl ping {peer}")
     assert 0 < kgnilnd.peer_numbers(node)["backoff_ms"] <= 1000
 
 

@@ -178,7 +178,7 @@ def test_waiting_sends_expire(nodes):
     node = nodes[0]
     options = {"timeout": 5, "peer_credits": 2}
     lnet.up([node], "gni", options=options, lnet_options=NO_DISCOVERY)
-    pings = node.background("for i in 1 2 3 4; do lctl ping 9@gni 60 & done; wait")
+    pings = node.background("for i in 1 2 3 4; do lctl ping 9@gni & done; wait")
     wait_until(lambda: [peer.queued for peer in kgnilnd.peers(node)] == [2], 20, "two sends")
     pings.wait(30)
 
