@@ -137,8 +137,18 @@ class TestWithAPeer:
         wait_until(lambda: fabric.states(near) == {"up"})
         wait_until(lambda: send(near, far)["status"] == 0)
 
+    def test_a_reset_returns_though_the_device_keeps_failing(self, nodes):
+        near, far = nodes
+        fabric.arm(near, "fatal_at_reset", "always")
+        near.run(f"echo reset >{fabric.CONTROL}", timeout=30)
+        wait_until(lambda: fabric.hits(near)["fatal_at_reset"] >= 3)
+        fabric.arm(near, "all", "off")
+        wait_until(lambda: fabric.states(near) == {"up"})
+        wait_until(lambda: send(near, far)["status"] == 0)
+
     def test_the_device_goes_and_returns_in_a_quiesce(self, nodes):
         near, far = nodes
+        errors = fabric.records(near, "status", "status")[0]["device_errors"]
         fabric.control(near, "quiesce")
         near.run("rdma link delete rxe0", timeout=30)
         assert "rdma link add" in tool(near, "status", 1)
@@ -147,7 +157,7 @@ class TestWithAPeer:
         wait_until(lambda: fabric.states(near) == {"quiesced"})
         fabric.control(near, "resume")
         perf.assert_clean([send(near, far)])
-        assert fabric.records(near, "status", "status")[0]["device_errors"] == "0"
+        assert fabric.records(near, "status", "status")[0]["device_errors"] == errors
 
     def test_losing_and_regaining_a_peer(self, nodes):
         near, far = nodes

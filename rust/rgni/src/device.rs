@@ -44,7 +44,7 @@ impl Link {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Standing {
     pub(crate) link: Link,
-    /// The last of the interface's reset requests that was carried out.
+    /// The last of the interface's reset requests that has ended, well or not.
     pub(crate) reset: u64,
     pub(crate) device_errors: u64,
     /// It knows that the node is quiesced.
@@ -75,6 +75,7 @@ pub(crate) struct Supervisor {
     failed_attempts: u32,
     /// The client has heard of a device error, and not yet of the end of its reset.
     recovering: bool,
+    begun_reset: u64,
     announced_reset: u64,
     quiesce_ends: Instant,
 }
@@ -92,6 +93,7 @@ impl Supervisor {
             retry_delay: Span::ZERO,
             failed_attempts: 0,
             recovering: false,
+            begun_reset: 0,
             announced_reset: 0,
             quiesce_ends: Instant::NEVER,
         })
@@ -121,15 +123,16 @@ impl Supervisor {
         self.follow_quiesce(interface, client, now);
         let changed = self.watch.take_change();
         let reset = interface.resets_asked();
-        let resets = reset != self.standing.reset;
+        let resets = core::mem::replace(&mut self.begun_reset, reset) != reset;
         if changed || resets || now >= self.retry_at {
             if resets {
                 self.detach(shard);
             }
             self.restore(interface, shard, client);
-            self.standing.reset = reset;
-            shard.lock().standing = self.standing;
-            if resets {
+            // A failed attempt is repeated, and soon ends in one of the other states.
+            if self.standing.reset != reset && self.standing.link != Link::Resetting {
+                self.standing.reset = reset;
+                shard.lock().standing = self.standing;
                 interface.wake_speaker();
             }
         }

@@ -175,10 +175,7 @@ impl Service for Node {
         for interface in self.interfaces() {
             let request = interface.resets_asked();
             for shard in interface.shards() {
-                // A failed attempt is repeated, and soon ends in one of the other states.
-                shard.wait_until(|state| {
-                    state.standing.reset >= request && state.standing.link != Link::Resetting
-                });
+                shard.wait_until(|state| state.standing.reset >= request);
                 match shard.lock().standing.link {
                     Link::Failed => result = Err(EIO),
                     Link::NoDevice => result = Err(ENODEV),

@@ -63,9 +63,10 @@ struct Open(KBox<Seen>);
 
 impl Open {
     fn new(adjust: fn(&mut rgni_config)) -> Result<Self> {
-        // SAFETY: There is a place for the result.
-        let has_address =
-            |&index: &i32| unsafe { rgni_interface_node(index, ADDRESS, &mut 0) == 0 };
+        let has_address = |&index: &i32| {
+            // SAFETY: There is a place for the result.
+            unsafe { rgni_interface_node(index, ADDRESS, &mut 0) == 0 }
+        };
         let cpus = [ptr::null(); 3];
         let mut config = rgni_config {
             name: c"kunit".as_char_ptr(),
