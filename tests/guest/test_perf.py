@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from testbed import fabric, perf
-from testbed.node import each, wait_until
+from testbed.node import TIMEOUT, each, wait_until
 
 MIB = 1 << 20
 PARAMETERS = "/sys/module/rgni_perf/parameters"
@@ -174,7 +174,7 @@ def test_the_command_loads_the_module_and_unloading_leaves_nothing(nodes):
 
     # A run whose process is killed leaves transfers behind, at both ends.
     job = client.background(f"exec rgni-perf {perf.command(server, '--op get --seconds 1000')}")
-    wait_until(lambda: fabric.total(fabric.counters(server), "bytes_written") > 8 * MIB)
+    wait_until(lambda: fabric.total(fabric.counters(server), "bytes_written") > 8 * MIB, TIMEOUT)
     assert remains(server) != before[1]
     job.kill()
     wait_until(lambda: client.succeeds("rmmod rgni_perf"))
