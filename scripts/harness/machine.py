@@ -5,16 +5,17 @@ import asyncio
 import itertools
 import os
 import signal
-import socket
 import sys
 from asyncio import StreamReader, StreamWriter
 from asyncio.subprocess import DEVNULL, Process
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from harness import kernel_log, qemu, wire
 
 BOOT_SECONDS = 300
+MONITOR_SECONDS = 10
+MONITOR_PROMPT = b"(qemu) "
 
 
 class BootError(Exception):
@@ -75,7 +76,7 @@ class Machine:
             raise BootError(f"node {self.node} did not boot:\n{last_lines}")
 
     async def kill(self) -> None:
-        self._signal(signal.SIGKILL)
+        self._kill_qemu()
         if self._watcher:
             await self._watcher
 
@@ -92,10 +93,28 @@ class Machine:
         answer.cancel()
         return self._answering.is_set()
 
-    def _signal(self, number: int) -> None:
+    def _kill_qemu(self) -> None:
         if self._qemu and self._qemu.returncode is None:
             with suppress(ProcessLookupError):
-                os.kill(self._qemu.pid, number)
+                os.kill(self._qemu.pid, signal.SIGKILL)
+
+    async def _monitor(self, *commands: str) -> None:
+        """Has QEMU carry out the commands, unless it is gone or stuck."""
+        with suppress(OSError, EOFError):
+            async with asyncio.timeout(MONITOR_SECONDS):
+                reader, writer = await asyncio.open_unix_connection(self._path("-monitor.sock"))
+                with closing(writer):
+                    for command in commands:
+                        await reader.readuntil(MONITOR_PROMPT)
+                        writer.write(f"{command}\n".encode())
+                    await reader.readuntil(MONITOR_PROMPT)
+
+    async def _freeze(self, frozen: bool) -> None:
+        """A stopped guest's links drop what arrives, or the sender's QEMU would block on them."""
+        if frozen != self._frozen:
+            self._frozen = frozen
+            links = [f"set_link eth{rail} {'off' if frozen else 'on'}" for rail in qemu.RAILS]
+            await self._monitor("stop", *links, *([] if frozen else ["cont"]))
 
     async def _watch(self, process: Process) -> None:
         """Ends when QEMU does. Counts ticks, since a stalled host is not a hung guest."""
@@ -107,11 +126,9 @@ class Machine:
                 with self.log.open("a") as log:
                     log.write(f"\n{kernel_log.HUNG}\n")
                 # An NMI makes the kernel panic, and so show where it was.
-                with suppress(OSError), socket.socket(socket.AF_UNIX) as monitor:
-                    monitor.connect(str(self._path("-monitor.sock")))
-                    monitor.sendall(b"nmi\n")
-                    await asyncio.wait([ended], timeout=5)
-                self._signal(signal.SIGKILL)
+                await self._monitor("nmi")
+                await asyncio.wait([ended], timeout=5)
+                self._kill_qemu()
                 await ended
 
     async def _serve_agent(self, reader: StreamReader, writer: StreamWriter) -> None:
@@ -156,8 +173,7 @@ class Machine:
                     await self.kill()
                     await self.start()
                 case "freeze" | "thaw":
-                    self._frozen = action == "freeze"
-                    self._signal(signal.SIGSTOP if self._frozen else signal.SIGCONT)
+                    await self._freeze(action == "freeze")
                 case "console":
                     output = self.console().encode()
                 case _:
