@@ -346,7 +346,10 @@ impl Qp {
     pub(crate) fn flush(&mut self) {
         self.events().record(Events::LOST);
         let mut attributes = bindings::ib_qp_attr::default();
+        // rxe oopses if a queue pair enters the error state while it completes a receive of
+        // several packets. The reset in `drop` is enough there.
         if self.started
+            && !self.shared.object.cq.pd().device().is_software()
             && self
                 .modify(bindings::IB_QPS_ERR, &mut attributes, 0)
                 .is_ok()
