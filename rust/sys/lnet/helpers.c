@@ -44,9 +44,9 @@ bool rgni_lnet_ni_in_init_net(struct lnet_ni *ni)
 	return net_eq(ni->ni_net_ns, &init_net);
 }
 
-int rgni_lnet_users(void)
+bool rgni_lnet_is_stopping(void)
 {
-	return READ_ONCE(the_lnet.ln_refcount);
+	return READ_ONCE(the_lnet.ln_state) == LNET_STATE_STOPPING;
 }
 
 int rgni_lnet_ni_count(void)

@@ -149,6 +149,8 @@ unsafe fn finish_get(get: *mut bindings::lnet_msg, result: Result<u32>) {
         if reply.is_null() {
             return bindings::lnet_finalize(get, result.err().unwrap_or(ENOMEM).to_errno());
         }
+        // LNet leaves this blank, yet discovery sends its next message from it.
+        (*reply).msg_ev.target.nid = (*ni).ni_nid;
         bindings::lnet_set_reply_msg_len(ni, reply, result.unwrap_or(0));
         // A GET that the peer turned down was still sent.
         let sent = health == bindings::LNET_MSG_STATUS_OK;

@@ -6,7 +6,6 @@ use core::marker::PhantomData;
 
 use kernel::cpumask::Cpumask;
 use kernel::prelude::*;
-use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{Arc, Completion};
 use kernel::time::{delay::fsleep, Delta};
 use kernel::types::NotThreadSafe;
@@ -62,7 +61,6 @@ impl Drop for Claim {
 pub struct Ni<D> {
     raw: *mut bindings::lnet_ni,
     net: NetId,
-    seen_in_use: Atomic<i32>,
     pub(crate) spares: Spares,
     _claim: Claim,
     _driver: PhantomData<fn() -> D>,
@@ -85,8 +83,6 @@ impl<D> Ni<D> {
         Ok(Self {
             raw,
             net,
-            // SAFETY: It only reads a global.
-            seen_in_use: Atomic::new(unsafe { bindings::rgni_lnet_users() }),
             spares: Spares::new()?,
             _claim: claim,
             _driver: PhantomData,
@@ -119,15 +115,10 @@ impl<D> Ni<D> {
     ///
     /// LNet has no callback for that, so a driver must ask from time to time.
     pub fn is_leaving(&self) -> bool {
-        // Before it turns to its interfaces, an LNet that stops waits for its own pings. It has
-        // no users then, but neither has one that is still starting.
+        // Before it turns to its interfaces, an LNet that stops waits for its own pings.
         // SAFETY: It only reads a global.
-        if unsafe { bindings::rgni_lnet_users() } != 0 {
-            self.seen_in_use.store(1, Relaxed);
-        } else if self.seen_in_use.load(Relaxed) != 0 {
-            return true;
-        }
-        matches!(self.activate(), Err(bindings::LNET_NI_STATE_DELETING))
+        let stopping = unsafe { bindings::rgni_lnet_is_stopping() };
+        stopping || matches!(self.activate(), Err(bindings::LNET_NI_STATE_DELETING))
     }
 
     /// Marks the interface as up or down.
