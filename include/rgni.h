@@ -271,7 +271,8 @@ void rgni_clear_stats(struct rgni_iface *iface);
 
 /*
  * Lets a second facility arm fault points: while *armed is not zero, each point asks
- * hit(). Both NULL removes the hook, and waits until no call is running.
+ * hit(), which must not sleep or call rgni. Both NULL removes the hook, and waits until
+ * no call is running.
  */
 void rgni_set_fault_hook(const unsigned long *armed, bool (*hit)(u32 point));
 

@@ -16,6 +16,15 @@ pub enum Verb {
     Get,
 }
 
+impl From<Flow> for Verb {
+    fn from(flow: Flow) -> Self {
+        match flow {
+            Flow::Put | Flow::ReversePut => Self::Put,
+            Flow::Get | Flow::ReverseGet => Self::Get,
+        }
+    }
+}
+
 /// Choices for one message.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -66,6 +75,9 @@ pub struct Ticket {
     pub session: u64,
     /// The peer's number for the transfer.
     pub transfer: u64,
+    /// What the peer asked for. It could reuse the number for the opposite, and so write
+    /// pages that were given to be read.
+    pub verb: Verb,
 }
 
 /// A message that arrived.
@@ -120,15 +132,13 @@ impl<P: Platform> Delivery<P> {
                 header,
             } => Some(Incoming::Bulk {
                 header,
-                verb: match flow {
-                    Flow::Put | Flow::ReversePut => Verb::Put,
-                    Flow::Get | Flow::ReverseGet => Verb::Get,
-                },
+                verb: flow.into(),
                 len,
                 ticket: Ticket {
                     peer: self.address,
                     session: self.session,
                     transfer,
+                    verb: flow.into(),
                 },
             }),
             _ => None,

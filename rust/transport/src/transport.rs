@@ -121,7 +121,7 @@ impl<H: Hal> Transport<H> {
         let peer = self.wake(ticket.peer).and_then(|id| self.peers.get_mut(id));
         match peer.and_then(|peer| peer.session.as_mut()) {
             Some(session) if session.tag == ticket.session => {
-                session.accept(&mut self.shared, ticket.transfer, payload)
+                session.accept(&mut self.shared, ticket, payload)
             }
             _ => Err(Rejected(Error::NoMatch, payload)),
         }
@@ -134,7 +134,7 @@ impl<H: Hal> Transport<H> {
         let session = peer.and_then(|peer| peer.session.as_mut());
         if let Some(session) = session.filter(|session| session.tag == ticket.session) {
             // A request that has ended needs no answer.
-            let _ = session.refuse(&mut self.shared, ticket.transfer);
+            let _ = session.refuse(&mut self.shared, ticket);
         }
     }
 

@@ -3,12 +3,12 @@
 //! Messages and transfers on a sound network.
 
 use crate::cluster::{address, Cluster, A, B, C, MAX_IMMEDIATE};
-use crate::ledger::{Answer, Plan};
-use rgni_engine::{Error, Span};
+use crate::ledger::{self, Answer, Plan};
+use rgni_engine::{Error, Rejected, Span};
 use rgni_hal::Limits;
 use rgni_sim::{host, Shape, ROOMY, SMALL};
 use rgni_transport::{Checksum, Dialect, Notice, Outcome, Transport, Verb};
-use rgni_transport::{Config, MAX_HEADER, MAX_PAYLOAD};
+use rgni_transport::{Config, Ticket, MAX_HEADER, MAX_PAYLOAD};
 
 const FLOWS: [(Verb, bool); 4] = [
     (Verb::Put, false),
@@ -99,6 +99,30 @@ fn an_answer_that_is_too_long_refuses() {
     let plan = Plan::get(5000).answered(Answer::Accept(5001));
     assert_eq!(cluster.exchange(A, B, plan).0, Outcome::Refused);
     cluster.finish();
+}
+
+#[test]
+fn pages_given_to_be_read_cannot_meet_a_put() {
+    let mut cluster = Cluster::connected();
+    let plan = Plan {
+        answer_after: Span::secs(1),
+        ..Plan::put(40_000)
+    };
+    let id = cluster.send(A, B, plan);
+    cluster.run(Span::millis(100));
+    let (.., put) = cluster.nodes[B].tickets[0];
+    // As if the peer had used the number for a GET before.
+    let get = Ticket {
+        verb: Verb::Get,
+        ..put
+    };
+    let source = ledger::payload(id, &Plan::get(40_000), Some(40_000));
+    let accepted = cluster.call(B, |transport, now| transport.accept(get, source, now));
+    assert_eq!(
+        accepted.map_err(|Rejected(error, _)| error),
+        Err(Error::NoMatch)
+    );
+    cluster.finish_clean();
 }
 
 #[test]

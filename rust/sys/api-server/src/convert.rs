@@ -128,21 +128,36 @@ pub(crate) fn report(report: rgni_report) -> Option<Report> {
     }
 }
 
+/// In a ticket's first word, above the peer's address.
+const TICKET_GET: u64 = 1 << 32;
+
 impl From<Ticket> for rgni_ticket {
     fn from(ticket: Ticket) -> Self {
+        let verb = match ticket.verb {
+            Verb::Put => 0,
+            Verb::Get => TICKET_GET,
+        };
         Self {
-            opaque: [ticket.peer.0.into(), ticket.session, ticket.transfer],
+            opaque: [
+                u64::from(ticket.peer.0) | verb,
+                ticket.session,
+                ticket.transfer,
+            ],
         }
     }
 }
 
 pub(crate) fn ticket(ticket: &rgni_ticket) -> Ticket {
-    let [peer, session, transfer] = ticket.opaque;
+    let [first, session, transfer] = ticket.opaque;
     Ticket {
-        // CAST: It was a `u32`, unless the ticket is made up, and then it matches nothing.
-        peer: Address(peer as u32),
+        // CAST: The address is the lower half.
+        peer: Address(first as u32),
         session,
         transfer,
+        verb: match first & TICKET_GET {
+            0 => Verb::Put,
+            _ => Verb::Get,
+        },
     }
 }
 

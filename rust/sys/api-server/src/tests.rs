@@ -216,6 +216,21 @@ mod cases {
     }
 
     #[test]
+    fn a_ticket_keeps_its_verb() {
+        use rgni_transport::{Ticket, Verb};
+
+        for verb in [Verb::Put, Verb::Get] {
+            let ticket = Ticket {
+                peer: rgni_hal::Address(u32::MAX),
+                session: 1,
+                transfer: 2,
+                verb,
+            };
+            assert_eq!(crate::convert::ticket(&ticket.into()), ticket);
+        }
+    }
+
+    #[test]
     fn messages_wait_out_a_quiesce_and_a_reset() -> Result {
         let open = Open::new(|_| ())?;
         open.submit(ADDRESS, |_| ())?;

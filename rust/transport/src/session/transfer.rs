@@ -13,7 +13,7 @@ use super::Session;
 use crate::history::History;
 use crate::operation::{Operation, Stage};
 use crate::shared::{Shared, Trouble, PROTOCOL_ERROR};
-use crate::{Cause, Outcome};
+use crate::{Cause, Outcome, Ticket};
 use rgni_engine::{Error, Fault, Id, Payload, Platform, Rejected, Result, Storage};
 use rgni_fabric::RegistrationId;
 use rgni_hal::Hal;
@@ -191,24 +191,30 @@ impl<P: Platform> Session<P> {
         Ok(())
     }
 
-    fn unanswered<H: Hal<Platform = P>>(&self, shared: &mut Shared<H>, number: u64) -> Result<Id> {
-        let initiator = true;
+    fn unanswered<H: Hal<Platform = P>>(
+        &self,
+        shared: &mut Shared<H>,
+        ticket: Ticket,
+    ) -> Result<Id> {
+        let (number, initiator) = (ticket.transfer, true);
         let id = self.find(shared, TransferId { number, initiator });
-        id.filter(|&id| shared.operation(id).is_ok_and(|o| o.is_unanswered()))
-            .ok_or(Error::NoMatch)
+        let id = id.ok_or(Error::NoMatch)?;
+        let same_verb = ticket.verb == shared.transfer(id)?.flow.into();
+        let open = same_verb && shared.operation(id)?.is_unanswered();
+        open.then_some(id).ok_or(Error::NoMatch)
     }
 
     pub(crate) fn accept<H: Hal<Platform = P>>(
         &mut self,
         shared: &mut Shared<H>,
-        number: u64,
+        ticket: Ticket,
         payload: P::Payload,
     ) -> Result<(), Rejected<P::Payload>> {
         let size = payload.size();
-        let begun = self.unanswered(shared, number).and_then(|id| {
+        let begun = self.unanswered(shared, ticket).and_then(|id| {
             let operation = shared.operation(id)?;
             if size > operation.size {
-                self.refuse(shared, number)?;
+                self.refuse(shared, ticket)?;
                 return Err(Error::InvalidArgument);
             }
             operation.size = size;
@@ -231,9 +237,9 @@ impl<P: Platform> Session<P> {
     pub(crate) fn refuse<H: Hal<Platform = P>>(
         &mut self,
         shared: &mut Shared<H>,
-        number: u64,
+        ticket: Ticket,
     ) -> Result {
-        let id = self.unanswered(shared, number)?;
+        let id = self.unanswered(shared, ticket)?;
         self.conclude(shared, id, Outcome::Refused, Some(Verdict::Declined))
     }
 
