@@ -25,7 +25,7 @@ static NEXT_SERIAL: Atomic<u64> = Atomic::new(0);
 
 /// One run that is being served.
 struct Record {
-    /// Ours, since a peer can end a run and begin it again while a transfer is under way.
+    /// Ours, since serving can stop and a run begin again while a transfer is under way.
     serial: u64,
     peer: u32,
     run: u64,
@@ -33,6 +33,8 @@ struct Record {
     memory: usize,
     arrivals: Arrivals,
     in_progress: usize,
+    /// No buffer was lent since the last audit, which takes long.
+    audited: bool,
     last_heard: u64,
 }
 
@@ -118,6 +120,10 @@ impl Server {
                 answer(0, core::iter::empty()).map(Some)
             }
             (Verb::End, _) => {
+                // Lent buffers would no longer count against the limit.
+                if record.is_some_and(|record| record.in_progress > 0) {
+                    return Err(EBUSY);
+                }
                 self.forget(index.ok_or(ENOENT)?);
                 answer(0, core::iter::empty()).map(Some)
             }
@@ -153,6 +159,7 @@ impl Server {
             memory,
             arrivals: Arrivals::default(),
             in_progress: 0,
+            audited: true,
             last_heard: now,
         };
         Ok(self.records.push(record, GFP_KERNEL)?)
@@ -203,6 +210,7 @@ impl Record {
         let record = self.serial;
         *buffer.tag() = Purpose::Served(Transfer { record, number, op });
         self.in_progress += 1;
+        self.audited = false;
         Ok(buffer)
     }
 
@@ -235,7 +243,9 @@ impl Record {
         if self.in_progress > 0 {
             return answer(0, core::iter::empty());
         }
-        self.pool.audit(&mut self.arrivals.faults);
+        if !core::mem::replace(&mut self.audited, true) {
+            self.pool.audit(&mut self.arrivals.faults);
+        }
         let words = || protocol::report(&self.arrivals);
         answer(words().count(), words())
     }
