@@ -49,6 +49,16 @@ bool rgni_lnet_is_stopping(void)
 	return READ_ONCE(the_lnet.ln_state) == LNET_STATE_STOPPING;
 }
 
+void rgni_lnet_lnds_lock(void)
+{
+	mutex_lock(&the_lnet.ln_lnd_mutex);
+}
+
+void rgni_lnet_lnds_unlock(void)
+{
+	mutex_unlock(&the_lnet.ln_lnd_mutex);
+}
+
 int rgni_lnet_ni_count(void)
 {
 	return atomic_read(&the_lnet.ln_ni_total);

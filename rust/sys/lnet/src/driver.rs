@@ -188,6 +188,11 @@ impl<D: Driver> Table<D> {
     ///
     /// Only LNet may call this, as the `lnd_shutdown` of a registered table.
     unsafe extern "C" fn shutdown(ni: *mut lnet_ni) {
+        // The calls and threads that we wait for can need LNet's API mutex, and a `net add`
+        // holds that while it waits for this one.
+        // SAFETY: LNet calls us with it held. It guards only the table of LNDs, and our
+        // reference to the module keeps us in that.
+        unsafe { bindings::rgni_lnet_lnds_unlock() };
         // SAFETY: `startup` stored the box, and no reference to the interface is left, so once the
         // calls in progress have returned nothing else can reach it.
         let (table, started) = unsafe {
@@ -198,9 +203,12 @@ impl<D: Driver> Table<D> {
         table.driver.stop(started.interface);
         started.released.wait_for_completion();
         drop(started.released);
-        // SAFETY: `startup` took the reference. LNet holds the mutex that unregistering needs,
-        // so the module stays until we have returned.
-        unsafe { kernel::bindings::module_put(this_module()) };
+        // SAFETY: `startup` took the reference. Unregistering needs the mutex, which LNet
+        // releases, so the module stays until we have returned.
+        unsafe {
+            bindings::rgni_lnet_lnds_lock();
+            kernel::bindings::module_put(this_module());
+        }
     }
 
     /// # Safety
