@@ -11,7 +11,7 @@ In guests, with their own toolchain (as root; the first run sets everything up):
   make guest-test [ARGS=...]      selected tests; ARGS are pytest's
   make lint                       the linters alone
   make bench [ARGS=...]           kgnilnd beside ko2iblnd and ksocklnd; try ARGS=--help
-  make soak                       the long tests, on the debug kernel
+  make soak                       the guest tests on the debug kernel, and the long tests
   make guest-modules [DEBUG=1]    build the modules for the guests' kernel
   make kernel-dir [DEBUG=1]       print that kernel's source and build folders
   make shell [CMD=...]            enter the toolchain's root
@@ -75,7 +75,7 @@ bench:
 	@$(IN_ROOT) scripts/bench $(ARGS)
 
 soak:
-	@scripts/setup debug
+	@scripts/setup base debug
 	@$(IN_ROOT) scripts/run-tests --soak
 
 guest-modules:

@@ -11,6 +11,7 @@ from testbed.node import Job, Node, wait_until
 
 PARAMETERS = "/sys/module/kgnilnd/parameters"
 FAIL_ONCE = 0x8000_0000
+FAIL_SOME = 0x1000_0000
 
 NUMBER = r"(\w+)=(\d+)(?!\S)"
 PEER_LINE = re.compile(

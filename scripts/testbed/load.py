@@ -11,10 +11,11 @@ from testbed.node import CommandError, Node, each, wait_until
 DEPTH = 4
 RUNS = (
     "--op smsg --size 1000",
-    "--op put --size 300k --offset 4090 --peer-offset 7",
-    "--op get --size 70001 --offset 1 --gaps",
+    "--op put --size 100k --offset 4090 --peer-offset 7",
+    "--op get --size 5001 --offset 1 --gaps",
 )
 LST_CONCURRENCY = 2
+LST_SIZE = 256 << 10
 
 
 class Load:
@@ -39,7 +40,7 @@ class Load:
             self.runs[node] = perf.Runs(node, [perf.command(peer, f"{r} {common}") for r in RUNS])
         if self.session:
             self._errors_before = self.session.errors().total
-            tests = lst.brw("write", "1M"), lst.brw("read", "1M")
+            tests = lst.brw("write", LST_SIZE), lst.brw("read", LST_SIZE)
             self.session.start(*tests, concurrency=LST_CONCURRENCY, both_ways=True)
         self.wait_until_flowing()
 
@@ -92,7 +93,7 @@ class Load:
 def _signs_of_life(interface: str) -> dict[str, int]:
     """Counters, and how much they can grow on what was in flight."""
     if interface.startswith("gip"):
-        return {"bytes_written": 2 * LST_CONCURRENCY << 20}
+        return {"bytes_written": 2 * LST_CONCURRENCY * LST_SIZE}
     if interface == "perf2":
         return dict.fromkeys(["immediate_sent", "puts", "gets"], DEPTH)
     return {}

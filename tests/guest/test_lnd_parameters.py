@@ -61,21 +61,30 @@ def test_defaults_and_ranges_are_those_of_the_manual(nodes):
     writable = node.run(f"find {kgnilnd.PARAMETERS} -type f -perm -200 -printf '%f '").stdout
     assert set(writable.split()) == {name for name, _, _, live in rows if live}
 
-    # Root may lift the mode, and each write runs the same check as a load.
-    script, refusals = [f"cd {kgnilnd.PARAMETERS}", "chmod u+w *"], []
-    for name, _, span, _ in rows:
-        span = f"{-(2**31)} to {2**32 - 1}" if span == "32 bits" else span.replace(" or ", " to ")
-        least, most = map(int, span.split(" to "))
-        for value in (least - 1, most + 1, "1x"):
-            script.append(f"! echo {value} >{name}")
-            refusals.append(f"kgnilnd: {name}={value} is refused: the range is {span}")
-    node.run(" && ".join(script))
-    assert in_sysfs(node) == defaults
-    node.wait_for_log(refusals[-1])
-    assert re.findall(r"kgnilnd: .* refused.*", node.log()) == refusals
+    def bad_values(names):
+        """Each name with each bad value, and the line that refuses it."""
+        for name, _, span, _ in (row for row in rows if row[0] in names):
+            span = f"{-(2**31)} to {2**32 - 1}" if span == "32 bits" else span
+            span = span.replace(" or ", " to ")
+            least, most = map(int, span.split(" to "))
+            for value in (least - 1, most + 1, "1x"):
+                yield name, value, f"kgnilnd: {name}={value} is refused: the range is {span}"
 
-    node.run("rmmod kgnilnd && ! modprobe kgnilnd max_immediate=65537")
-    node.wait_for_log("max_immediate=65537 is refused: the range is 0 to 65536")
+    def assert_refused(command, cases):
+        node.mark()
+        node.run(command)
+        node.wait_for_log(cases[-1][2])
+        assert re.findall(r"kgnilnd: .* refused.*", node.log()) == [case[2] for case in cases]
+
+    cases = list(bad_values(writable.split()))
+    writes = [f"! echo {value} >{kgnilnd.PARAMETERS}/{name}" for name, value, _ in cases]
+    assert_refused(" && ".join(writes), cases)
+    assert in_sysfs(node) == defaults
+
+    # A load checks every parameter before it fails.
+    cases = list(bad_values(defaults))
+    options = " ".join(f"{name}={value}" for name, value, _ in cases)
+    assert_refused(f"rmmod kgnilnd && ! modprobe kgnilnd {options}", cases)
 
 
 def test_load_time_parameters(nodes, probes):

@@ -157,20 +157,16 @@ def test_through_an_lnet_router(nodes, probes):
 
 
 def test_a_failed_mapping_leaks_nothing(pair):
-    """LU-20400, LU-16349, LU-11271."""
+    """LU-20400, LU-8368: the transfer waits until a mapping succeeds."""
     initiator, target = pair
-    buffer = Buffer(20000, 1)
+    node, buffer = initiator.node, Buffer(20000, 1)
+    node.run("lctl set_param fail_val=300")
+    kgnilnd.fail_loc(node, MAP, kgnilnd.FAIL_SOME)
     assert initiator.get(target, buffer, buffer) == buffer.size
-    target.run(buffer, "offer")
-    kgnilnd.fail_loc(initiator.node, MAP)
-    attempt = Probe.script(f"get {target.nid} 0")
-    initiator.node.run(f"for ((i = 0; i < 300; i++)); do {attempt} && exit 1; done 2>&-; true")
-    kgnilnd.fail_loc(initiator.node, None)
-    health = kgnilnd.interfaces(initiator.node, "gni")[0]["health stats"]
-    assert (health["dropped"], health["error"], health["timeouts"]) == (300, 0, 0)
-    wait_for_idle(initiator.node)
-    assert initiator.run(f"get {target.nid} 0") == target.run("wait") == buffer.size
-    assert initiator.get(target, buffer, buffer) == buffer.size
+    # One pass of the transport can meet the fault twice.
+    assert kgnilnd.stats(node)["shortages"] >= 150
+    assert kgnilnd.stats(node)["failures"] == 0
+    wait_for_idle(node)
 
 
 def test_waiting_sends_expire(nodes):

@@ -7,6 +7,8 @@ ost_HOST=node3
 PDSH="$(dirname "${BASH_SOURCE[0]}")/pdsh -S -w"
 LNETLND=gnilnd/kgnilnd
 MODOPTS_LNET="networks=$NETTYPE(eth0)"
+# Case 252 gives a message to a node without rgni 15 s to fail, and 231 takes a peer time-out for granted.
+MODOPTS_KGNILND="timeout=10 peer_health=1 peer_timeout=180"
 FSTYPE=wbcfs
 FAIL_ON_ERROR=false
 # The tree's own are libtool's wrappers, which are slow.
