@@ -59,7 +59,6 @@ class Trial:
         self.client, self.server = nodes[:2]
         self.peers = {net: lnet.nid(self.server, net, INTERFACE[net]) for net in nets}
         self._session = lst.Session(self.client)
-        self._groups = 0
         each(nodes, self.boot)
 
     def boot(self, node: Node) -> None:
@@ -89,11 +88,12 @@ class Trial:
         self.recorder = progress.Recorder(self.client)
 
     def load(self, net: str, peer: str) -> None:
-        self._groups += 1
-        name = f"to{self._groups}"
-        add = f"add_test --batch {name} --concurrency {CONCURRENCY} --from {net} --to {name}"
-        tests = [f"{add} {test}" for test in BULK]
-        self._session.lst(f"add_group {name} {peer}", f"add_batch {name}", *tests, f"run {name}")
+        """Starts a batch, and makes a spare: lst ends each loop at its first failed RPC."""
+        commands = [f"add_group {peer} {peer}"]
+        for batch in peer, f"spare-{peer}":
+            add = f"add_test --batch {batch} --concurrency {CONCURRENCY} --from {net} --to {peer}"
+            commands += [f"add_batch {batch}", *(f"{add} {test}" for test in BULK)]
+        self._session.lst(*commands, f"run {peer}")
         progress.wait_for_puts(self.client, [peer], 4 * CONCURRENCY)
 
     def rate(self, peer: str, after: float = 0) -> float:
@@ -115,6 +115,9 @@ class Trial:
             }
             if None not in delays.values() or self.recorder.now() > restored + self.limits.patience:
                 return self.finish(delays, restored)
+            for net, peer in self.peers.items():
+                if delays[net] is None:
+                    self.client.run(f"LST_SESSION=1 lst run spare-{peer} &>/dev/null &")
 
     def stalls(self, start: float) -> dict[str, Outcome]:
         end, samples = self.recorder.now(), self.recorder.samples()
@@ -128,8 +131,8 @@ class Trial:
         """Gives the RPCs to the server time to end or expire, and counts those that failed."""
         left = max(1, restored + self.limits.patience + 2 - self.recorder.now())
         stops = "".join(
-            f"LST_SESSION=1 timeout -s KILL {left:.0f} lst stop to{number} & "
-            for number in range(1, len(self.nets) + 1)
+            f"LST_SESSION=1 timeout -s KILL {left:.0f} lst stop {peer} & "
+            for peer in self.peers.values()
         )
         self.client.run(f"{stops} wait")
         # lst sums its errors over all nets, but names the peer of each in Lustre's debug log.
@@ -212,12 +215,22 @@ def device(trial: Trial) -> dict[str, Outcome]:
 
 
 def peer_reboot(trial: Trial) -> dict[str, Outcome]:
-    # What the peer had taken is lost with it, and only its expiry makes lst send more.
+    # The peer forgets lst's session, so only a ping can show that it is accepted.
     trial.start(BRIEF)
     trial.boot(trial.server)
-    restored = trial.recorder.now()
     trial.add_nets(trial.server)
-    return trial.recovered(restored)
+    restored = trial.recorder.now()
+    pings = {
+        net: trial.client.background(
+            f"timeout -s KILL {trial.limits.patience} sh -c"
+            f" 'until lnetctl ping --timeout 1 {peer}; do sleep 0.1; done' >&2"
+            " && cut -d' ' -f1 /proc/uptime"
+        )
+        for net, peer in trial.peers.items()
+    }
+    answered = {net: ping.wait(check=False).stdout for net, ping in pings.items()}
+    delays = {net: float(at) - restored if at else None for net, at in answered.items()}
+    return trial.finish(delays, restored)
 
 
 def rail(trial: Trial) -> dict[str, Outcome]:
@@ -266,7 +279,7 @@ EVENTS = {
     "total-loss": Event("100% loss for {outage} s", total_loss),
     "some-loss": Event("5% loss each way", some_loss, STALL),
     "device": Event("device deleted and added", device, nets=["gip", "o2ib"], together=False),
-    "peer-reboot": Event("peer reboots", peer_reboot),
+    "peer-reboot": Event("peer reboots", peer_reboot, "answers a ping in {:.1f} s"),
     "rail": Event(
         f"{BRIEF} s after losing one of two rails", rail, "{:.0f}% of one rail", together=False
     ),

@@ -3,7 +3,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from testbed import fabric, lnet, lst, perf
 from testbed.node import CommandError, Node, each, wait_until
@@ -16,6 +16,7 @@ RUNS = (
 )
 LST_CONCURRENCY = 2
 LST_SIZE = 256 << 10
+LST_IDLE_SECONDS = 4
 
 
 class Load:
@@ -62,6 +63,14 @@ class Load:
             wait_until(has_moved, timeout, f"traffic on {node}")
 
         each(self.nodes, watch)
+
+    def wait_until_revived(self) -> None:
+        """Like `wait_until_flowing`, when failed RPCs may have ended lst's loops."""
+        if self.session:
+            with suppress(TimeoutError):
+                return self.wait_until_flowing(LST_IDLE_SECONDS)
+            self.session.restart()
+        self.wait_until_flowing()
 
     def stop(self) -> tuple[list[perf.Result], int]:
         """The results of the runs, and the number of lst's errors. Corrupt data raises."""

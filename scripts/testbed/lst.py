@@ -89,6 +89,10 @@ class Session:
             self._running = False
             self.lst(f"stop batch{self._batches}")
 
+    def restart(self) -> None:
+        """Renews the loops: lst ends each at its first failed RPC."""
+        self.lst(f"stop batch{self._batches}", f"run batch{self._batches}")
+
     def rates(self, seconds: int = 2) -> Rates:
         # The queries wait in line behind the traffic.
         command = f"stat --avg --timeout 60 --delay {seconds} --count 1 servers"

@@ -24,5 +24,6 @@ def test_io_survives_quiesce_reset_and_link_outage(nodes, seconds):
             stats = kgnilnd.stats(node)
             # Lustre would hide a failed message, by sending it again.
             assert stats["failures"] == 0
-            assert stats["sessions_started"] == 1
+            # None has ended. The server also has one with itself.
+            assert stats["sessions_started"] == stats["sessions"]
             assert stats["sessions_resumed"] >= 2

@@ -218,7 +218,7 @@ class TestFailuresAreTrue(SharedLoad):
         """Traffic that carries on after failures."""
         traffic.set_parameter("timeout", SHORT_TIMEOUT)
         if traffic.session:
-            # An RPC whose reply was lost occupies its slot for this long.
+            # Stopping lst waits this long for an RPC whose reply was lost.
             path = "/sys/module/lnet_selftest/parameters/rpc_timeout"
             each(nodes, lambda node: node.run(f"echo {SHORT_TIMEOUT + 2} >{path}"))
         return lambda: traffic.start("--keep-going --confirm")
@@ -257,7 +257,7 @@ class TestFailuresAreTrue(SharedLoad):
         traffic.set_parameter("reverse_rdma", 0)
         time.sleep(max(0, began + delay + 1 - time.monotonic()) if outage == "delay" else 0)
 
-        traffic.wait_until_flowing()
+        traffic.wait_until_revived()
         results, _ = traffic.stop()
         assert_true_fates(results)
         for result in results[: len(load.RUNS)]:
@@ -292,7 +292,7 @@ class TestFailuresAreTrue(SharedLoad):
                 f"""echo {point} {rule} >{fabric.FAULTS}
                 until {provoke}; grep -q '^{point} .*armed=0' {fabric.FAULTS}; do sleep 0.1; done"""
             )
-            traffic.wait_until_flowing()
+            traffic.wait_until_revived()
         assert all(fabric.hits(near).values())
         near.run(close)
         results, _ = traffic.stop()
