@@ -34,6 +34,12 @@ class Load:
         writes = [f"echo {value} >/sys/module/{module}/parameters/{name}" for module in modules]
         each(self.nodes, lambda node: node.run(" && ".join(writes)))
 
+    def expire_rpcs_after(self, seconds: int) -> None:
+        """Stopping lst waits this long for an RPC whose reply was lost."""
+        if self.session:
+            path = "/sys/module/lnet_selftest/parameters/rpc_timeout"
+            each(self.nodes, lambda node: node.write(path, seconds))
+
     def start(self, options: str = "") -> None:
         """Returns once all is flowing. The options are for each rgni-perf run."""
         for node, peer in zip(self.nodes, reversed(self.nodes), strict=True):
@@ -92,6 +98,11 @@ class Load:
         if lst_errors:
             raise CommandError(f"lst counted {lst_errors} errors")
         return results
+
+    def wait_for_lst_to_fail(self) -> None:
+        """For when the second node has died, and with it its part of the session."""
+        if self.session:
+            self.session.wait_for_failure(loops=2 * LST_CONCURRENCY)
 
     def abandon(self) -> None:
         for runs in self.runs.values():

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from testbed.node import TIMEOUT, CommandError, Node, each
+from testbed.node import TIMEOUT, CommandError, Node, each, wait_until
 
 PING = "ping"
 
@@ -92,6 +92,12 @@ class Session:
     def restart(self) -> None:
         """Renews the loops: lst ends each at its first failed RPC."""
         self.lst(f"stop batch{self._batches}", f"run batch{self._batches}")
+
+    def wait_for_failure(self, loops: int) -> None:
+        """Takes the place of `stop` once the servers are gone: each client loop fails once."""
+        ended = f"Session {loops} brw errors"
+        wait_until(lambda: ended in self.lst("show_error clients"), 60, "lst's loops to fail")
+        self._running = False
 
     def rates(self, seconds: int = 2) -> Rates:
         # The queries wait in line behind the traffic.

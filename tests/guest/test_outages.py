@@ -212,15 +212,18 @@ PROVOCATIONS = {
 }
 
 
+def is_idle(objects):
+    """No work is left, and each peer has given up all but the least window of three credits."""
+    busy = any(objects[name] for name in ("operations", "frames", "regions", "rdmas"))
+    return not busy and objects["receive_credits"] == 3 * objects["endpoints"]
+
+
 class TestFailuresAreTrue(SharedLoad):
     @pytest.fixture
-    def failing(self, traffic, nodes):
+    def failing(self, traffic):
         """Traffic that carries on after failures."""
         traffic.set_parameter("timeout", SHORT_TIMEOUT)
-        if traffic.session:
-            # Stopping lst waits this long for an RPC whose reply was lost.
-            path = "/sys/module/lnet_selftest/parameters/rpc_timeout"
-            each(nodes, lambda node: node.run(f"echo {SHORT_TIMEOUT + 2} >{path}"))
+        traffic.expire_rpcs_after(SHORT_TIMEOUT + 2)
         return lambda: traffic.start("--keep-going --confirm")
 
     @pytest.mark.parametrize(
@@ -274,8 +277,7 @@ class TestFailuresAreTrue(SharedLoad):
         def idle_objects():
             def settled():
                 counts = each(nodes, fabric.objects)
-                busy = ["operations", "frames", "regions", "rdmas"]
-                return not any(fabric.total(n, name) for n in counts for name in busy) and counts
+                return all(is_idle(it) for n in counts for it in n.values()) and counts
 
             return wait_until(settled, what="the transports to be idle")
 
@@ -298,7 +300,8 @@ class TestFailuresAreTrue(SharedLoad):
         results, _ = traffic.stop()
         traffic.set_parameter("checksum", 0)
         assert_true_fates(results)
-        assert idle_objects() == at_start
+        at_end = idle_objects()
+        assert at_end == at_start, f"{at_start} became {at_end}"
 
 
 def assert_failed_once(results):
@@ -317,6 +320,7 @@ def test_the_quiesce_limit_and_a_peer_that_dies_and_reboots(request, cluster, no
     each(nodes, lambda node: node.modprobe("rgni", quiesce_limit=3))
     lustre = bool(cluster.lustre)
     with load.prepare(nodes, lustre=lustre, timeout=SHORT_TIMEOUT) as traffic:
+        traffic.expire_rpcs_after(3 * SHORT_TIMEOUT)
         traffic.start("--confirm")
         fabric.control(far, "quiesce")
         wait_for_peer_state(near, far, "quiesced")
@@ -329,6 +333,7 @@ def test_the_quiesce_limit_and_a_peer_that_dies_and_reboots(request, cluster, no
         far.control("kill")
         assert_failed_once(traffic.runs[near].wait())
         traffic.abandon()
+        traffic.wait_for_lst_to_fail()
 
         far.control("start")
         perf.serve([far])
@@ -345,6 +350,7 @@ def test_the_quiesce_limit_and_a_peer_that_dies_and_reboots(request, cluster, no
 def test_net_del_in_a_quiesce_with_a_stalled_peer(nodes):
     near, far = nodes
     with load.prepare(nodes, lustre=True) as traffic:
+        traffic.expire_rpcs_after(3 * SHORT_TIMEOUT)
         traffic.start()
         far.control("freeze")
         fabric.control(near, "quiesce")

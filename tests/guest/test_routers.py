@@ -10,6 +10,9 @@ pytestmark = [pytest.mark.lustre, pytest.mark.cluster(nodes=3)]
 
 # The default pools take over 1 GiB.
 ROUTER_BUFFERS = {"large_router_buffers": 64, "small_router_buffers": 256}
+# A new router waits for the sum of these two times before it forwards.
+CHECKS = {"alive_router_check_interval": 1}
+ROUTER = ROUTER_BUFFERS | CHECKS | {"router_ping_timeout": 1}
 
 
 @pytest.mark.parametrize("old_net", ["tcp", "o2ib"])
@@ -19,7 +22,7 @@ def test_bulk_crosses_a_router_both_ways(nodes, old_net):
 
     def start(node):
         for side in sides.values() if node is router else [sides[node]]:
-            lnet.up([node], *side, lnet_options=ROUTER_BUFFERS)
+            lnet.up([node], *side, lnet_options=ROUTER if node is router else CHECKS)
 
     each(nodes, start)
     router.run("lnetctl set routing 1")
