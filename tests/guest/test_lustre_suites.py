@@ -11,11 +11,14 @@ from testbed import lnet, lustre_suites
 pytestmark = [pytest.mark.lustre, pytest.mark.soak, pytest.mark.cluster(nodes=3)]
 
 # These check NIDs or parameters against a list of nets that has gni, but not gip.
-NEED_GNI = {"100", "102", "310"}
+NEED_GNI = {"100", "102", "103", "310"}
+# lnetctl sets an LND's time-out for gni, but not for gip.
+SETS_TIMEOUT = r"lnet_health_pre|set_ltt_node|do_lnet_health_ping_test"
 
 LEFT_OUT = {
     "Lustre itself excludes it": "253 254",
     "needs four nodes": "226",
+    "needs NIDs with IP addresses, on a net that its list has": "101",
 }
 
 
@@ -40,7 +43,8 @@ def report(request, skipped):
 def test_sanity_lnet(request, cluster, nodes, net):
     chosen, skipped = [], defaultdict(list)
     for name, text in lustre_suites.cases(cluster.lustre, "sanity-lnet").items():
-        if (name in NEED_GNI) == (net == "gni"):
+        needs_gni = name in NEED_GNI or re.search(SETS_TIMEOUT, text)
+        if net == ("gni" if needs_gni else "gip"):
             (skipped[why] if (why := why_not(name, text)) else chosen).append(name)
     lustre_suites.prepare(nodes)
     results = lustre_suites.run(nodes[0], cluster.lustre, "sanity-lnet", chosen, 7200, NETTYPE=net)
