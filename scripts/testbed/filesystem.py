@@ -62,8 +62,8 @@ def mounted(server: Node, client: Node, server_nid: str) -> Iterator[None]:
     # Only root uses it, and the helper that looks up other users' groups is not installed.
     server.run("lctl set_param 'mdt.*.identity_upcall=NONE'")
     # Until then the MDT turns a client away, which would try again only after 25 s.
-    ost_state = "lctl get_param -n 'osp.*.ost_server_uuid'"
-    wait_until(lambda: "FULL" in server.run(ost_state).stdout, 60, "the MDT to reach the OST")
+    connected = "lctl get_param -n 'osp.*.ost_server_uuid' | grep FULL"
+    wait_until(lambda: server.succeeds(connected), 60, "the MDT to reach the OST")
     client.run(f"mkdir -p {MOUNT} && mount -t lustre {server_nid}:/{NAME} {MOUNT}")
     yield
     client.run(f"umount {MOUNT}")

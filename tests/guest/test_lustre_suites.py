@@ -28,6 +28,8 @@ def why_not(name, text):
         return "does not use the LND under test"
     if re.search(r'skip "(Need|Test written for) (tcp|o2ib|kfi)', text):
         return "written for another LND"
+    if "check_nid_in_recovq" in text:
+        return "needs `lnetctl debug recovery`, which prints nothing in these guests, also for tcp"
     return next((why for why, names in LEFT_OUT.items() if name in names.split()), None)
 
 
