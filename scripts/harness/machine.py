@@ -110,11 +110,9 @@ class Machine:
                     await reader.readuntil(MONITOR_PROMPT)
 
     async def _freeze(self, frozen: bool) -> None:
-        """A stopped guest's links drop what arrives, or the sender's QEMU would block on them."""
         if frozen != self._frozen:
             self._frozen = frozen
-            links = [f"set_link eth{rail} {'off' if frozen else 'on'}" for rail in qemu.RAILS]
-            await self._monitor("stop", *links, *([] if frozen else ["cont"]))
+            await self._monitor(*(qemu.FREEZE if frozen else qemu.THAW))
 
     async def _watch(self, process: Process) -> None:
         """Ends when QEMU does. Counts ticks, since a stalled host is not a hung guest."""

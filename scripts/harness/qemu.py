@@ -16,6 +16,17 @@ QEMU = [
 ]
 MOUNT_OPTIONS = "trans=virtio,version=9p2000.L,msize=512000,cache=loose"
 
+# One frame queued for a stopped guest ends QEMU's reading, and then the sender's QEMU blocks.
+# So filters drop what arrives for all of that time. The guest cannot see them.
+FREEZE = [
+    *(
+        f"object_add filter-redirector,id=drop{rail},netdev=eth{rail},queue=tx,outdev=void{rail}"
+        for rail in RAILS
+    ),
+    "stop",
+]
+THAW = ["cont", *(f"object_del drop{rail}" for rail in RAILS)]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -89,6 +100,7 @@ def guest_command(plan: Plan, node: int) -> list[str]:
     for rail in RAILS:
         listens = node == 1 and not plan.has_hub
         command += _stream(f"eth{rail}", _link(plan, node, rail), listens=listens)
+        command += ["-chardev", f"null,id=void{rail}"]
         mac = f"52:54:00:00:{rail:02x}:{node:02x}"
         command += ["-device", f"virtio-net-pci,netdev=eth{rail},mac={mac},romfile="]
     return command

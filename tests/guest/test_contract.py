@@ -102,3 +102,17 @@ def test_hub_joins_every_pair(nodes):
     addresses = [node.address(interface) for node in nodes for interface in ("eth0", "eth1")]
     pings = " && ".join(f"ping -c 1 -w 10 {address}" for address in addresses)
     assert each(nodes, lambda node: node.succeeds(pings)) == [True] * 3
+
+
+def test_a_frozen_guest_never_blocks_a_sender(nodes):
+    sender, target = nodes
+    flood = sender.background(f"while :; do printf %4000s >/dev/udp/{target.address()}/9; done")
+    sent = "/sys/class/net/eth0/statistics/tx_packets"
+    for _ in range(5):
+        target.run(f"ping -c 1 -w 10 {sender.address()}")
+        target.control("freeze")
+        # Far more than a socket holds.
+        enough = int(sender.read(sent)) + 200
+        sender.run(f"until (($(<{sent}) > {enough})); do sleep 0.1; done", timeout=30)
+        target.control("thaw")
+    flood.kill()

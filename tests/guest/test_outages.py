@@ -230,7 +230,7 @@ class TestFailuresAreTrue(SharedLoad):
         ("outage", "reverse"),
         [
             ("loss", 0),
-            ("delay", 0),
+            pytest.param("delay", 0, marks=soak),
             pytest.param("freeze", 0, marks=soak),
             pytest.param("freeze", 3, marks=soak),
             pytest.param("delay", 3, marks=soak),
