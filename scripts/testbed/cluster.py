@@ -31,7 +31,8 @@ class Cluster:
 def boot(nodes: int = 2, cpus: int = 1, *, debug: bool = False) -> Iterator[Cluster]:
     command = [
         *(f"{TOP}/scripts/cluster", f"--nodes={nodes}", f"--cpus={cpus}"),
-        *(["--debug"] if debug else []),
+        # No test scans for leaks, and tracking them unwinds the stack at every allocation.
+        *(["--debug", "--append=kmemleak=off"] if debug else []),
         *("/bin/sh", "-c", 'echo "$RGNI_CLUSTER"; exec cat'),
     ]
     # The script, and with it the cluster, ends when its input is closed.
