@@ -106,7 +106,9 @@ def test_hub_joins_every_pair(nodes):
 
 def test_a_frozen_guest_never_blocks_a_sender(nodes):
     sender, target = nodes
-    flood = sender.background(f"while :; do printf %4000s >/dev/udp/{target.address()}/9; done")
+    # Multicast, since unicast ends when the frozen guest misses three ARP probes.
+    sender.run("ip route replace 224.0.0.1 dev eth0")
+    flood = sender.background("while :; do printf %4000s >/dev/udp/224.0.0.1/9; done")
     sent = "/sys/class/net/eth0/statistics/tx_packets"
     for _ in range(5):
         target.run(f"ping -c 1 -w 10 {sender.address()}")
@@ -116,3 +118,4 @@ def test_a_frozen_guest_never_blocks_a_sender(nodes):
         sender.run(f"until (($(<{sent}) > {enough})); do sleep 0.1; done", timeout=30)
         target.control("thaw")
     flood.kill()
+    sender.run("ip route del 224.0.0.1")
