@@ -58,6 +58,20 @@ def up(
     return each(nodes, start)
 
 
+def start_routing(router: Node) -> None:
+    """Returns when the router forwards, without the 110 s that a new one waits."""
+    folder = "/sys/module/lnet/parameters"
+    waits = [f"{folder}/alive_router_check_interval", f"{folder}/router_ping_timeout"]
+    usual = {path: router.read(path) for path in waits}
+    for path in waits:
+        router.write(path, 1)
+    router.run("lnetctl set routing 1")
+    router.wait_for_log("Message forwarding enabled")
+    # It also calls an interface down that was silent for so long, as on a slow guest.
+    for path, seconds in usual.items():
+        router.write(path, seconds)
+
+
 def down(nodes: Sequence[Node]) -> None:
     """Unloads LNet and the LNDs, and forgets their options. Verbs devices stay."""
     script = f"""set -e

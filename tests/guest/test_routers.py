@@ -10,22 +10,23 @@ pytestmark = [pytest.mark.lustre, pytest.mark.cluster(nodes=3)]
 
 # The default pools take over 1 GiB.
 ROUTER_BUFFERS = {"large_router_buffers": 64, "small_router_buffers": 256}
-# A new router waits for the sum of these two times before it forwards.
+# Else a route that is found down stays so for a minute.
 CHECKS = {"alive_router_check_interval": 1}
-ROUTER = ROUTER_BUFFERS | CHECKS | {"router_ping_timeout": 1}
 
 
-@pytest.mark.parametrize("old_net", ["tcp", "o2ib"])
+@pytest.mark.parametrize(
+    "old_net", ["tcp", pytest.param("o2ib", marks=pytest.mark.soak(debug=True))]
+)
 def test_bulk_crosses_a_router_both_ways(nodes, old_net):
     new, router, old = nodes
     sides = {new: ("gip", "eth0"), old: (old_net, "eth1")}
 
     def start(node):
         for side in sides.values() if node is router else [sides[node]]:
-            lnet.up([node], *side, lnet_options=ROUTER if node is router else CHECKS)
+            lnet.up([node], *side, lnet_options=ROUTER_BUFFERS if node is router else CHECKS)
 
     each(nodes, start)
-    router.run("lnetctl set routing 1")
+    lnet.start_routing(router)
     new_nid, old_nid = (lnet.nid(node, *side) for node, side in sides.items())
     new.run(f"lnetctl route add --net {old_net} --gateway {lnet.nid(router, *sides[new])}")
     old.run(f"lnetctl route add --net gip --gateway {lnet.nid(router, *sides[old])}")
