@@ -116,7 +116,8 @@ class TestNothingIsLost(SharedLoad):
     @pytest.mark.parametrize(
         "rounds",
         [
-            pytest.param({(0,): 10, (1,): 10, (0, 1): 100}, id="100-both"),
+            pytest.param({(0,): 10, (1,): 10, (0, 1): 10}, id="10-each"),
+            pytest.param({(0, 1): 100}, id="100-both", marks=soak(debug=True)),
             pytest.param({(0,): 100, (1,): 100}, id="100-either", marks=soak),
         ],
     )
@@ -266,7 +267,13 @@ class TestFailuresAreTrue(SharedLoad):
         for result in results[: len(load.RUNS)]:
             assert result["status"] == 1 and result["ops"] < result["submitted"], result
 
-    @pytest.mark.parametrize("rule", ["once", pytest.param("times 5 one_in 2", marks=soak)])
+    @pytest.mark.parametrize(
+        "rule",
+        [
+            pytest.param("once", marks=soak(debug=True)),
+            pytest.param("times 5 one_in 2", marks=soak),
+        ],
+    )
     def test_each_fault_point(self, nodes, traffic, failing, rule):
         near, far = nodes
         perf.serve([far], "eth1")
@@ -313,7 +320,9 @@ def assert_failed_once(results):
         assert 0 < fates["unknown"] + fates["not_sent"] <= load.DEPTH, result
 
 
-@pytest.mark.parametrize("in_quiesce", [True, pytest.param(False, marks=soak)])
+@pytest.mark.parametrize(
+    "in_quiesce", [pytest.param(True, marks=soak(debug=True)), pytest.param(False, marks=soak)]
+)
 def test_the_quiesce_limit_and_a_peer_that_dies_and_reboots(request, cluster, nodes, in_quiesce):
     near, far = nodes
     note_missing_lst(request, cluster)
@@ -346,6 +355,7 @@ def test_the_quiesce_limit_and_a_peer_that_dies_and_reboots(request, cluster, no
         load.assert_no_bad_data(near)
 
 
+@soak(debug=True)
 @pytest.mark.lustre
 def test_net_del_in_a_quiesce_with_a_stalled_peer(nodes):
     near, far = nodes
@@ -364,6 +374,7 @@ def test_net_del_in_a_quiesce_with_a_stalled_peer(nodes):
         perf.assert_clean([result for node in nodes for result in traffic.runs[node].wait()])
 
 
+@soak(debug=True)
 @pytest.mark.cluster(nodes=3)
 def test_a_dead_peer_beside_a_live_one(request, cluster, nodes):
     near, far, victim = nodes
