@@ -228,21 +228,31 @@ def test_what_follows_a_time_out(nodes):
     assert kgnilnd.peer_numbers(first)["timeout_ms"] == 7000
 
     def time_out():
-        """Returns how many sessions started afterwards."""
+        """Mutes the peer, which would call once its keepalive fails, and ends the session."""
+        kgnilnd.fail_loc(second, DATAGRAM_SEND)
         kgnilnd.clear_stats(first)
         kgnilnd.fail_loc(first, SESSION_TIMEOUT, kgnilnd.FAIL_ONCE)
         wait_until(lambda: int(first.run("lctl get_param -n fail_loc").stdout) & 1 << 30, 10)
         time.sleep(1)
-        return kgnilnd.stats(first)["sessions_started"]
 
-    assert time_out() == 0
+    time_out()
+    assert kgnilnd.stats(first)["handshakes"] == 0
+    kgnilnd.fail_loc(second, None)
     assert lnet.ping(first, peer)
+
     kgnilnd.tune(first, fast_reconn=1)
-    assert time_out() == 1
+    time_out()
+    assert kgnilnd.stats(first)["handshakes"] > 0
+    kgnilnd.fail_loc(second, None)
+    wait_until(lambda: kgnilnd.stats(first)["sessions_started"] == 1, what="a new session")
+
     kgnilnd.tune(first, to_reconn_disable=1)
-    assert time_out() == 0
+    time_out()
     assert not lnet.ping(first, peer)
-    assert lnet.ping(second, own) and lnet.ping(first, peer)
+    assert kgnilnd.stats(first)["handshakes"] == 0
+    kgnilnd.fail_loc(second, None)
+    wait_until(lambda: lnet.ping(second, own), what="the peer to call")
+    assert lnet.ping(first, peer)
 
 
 def test_nwildcard_bounds_handshakes(nodes):
