@@ -2,7 +2,7 @@
 """Traffic from lnet_selftest, with its rates and error counts."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -23,6 +23,10 @@ class Rates:
     messages: float
     write_mib: float
     read_mib: float
+
+    def has_bulk_both_ways(self) -> bool:
+        # Requests and replies alone come to some hundredths.
+        return min(self.write_mib, self.read_mib) > 0.1
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,12 @@ class Session:
         rates = self.rates(seconds)
         self.stop()
         return rates
+
+    def run_until(self, wanted: Callable[[Rates], bool], *tests: str, concurrency: int = 8) -> None:
+        """Runs until a second's rates are as wanted: on a busy host, any one second can be idle."""
+        self.start(*tests, concurrency=concurrency)
+        wait_until(lambda: wanted(self.rates(1)), 60, f"the rates of {' and '.join(tests)}")
+        self.stop()
 
 
 @contextmanager

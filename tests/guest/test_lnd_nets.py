@@ -191,8 +191,8 @@ def test_a_gip_peer_behind_an_ip_router(nodes):
     (client,) = lnet.up([first], "gip", "eth0")
     (server,) = lnet.up([last], "gip", "eth1")
     with lst.session([first, last], client, server) as session:
-        rates = session.measure(lst.brw("write", "64k"), lst.brw("read", "64k"), seconds=1)
-        assert rates.write_mib > 0 and rates.read_mib > 0
+        tests = lst.brw("write", "64k"), lst.brw("read", "64k")
+        session.run_until(lst.Rates.has_bulk_both_ways, *tests)
         assert session.errors().total == 0
 
 

@@ -37,12 +37,11 @@ def wait_for_idle(node):
 def test_lst(nodes, net):
     client, server = lnet.up(nodes, net)
     with lst.session(nodes, client, server) as session:
-        assert session.measure(lst.PING, seconds=1).messages > 0
+        session.run_until(lambda rates: rates.messages > 10, lst.PING)
         for size, counters in [("4k", ["immediate_bytes"]), ("1M", ["puts", "gets"])]:
             kgnilnd.clear_stats(nodes[1])
             tests = lst.brw("write", size), lst.brw("read", size)
-            rates = session.measure(*tests, concurrency=4, seconds=1)
-            assert rates.write_mib > 0 and rates.read_mib > 0
+            session.run_until(lst.Rates.has_bulk_both_ways, *tests, concurrency=4)
             counts = kgnilnd.stats(nodes[1])
             assert all(counts[name] > 0 for name in counters)
             assert (counts["puts"] > 0) == (size == "1M")
