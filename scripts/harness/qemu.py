@@ -45,12 +45,13 @@ class Plan:
 
 
 def _accelerator() -> list[str]:
+    # With five-level paging (la57), KASAN misjudges an interrupt that arrives in identify_cpu().
     # /dev/kvm can exist, and hang every guest, on a CPU without these flags.
     virtualises = re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text())
     if virtualises and os.access("/dev/kvm", os.R_OK | os.W_OK):
-        return ["-accel", "kvm", "-cpu", "host"]
+        return ["-accel", "kvm", "-cpu", "host,-la57"]
     # Emulated string instructions would make the kernel's memcpy ten times slower.
-    return ["-accel", "tcg", "-cpu", "max,-erms,-fsrm"]
+    return ["-accel", "tcg", "-cpu", "max,-la57,-erms,-fsrm"]
 
 
 def _stream(name: str, path: Path, *, listens: bool) -> list[str]:
