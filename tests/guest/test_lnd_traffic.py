@@ -143,10 +143,8 @@ def test_through_an_lnet_router(nodes, probes):
     lnet.up([router], "gip", lnet_options=few_buffers)
     lnet.up([router], "gni", "eth1")
     lnet.start_routing(router)
-    # Else a route that is found down stays so for a minute.
-    checks = {"alive_router_check_interval": 1}
-    (near,) = lnet.up([first], "gip", lnet_options=checks)
-    (far,) = lnet.up([last], "gni", "eth1", lnet_options=checks)
+    (near,) = lnet.up([first], "gip", lnet_options=lnet.QUICK_ROUTES)
+    (far,) = lnet.up([last], "gni", "eth1", lnet_options=lnet.QUICK_ROUTES)
     first.run("lnetctl route add --net gni --gateway 192.0.2.2@gip")
     last.run("lnetctl route add --net gip --gateway 2@gni")
     wait_until(lambda: lnet.ping(first, far, timeout=1), 30, "the route")

@@ -10,8 +10,6 @@ pytestmark = [pytest.mark.lustre, pytest.mark.cluster(nodes=3)]
 
 # The default pools take over 1 GiB.
 ROUTER_BUFFERS = {"large_router_buffers": 64, "small_router_buffers": 256}
-# Else a route that is found down stays so for a minute.
-CHECKS = {"alive_router_check_interval": 1}
 
 
 @pytest.mark.parametrize(
@@ -23,7 +21,8 @@ def test_bulk_crosses_a_router_both_ways(nodes, old_net):
 
     def start(node):
         for side in sides.values() if node is router else [sides[node]]:
-            lnet.up([node], *side, lnet_options=ROUTER_BUFFERS if node is router else CHECKS)
+            options = ROUTER_BUFFERS if node is router else lnet.QUICK_ROUTES
+            lnet.up([node], *side, lnet_options=options)
 
     each(nodes, start)
     lnet.start_routing(router)
