@@ -16,6 +16,7 @@ MOUNT = "/mnt/client"
 SERVER_MODULES = ("osd_wbcfs", "mgs", "mdt", "mdd", "lod", "osp", "ofd")
 # osd-wbcfs keeps every file in memory, so the copies take turns with a few names.
 COPIES = 3
+DEFAULT_AT_MIN = 5
 
 # The odd size gives each copy a partial last page. Cancelling the locks drops the client's pages.
 COPY_LOOP = f"""set -e
@@ -123,6 +124,9 @@ class Workload:
 
 def disturb(workload: Workload, server: Node, client: Node, seconds: int) -> Iterator[str]:
     """Puts the workload through each event, and names those that it has come through."""
+    # Else RPCs expire in a long pause, and Lustre's own retries can then take minutes.
+    at_min = f"lctl set_param at_min={seconds + DEFAULT_AT_MIN}"
+    each([server, client], lambda node: node.run(at_min))
     for role, node in ("server", server), ("client", client):
         kgnilnd.control(node, "thread_pause", 1)
         time.sleep(seconds)
