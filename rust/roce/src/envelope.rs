@@ -1,0 +1,202 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What surrounds the transport headers: IP and UDP before them, and the ICRC at the end.
+//!
+//! The ICRC covers the IP header with its ID, so that header is made here and not by the IP stack.
+
+use crate::cursor::{get, put, set};
+use crate::{Path, PORT};
+use core::net::{Ipv4Addr, Ipv6Addr};
+
+const IPV4: usize = 20;
+const IPV6: usize = 40;
+const UDP: usize = 8;
+const ICRC: usize = 4;
+const PROTOCOL_UDP: u8 = 17;
+/// The CRC's state after the eight bytes of ones that stand for InfiniBand's link header.
+const SEED: u32 = 0xdebb_20e3;
+
+/// Feeds bytes to Ethernet's CRC-32, with no inversion at either end, as `crc32_le` does.
+pub type Crc = fn(u32, &[u8]) -> u32;
+
+/// The prefix of a received datagram: the IP header, right-aligned.
+pub type Prefix = [u8; IPV6];
+
+fn ipv4_ends(path: &Path) -> Option<(Ipv4Addr, Ipv4Addr)> {
+    path.source
+        .to_ipv4_mapped()
+        .zip(path.destination.to_ipv4_mapped())
+}
+
+/// Whether packets on `path` are IPv6.
+#[inline]
+pub fn is_ipv6(path: &Path) -> bool {
+    ipv4_ends(path).is_none()
+}
+
+/// The Ethernet address of a multicast group; `None` for any other address.
+pub fn multicast_mac(address: Ipv6Addr) -> Option<[u8; 6]> {
+    let [.., a, b, c, d] = address.octets();
+    match address.to_ipv4_mapped() {
+        Some(ipv4) => ipv4.is_multicast().then_some([1, 0, 0x5e, b & 0x7f, c, d]),
+        None => address.is_multicast().then_some([0x33, 0x33, a, b, c, d]),
+    }
+}
+
+/// The size of an IP packet with `transport` bytes between its UDP header and its ICRC.
+#[inline]
+pub fn size(path: &Path, transport: usize) -> usize {
+    let around = if is_ipv6(path) {
+        IPV6 + UDP + ICRC
+    } else {
+        IPV4 + UDP + ICRC
+    };
+    transport.saturating_add(around)
+}
+
+/// The UDP source port of a flow, as the RDMA core and adapters derive it.
+pub fn source_port(flow_label: u32, from: u32, to: u32) -> u16 {
+    let product = u64::from(from).wrapping_mul(to.into());
+    let mixed = product ^ (product >> 20);
+    let label = match flow_label {
+        0 => (mixed ^ (mixed >> 40)) as u32,
+        given => given,
+    };
+    ((label & 0x3fff) ^ ((label & 0xf_c000) >> 14)) as u16 | 0xc000
+}
+
+fn ipv4_checksum(header: &[u8]) -> u16 {
+    let words = header.chunks_exact(2).filter_map(|word| get(word, 0));
+    let sum = words.fold(0u16, |sum, word| {
+        let (sum, carry) = sum.overflowing_add(u16::from_be_bytes(word));
+        sum.wrapping_add(carry.into())
+    });
+    !sum
+}
+
+/// Writes the IP and UDP headers of a packet of [`size`] bytes. Returns the transport's room.
+pub fn address<'a>(packet: &'a mut [u8], path: &Path, port: u16, id: u16) -> Option<&'a mut [u8]> {
+    let total = u16::try_from(packet.len()).ok()?;
+    let (udp_length, mut room) = if let Some((source, destination)) = ipv4_ends(path) {
+        let (header, rest) = packet.split_first_chunk_mut::<IPV4>()?;
+        let room = &mut header.as_mut_slice();
+        put(room, [0x45, path.traffic_class])?;
+        put(room, total.to_be_bytes())?;
+        put(room, id.to_be_bytes())?;
+        // Don't fragment.
+        put(room, [0x40, 0, path.hop_limit, PROTOCOL_UDP, 0, 0])?;
+        put(room, source.octets())?;
+        put(room, destination.octets())?;
+        let checksum = ipv4_checksum(header);
+        set(header, 10, checksum.to_be_bytes())?;
+        (total.checked_sub(IPV4 as u16)?, rest)
+    } else {
+        let (mut room, length) = (packet, total.checked_sub(IPV6 as u16)?);
+        let word = (6 << 28) | (u32::from(path.traffic_class) << 20) | path.flow_label & 0xf_ffff;
+        put(&mut room, word.to_be_bytes())?;
+        put(&mut room, length.to_be_bytes())?;
+        put(&mut room, [PROTOCOL_UDP, path.hop_limit])?;
+        put(&mut room, path.source.octets())?;
+        put(&mut room, path.destination.octets())?;
+        (length, room)
+    };
+    put(&mut room, port.to_be_bytes())?;
+    put(&mut room, PORT.to_be_bytes())?;
+    put(&mut room, udp_length.to_be_bytes())?;
+    // The ICRC stands in for UDP's checksum.
+    put(&mut room, [0, 0])?;
+    Some(room.split_last_chunk_mut::<ICRC>()?.0)
+}
+
+/// The ICRC of a packet that lacks it. Fields that a router may change count as all ones.
+fn icrc(covered: &[u8], crc: Crc) -> Option<[u8; ICRC]> {
+    // The last of them is the BTH's byte of congestion bits.
+    let (state, rest) = if covered.first()? >> 4 == 6 {
+        let (head, rest) = covered.split_first_chunk::<{ IPV6 + UDP + 5 }>()?;
+        let mut head = *head;
+        head[0] |= 0x0f;
+        [
+            head[1], head[2], head[3], head[7], head[46], head[47], head[52],
+        ] = [0xff; 7];
+        (crc(SEED, &head), rest)
+    } else {
+        let (head, rest) = covered.split_first_chunk::<{ IPV4 + UDP + 5 }>()?;
+        let mut head = *head;
+        [
+            head[1], head[8], head[10], head[11], head[26], head[27], head[32],
+        ] = [0xff; 7];
+        (crc(SEED, &head), rest)
+    };
+    Some((!crc(state, rest)).to_le_bytes())
+}
+
+/// Writes the ICRC of a packet that is otherwise complete.
+pub fn seal(packet: &mut [u8], crc: Crc) -> Option<()> {
+    let (covered, trailer) = packet.split_last_chunk_mut()?;
+    *trailer = icrc(covered, crc)?;
+    Some(())
+}
+
+/// A received IP packet whose ICRC is right.
+#[derive(Clone, Copy, Debug)]
+pub struct Opened<'a> {
+    /// The sender's address, as a GID.
+    pub source: Ipv6Addr,
+    /// Ours, or a group's.
+    pub destination: Ipv6Addr,
+    /// What lies between the UDP header and the ICRC.
+    pub transport: &'a [u8],
+    ip: &'a [u8],
+}
+
+/// Why an IP packet was not opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Damage {
+    /// It is too short, or has IP options or extension headers.
+    Malformed,
+    /// Its ICRC is wrong.
+    Icrc,
+}
+
+impl<'a> Opened<'a> {
+    /// Checks a UDP packet, from its IP header on.
+    pub fn new(packet: &'a [u8], crc: Crc) -> Result<Self, Damage> {
+        let (covered, trailer) = packet.split_last_chunk().ok_or(Damage::Malformed)?;
+        let opened = Self::split(covered).ok_or(Damage::Malformed)?;
+        let expected = icrc(covered, crc).ok_or(Damage::Malformed)?;
+        (expected == *trailer).then_some(opened).ok_or(Damage::Icrc)
+    }
+
+    fn split(packet: &'a [u8]) -> Option<Self> {
+        let mapped = |at| get::<4>(packet, at).map(|bytes| Ipv4Addr::from(bytes).to_ipv6_mapped());
+        let whole = |at| get::<16>(packet, at).map(Ipv6Addr::from);
+        let (size, source, destination) = match *packet.first()? {
+            0x45 => (IPV4, mapped(12)?, mapped(16)?),
+            0x60..=0x6f if *packet.get(6)? == PROTOCOL_UDP => (IPV6, whole(8)?, whole(24)?),
+            _ => return None,
+        };
+        // Else an IPv6 packet could pass for one from an IPv4 peer.
+        if size == IPV6 && source.to_ipv4_mapped().is_some() {
+            return None;
+        }
+        Some(Self {
+            source,
+            destination,
+            transport: packet.get(size..)?.get(UDP..)?,
+            ip: packet.get(..size)?,
+        })
+    }
+
+    /// Whether it is IPv6.
+    pub fn is_ipv6(&self) -> bool {
+        self.ip.len() == IPV6
+    }
+
+    /// What a datagram's receiver finds before the payload.
+    pub fn prefix(&self) -> Prefix {
+        let mut prefix = [0; IPV6];
+        let pairs = prefix.iter_mut().rev().zip(self.ip.iter().rev());
+        pairs.for_each(|(to, from)| *to = *from);
+        prefix
+    }
+}

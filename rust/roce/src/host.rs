@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a queue pair needs from the device around it.
+
+use crate::packet::Header;
+use crate::{Access, Bind, Completion, Counter, Denied, Grant, Mtu, Path, Remote, Segment};
+use core::ops::DerefMut;
+
+/// Where a queue pair's storage comes from. All of it is taken when the pair is made.
+pub trait Heap {
+    /// An array whose length is fixed.
+    type Array<T>: DerefMut<Target = [T]>;
+
+    /// `len` copies of `value`, if there is memory for them.
+    fn array<T: Clone>(len: usize, value: T) -> Option<Self::Array<T>>;
+}
+
+/// An indivisible change to eight aligned bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomic {
+    /// Replaces them if they are as expected.
+    CompareSwap {
+        /// What they must be.
+        compare: u64,
+        /// What they become.
+        swap: u64,
+    },
+    /// Adds to them, and wraps.
+    FetchAdd(u64),
+}
+
+impl Atomic {
+    /// What it makes of `old`.
+    pub fn apply(self, old: u64) -> u64 {
+        match self {
+            Self::CompareSwap { compare, swap } if old == compare => swap,
+            Self::CompareSwap { .. } => old,
+            Self::FetchAdd(addend) => old.wrapping_add(addend),
+        }
+    }
+}
+
+/// An asynchronous event of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The first packet came before the pair was ready to send.
+    Established,
+    /// The send queue has drained.
+    Drained,
+    /// The peer broke the protocol.
+    InvalidRequest,
+    /// The peer used a key wrongly.
+    AccessViolation,
+    /// A completion queue was full.
+    Fatal,
+    /// The pair will take nothing more from its shared receive queue.
+    LastReceive,
+}
+
+/// A completion queue was full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Overrun;
+
+/// One queue pair's queues, and the memory of its protection domain.
+pub trait Host {
+    /// Copies the send request that has `ahead` unretired ones before it, if there is one.
+    fn peek_send(&self, ahead: u32, to: &mut [u8]) -> bool;
+    /// Frees the slot of the oldest send request.
+    fn retire_send(&self);
+    /// Moves the oldest receive request out of its queue, if there is one.
+    fn take_receive(&self, to: &mut [u8]) -> bool;
+    /// Adds to the completion queue for that kind.
+    fn complete(&self, completion: &Completion) -> Result<(), Overrun>;
+
+    /// Whether all of `range` may be used as `wanted`. Remote rights need a remote key.
+    fn check(&self, range: Segment, wanted: Access) -> Result<(), Denied>;
+    /// Fills `to` from memory.
+    fn read(&self, from: Remote, wanted: Access, to: &mut [u8]) -> Result<(), Denied>;
+    /// Copies `from` to memory.
+    fn write(&self, to: Remote, wanted: Access, from: &[u8]) -> Result<(), Denied>;
+    /// Copies `from` into a receive request's memory. A shared queue has its own domain for that.
+    fn write_received(&self, to: Remote, from: &[u8]) -> Result<(), Denied> {
+        self.write(to, Access::LOCAL_WRITE, from)
+    }
+    /// Replaces eight aligned bytes indivisibly, and returns what they were.
+    fn update(
+        &self,
+        at: Remote,
+        wanted: Access,
+        change: impl Fn(u64) -> u64,
+    ) -> Result<u64, Denied>;
+
+    /// Makes a key invalid, on a local request or on the peer's.
+    fn invalidate(&self, key: u32, by_peer: bool) -> Result<(), Denied>;
+    /// Binds a window.
+    fn bind(&self, bind: &Bind) -> Result<(), Denied>;
+    /// Makes a fast-registration region valid.
+    fn register(&self, grant: &Grant) -> Result<(), Denied>;
+
+    /// What an address handle stands for.
+    fn path(&self, handle: u32) -> Option<Path>;
+    /// The port's MTU, which limits datagrams.
+    fn mtu(&self) -> Mtu;
+    /// Notes an event, to be delivered once the pair is unlocked.
+    fn raise(&self, event: Event);
+    /// Adds one to a counter.
+    fn count(&self, counter: Counter);
+}
+
+/// What became of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sent {
+    /// It is on its way, or was lost as if on the wire.
+    Gone,
+    /// A local queue is full, or memory is short. It did not leave.
+    Busy,
+}
+
+/// The way out.
+pub trait Link {
+    /// Sends a packet with `length` bytes of payload, which `fill` supplies.
+    fn send(
+        &mut self,
+        path: &Path,
+        header: &Header,
+        length: u32,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), Denied>,
+    ) -> Result<Sent, Denied>;
+}

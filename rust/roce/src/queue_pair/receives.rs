@@ -1,0 +1,58 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The private copy of the receive request that is being filled.
+
+use super::{scatter, Context, BUDGET};
+use crate::{abi, Completion, Heap, Host, Kind, Shape, Status, MAX_MESSAGE};
+
+pub(super) struct Receive<M: Heap> {
+    slot: M::Array<u8>,
+    held: bool,
+}
+
+impl<M: Heap> Receive<M> {
+    pub(super) fn new(shape: &Shape) -> Option<Self> {
+        let slot = M::array(abi::RECEIVE_HEADER.checked_add(shape.receive_room)?, 0)?;
+        Some(Self { slot, held: false })
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        self.held
+    }
+
+    /// Makes sure that a request is held, if the queue has one.
+    pub(super) fn claim(&mut self, host: &impl Host) -> bool {
+        self.held = self.held || host.take_receive(&mut self.slot);
+        self.held
+    }
+
+    /// The segments, if they have room for `length` bytes from `offset`.
+    pub(super) fn room(&self, offset: u32, length: usize) -> Result<&[u8], Status> {
+        let list = abi::receive_segments(&self.slot).ok_or(Status::LocalOperation)?;
+        let end = u64::from(offset).saturating_add(length as u64);
+        let fits = end <= abi::total(list).min(MAX_MESSAGE.into());
+        fits.then_some(list).ok_or(Status::LocalLength)
+    }
+
+    pub(super) fn fill(&self, host: &impl Host, offset: u32, bytes: &[u8]) -> Result<(), Status> {
+        let list = self.room(offset, bytes.len())?;
+        scatter::scatter_received(host, list, offset, bytes).map_err(|_| Status::LocalProtection)
+    }
+
+    /// Gives the request up, and returns its completion.
+    pub(super) fn end(&mut self, status: Status, length: u32) -> Completion {
+        self.held = false;
+        Completion::new(abi::id(&self.slot), status, Kind::Receive, length)
+    }
+
+    /// Flushes some requests, and returns whether that was all. A shared queue keeps its own.
+    pub(super) fn flush(&mut self, context: &mut Context<'_, impl Host>) -> bool {
+        for _ in 0..BUDGET {
+            if !self.held && (context.shape.shared_receives || !self.claim(context.host)) {
+                return true;
+            }
+            context.complete(&self.end(Status::Flushed, 0));
+        }
+        false
+    }
+}

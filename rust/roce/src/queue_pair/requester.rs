@@ -1,0 +1,193 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The half of a queue pair that works through the send queue.
+
+mod responses;
+mod transmit;
+
+use super::outlet::Outlet;
+use super::works::Works;
+use super::Context;
+use crate::{Completion, Counter, Heap, Host, Link, Psn, Shape, State, Status};
+use rgni_engine::{Instant, Span};
+
+/// Shorter time-outs count as this one, 17 ms, since software answers later than an adapter.
+const SHORTEST_TIMEOUT: u8 = 12;
+
+/// Where the requester is. In sequence: `unacknowledged`, `next`, `unsent`.
+#[derive(Default)]
+struct Progress {
+    /// The oldest packet that the peer has not answered.
+    unacknowledged: Psn,
+    /// The next packet to send, for the first time or again.
+    next: Psn,
+    /// The first packet that was never sent.
+    unsent: Psn,
+    /// The index of the work that `next` is in, or of a local one before it.
+    cursor: u32,
+    /// The unanswered reads and atomics before `next`.
+    pulls: u32,
+    /// Packets since the last that asked for an acknowledgement.
+    unasked: u32,
+    /// It went back for a gap, and the peer has answered nothing new since.
+    recovering: bool,
+    timeouts: u8,
+    not_ready: u8,
+    /// When the wait for an answer ends.
+    timeout: Option<Instant>,
+    /// When the wait for the peer to post a receive ends.
+    paused: Option<Instant>,
+}
+
+pub(super) struct Requester<M: Heap> {
+    works: Works<M>,
+    at: Progress,
+}
+
+impl<M: Heap> Requester<M> {
+    pub(super) fn new(shape: &Shape) -> Option<Self> {
+        Some(Self {
+            works: Works::new(shape)?,
+            at: Progress::default(),
+        })
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.works.clear();
+        self.start(Psn::default());
+    }
+
+    pub(super) fn start(&mut self, psn: Psn) {
+        self.at = Progress {
+            unacknowledged: psn,
+            next: psn,
+            unsent: psn,
+            ..Progress::default()
+        };
+    }
+
+    pub(super) fn next_psn(&self) -> Psn {
+        self.at.unsent
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.works.len() == 0
+    }
+
+    pub(super) fn deadline(&self) -> Instant {
+        self.at.paused.or(self.at.timeout).unwrap_or(Instant::NEVER)
+    }
+
+    pub(super) fn run<H: Host>(
+        &mut self,
+        context: &mut Context<'_, H>,
+        outlet: &mut Outlet<'_, impl Link>,
+    ) {
+        if context.now >= self.deadline() {
+            self.expire(context);
+        }
+        while self.at.paused.is_none()
+            && is_sending(context)
+            && self.step(context, outlet).is_some()
+        {}
+    }
+
+    fn expire(&mut self, context: &mut Context<'_, impl Host>) {
+        self.at.timeout = None;
+        if self.at.paused.take().is_some() {
+            return;
+        }
+        context.host.count(Counter::Timeout);
+        if self.at.timeouts >= context.attributes.retries {
+            context.host.count(Counter::RetriesExceeded);
+            return self.fail(context, Status::RetriesExceeded);
+        }
+        self.at.timeouts = self.at.timeouts.saturating_add(1);
+        self.rewind();
+    }
+
+    fn restart_timer(&mut self, context: &Context<'_, impl Host>) {
+        let exponent = context.attributes.timeout;
+        let span = Span((4096 << exponent.clamp(SHORTEST_TIMEOUT, 31)) / 1000);
+        let waits = exponent != 0 && self.at.unacknowledged != self.at.unsent;
+        self.at.timeout = waits.then(|| context.now.after(span));
+    }
+
+    /// Goes back to the oldest packet that has no answer.
+    fn rewind(&mut self) {
+        let at = &mut self.at;
+        (at.next, at.cursor, at.pulls) = (at.unacknowledged, 0, 0);
+    }
+
+    /// Ends the oldest work. Its slot is freed first, for a program that posts when it polls.
+    fn finish(&mut self, context: &mut Context<'_, impl Host>, status: Status) {
+        let Some(work) = self.works.pop() else {
+            return;
+        };
+        self.at.cursor = self.at.cursor.saturating_sub(1);
+        context.host.retire_send();
+        let request = &work.request;
+        if request.signalled || context.shape.signal_all || status != Status::Success {
+            let kind = request.operation.kind();
+            context.complete(&Completion::new(request.id, status, kind, work.length));
+        }
+    }
+
+    /// Ends the oldest work with an error, which stops the send queue.
+    fn fail(&mut self, context: &mut Context<'_, impl Host>, status: Status) {
+        // The state comes first, for a program that asks for it when it polls.
+        let stopped = if context.is_reliable() {
+            State::Error
+        } else {
+            State::SendError
+        };
+        context.attributes.state = stopped;
+        self.finish(context, status);
+    }
+
+    /// Ends the oldest works for as long as they wait for nothing more.
+    fn reap(&mut self, context: &mut Context<'_, impl Host>) {
+        while let Some(work) = self.works.get(0).filter(|_| is_sending(context)) {
+            let answered = work.packets != 0 && work.end() == self.at.unacknowledged;
+            match work.failure {
+                Some(status) => self.fail(context, status),
+                None if answered || work.executed => self.finish(context, Status::Success),
+                None => return,
+            }
+        }
+    }
+
+    /// Flushes up to `budget` requests, and returns whether that was all.
+    pub(super) fn flush(&mut self, context: &mut Context<'_, impl Host>, budget: u32) -> bool {
+        self.start(self.at.unsent);
+        for _ in 0..budget {
+            if self.is_idle() && self.works.fetch(context, self.at.unsent).is_none() {
+                return true;
+            }
+            self.finish(context, Status::Flushed);
+        }
+        false
+    }
+}
+
+fn is_sending<H>(context: &Context<'_, H>) -> bool {
+    matches!(
+        context.attributes.state,
+        State::ReadyToSend | State::SendDrain
+    )
+}
+
+/// The most responses that one read request asks for. Longer reads are split, so that the window
+/// also holds back what the peer sends.
+fn read_stride(shape: &Shape) -> u32 {
+    (shape.window / 2).max(1)
+}
+
+/// How many packets of a pull, from the one at `index`, belong to the same request.
+fn rest_of_stride(shape: &Shape, packets: u32, index: u32) -> u32 {
+    let stride = read_stride(shape);
+    let used = index.checked_rem(stride).unwrap_or(0);
+    stride
+        .saturating_sub(used)
+        .min(packets.saturating_sub(index))
+}

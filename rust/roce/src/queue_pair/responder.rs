@@ -1,0 +1,222 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The half of a queue pair that serves the peer: which packets count, and how they are answered.
+
+mod datagram;
+mod execute;
+
+use super::outlet::{Outlet, Unsent};
+use super::receives::Receive;
+use super::replies::Replies;
+use super::{Arrival, Context};
+use crate::packet::{Body, Range, Syndrome};
+use crate::{Counter, Event, Heap, Host, Link, Psn, Service, Shape, State, Status};
+
+/// The message of which more packets are to come.
+#[derive(Clone, Copy, Default)]
+enum Message {
+    #[default]
+    None,
+    Send {
+        received: u32,
+    },
+    Write {
+        rest: Range,
+        length: u32,
+    },
+}
+
+/// Why a request was not executed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Refusal {
+    NoReceive,
+    Invalid,
+    Access,
+    /// The receive request was at fault, and ends so.
+    Local(Status),
+}
+
+#[derive(Default)]
+struct Progress {
+    expected: Psn,
+    messages: u32,
+    message: Message,
+    /// The latest packet of a send or a write. An ACK names no other kind, or rxe would take it
+    /// for the response to a read.
+    latest_push: Option<Psn>,
+    ack_owed: bool,
+    /// A NAK for `expected`, which is to be sent.
+    nak_owed: Option<Syndrome>,
+    /// The peer has been told of `expected`, so packets beyond it get no answer.
+    silent: bool,
+    /// The pair stops once it has told the peer of this.
+    failure: Option<(Refusal, Psn)>,
+}
+
+pub(super) struct Responder<M: Heap> {
+    receive: Receive<M>,
+    replies: Replies<M>,
+    at: Progress,
+}
+
+impl<M: Heap> Responder<M> {
+    pub(super) fn new(shape: &Shape) -> Option<Self> {
+        Some(Self {
+            receive: Receive::new(shape)?,
+            replies: Replies::new(shape)?,
+            at: Progress::default(),
+        })
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.receive.end(Status::Flushed, 0);
+        self.start(Psn::default());
+    }
+
+    pub(super) fn start(&mut self, expected: Psn) {
+        self.replies.clear();
+        self.at = Progress {
+            expected,
+            ..Progress::default()
+        };
+    }
+
+    pub(super) fn expected(&self) -> Psn {
+        self.at.expected
+    }
+
+    pub(super) fn has_output(&self) -> bool {
+        let at = &self.at;
+        at.ack_owed || at.nak_owed.is_some() || at.failure.is_some() || self.replies.is_sending()
+    }
+
+    /// Flushes some receives, and returns whether that was all.
+    pub(super) fn flush(&mut self, context: &mut Context<'_, impl Host>) -> bool {
+        self.receive.flush(context)
+    }
+
+    pub(super) fn receive(&mut self, context: &mut Context<'_, impl Host>, arrival: &Arrival<'_>) {
+        match context.shape.service {
+            Service::Reliable if self.at.failure.is_some() => {}
+            Service::Reliable => self.receive_reliable(context, arrival),
+            Service::Unreliable => self.receive_unreliable(context, arrival),
+            Service::Datagram => self.receive_datagram(context, arrival),
+        }
+    }
+
+    fn receive_reliable(&mut self, context: &mut Context<'_, impl Host>, arrival: &Arrival<'_>) {
+        let (header, at) = (&arrival.header, &mut self.at);
+        if header.psn.is_behind(at.expected) {
+            context.host.count(Counter::Duplicate);
+            match header.body {
+                Body::Send { .. } | Body::Write { .. } => at.ack_owed = true,
+                Body::Read(range) => self
+                    .replies
+                    .repeat(header.psn, context.attributes.mtu.packets(range.length)),
+                _ => self.replies.repeat(header.psn, 1),
+            }
+        } else if header.psn != at.expected {
+            context.host.count(Counter::OutOfSequence);
+            if !at.silent {
+                at.nak_owed.get_or_insert(Syndrome::Gap);
+            }
+        } else {
+            match self.execute(context, arrival) {
+                Ok(()) => {
+                    self.at.silent = false;
+                    // The packets behind the one that was refused have been dropped.
+                    self.at.nak_owed = self.at.nak_owed.and(Some(Syndrome::Gap));
+                }
+                Err(Refusal::NoReceive) => {
+                    self.at.nak_owed = Some(Syndrome::NotReady(context.attributes.rnr_timer));
+                }
+                Err(refusal) => self.at.failure = Some((refusal, header.psn)),
+            }
+        }
+    }
+
+    /// A gap or a refusal costs the message, whose receive then serves the next.
+    fn receive_unreliable(&mut self, context: &mut Context<'_, impl Host>, arrival: &Arrival<'_>) {
+        let header = &arrival.header;
+        let first = match header.body {
+            Body::Send { place, .. } => place.first,
+            Body::Write { range, .. } => range.is_some(),
+            _ => false,
+        };
+        if first {
+            (self.at.expected, self.at.message) = (header.psn, Message::None);
+        } else if header.psn != self.at.expected || matches!(self.at.message, Message::None) {
+            self.at.message = Message::None;
+            return context.host.count(Counter::OutOfSequence);
+        }
+        match self.execute(context, arrival) {
+            Ok(()) => {}
+            Err(refusal @ Refusal::Local(_)) => self.stop(context, refusal),
+            Err(_) => self.at.message = Message::None,
+        }
+    }
+
+    fn stop(&mut self, context: &mut Context<'_, impl Host>, refusal: Refusal) {
+        context.attributes.state = State::Error;
+        match refusal {
+            Refusal::Local(status) => context.complete(&self.receive.end(status, 0)),
+            Refusal::Access => context.host.raise(Event::AccessViolation),
+            _ if self.receive.is_held() => {
+                context.complete(&self.receive.end(Status::InvalidRequest, 0))
+            }
+            _ => context.host.raise(Event::InvalidRequest),
+        }
+    }
+
+    /// Sends the responses, and only then an acknowledgement: the peer wants them in sequence.
+    pub(super) fn run(
+        &mut self,
+        context: &mut Context<'_, impl Host>,
+        outlet: &mut Outlet<'_, impl Link>,
+    ) {
+        if !context.is_reliable() || !self.has_output() {
+            return;
+        }
+        let Some(path) = context.attributes.path else {
+            return;
+        };
+        match self.replies.send(context, outlet, &path) {
+            Ok(()) => {}
+            Err((Unsent::Later, _)) => return,
+            Err((Unsent::Denied, psn)) => {
+                context.host.count(Counter::AccessViolation);
+                self.replies.clear();
+                self.at.failure = Some((Refusal::Access, psn));
+            }
+        }
+
+        let at = &mut self.at;
+        let (syndrome, psn) = match (at.failure, at.nak_owed, at.latest_push) {
+            (Some((Refusal::Access, psn)), ..) => (Syndrome::AccessViolation, psn),
+            (Some((Refusal::Invalid | Refusal::Local(Status::LocalLength), psn)), ..) => {
+                (Syndrome::InvalidRequest, psn)
+            }
+            (Some((_, psn)), ..) => (Syndrome::Failed, psn),
+            (None, Some(nak), _) => (nak, at.expected),
+            (None, None, Some(psn)) if at.ack_owed => (Syndrome::Ack, psn),
+            _ => return at.ack_owed = false,
+        };
+        let header = context.header(
+            psn,
+            Body::Acknowledge {
+                syndrome,
+                messages: at.messages,
+            },
+        );
+        if outlet
+            .send(context.host, &path, &header, 0, |_| Ok(()))
+            .is_ok()
+        {
+            at.ack_owed = false;
+            at.silent |= at.nak_owed.take().is_some();
+            if let Some((refusal, _)) = at.failure {
+                self.stop(context, refusal);
+            }
+        }
+    }
+}

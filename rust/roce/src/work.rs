@@ -1,0 +1,280 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Work requests and their completions.
+
+use crate::{Access, Grant, Service};
+
+/// A piece of local memory, laid out as an `ib_sge`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Segment {
+    /// Its start.
+    pub address: u64,
+    /// Its size.
+    pub length: u32,
+    /// The key that opens it.
+    pub key: u32,
+}
+
+/// A place in the peer's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    /// Its start.
+    pub address: u64,
+    /// The key that opens it.
+    pub key: u32,
+}
+
+impl Remote {
+    /// So many bytes further on. An address that wraps lies in no region.
+    #[inline]
+    pub(crate) fn plus(self, bytes: u32) -> Self {
+        let address = self.address.wrapping_add(bytes.into());
+        Self { address, ..self }
+    }
+}
+
+/// What travels with the last packet of a message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Extra {
+    /// Nothing.
+    #[default]
+    None,
+    /// Four bytes for the receiver's completion.
+    Immediate([u8; 4]),
+    /// A key of the receiver's, which is to become invalid.
+    Invalidate(u32),
+}
+
+/// The binding of a memory window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bind {
+    /// The window's key so far.
+    pub window: u32,
+    /// The region's key.
+    pub region: u32,
+    /// The window's new key and rights, and its range in the region's addresses.
+    pub grant: Grant,
+}
+
+/// What a send request does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    /// Sends into one of the peer's receives.
+    Send(Extra),
+    /// Writes the peer's memory, with or without an immediate.
+    Write(Remote, Option<[u8; 4]>),
+    /// Reads the peer's memory.
+    Read(Remote),
+    /// Reads, and then invalidates the key of the first segment.
+    ReadAndInvalidate(Remote),
+    /// Changes eight bytes, and returns what they were.
+    Atomic(Remote, crate::Atomic),
+    /// Writes eight bytes at once.
+    AtomicWrite(Remote),
+    /// Waits until earlier writes have reached their place.
+    Flush {
+        /// The start of the range.
+        remote: Remote,
+        /// Its size.
+        length: u32,
+        /// The FETH: the level above four bits of placement types.
+        selector: u8,
+    },
+    /// Makes a local key invalid.
+    Invalidate(u32),
+    /// Binds a window.
+    Bind(Bind),
+    /// Makes a region valid on the pages that were last mapped to it.
+    Register(Grant),
+}
+
+impl Operation {
+    /// How it shows in a completion.
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Send(_) => Kind::Send,
+            Self::Write(..) => Kind::Write,
+            Self::Read(_) | Self::ReadAndInvalidate(_) => Kind::Read,
+            Self::Atomic(_, crate::Atomic::CompareSwap { .. }) => Kind::CompareSwap,
+            Self::Atomic(..) => Kind::FetchAdd,
+            Self::AtomicWrite(_) => Kind::AtomicWrite,
+            Self::Flush { .. } => Kind::Flush,
+            Self::Invalidate(_) => Kind::Invalidate,
+            Self::Bind(_) => Kind::Bind,
+            Self::Register(_) => Kind::Register,
+        }
+    }
+
+    /// Whether a queue pair of that service can do it.
+    pub fn suits(&self, service: Service) -> bool {
+        match self {
+            Self::Send(Extra::None | Extra::Immediate(_)) => true,
+            Self::Write(..) => service != Service::Datagram,
+            _ if self.is_local() => service != Service::Datagram,
+            _ => service == Service::Reliable,
+        }
+    }
+
+    /// Whether it sends nothing.
+    #[inline]
+    pub(crate) fn is_local(&self) -> bool {
+        matches!(
+            self,
+            Self::Invalidate(_) | Self::Bind(_) | Self::Register(_)
+        )
+    }
+
+    /// Whether it sends the request's data, and an acknowledgement is enough for it.
+    #[inline]
+    pub fn is_push(&self) -> bool {
+        matches!(self, Self::Send(_) | Self::Write(..))
+    }
+
+    /// Whether it needs a response of its own.
+    #[inline]
+    pub(crate) fn is_pull(&self) -> bool {
+        !self.is_push() && !self.is_local()
+    }
+
+    /// The right that it needs to its segments.
+    pub(crate) fn local_access(&self) -> Access {
+        if self.is_push() {
+            Access::LOCAL_READ
+        } else {
+            Access::LOCAL_WRITE
+        }
+    }
+}
+
+/// Where a datagram goes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Destination {
+    /// The number of an address handle.
+    pub handle: u32,
+    /// The queue pair there.
+    pub queue_pair: u32,
+    /// Its Q_Key. With the top bit set, the sender's own is used.
+    pub queue_key: u32,
+}
+
+/// A send request, without its segments or inline data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    /// The caller's name for it.
+    pub id: u64,
+    /// What it does.
+    pub operation: Operation,
+    /// Only for datagrams.
+    pub destination: Destination,
+    /// It waits for earlier reads and atomics.
+    pub fence: bool,
+    /// It completes visibly.
+    pub signalled: bool,
+    /// It wakes a receiver that waits for solicited events.
+    pub solicited: bool,
+    /// It holds its data, rather than segments.
+    pub inline: bool,
+}
+
+/// How a request ended, with the numbers of `ibv_wc_status`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// It was done.
+    Success = 0,
+    /// It was too long, or its buffer too short.
+    LocalLength = 1,
+    /// It made no sense.
+    LocalOperation = 2,
+    /// A local key did not allow it.
+    LocalProtection = 4,
+    /// The queue pair was in error.
+    Flushed = 5,
+    /// The window could not be bound.
+    Bind = 6,
+    /// The response did not fit the request.
+    BadResponse = 7,
+    /// The peer found the request invalid, or we found the peer's so.
+    InvalidRequest = 9,
+    /// The peer's key did not allow it.
+    RemoteAccess = 10,
+    /// The peer failed.
+    RemoteOperation = 11,
+    /// The peer did not answer.
+    RetriesExceeded = 12,
+    /// The peer had no receive.
+    RnrRetriesExceeded = 13,
+}
+
+/// What has completed, with the numbers of `ibv_wc_opcode`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Kind {
+    Send = 0,
+    Write = 1,
+    Read = 2,
+    CompareSwap = 3,
+    FetchAdd = 4,
+    Bind = 5,
+    Invalidate = 6,
+    Flush = 8,
+    AtomicWrite = 9,
+    /// Only the kernel has this one.
+    Register = 10,
+    Receive = 128,
+    ReceiveWriteImmediate = 129,
+}
+
+impl Kind {
+    /// Whether it belongs to the receive queue.
+    #[inline]
+    pub fn is_receive(self) -> bool {
+        matches!(self, Self::Receive | Self::ReceiveWriteImmediate)
+    }
+}
+
+/// Where a datagram came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Source {
+    /// The sending queue pair.
+    pub queue_pair: u32,
+    /// It came over IPv6.
+    pub ipv6: bool,
+    /// The VLAN that it came on.
+    pub vlan: Option<u16>,
+}
+
+/// The end of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Completion {
+    /// The caller's name for the request.
+    pub id: u64,
+    /// How it ended.
+    pub status: Status,
+    /// What it was.
+    pub kind: Kind,
+    /// The bytes that it moved.
+    pub length: u32,
+    /// What came with the message.
+    pub extra: Extra,
+    /// Only for datagrams.
+    pub source: Option<Source>,
+    /// The sender asked for an event.
+    pub solicited: bool,
+}
+
+impl Completion {
+    /// One with no more than this to say.
+    #[inline]
+    pub fn new(id: u64, status: Status, kind: Kind, length: u32) -> Self {
+        Self {
+            id,
+            status,
+            kind,
+            length,
+            extra: Extra::None,
+            source: None,
+            solicited: false,
+        }
+    }
+}

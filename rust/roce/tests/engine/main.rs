@@ -1,0 +1,10 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Queue pairs on simulated hosts, joined by a faulty link.
+
+mod bad_input;
+mod codec;
+mod end;
+mod link;
+mod traffic;
+mod verbs;
