@@ -30,6 +30,7 @@ $(call crate,rgni_hal,rust/hal,rgni_engine)
 $(call crate,rgni_wire,rust/wire)
 $(call crate,rgni_fabric,rust/fabric,rgni_engine rgni_hal)
 $(call crate,rgni_transport,rust/transport,rgni_engine rgni_hal rgni_wire rgni_fabric)
+$(call crate,rgni_roce,rust/roce,rgni_engine)
 $(call crate,rgni_conformance,rust/conformance,rgni_engine rgni_hal rgni_fabric)
 
 # Safe interfaces to C.
@@ -38,6 +39,7 @@ $(call crate,rgni_base_tests,rust/sys/base/tests,rgni_base)
 $(call crate,rgni_client,rust/sys/api-client,,bindings.h)
 $(call crate,rgni_command,rust/sys/command)
 $(call crate,rgni_lnet,rust/sys/lnet,rgni_client,bindings.h helpers.c,$(lustre-cflags))
+$(call crate,rgni_provider,rust/sys/provider,rgni_base rgni_roce,bindings.h helpers.c)
 $(call crate,rgni_server,rust/sys/api-server,rgni_base rgni_hal rgni_transport,bindings.h exports.c)
 $(call crate,rgni_verbs,rust/sys/verbs,rgni_base rgni_engine rgni_hal \
 	$(call kunit-only,rgni_conformance),bindings.h helpers.c)
@@ -47,8 +49,9 @@ $(call crate,kgnilnd,rust/kgnilnd,rgni_base rgni_client rgni_lnet)
 $(call crate,rgni,rust/rgni,rgni_base rgni_engine rgni_hal rgni_server rgni_transport rgni_verbs \
 	$(call kunit-only,rgni_base_tests))
 $(call crate,rgni_perf,rust/perf,rgni_base rgni_client rgni_command)
+$(call crate,rdma_rroce,rust/rroce,rgni_base rgni_engine rgni_provider rgni_roce)
 
-RGNI_MODULES ?= rgni rgni_perf $(call lustre-only,kgnilnd)
+RGNI_MODULES ?= rgni rgni_perf rdma_rroce $(call lustre-only,kgnilnd)
 
 $(foreach name,$(RGNI_MODULES),$(call module,$(name)))
 always-y += $(call crate-parts,$(RGNI_CRATES))

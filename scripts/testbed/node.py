@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """One guest of a running cluster."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -13,6 +14,8 @@ from subprocess import CompletedProcess
 
 SUBNETS = {"eth0": "192.0.2", "eth1": "198.51.100"}
 TIMEOUT = 120.0
+# The verbs provider under everything that names none.
+PROVIDER = os.environ.get("RGNI_PROVIDER", "rxe")
 
 
 class CommandError(AssertionError):
@@ -144,8 +147,8 @@ class Node:
     def has_module(self, module: str) -> bool:
         return self.succeeds(f"modinfo -n {module}")
 
-    def add_verbs_device(self, interface: str = "eth0", driver: str = "rxe") -> str:
-        """Adds rxe0 on eth0, rxe1 on eth1 and so on, unless it is there. Returns the name."""
+    def add_verbs_device(self, interface: str = "eth0", driver: str = PROVIDER) -> str:
+        """Adds rxe0 on eth0, rroce1 on eth1 and so on, unless it is there. Returns the name."""
         name = driver + interface.removeprefix("eth")
         add = f"rdma link add {name} type {driver} netdev {interface}"
         self.run(f"[ -e /sys/class/infiniband/{name} ] || {add}")

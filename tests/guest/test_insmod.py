@@ -5,7 +5,7 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "module", ["rgni", "rgni_perf", pytest.param("kgnilnd", marks=pytest.mark.lustre)]
+    "module", ["rgni", "rgni_perf", "rdma_rroce", pytest.param("kgnilnd", marks=pytest.mark.lustre)]
 )
 def test_module_loads_and_unloads(nodes, module):
     node = nodes[0]

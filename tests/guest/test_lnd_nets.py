@@ -227,7 +227,7 @@ def test_threads_follow_cpu_partitions(nodes):
     assert workers(node, "gip2") == [(-20, "1")]
     (shown,) = kgnilnd.interfaces(node, "gip2")
     assert str(shown["CPT"]) == "[1]"
-    numa_node = node.run("cat /sys/class/infiniband/rxe0/device/numa_node || echo -1").stdout
+    numa_node = node.run("cat /sys/class/infiniband/*/device/numa_node || echo -1").stdout
     assert shown["dev cpt"] == int(numa_node)
 
     lnet.down(nodes)

@@ -4,7 +4,7 @@
 import pytest
 
 from testbed import kgnilnd, lnet, lst, progress
-from testbed.node import each, wait_until
+from testbed.node import PROVIDER, each, wait_until
 
 pytestmark = pytest.mark.lustre
 
@@ -36,18 +36,18 @@ def wait_for_traffic(nodes, *rails):
 def test_an_interface_follows_its_carrier_and_its_port(nodes):
     node = nodes[0]
     node.run(
-        """set -e
+        f"""set -e
         ip link add near type veth peer name far
         ip address add 203.0.113.1/24 dev near
         ip link set near up; ip link set far up
-        rdma link add rxe9 type rxe netdev near"""
+        rdma link add verbs9 type {PROVIDER} netdev near"""
     )
     lnet.up([node])
     lnet.add_net(node, "gip1", "near")
     for lose, regain in [
         ("ip link set far down", "ip link set far up"),
         ("ip link set near down", "ip link set near up"),
-        ("rdma link delete rxe9", "rdma link add rxe9 type rxe netdev near"),
+        ("rdma link delete verbs9", f"rdma link add verbs9 type {PROVIDER} netdev near"),
     ]:
         node.run(lose)
         wait_for_status(node, "gip1", "down")

@@ -188,7 +188,7 @@ class TestNothingIsLost(SharedLoad):
         assert after[0] > before[0] and after[1] > before[1]
 
     def test_the_verbs_device_is_deleted_and_added(self, nodes, traffic, flowing):
-        nodes[0].run("rdma link delete rxe0")
+        nodes[0].run(f"rdma link delete {nodes[0].add_verbs_device()}")
         wait_for_state(nodes[0], "no-device")
         if traffic.session:
             wait_until(lambda: ni_status(nodes[0]) == "down")

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from testbed import fabric, perf
-from testbed.node import each, wait_until
+from testbed.node import PROVIDER, each, wait_until
 
 LIMIT = 100
 SAMPLE = re.compile(r'(rgni_\w+)(\{\w+="[^"]*"(?:,\w+="[^"]*")*\})? ([\d.]+)')
@@ -69,7 +69,7 @@ class TestWithAPeer:
     def test_the_three_formats_agree(self, nodes):
         near, far = nodes
         table = tool(far, "status; rgni peers; rgni stats")
-        assert re.search(r"^perf2 +192.0.2.2 +rxe0 +up +1 +1 +0 +0$", table, re.M)
+        assert re.search(rf"^perf2 +192.0.2.2 +{PROVIDER}0 +up +1 +1 +0 +0$", table, re.M)
         assert re.search(r"^perf2 +192.0.2.1 +connected ", table, re.M)
         assert re.search(r"^immediate_received +counter +7$", table, re.M)
 
@@ -150,7 +150,7 @@ class TestWithAPeer:
         near, far = nodes
         errors = fabric.records(near, "status", "status")[0]["device_errors"]
         fabric.control(near, "quiesce")
-        near.run("rdma link delete rxe0", timeout=30)
+        near.run(f"rdma link delete {PROVIDER}0", timeout=30)
         assert "rdma link add" in tool(near, "status", 1)
         assert "no verbs device" in tool(near, "reset", 1)
         near.add_verbs_device()

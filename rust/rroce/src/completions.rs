@@ -1,0 +1,185 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Completion queues.
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+use kernel::transmute::AsBytes;
+use rgni_base::{lock::IrqLock, new_irq_lock};
+use rgni_provider::{CqConsumer, PairConsumer, Polled, Run, Runner, Trigger};
+use rgni_roce::{abi, Completion, Overrun, Status};
+
+use crate::device::{Caller, Device, LIMITS};
+use crate::fifo::Fifo;
+use crate::quota::Share;
+use crate::require;
+use crate::ring::Ring;
+
+enum Store {
+    User(Ring),
+    Kernel(Fifo<(Completion, PairConsumer)>),
+}
+
+impl Store {
+    fn new(size: u32, caller: Caller<'_, '_>) -> Result<Self> {
+        require((1..=LIMITS.completions).contains(&size), EINVAL)?;
+        let Some(user) = caller else {
+            return Ok(Self::Kernel(Fifo::new(size as usize)?));
+        };
+        let ring = Ring::new(size, abi::COMPLETION, caller)?;
+        user.respond(ring.location().as_bytes())?;
+        Ok(Self::User(ring))
+    }
+
+    fn move_to(&mut self, new: &mut Self) -> Result {
+        match (self, new) {
+            (Self::User(old), Self::User(new)) => old.copy_to(new),
+            (Self::Kernel(old), Self::Kernel(new)) if old.len() <= new.capacity() => {
+                core::iter::from_fn(|| old.pop())
+                    .try_for_each(|entry| new.push(entry).map_err(|_| EINVAL))
+            }
+            _ => Err(EINVAL),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Armed {
+    No,
+    Solicited,
+    Any,
+}
+
+struct State {
+    store: Store,
+    armed: Armed,
+    /// It has overflowed, and takes nothing more.
+    broken: bool,
+    owes_notification: bool,
+    owes_overrun: bool,
+}
+
+/// The part of a queue that its pairs hold.
+#[pin_data]
+pub(crate) struct Completions {
+    #[pin]
+    state: IrqLock<State>,
+    /// Handlers run from here, never from a verb, whose caller may hold their locks.
+    trigger: Arc<Trigger<Self>>,
+    consumer: CqConsumer,
+}
+
+impl Completions {
+    pub(crate) fn push(
+        &self,
+        completion: &Completion,
+        number: u32,
+        pair: &PairConsumer,
+    ) -> Result<(), Overrun> {
+        let mut state = self.state.lock();
+        if state.broken {
+            return Err(Overrun);
+        }
+        let stored = match &mut state.store {
+            Store::User(ring) => ring
+                .push(&abi::encode_completion(completion, number))
+                .is_ok(),
+            Store::Kernel(fifo) => fifo.push((*completion, pair.clone())).is_ok(),
+        };
+        if !stored {
+            (state.broken, state.owes_overrun) = (true, true);
+            self.trigger.pull();
+            return Err(Overrun);
+        }
+        let urgent = completion.solicited || completion.status != Status::Success;
+        if state.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
+            (state.armed, state.owes_notification) = (Armed::No, true);
+            self.trigger.pull();
+        }
+        Ok(())
+    }
+}
+
+impl Run for Completions {
+    fn run(&self) {
+        let mut state = self.state.lock();
+        let notification = core::mem::take(&mut state.owes_notification);
+        let overrun = core::mem::take(&mut state.owes_overrun);
+        drop(state);
+        if notification {
+            self.consumer.notify();
+        }
+        if overrun {
+            self.consumer.report_overrun();
+        }
+    }
+}
+
+pub(crate) struct CompletionQueue {
+    pub(crate) completions: Runner<Completions>,
+    _share: Share,
+}
+
+impl CompletionQueue {
+    pub(crate) fn new(
+        share: Share,
+        size: u32,
+        consumer: CqConsumer,
+        caller: Caller<'_, '_>,
+    ) -> Result<Self> {
+        let (store, trigger) = (Store::new(size, caller)?, Trigger::new()?);
+        let state = State {
+            store,
+            armed: Armed::No,
+            broken: false,
+            owes_notification: false,
+            owes_overrun: false,
+        };
+        let completions =
+            pin_init!(Completions { state <- new_irq_lock!(state), trigger, consumer });
+        let completions = Arc::pin_init(completions, GFP_KERNEL)?;
+        Ok(Self {
+            completions: Runner::new(completions.trigger.clone(), completions)?,
+            _share: share,
+        })
+    }
+}
+
+impl rgni_provider::CompletionQueue<Device> for CompletionQueue {
+    fn capacity(&self) -> u32 {
+        match &self.completions.state.lock().store {
+            Store::User(ring) => ring.capacity(),
+            Store::Kernel(fifo) => fifo.capacity() as u32,
+        }
+    }
+
+    fn resize(&self, size: u32, caller: Caller<'_, '_>) -> Result {
+        // Whichever store is left over is freed after the lock.
+        let mut store = Store::new(size, caller)?;
+        let mut state = self.completions.state.lock();
+        state.store.move_to(&mut store)?;
+        core::mem::swap(&mut state.store, &mut store);
+        Ok(())
+    }
+
+    fn poll(&self, to: &mut Polled<'_>) {
+        if let Store::Kernel(fifo) = &mut self.completions.state.lock().store {
+            while let Some((completion, pair)) = to.has_room().then(|| fifo.pop()).flatten() {
+                to.push(&completion, &pair);
+            }
+        }
+    }
+
+    fn arm(&self, solicited_only: bool) -> bool {
+        let mut state = self.completions.state.lock();
+        state.armed = state.armed.max(if solicited_only {
+            Armed::Solicited
+        } else {
+            Armed::Any
+        });
+        match &state.store {
+            Store::User(ring) => ring.unconsumed() != 0,
+            Store::Kernel(fifo) => fifo.len() != 0,
+        }
+    }
+}

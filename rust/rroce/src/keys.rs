@@ -1,0 +1,413 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Memory regions and windows, and what their keys open.
+//!
+//! A key's lock is held for as long as its memory is touched. So nothing is, once it is invalid.
+
+use kernel::prelude::*;
+use kernel::sync::{rcu, Arc};
+use rgni_base::{lock::IrqLock, new_irq_lock};
+use rgni_provider::{
+    AllMemory, Backing, Entry, Keyed, MappedPages, PageList, PinnedMemory, Scatterlist, Table,
+};
+use rgni_roce::{Access, Bind, Denied, Grant, Remote};
+
+use crate::device::{DomainId, LIMITS};
+use crate::require;
+
+/// The low bits of a key, which its owner may change. The others are its number in the table.
+const TAG_BITS: u32 = 8;
+
+enum Pages {
+    Pinned(PinnedMemory),
+    /// A client may map the next pages while the last are still open.
+    Fast {
+        open: MappedPages,
+        mapped: MappedPages,
+    },
+    Released,
+}
+
+struct Region {
+    grant: Option<Grant>,
+    pages: Pages,
+}
+
+impl Region {
+    fn pages(&self) -> Result<&PageList, Denied> {
+        match &self.pages {
+            Pages::Pinned(memory) => Ok(memory),
+            Pages::Fast { open, .. } => Ok(open),
+            Pages::Released => Err(Denied),
+        }
+    }
+}
+
+struct Binding {
+    grant: Grant,
+    region: Arc<Key>,
+    /// Where the window starts in the region.
+    offset: u64,
+    pair: u32,
+}
+
+struct Window {
+    for_one_pair: bool,
+    binding: Option<Binding>,
+    released: bool,
+}
+
+enum Target {
+    /// It is only for local use, and never changes.
+    All(AllMemory, Grant),
+    Region(Pin<KBox<IrqLock<Region>>>),
+    Window(Pin<KBox<IrqLock<Window>>>),
+}
+
+pub(crate) struct Key {
+    domain: DomainId,
+    target: Target,
+}
+
+/// Bytes that a key has opened.
+pub(crate) enum Opened<'a> {
+    Address(&'a AllMemory, u64),
+    Offset(&'a PageList, u64),
+}
+
+/// The keys that one queue pair can use.
+pub(crate) struct Keys<'a> {
+    pub(crate) table: &'a Table<Key>,
+    pub(crate) domain: DomainId,
+    pub(crate) pair: u32,
+}
+
+impl Keys<'_> {
+    fn find<'a>(&'a self, key: u32, rcu: &'a rcu::Guard) -> Result<&'a Arc<Key>, Denied> {
+        let found = self.table.get(key >> TAG_BITS, rcu);
+        found
+            .filter(|found| found.domain == self.domain)
+            .ok_or(Denied)
+    }
+
+    /// Runs `action` on `length` bytes, if they may be used as `wanted`.
+    pub(crate) fn open<R>(
+        &self,
+        at: Remote,
+        wanted: Access,
+        length: usize,
+        action: impl FnOnce(Opened<'_>) -> Result<R, Denied>,
+    ) -> Result<R, Denied> {
+        let offset = |grant: &Grant| grant.offset(at.key, wanted, at.address, length as u64);
+        let rcu = rcu::read_lock();
+        match &self.find(at.key, &rcu)?.target {
+            Target::All(memory, grant) => action(Opened::Address(memory, offset(grant)?)),
+            Target::Region(region) => {
+                let region = region.lock();
+                action(Opened::Offset(
+                    region.pages()?,
+                    offset(region.grant.as_ref().ok_or(Denied)?)?,
+                ))
+            }
+            Target::Window(window) => {
+                let window = window.lock();
+                let binding = window.binding.as_ref().ok_or(Denied)?;
+                let serves = wanted.has_any(Access::REMOTE)
+                    && (!window.for_one_pair || binding.pair == self.pair);
+                let (Target::Region(region), true) = (&binding.region.target, serves) else {
+                    return Err(Denied);
+                };
+                let offset = offset(&binding.grant)?
+                    .checked_add(binding.offset)
+                    .ok_or(Denied)?;
+                let region = region.lock();
+                action(Opened::Offset(region.pages()?, offset))
+            }
+        }
+    }
+
+    /// A peer must know the whole key. The owner may also invalidate what is invalid.
+    pub(crate) fn invalidate(&self, key: u32, by_peer: bool) -> Result<(), Denied> {
+        let allowed = |grant: Option<&Grant>| {
+            !by_peer
+                || grant
+                    .is_some_and(|grant| grant.key == key && grant.access.has_any(Access::REMOTE))
+        };
+        let rcu = rcu::read_lock();
+        match &self.find(key, &rcu)?.target {
+            Target::Region(region) => {
+                let mut region = region.lock();
+                if matches!(region.pages, Pages::Fast { .. }) && allowed(region.grant.as_ref()) {
+                    region.grant = None;
+                    return Ok(());
+                }
+            }
+            Target::Window(window) => {
+                let mut window = window.lock();
+                let binding = window.binding.as_ref();
+                let ours = binding.map_or(true, |binding| !by_peer || binding.pair == self.pair);
+                if window.for_one_pair && ours && allowed(binding.map(|binding| &binding.grant)) {
+                    let _unbound = window.binding.take();
+                    drop(window);
+                    return Ok(());
+                }
+            }
+            Target::All(..) => {}
+        }
+        Err(Denied)
+    }
+
+    pub(crate) fn register(&self, grant: &Grant) -> Result<(), Denied> {
+        let rcu = rcu::read_lock();
+        let Target::Region(region) = &self.find(grant.key, &rcu)?.target else {
+            return Err(Denied);
+        };
+        let region = &mut *region.lock();
+        let (None, Pages::Fast { open, mapped }) = (region.grant, &mut region.pages) else {
+            return Err(Denied);
+        };
+        mapped.copy_to(open).map_err(|_| Denied)?;
+        let start = if grant.access.allows(Access::ZERO_BASED) {
+            0
+        } else {
+            grant.start
+        };
+        region.grant = Some(Grant { start, ..*grant });
+        Ok(())
+    }
+
+    fn binding(&self, bind: &Bind, rcu: &rcu::Guard) -> Result<Binding, Denied> {
+        let (region, wanted) = (self.find(bind.region, rcu)?, bind.grant);
+        let Target::Region(state) = &region.target else {
+            return Err(Denied);
+        };
+        let needed = if wanted.access.lets_peers_write() {
+            Access::BIND | Access::LOCAL_WRITE
+        } else {
+            Access::BIND
+        };
+        let state = state.lock();
+        // Other pages may come under a fast region's key, which the window must not open.
+        let grant = state
+            .grant
+            .filter(|_| matches!(state.pages, Pages::Pinned(_)))
+            .ok_or(Denied)?;
+        Ok(Binding {
+            offset: grant.offset(bind.region, needed, wanted.start, wanted.length)?,
+            grant: Grant {
+                key: (bind.window >> TAG_BITS << TAG_BITS) | u32::from(wanted.key as u8),
+                start: if wanted.access.allows(Access::ZERO_BASED) {
+                    0
+                } else {
+                    wanted.start
+                },
+                access: Access(wanted.access.0 & !Access::FLUSH_PERSISTENT.0),
+                length: wanted.length,
+            },
+            region: region.clone(),
+            pair: self.pair,
+        })
+    }
+
+    /// A window of type 1 is rebound at will, or unbound by a length of zero. One of type 2 has
+    /// to be invalidated first.
+    pub(crate) fn bind(&self, bind: &Bind) -> Result<(), Denied> {
+        let rcu = rcu::read_lock();
+        let Target::Window(window) = &self.find(bind.window, &rcu)?.target else {
+            return Err(Denied);
+        };
+        let mut binding = (bind.grant.length != 0)
+            .then(|| self.binding(bind, &rcu))
+            .transpose()?;
+        let mut window = window.lock();
+        let allowed = match window.for_one_pair {
+            true => window.binding.is_none() && binding.is_some(),
+            false => !bind.grant.access.allows(Access::ZERO_BASED),
+        };
+        (allowed && !window.released)
+            .then(|| core::mem::swap(&mut window.binding, &mut binding))
+            .ok_or(Denied)
+    }
+}
+
+/// A region or a window, as its owner holds it.
+pub(crate) struct Handle {
+    key: Arc<Key>,
+    value: u32,
+    _entry: Entry<Key>,
+}
+
+impl Handle {
+    fn new(
+        table: &Arc<Table<Key>>,
+        domain: DomainId,
+        target: impl FnOnce(u32) -> Result<Target>,
+    ) -> Result<Self> {
+        let mut entry = Entry::reserve(table, None, GFP_KERNEL)?;
+        let value = (entry.number() << TAG_BITS) | u32::from(rgni_base::random_u64() as u8);
+        let key = Arc::new(
+            Key {
+                domain,
+                target: target(value)?,
+            },
+            GFP_KERNEL,
+        )?;
+        entry.publish(key.clone(), GFP_KERNEL)?;
+        Ok(Self {
+            key,
+            value,
+            _entry: entry,
+        })
+    }
+
+    pub(crate) fn region(
+        table: &Arc<Table<Key>>,
+        domain: DomainId,
+        backing: Backing,
+        access: Access,
+    ) -> Result<Self> {
+        Self::new(table, domain, |key| {
+            let grant = |start, length| Grant {
+                key,
+                access,
+                start,
+                length,
+            };
+            let region = match backing {
+                Backing::All(memory) => return Ok(Target::All(memory, grant(0, u64::MAX))),
+                Backing::Pinned(memory, address, length) => {
+                    let start = if access.allows(Access::ZERO_BASED) {
+                        0
+                    } else {
+                        address
+                    };
+                    Region {
+                        grant: Some(grant(start, length)),
+                        pages: Pages::Pinned(memory),
+                    }
+                }
+                Backing::Fast(pages) => {
+                    require(pages <= LIMITS.pages, EINVAL)?;
+                    let (open, mapped) = (
+                        MappedPages::new(pages as usize)?,
+                        MappedPages::new(pages as usize)?,
+                    );
+                    Region {
+                        grant: None,
+                        pages: Pages::Fast { open, mapped },
+                    }
+                }
+            };
+            Ok(Target::Region(KBox::pin_init(
+                new_irq_lock!(region),
+                GFP_KERNEL,
+            )?))
+        })
+    }
+
+    pub(crate) fn window(
+        table: &Arc<Table<Key>>,
+        domain: DomainId,
+        for_one_pair: bool,
+    ) -> Result<Self> {
+        let window = Window {
+            for_one_pair,
+            binding: None,
+            released: false,
+        };
+        Self::new(table, domain, |_| {
+            Ok(Target::Window(KBox::pin_init(
+                new_irq_lock!(window),
+                GFP_KERNEL,
+            )?))
+        })
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // What is taken out is dropped after the lock, since unpinning sleeps.
+        match &self.key.target {
+            Target::Region(region) => {
+                let _pages = core::mem::replace(&mut region.lock().pages, Pages::Released);
+            }
+            Target::Window(window) => {
+                let released = Window {
+                    for_one_pair: false,
+                    binding: None,
+                    released: true,
+                };
+                let _window = core::mem::replace(&mut *window.lock(), released);
+            }
+            Target::All(..) => {}
+        }
+    }
+}
+
+impl Keyed for Handle {
+    fn key(&self) -> u32 {
+        self.value
+    }
+}
+
+impl rgni_provider::Region for Handle {
+    fn map(&self, list: &mut Scatterlist<'_>) -> Result<u32> {
+        let Target::Region(region) = &self.key.target else {
+            return Err(EINVAL);
+        };
+        match &mut region.lock().pages {
+            Pages::Fast { mapped, .. } => list.collect(mapped),
+            _ => Err(EINVAL),
+        }
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kunit_tests(rroce_keys)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fast_key_opens_only_its_range_in_its_domain_until_it_is_invalid() -> Result {
+        let table = Table::new(1..=9, 1)?;
+        let region = Handle::region(&table, DomainId(1), Backing::Fast(1), Access(0))?;
+        assert!(Handle::window(&table, DomainId(1), false).is_err());
+        let (key, keys) = (
+            region.key(),
+            Keys {
+                table: &table,
+                domain: DomainId(1),
+                pair: 2,
+            },
+        );
+        let opens = |keys: &Keys<'_>, key, address, wanted| {
+            keys.open(Remote { address, key }, wanted, 8, |_| Ok(()))
+                .is_ok()
+        };
+        let grant = Grant {
+            key,
+            access: Access::REMOTE_READ,
+            start: 100,
+            length: 8,
+        };
+
+        assert!(!opens(&keys, key, 100, Access::REMOTE_READ));
+        assert!(keys.register(&grant).is_ok() && keys.register(&grant).is_err());
+        assert!(opens(&keys, key, 100, Access::REMOTE_READ));
+        assert!(!opens(&keys, key, 101, Access::REMOTE_READ));
+        assert!(!opens(&keys, key, 100, Access::REMOTE_WRITE));
+        assert!(!opens(&keys, key ^ 1, 100, Access::REMOTE_READ));
+        assert!(!opens(
+            &Keys {
+                domain: DomainId(2),
+                ..keys
+            },
+            key,
+            100,
+            Access::REMOTE_READ
+        ));
+        assert!(keys.invalidate(key ^ 1, true).is_err() && keys.invalidate(key, true).is_ok());
+        assert!(!opens(&keys, key, 100, Access::REMOTE_READ));
+        Ok(())
+    }
+}

@@ -1,0 +1,46 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A software RoCEv2 device on an Ethernet port, for stock rdma-core and kernel clients.
+//!
+//! Locks nest in this order: a port's groups, a queue pair's engine, and then one of a posting
+//! lock, a queue's lock, the loopback queue's or a key's. A window's comes before its region's.
+
+#![forbid(unsafe_code)]
+
+mod completions;
+mod device;
+mod fifo;
+mod keys;
+mod pair;
+mod port;
+mod quota;
+mod ring;
+mod shared_queue;
+mod wire;
+
+use kernel::prelude::*;
+use rgni_provider::Registration;
+
+module! {
+    type: Rroce,
+    name: "rdma_rroce",
+    description: "Software RoCEv2 verbs provider",
+    license: "GPL",
+    alias: ["rdma-link-rroce"],
+}
+
+struct Rroce {
+    _registration: Registration<device::Device>,
+}
+
+impl kernel::Module for Rroce {
+    fn init(_: &'static ThisModule) -> Result<Self> {
+        Ok(Self {
+            _registration: Registration::new()?,
+        })
+    }
+}
+
+fn require(condition: bool, error: Error) -> Result {
+    condition.then_some(()).ok_or(error)
+}

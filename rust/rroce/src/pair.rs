@@ -1,0 +1,231 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A queue pair, as its owner holds it.
+
+mod engine;
+mod host;
+
+pub(crate) use engine::Core;
+
+use core::net::Ipv6Addr;
+
+use kernel::prelude::*;
+use kernel::sync::{new_mutex, Arc, Mutex};
+use kernel::transmute::AsBytes;
+use rgni_provider::{
+    Capacity, Entry, Modification, PairOptions, PairParts, Posted, Receives, Runner, Sends,
+};
+use rgni_roce::{abi, Attributes, Changes, Service, Shape, State, MANAGEMENT_QP, MAX_MESSAGE};
+
+use crate::device::{Caller, Device, LIMITS};
+use crate::port::{Membership, Port};
+use crate::require;
+use crate::ring::Ring;
+use crate::shared_queue::receive_ring;
+use host::{Queues, Source};
+
+const MAX_INLINE: u32 = 512;
+/// The most packets of a pair that may be unacknowledged.
+const WINDOW: u32 = 128;
+
+pub(crate) struct Pair {
+    memberships: Pin<KBox<Mutex<KVec<Membership>>>>,
+    entry: Entry<Core>,
+    core: Runner<Core>,
+    options: PairOptions,
+}
+
+impl Pair {
+    pub(crate) fn new(
+        port: &Arc<Port>,
+        parts: PairParts<'_, Device>,
+        wanted: PairOptions,
+        caller: Caller<'_, '_>,
+    ) -> Result<Self> {
+        let Capacity { depth, segments } = wanted.sends;
+        require(
+            depth <= LIMITS.requests && segments <= LIMITS.segments && wanted.inline <= MAX_INLINE,
+            EINVAL,
+        )?;
+        require(!wanted.management || caller.is_none(), EPERM)?;
+        // Segments and inline data share their room.
+        let segments = segments
+            .max(wanted.inline.div_ceil(abi::SEGMENT as u32))
+            .max(1);
+        // OVERFLOW: Here and below, the number of segments has been checked.
+        let send_room = segments as usize * abi::SEGMENT;
+        let sends = Ring::new(depth, abi::SEND_HEADER + send_room, caller)?;
+        let mut options = PairOptions {
+            sends: Capacity {
+                depth: sends.capacity(),
+                segments,
+            },
+            inline: send_room as u32,
+            ..wanted
+        };
+        let (source, receive_segments, location) = match parts.shared_queue {
+            Some(queue) => {
+                options.receives = Capacity::default();
+                (
+                    Source::Shared(queue.receives.clone()),
+                    queue.receives.segments,
+                    [[0; 8]; 2],
+                )
+            }
+            None => {
+                let ring = receive_ring(wanted.receives, caller)?;
+                options.receives.depth = ring.capacity();
+                let location = ring.location();
+                (Source::Own(ring), wanted.receives.segments, location)
+            }
+        };
+        if let Some(user) = caller {
+            user.respond([location, sends.location()].as_bytes())?;
+        }
+
+        let mut entry = Entry::reserve(
+            &port.pairs,
+            wanted.management.then_some(MANAGEMENT_QP),
+            GFP_KERNEL,
+        )?;
+        let shape = Shape {
+            number: entry.number(),
+            service: wanted.service,
+            privileged: caller.is_none(),
+            signal_all: wanted.signal_all,
+            shared_receives: parts.shared_queue.is_some(),
+            send_depth: sends.capacity(),
+            send_room,
+            receive_room: receive_segments as usize * abi::SEGMENT,
+            window: WINDOW,
+        };
+        let queues = Queues {
+            port: port.clone(),
+            number: entry.number(),
+            domain: parts.domain.id,
+            sends,
+            source,
+            send_completions: parts.send_completions.completions.clone(),
+            receive_completions: parts.receive_completions.completions.clone(),
+            consumer: parts.consumer,
+        };
+        let memberships = KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
+        let core = Core::start(shape, queues)?;
+        entry.publish(core.clone(), GFP_KERNEL)?;
+        Ok(Self {
+            memberships,
+            entry,
+            core,
+            options,
+        })
+    }
+
+    fn encode(&self, posted: &Posted<'_>, slot: &mut [u8]) -> Option<()> {
+        let (request, segments) = (&posted.request, posted.segments());
+        let length = segments
+            .iter()
+            .try_fold(0u32, |sum, segment| sum.checked_add(segment.length))?;
+        let suits = request.operation.suits(self.options.service)
+            && (!request.inline || request.operation.is_push());
+        (suits && length <= MAX_MESSAGE).then_some(())?;
+        abi::encode_send(slot, request, segments)?;
+        if request.inline {
+            posted.copy_inline(abi::inline_room(slot, length)?)?;
+        }
+        Some(())
+    }
+}
+
+impl Drop for Pair {
+    fn drop(&mut self) {
+        // A packet may still find the core, which must then touch no memory and no queue.
+        let _ = self.core.modify(
+            &Changes {
+                state: Some(State::Reset),
+                ..Changes::default()
+            },
+            |_| true,
+        );
+    }
+}
+
+impl rgni_provider::Pair for Pair {
+    fn number(&self) -> u32 {
+        self.entry.number()
+    }
+
+    fn options(&self) -> PairOptions {
+        self.options
+    }
+
+    fn query(&self) -> (Attributes, bool) {
+        self.core.query()
+    }
+
+    fn modify(&self, modification: &Modification) -> Result {
+        let changes = &modification.changes;
+        require(
+            changes.mtu.unwrap_or_default() <= self.core.queues.port.mtu(),
+            EINVAL,
+        )?;
+        self.core
+            .modify(changes, |state| modification.is_allowed_from(state))
+    }
+
+    fn ring(&self) -> Result {
+        self.core.ring()
+    }
+
+    fn post_sends(&self, chain: &mut Sends<'_>) -> Result {
+        let mut guard = self.core.posting.lock();
+        let posting = &mut *guard;
+        require(posting.state.takes_sends(), EINVAL)?;
+        let result = chain.try_for_each(|posted| {
+            self.encode(&posted?, &mut posting.slot).ok_or(EINVAL)?;
+            self.core.queues.sends.push(&posting.slot)
+        });
+        drop(guard);
+        // Those before a failed one are posted.
+        self.core.drive();
+        result
+    }
+
+    fn post_receives(&self, chain: &mut Receives<'_>) -> Result {
+        let Source::Own(ring) = &self.core.queues.source else {
+            return Err(EINVAL);
+        };
+        let posting = self.core.posting.lock();
+        require(posting.state != State::Reset, EINVAL)?;
+        let result = ring.push_receives(chain);
+        if posting.state == State::Error {
+            self.core.trigger.pull();
+        }
+        result
+    }
+
+    fn attach(&self, group: Ipv6Addr) -> Result {
+        require(self.options.service == Service::Datagram, EINVAL)?;
+        let mut memberships = self.memberships.lock();
+        if memberships
+            .iter()
+            .all(|membership| membership.group != group)
+        {
+            memberships.push(
+                Membership::new(&self.core.queues.port, group, self.entry.number())?,
+                GFP_KERNEL,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn detach(&self, group: Ipv6Addr) -> Result {
+        let mut memberships = self.memberships.lock();
+        let index = memberships
+            .iter()
+            .position(|membership| membership.group == group);
+        memberships
+            .remove(index.ok_or(EINVAL)?)
+            .map(drop)
+            .map_err(|_| EINVAL)
+    }
+}

@@ -1,0 +1,227 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The queues that are shared with a process, in rxe's layout.
+
+use kernel::page::PAGE_SHIFT;
+use kernel::prelude::*;
+use kernel::sync::atomic::{Acquire, Atomic, Relaxed, Release};
+use kernel::sync::{rcu, Arc};
+use rgni_provider::{Entry, Receives, SharedMemory, Table};
+use rgni_roce::abi;
+
+use crate::device::{Caller, LIMITS};
+use crate::require;
+
+const SLOT_SHIFT: usize = 0;
+const MASK: usize = 4;
+const PRODUCED: usize = 128;
+const CONSUMED: usize = 256;
+const SLOTS: usize = 384;
+
+/// Room for the longest receive request, and for a completion.
+const LONGEST_MOVED: usize = abi::RECEIVE_HEADER + LIMITS.segments as usize * abi::SEGMENT;
+
+/// The rings that one process may map.
+pub(crate) struct Context(Arc<Table<SharedMemory>>);
+
+impl Context {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self(Table::new(1..=u32::MAX >> 1, u32::MAX)?))
+    }
+}
+
+impl rgni_provider::Context for Context {
+    fn offered(&self, page: usize) -> Option<Arc<SharedMemory>> {
+        self.0
+            .get(page.try_into().ok()?, &rcu::read_lock())
+            .cloned()
+    }
+}
+
+/// A queue with one producer and one consumer. The callers on each side exclude each other.
+///
+/// A process can write all of the memory, so only the other side's index is read from there.
+pub(crate) struct Ring {
+    memory: Arc<SharedMemory>,
+    offer: Option<Entry<SharedMemory>>,
+    item: usize,
+    shift: u32,
+    mask: u32,
+    produced: Atomic<u32>,
+    consumed: Atomic<u32>,
+}
+
+impl Ring {
+    /// For at least `depth` items of that size. If there is a caller, it may map the ring.
+    pub(crate) fn new(depth: u32, item: usize, caller: Caller<'_, '_>) -> Result<Self> {
+        // One slot stays unused, to tell full from empty.
+        let slots = depth
+            .max(1)
+            .checked_add(1)
+            .and_then(u32::checked_next_power_of_two)
+            .ok_or(EINVAL)?;
+        let slot = item.checked_next_power_of_two().ok_or(EINVAL)?;
+        let size = slot
+            .checked_mul(slots as usize)
+            .and_then(|size| size.checked_add(SLOTS));
+        let memory = Arc::new(SharedMemory::new(size.ok_or(EINVAL)?)?, GFP_KERNEL)?;
+        let (shift, mask) = (slot.trailing_zeros(), slots.wrapping_sub(1));
+        memory.word::<SLOT_SHIFT>().store(shift, Relaxed);
+        memory.word::<MASK>().store(mask, Relaxed);
+        let mut offer = None;
+        if let Some(user) = caller {
+            offer
+                .insert(Entry::reserve(&user.context()?.0, None, GFP_KERNEL)?)
+                .publish(memory.clone(), GFP_KERNEL)?;
+        }
+        Ok(Self {
+            memory,
+            offer,
+            item,
+            shift,
+            mask,
+            produced: Atomic::new(0),
+            consumed: Atomic::new(0),
+        })
+    }
+
+    /// The `mminfo` with which the process maps it.
+    pub(crate) fn location(&self) -> [[u8; 8]; 2] {
+        let page = self.offer.as_ref().map_or(0, Entry::number);
+        let mut size = [0; 8];
+        size[..4].copy_from_slice(&(self.memory.size() as u32).to_ne_bytes());
+        [(u64::from(page) << PAGE_SHIFT).to_ne_bytes(), size]
+    }
+
+    pub(crate) fn is_offered(&self) -> bool {
+        self.offer.is_some()
+    }
+
+    pub(crate) fn capacity(&self) -> u32 {
+        self.mask
+    }
+
+    fn slot(&self, index: u32) -> usize {
+        SLOTS.saturating_add(((index & self.mask) as usize) << self.shift)
+    }
+
+    /// The number of items, as the producer sees it.
+    pub(crate) fn unconsumed(&self) -> u32 {
+        self.produced
+            .load(Relaxed)
+            .wrapping_sub(self.memory.word::<CONSUMED>().load(Acquire))
+            & self.mask
+    }
+
+    /// The number of items, as the consumer sees it.
+    pub(crate) fn waiting(&self) -> u32 {
+        self.memory
+            .word::<PRODUCED>()
+            .load(Acquire)
+            .wrapping_sub(self.consumed.load(Relaxed))
+            & self.mask
+    }
+
+    pub(crate) fn push(&self, item: &[u8]) -> Result {
+        require(self.unconsumed() < self.mask, ENOMEM)?;
+        let index = self.produced.load(Relaxed);
+        require(item.len() <= self.item, EINVAL)?;
+        self.memory.write(self.slot(index), item).ok_or(EINVAL)?;
+        let next = index.wrapping_add(1) & self.mask;
+        self.produced.store(next, Relaxed);
+        self.memory.word::<PRODUCED>().store(next, Release);
+        Ok(())
+    }
+
+    /// Queues a kernel client's receives, up to the first that fails.
+    pub(crate) fn push_receives(&self, chain: &mut Receives<'_>) -> Result {
+        let mut scratch = [0; LONGEST_MOVED];
+        let slot = scratch
+            .get_mut(..self.item)
+            .filter(|_| !self.is_offered())
+            .ok_or(EINVAL)?;
+        chain.try_for_each(|request| {
+            let (id, segments) = request?;
+            abi::encode_receive(slot, id, segments).ok_or(EINVAL)?;
+            self.push(slot)
+        })
+    }
+
+    /// Copies the item that has `ahead` others before it, if there is one.
+    pub(crate) fn peek(&self, ahead: u32, to: &mut [u8]) -> bool {
+        let index = self.consumed.load(Relaxed).wrapping_add(ahead);
+        ahead < self.waiting() && self.memory.read(self.slot(index), to).is_some()
+    }
+
+    pub(crate) fn consume(&self, items: u32) {
+        let next = self.consumed.load(Relaxed).wrapping_add(items) & self.mask;
+        self.consumed.store(next, Relaxed);
+        self.memory.word::<CONSUMED>().store(next, Release);
+    }
+
+    pub(crate) fn pop(&self, to: &mut [u8]) -> bool {
+        let found = self.peek(0, to);
+        if found {
+            self.consume(1);
+        }
+        found
+    }
+
+    pub(crate) fn clear(&self) {
+        self.consume(self.waiting());
+    }
+
+    /// Copies all items to a new ring, in order. The process's own side must be at rest.
+    pub(crate) fn copy_to(&self, new: &Self) -> Result {
+        let first = self.memory.word::<CONSUMED>().load(Acquire);
+        let count = self
+            .memory
+            .word::<PRODUCED>()
+            .load(Acquire)
+            .wrapping_sub(first)
+            & self.mask;
+        require(count <= new.capacity(), EINVAL)?;
+        let mut scratch = [0; LONGEST_MOVED];
+        let item = scratch.get_mut(..self.item).ok_or(EINVAL)?;
+        (0..count).try_for_each(|ahead| {
+            self.memory
+                .read(self.slot(first.wrapping_add(ahead)), item)
+                .ok_or(EINVAL)?;
+            new.push(item)
+        })
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kunit_tests(rroce_ring)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_keeps_order_and_capacity_across_the_wrap_and_a_resize() -> Result {
+        let (ring, mut item) = (Ring::new(3, 1, None)?, [0]);
+        for round in 0..5 {
+            (0..3).try_for_each(|step| ring.push(&[round + step]))?;
+            assert!(ring.push(&[0]) == Err(ENOMEM));
+            assert!(ring.copy_to(&Ring::new(1, 1, None)?).is_err());
+            let larger = Ring::new(4, 1, None)?;
+            ring.copy_to(&larger)?;
+            for queue in [&ring, &larger] {
+                assert!((0..3).all(|step| queue.pop(&mut item) && item == [round + step]));
+                assert!(!queue.pop(&mut item));
+            }
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_scribbled_header_moves_nothing_out_of_the_ring() -> Result {
+        let ring = Ring::new(3, 1, None)?;
+        ring.memory.write(0, &[0xfe; SLOTS]).ok_or(EINVAL)?;
+        assert!(ring.waiting() == 2 && ring.unconsumed() == 2);
+        ring.push(&[7])?;
+        let mut item = [0];
+        assert!(ring.pop(&mut item) && item == [7]);
+        Ok(())
+    }
+}

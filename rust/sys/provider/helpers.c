@@ -1,0 +1,300 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Inline functions and macros, as functions that Rust can call. */
+
+#include <linux/crc32.h>
+#include <linux/if_arp.h>
+#include <linux/if_vlan.h>
+#include <linux/module.h>
+#include <linux/vmalloc.h>
+#include <net/udp_tunnel.h>
+#include <rdma/ib_cache.h>
+#include <rdma/ib_mad.h>
+#include <rdma/ib_umem.h>
+#include <rdma/ib_verbs.h>
+#include <rdma/rdma_netlink.h>
+#include <rdma/uverbs_ioctl.h>
+
+#ifdef __BINDGEN__
+const size_t RGNI_SIZEOF_IB_DEVICE = sizeof(struct ib_device);
+const u32 RGNI_PORT_ROCE_V2 = RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP;
+const u32 RGNI_MAX_HEADER = LL_MAX_HEADER;
+#endif
+
+/* Unlike memcpy(), the compiler cannot turn this into later reads of the source. */
+void rgni_copy(void *to, const void *from, size_t len)
+{
+	memcpy(to, from, len);
+}
+
+void *rgni_vzalloc_accounted(size_t size)
+{
+	return __vmalloc(size, GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOWARN);
+}
+
+unsigned long rgni_vma_start(const struct vm_area_struct *vma)
+{
+	return vma->vm_start;
+}
+
+unsigned long rgni_vma_pages(const struct vm_area_struct *vma)
+{
+	return vma_pages(vma);
+}
+
+unsigned long rgni_vma_pgoff(const struct vm_area_struct *vma)
+{
+	return vma->vm_pgoff;
+}
+
+void rgni_vma_fix_size(struct vm_area_struct *vma)
+{
+	vm_flags_set(vma, VM_DONTEXPAND | VM_DONTDUMP);
+}
+
+void rgni_spin_lock_bh(spinlock_t *lock)
+{
+	spin_lock_bh(lock);
+}
+
+bool rgni_spin_trylock_bh(spinlock_t *lock)
+{
+	return spin_trylock_bh(lock);
+}
+
+void rgni_spin_unlock_bh(spinlock_t *lock)
+{
+	spin_unlock_bh(lock);
+}
+
+bool rgni_irqs_disabled(void)
+{
+	return irqs_disabled();
+}
+
+bool rgni_in_hardirq(void)
+{
+	return in_hardirq();
+}
+
+void rgni_init_work(struct work_struct *work, work_func_t func)
+{
+	INIT_WORK(work, func);
+}
+
+void rgni_queue_bh_work(struct work_struct *work)
+{
+	queue_work(system_bh_wq, work);
+}
+
+void rgni_hrtimer_start(struct hrtimer *timer, ktime_t at)
+{
+	hrtimer_start(timer, at, HRTIMER_MODE_ABS);
+}
+
+void rgni_xa_init(struct xarray *xa)
+{
+	xa_init_flags(xa, XA_FLAGS_ALLOC | XA_FLAGS_LOCK_IRQ);
+}
+
+unsigned long rgni_xa_lock_irqsave(struct xarray *xa)
+{
+	unsigned long flags;
+
+	xa_lock_irqsave(xa, flags);
+	return flags;
+}
+
+void rgni_xa_unlock_irqrestore(struct xarray *xa, unsigned long flags)
+{
+	xa_unlock_irqrestore(xa, flags);
+}
+
+const char *rgni_module_name(const struct module *module)
+{
+	return module->name;
+}
+
+struct kset *rgni_module_kset(const struct module *module)
+{
+	return module->mkobj.kobj.kset;
+}
+
+int rgni_notifier_from_errno(int error)
+{
+	return notifier_from_errno(error);
+}
+
+/* Network devices. */
+
+struct net_device *rgni_notified_netdev(void *info)
+{
+	return netdev_notifier_info_to_dev(info);
+}
+
+struct net *rgni_dev_net(const struct net_device *dev)
+{
+	return dev_net(dev);
+}
+
+const char *rgni_dev_name(const struct net_device *dev)
+{
+	return dev->name;
+}
+
+int rgni_dev_index(const struct net_device *dev)
+{
+	return dev->ifindex;
+}
+
+unsigned int rgni_dev_type(const struct net_device *dev)
+{
+	return dev->type;
+}
+
+unsigned int rgni_dev_mtu(const struct net_device *dev)
+{
+	return READ_ONCE(dev->mtu);
+}
+
+void rgni_dev_mac(const struct net_device *dev, u8 *mac)
+{
+	memcpy(mac, dev->dev_addr, ETH_ALEN);
+}
+
+unsigned int rgni_dev_headroom(const struct net_device *dev)
+{
+	return LL_RESERVED_SPACE(dev);
+}
+
+enum ib_port_state rgni_dev_port_state(struct net_device *dev)
+{
+	return ib_get_curr_port_state(dev);
+}
+
+bool rgni_dev_is_bond(const struct net_device *dev)
+{
+	return netif_is_bond_master(dev);
+}
+
+bool rgni_dev_is_vlan(const struct net_device *dev)
+{
+	return is_vlan_dev(dev);
+}
+
+struct net_device *rgni_vlan_real_dev(const struct net_device *dev)
+{
+	return vlan_dev_real_dev(dev);
+}
+
+u16 rgni_vlan_id(const struct net_device *dev)
+{
+	return vlan_dev_vlan_id(dev);
+}
+
+void rgni_dev_put(struct net_device *dev)
+{
+	dev_put(dev);
+}
+
+/* Packets and sockets. */
+
+struct sk_buff *rgni_alloc_skb(unsigned int size)
+{
+	return alloc_skb(size, GFP_ATOMIC | __GFP_NOWARN);
+}
+
+void rgni_skb_lay_out(struct sk_buff *skb, unsigned int headroom, unsigned int len)
+{
+	skb_reserve(skb, headroom);
+	skb_reset_network_header(skb);
+	skb_put_zero(skb, len);
+}
+
+u8 *rgni_skb_data(const struct sk_buff *skb)
+{
+	return skb->data;
+}
+
+unsigned int rgni_skb_len(const struct sk_buff *skb)
+{
+	return skb->len;
+}
+
+struct net_device *rgni_skb_dev(const struct sk_buff *skb)
+{
+	return skb->dev;
+}
+
+int rgni_skb_network_offset(const struct sk_buff *skb)
+{
+	return skb_network_offset(skb);
+}
+
+int rgni_skb_linearize(struct sk_buff *skb)
+{
+	return skb_linearize(skb);
+}
+
+int rgni_skb_cow_head(struct sk_buff *skb, unsigned int headroom)
+{
+	return skb_cow_head(skb, headroom);
+}
+
+int rgni_skb_address(struct sk_buff *skb, struct net_device *dev, u16 protocol, const u8 *mac)
+{
+	skb->dev = dev;
+	skb->protocol = htons(protocol);
+	return dev_hard_header(skb, dev, protocol, mac, NULL, skb->len);
+}
+
+int rgni_dev_queue_xmit(struct sk_buff *skb)
+{
+	return dev_queue_xmit(skb);
+}
+
+int rgni_udp_sock_create(struct net *net, struct udp_port_cfg *config, struct socket **socket)
+{
+	return udp_sock_create(net, config, socket);
+}
+
+int rgni_setsockopt(struct socket *socket, int level, int name, void *value, unsigned int len)
+{
+	return socket->ops->setsockopt(socket, level, name, KERNEL_SOCKPTR(value), len);
+}
+
+/* The RDMA core. */
+
+struct ib_device *rgni_ib_alloc_device(size_t size)
+{
+	return _ib_alloc_device(size, &init_net);
+}
+
+void rgni_ib_mark_name_assigned_by_user(struct ib_device *device)
+{
+	ib_mark_name_assigned_by_user(device);
+}
+
+struct ib_udata *rgni_driver_udata(struct uverbs_attr_bundle *attrs)
+{
+	return &attrs->driver_udata;
+}
+
+struct ib_ucontext *rgni_udata_context(struct ib_udata *udata)
+{
+	return rdma_udata_to_uverbs_attr_bundle(udata)->context;
+}
+
+struct scatterlist *rgni_sg_next(struct scatterlist *sg)
+{
+	return sg_next(sg);
+}
+
+void *rgni_sg_virt(struct scatterlist *sg)
+{
+	return sg_virt(sg);
+}
+
+unsigned int rgni_possible_cpus(void)
+{
+	return num_possible_cpus();
+}

@@ -1,0 +1,150 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The life of a device.
+
+use core::marker::PhantomData;
+use core::ops::Deref;
+
+use kernel::error::{from_result, to_result};
+use kernel::prelude::*;
+use kernel::types::ScopeGuard;
+use rgni_base::errno::EOPNOTSUPP;
+use rgni_roce::Counter;
+
+use crate::bindings::{self, ib_device};
+use crate::net::NetDevice;
+use crate::ops::{self, Object};
+use crate::{Interface, Provider};
+
+// The state lies behind the core's part, so the two sides must agree on its size.
+kernel::static_assert!(size_of::<ib_device>() == bindings::RGNI_SIZEOF_IB_DEVICE);
+
+pub(crate) struct Link<P> {
+    pub(crate) provider: P,
+    pub(crate) counters: KVec<bindings::rdma_stat_desc>,
+}
+
+/// # Safety
+///
+/// `device` is one of `P`, and stays registered or in registration for `'a`.
+pub(crate) unsafe fn of<'a, P: Provider>(device: *mut ib_device) -> &'a Link<P> {
+    // SAFETY: `add` installed it, and `release` takes it only after the removal.
+    unsafe { Object::state(device) }
+}
+
+/// Keeps a device registered.
+pub(crate) struct Held<P>(*mut ib_device, PhantomData<P>);
+
+impl<P: Provider> Held<P> {
+    /// The device on that port. Only for use while the `Registration` of `P` keeps rxe out.
+    #[inline]
+    pub(crate) fn on(port: &NetDevice) -> Option<Self> {
+        // SAFETY: The port is valid.
+        let device =
+            unsafe { bindings::ib_device_get_by_netdev(port.as_raw(), bindings::RDMA_DRIVER_RXE) };
+        (!device.is_null()).then(|| Self(device, PhantomData))
+    }
+
+    pub(crate) fn remove_later(&self) {
+        // SAFETY: It is held, and has `dealloc_driver`.
+        unsafe { bindings::ib_unregister_device_queued(self.0) }
+    }
+}
+
+impl<P: Provider> Deref for Held<P> {
+    type Target = P;
+
+    fn deref(&self) -> &P {
+        // SAFETY: Every device with that id is one of `P`, and this one is held.
+        &unsafe { of::<P>(self.0) }.provider
+    }
+}
+
+impl<P> Drop for Held<P> {
+    fn drop(&mut self) {
+        // SAFETY: The reference is ours.
+        unsafe { bindings::ib_device_put(self.0) }
+    }
+}
+
+fn admit<P: Provider>(port: &NetDevice) -> Result<Interface> {
+    let (error, why) = match port.interface() {
+        None => (EOPNOTSUPP, "it is not in the initial network namespace"),
+        _ if port.hardware() != bindings::ARPHRD_ETHER => (EOPNOTSUPP, "it is not Ethernet"),
+        _ if port.is_bond() => (
+            EOPNOTSUPP,
+            "bonds are not supported; add a link on each port",
+        ),
+        _ if port.is_vlan() => (
+            EOPNOTSUPP,
+            "add the link on the port under it, which serves its VLANs",
+        ),
+        _ if Held::<P>::on(port).is_some() => (EEXIST, "it has one already"),
+        Some(interface) => return Ok(interface),
+    };
+    pr_err!("cannot add a link on {}: {why}\n", port.name());
+    Err(error)
+}
+
+/// # Safety
+///
+/// Only as the `newlink` of the link type.
+pub(crate) unsafe extern "C" fn add<P: Provider>(
+    name: *const c_char,
+    port: *mut bindings::net_device,
+) -> c_int {
+    from_result(|| {
+        // SAFETY: The core holds it during the call.
+        let port = unsafe { NetDevice::from_raw(port) }.ok_or(ENODEV)?;
+        let provider = P::new(admit::<P>(port)?)?;
+        let mut counters = KVec::new();
+        for name in Counter::NAMES {
+            counters.push(
+                bindings::rdma_stat_desc {
+                    name: name.as_ptr(),
+                    ..Default::default()
+                },
+                GFP_KERNEL,
+            )?;
+        }
+        let [a, b, c, d, e, f] = port.mac();
+
+        // SAFETY: The device is new and ours, with room for the state. `release` is among its
+        // operations from when it has that state, and registration takes it over if it succeeds.
+        unsafe {
+            let device = bindings::rgni_ib_alloc_device(Object::<ib_device, Link<P>>::SIZE);
+            (!device.is_null()).then_some(()).ok_or(ENOMEM)?;
+            Object::install(device, Link { provider, counters });
+            ops::install::<P>(device, release::<P>);
+            let unregistered = ScopeGuard::new(move || bindings::ib_dealloc_device(device));
+            (*device).node_type = bindings::RDMA_NODE_IB_CA as u8;
+            (*device).node_guid = u64::from_ne_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
+            (*device)
+                .node_desc
+                .iter_mut()
+                .zip(P::LINK_TYPE.to_bytes())
+                .for_each(|(to, from)| *to = *from);
+            (*device).phys_port_cnt = 1;
+            (*device).num_comp_vectors = bindings::rgni_possible_cpus() as c_int;
+            (*device).uverbs_cmd_mask |= (1 << bindings::IB_USER_VERBS_CMD_POST_SEND)
+                | (1 << bindings::IB_USER_VERBS_CMD_REQ_NOTIFY_CQ);
+            bindings::rgni_ib_mark_name_assigned_by_user(device);
+            to_result(bindings::ib_device_set_netdev(device, port.as_raw(), 1))?;
+            to_result(bindings::ib_register_device(
+                device,
+                name,
+                core::ptr::null_mut(),
+            ))?;
+            unregistered.dismiss();
+        }
+        Ok(0)
+    })
+}
+
+/// # Safety
+///
+/// Only as the `dealloc_driver` of a device of `P`.
+unsafe extern "C" fn release<P: Provider>(device: *mut ib_device) {
+    // SAFETY: The core calls this once, when all the device's objects and users are gone.
+    unsafe { Object::<_, Link<P>>::destroy(device) }
+}

@@ -1,0 +1,249 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The memory behind a region. Its owner may use it meanwhile, so it is only ever copied.
+
+use core::ops::{Deref, Range};
+use core::ptr::NonNull;
+
+use kernel::alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_NOWARN};
+use kernel::error::from_err_ptr;
+use kernel::page::{PAGE_SHIFT, PAGE_SIZE};
+use kernel::prelude::*;
+use kernel::sync::atomic::{Atomic, Full, Relaxed};
+use rgni_roce::Denied;
+
+use crate::bindings;
+
+/// A processor that keeps changing the word must not hold up an atomic for ever.
+const ATOMIC_ATTEMPTS: usize = 1 << 16;
+
+/// Bytes that lie in blocks of one size.
+///
+/// # Invariants
+///
+/// `length` bytes, from `offset` in the first of `blocks` on, were handed to the device. They may
+/// be written if `writable`. A kernel client keeps its own valid for as long as a key opens them,
+/// as it must for any adapter.
+pub struct PageList {
+    blocks: KVVec<usize>,
+    shift: u32,
+    offset: u64,
+    length: u64,
+    writable: bool,
+}
+
+impl PageList {
+    fn new(capacity: usize) -> Result<Self> {
+        Ok(Self {
+            blocks: KVVec::with_capacity(capacity, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?,
+            shift: PAGE_SHIFT as u32,
+            offset: 0,
+            length: 0,
+            writable: false,
+        })
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.length = 0;
+        self.blocks.clear();
+    }
+
+    pub(crate) fn push(&mut self, block: usize) -> Result {
+        self.blocks.push_within_capacity(block).map_err(|_| ENOMEM)
+    }
+
+    /// # Safety
+    ///
+    /// The values must fulfil the invariants for the blocks that were pushed.
+    pub(crate) unsafe fn open(&mut self, shift: u32, offset: u64, length: u64, writable: bool) {
+        (self.shift, self.offset, self.length, self.writable) = (shift, offset, length, writable);
+    }
+
+    /// Visits the pieces of `length` bytes at `offset`, each with its place among those bytes.
+    #[inline]
+    fn walk(
+        &self,
+        offset: u64,
+        length: usize,
+        mut visit: impl FnMut(*mut c_void, Range<usize>),
+    ) -> Option<()> {
+        (length as u64 <= self.length.checked_sub(offset)?).then_some(())?;
+        let start = usize::try_from(self.offset.checked_add(offset)?).ok()?;
+        let block_size = 1usize.checked_shl(self.shift)?;
+        let (mut within, mut done) = (start & (block_size - 1), 0);
+        let mut blocks = self.blocks.get(start >> self.shift..)?.iter();
+        // OVERFLOW: `within < block_size` and `done < length`.
+        while done < length {
+            let piece = (block_size - within).min(length - done);
+            visit(
+                blocks.next()?.wrapping_add(within) as *mut c_void,
+                done..done + piece,
+            );
+            (within, done) = (0, done + piece);
+        }
+        Some(())
+    }
+
+    /// Fills `to` from `offset`.
+    pub fn read(&self, offset: u64, to: &mut [u8]) -> Result<(), Denied> {
+        let start = to.as_mut_ptr();
+        // SAFETY: The piece is readable by the invariants, and its place lies within `to`.
+        let copy = |from, place: Range<usize>| unsafe {
+            bindings::rgni_copy(start.add(place.start).cast(), from, place.len())
+        };
+        self.walk(offset, to.len(), |from, place| {
+            copy(from.cast_const(), place)
+        })
+        .ok_or(Denied)
+    }
+
+    /// Copies `from` to `offset`.
+    pub fn write(&self, offset: u64, from: &[u8]) -> Result<(), Denied> {
+        self.writable.then_some(()).ok_or(Denied)?;
+        // SAFETY: The piece is writable by the invariants, and its place lies within `from`.
+        let copy = |to, place: Range<usize>| unsafe {
+            bindings::rgni_copy(to, from.as_ptr().add(place.start).cast(), place.len())
+        };
+        self.walk(offset, from.len(), copy).ok_or(Denied)
+    }
+
+    /// Replaces eight aligned bytes, indivisibly also for processors. Returns what they were.
+    pub fn update(&self, offset: u64, change: impl Fn(u64) -> u64) -> Result<u64, Denied> {
+        let mut found = None;
+        self.walk(offset, 8, |at, place| {
+            found = found.or((place.len() == 8).then_some(at.cast::<u64>()))
+        });
+        let at = found
+            .filter(|at| self.writable && *at as usize % 8 == 0)
+            .ok_or(Denied)?;
+        // SAFETY: It is aligned, and writable by the invariants.
+        let word = unsafe { Atomic::from_ptr(at) };
+        let attempt = |_| {
+            let old = word.load(Relaxed);
+            word.cmpxchg(old, change(old), Full).ok()
+        };
+        (0..ATOMIC_ATTEMPTS).find_map(attempt).ok_or(Denied)
+    }
+}
+
+/// A kernel client's pages, which stay its own.
+pub struct MappedPages(pub(crate) PageList);
+
+impl MappedPages {
+    /// None yet, with room for so many.
+    pub fn new(capacity: usize) -> Result<Self> {
+        PageList::new(capacity).map(Self)
+    }
+
+    /// Makes `to` the same pages, if it has room.
+    pub fn copy_to(&self, to: &mut Self) -> Result {
+        let (from, to) = (&self.0, &mut to.0);
+        to.clear();
+        from.blocks.iter().try_for_each(|block| to.push(*block))?;
+        // SAFETY: They are the same bytes, which no list owns.
+        unsafe { to.open(from.shift, from.offset, from.length, from.writable) };
+        Ok(())
+    }
+}
+
+impl Deref for MappedPages {
+    type Target = PageList;
+
+    fn deref(&self) -> &PageList {
+        &self.0
+    }
+}
+
+struct Pin(NonNull<bindings::ib_umem>);
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        // SAFETY: It is from `ib_umem_get`, and the list of its pages goes with it.
+        unsafe { bindings::ib_umem_release(self.0.as_ptr()) }
+    }
+}
+
+/// A process's pages, pinned and charged to its limit of locked memory. Dropping it sleeps.
+pub struct PinnedMemory {
+    pages: PageList,
+    _pin: Pin,
+}
+
+// SAFETY: Any thread may release it.
+unsafe impl Send for PinnedMemory {}
+// SAFETY: A shared reference reaches only the list.
+unsafe impl Sync for PinnedMemory {}
+
+impl PinnedMemory {
+    /// # Safety
+    ///
+    /// `device` is valid, and uses virtual addresses for DMA.
+    pub(crate) unsafe fn new(
+        device: *mut bindings::ib_device,
+        start: u64,
+        length: u64,
+        access: c_int,
+    ) -> Result<Self> {
+        // SAFETY: The device is valid, and the core checks the rest.
+        let umem = from_err_ptr(unsafe {
+            bindings::ib_umem_get(device, start as usize, length as usize, access)
+        })?;
+        let pin = Pin(NonNull::new(umem).ok_or(EINVAL)?);
+        // SAFETY: It is ours, and nothing changes it.
+        let umem = unsafe { pin.0.as_ref() };
+        let offset = start % PAGE_SIZE as u64;
+        let count = offset
+            .checked_add(length)
+            .ok_or(EINVAL)?
+            .div_ceil(PAGE_SIZE as u64);
+        let mut pages = PageList::new(count as usize)?;
+        let mut entry = umem.sgt_append.sgt.sgl;
+        for _ in 0..umem.sgt_append.sgt.orig_nents {
+            // SAFETY: The table has that many entries, each of whole pages in the linear map.
+            let (first, bytes) = unsafe {
+                (
+                    bindings::rgni_sg_virt(entry) as usize,
+                    (*entry).length as usize,
+                )
+            };
+            (0..bytes)
+                .step_by(PAGE_SIZE)
+                .try_for_each(|within| pages.push(first.wrapping_add(within)))?;
+            // SAFETY: As above.
+            entry = unsafe { bindings::rgni_sg_next(entry) };
+        }
+        // SAFETY: They are pinned until the list is dropped, for writing if the core says so.
+        unsafe { pages.open(PAGE_SHIFT as u32, offset, length, umem.writable() != 0) };
+        Ok(Self { pages, _pin: pin })
+    }
+}
+
+impl Deref for PinnedMemory {
+    type Target = PageList;
+
+    fn deref(&self) -> &PageList {
+        &self.pages
+    }
+}
+
+/// A kernel client's leave to reach whatever addresses it puts in its requests.
+///
+/// It stands for an adapter's DMA, and like that it trusts the address. So an address must come
+/// from an unfinished request of that client. Peers never get this right.
+pub struct AllMemory(pub(crate) ());
+
+impl AllMemory {
+    /// Fills `to` from the client's `address`.
+    #[inline]
+    pub fn read(&self, address: u64, to: &mut [u8]) {
+        // SAFETY: The client has mapped these bytes for the device, until its request completes.
+        unsafe { bindings::rgni_copy(to.as_mut_ptr().cast(), address as *const c_void, to.len()) }
+    }
+
+    /// Copies `from` to the client's `address`.
+    #[inline]
+    pub fn write(&self, address: u64, from: &[u8]) {
+        // SAFETY: As in `read`.
+        unsafe { bindings::rgni_copy(address as *mut c_void, from.as_ptr().cast(), from.len()) }
+    }
+}

@@ -1,0 +1,25 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Network devices, packets and sockets, all of the initial network namespace.
+
+mod frame;
+mod interface;
+mod socket;
+
+pub use frame::{Frame, Transmitted};
+pub use interface::Interface;
+pub(crate) use interface::NetDevice;
+pub use socket::Group;
+pub(crate) use socket::Socket;
+
+use crate::bindings;
+
+/// Ethernet's CRC-32, with no inversion at either end.
+pub fn crc32(state: u32, bytes: &[u8]) -> u32 {
+    // SAFETY: It reads that many bytes, in any context.
+    unsafe { bindings::crc32_le(state, bytes.as_ptr().cast(), bytes.len()) }
+}
+
+fn initial_namespace() -> *mut bindings::net {
+    &raw mut bindings::init_net
+}

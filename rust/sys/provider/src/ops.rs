@@ -1,0 +1,196 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The operations that the RDMA core calls, each turned into a call of the [`Provider`].
+//!
+//! All rest on the core's contract. The objects that it passes are of this device, were made by
+//! the matching operation, and are not destroyed during the call or before what was made from
+//! them. The other pointers are valid for the call.
+
+// That contract is the safety section of each.
+#![allow(clippy::missing_safety_doc)]
+
+mod completion;
+mod device;
+mod key;
+mod pair;
+mod path;
+mod post;
+mod shared_queue;
+mod user;
+
+pub use completion::Polled;
+pub use key::Scatterlist;
+pub use pair::Modification;
+pub use post::{Posted, Receives, Sends};
+pub use user::User;
+
+use kernel::prelude::*;
+
+use crate::bindings::{
+    self, ib_ah, ib_cq, ib_device, ib_mw, ib_pd, ib_qp, ib_srq, ib_ucontext, ib_udata,
+};
+use crate::consumer::Attachment;
+use crate::{link, Provider};
+
+/// The version of rxe's user ABI.
+const USER_ABI: u32 = 2;
+
+/// A structure of the core's, in an allocation of the core's that has room for our state.
+#[repr(C)]
+pub(crate) struct Object<C, T> {
+    core: C,
+    state: T,
+}
+
+impl<C, T> Object<C, T> {
+    pub(crate) const SIZE: usize = {
+        assert!(align_of::<T>() <= align_of::<C>());
+        size_of::<Self>()
+    };
+
+    /// # Safety
+    ///
+    /// `core` is the start of [`Self::SIZE`] bytes, which have no state yet.
+    pub(crate) unsafe fn install(core: *mut C, state: T) {
+        // SAFETY: By the requirements.
+        unsafe { (&raw mut (*core.cast::<Self>()).state).write(state) }
+    }
+
+    /// # Safety
+    ///
+    /// `core` has had a `T` installed, which is not destroyed during `'a`.
+    pub(crate) unsafe fn state<'a>(core: *const C) -> &'a T {
+        // SAFETY: By the requirements.
+        unsafe { &(*core.cast::<Self>()).state }
+    }
+
+    /// # Safety
+    ///
+    /// `core` has had a `T` installed, which nothing uses now or later.
+    pub(crate) unsafe fn destroy(core: *mut C) {
+        // SAFETY: By the requirements.
+        unsafe { (&raw mut (*core.cast::<Self>()).state).drop_in_place() }
+    }
+}
+
+// An attachment comes first, so that no handler is called while the rest is dropped.
+type ContextObject<P> = Object<ib_ucontext, <P as Provider>::Context>;
+type DomainObject<P> = Object<ib_pd, <P as Provider>::Domain>;
+type HandleObject<P> = Object<ib_ah, <P as Provider>::AddressHandle>;
+type WindowObject<P> = Object<ib_mw, <P as Provider>::Window>;
+type CqObject<P> = Object<ib_cq, (Attachment<ib_cq>, <P as Provider>::CompletionQueue)>;
+type SrqObject<P> = Object<ib_srq, (Attachment<ib_srq>, <P as Provider>::SharedQueue)>;
+type PairObject<P> = Object<ib_qp, (Attachment<ib_qp>, <P as Provider>::Pair)>;
+
+/// # Safety
+///
+/// `device` is the one of an operation of `P`, and `'a` lies within that call.
+unsafe fn provider<'a, P: Provider>(device: *mut ib_device) -> &'a P {
+    // SAFETY: By the core's contract.
+    &unsafe { link::of::<P>(device) }.provider
+}
+
+/// The status of an operation.
+fn status(operation: impl FnOnce() -> Result) -> c_int {
+    operation().map_or_else(Error::to_errno, |()| 0)
+}
+
+fn require(condition: bool, error: Error) -> Result {
+    condition.then_some(()).ok_or(error)
+}
+
+/// Lets each kind of object have the same operation for its end.
+trait Destroy {
+    type Core;
+
+    unsafe extern "C" fn end(core: *mut Self::Core);
+
+    unsafe extern "C" fn end_with<A>(core: *mut Self::Core, _: A) -> c_int {
+        // SAFETY: The same operation.
+        unsafe { Self::end(core) };
+        0
+    }
+}
+
+impl<C, T> Destroy for Object<C, T> {
+    type Core = C;
+
+    unsafe extern "C" fn end(core: *mut C) {
+        // SAFETY: By the core's contract this is the object's last operation.
+        unsafe { Self::destroy(core) }
+    }
+}
+
+/// # Safety
+///
+/// `device` is not yet registered, and has the state of a `P`, which `release` destroys.
+pub(crate) unsafe fn install<P: Provider>(
+    device: *mut ib_device,
+    release: unsafe extern "C" fn(*mut ib_device),
+) {
+    let ops = bindings::ib_device_ops {
+        owner: P::module().as_ptr().cast(),
+        driver_id: bindings::RDMA_DRIVER_RXE,
+        uverbs_abi_ver: USER_ABI,
+        dealloc_driver: Some(release),
+
+        query_device: Some(device::query::<P>),
+        query_port: Some(device::query_port),
+        get_port_immutable: Some(device::describe_port),
+        get_link_layer: Some(device::link_layer),
+        query_pkey: Some(device::partition_key),
+        alloc_hw_port_stats: Some(device::describe_counters::<P>),
+        get_hw_stats: Some(device::read_counters::<P>),
+
+        size_ib_ucontext: ContextObject::<P>::SIZE,
+        alloc_ucontext: Some(user::open::<P>),
+        dealloc_ucontext: Some(ContextObject::<P>::end),
+        disassociate_ucontext: Some(user::disassociate),
+        mmap: Some(user::map::<P>),
+
+        size_ib_pd: DomainObject::<P>::SIZE,
+        alloc_pd: Some(key::create_domain::<P>),
+        dealloc_pd: Some(DomainObject::<P>::end_with::<*mut ib_udata>),
+        get_dma_mr: Some(key::create_for_dma::<P>),
+        reg_user_mr: Some(key::create_pinned::<P>),
+        alloc_mr: Some(key::create_fast::<P>),
+        map_mr_sg: Some(key::map::<P>),
+        dereg_mr: Some(key::destroy_region::<P>),
+        size_ib_mw: WindowObject::<P>::SIZE,
+        alloc_mw: Some(key::create_window::<P>),
+        dealloc_mw: Some(key::destroy_window::<P>),
+
+        size_ib_ah: HandleObject::<P>::SIZE,
+        create_ah: Some(path::create_handle::<P>),
+        create_user_ah: Some(path::create_handle::<P>),
+        query_ah: Some(path::query_handle::<P>),
+        destroy_ah: Some(HandleObject::<P>::end_with::<u32>),
+
+        size_ib_cq: CqObject::<P>::SIZE,
+        create_cq: Some(completion::create::<P>),
+        resize_cq: Some(completion::resize::<P>),
+        poll_cq: Some(completion::poll::<P>),
+        req_notify_cq: Some(completion::arm::<P>),
+        destroy_cq: Some(CqObject::<P>::end_with::<*mut ib_udata>),
+
+        size_ib_srq: SrqObject::<P>::SIZE,
+        create_srq: Some(shared_queue::create::<P>),
+        modify_srq: Some(shared_queue::modify::<P>),
+        query_srq: Some(shared_queue::query::<P>),
+        post_srq_recv: Some(post::shared_receives::<P>),
+        destroy_srq: Some(SrqObject::<P>::end_with::<*mut ib_udata>),
+
+        size_ib_qp: PairObject::<P>::SIZE,
+        create_qp: Some(pair::create::<P>),
+        modify_qp: Some(pair::modify::<P>),
+        query_qp: Some(pair::query::<P>),
+        post_send: Some(post::sends::<P>),
+        post_recv: Some(post::receives::<P>),
+        attach_mcast: Some(pair::attach::<P>),
+        detach_mcast: Some(pair::detach::<P>),
+        destroy_qp: Some(PairObject::<P>::end_with::<*mut ib_udata>),
+        ..Default::default()
+    };
+    // SAFETY: It copies them, and each suits a device of `P`.
+    unsafe { bindings::ib_set_device_ops(device, &ops) }
+}

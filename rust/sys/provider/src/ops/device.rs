@@ -1,0 +1,164 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a device and its port say of themselves.
+
+use kernel::page::PAGE_SIZE;
+use kernel::prelude::*;
+use kernel::types::ScopeGuard;
+use rgni_roce::{Mtu, MAX_MESSAGE, MAX_READS, PARTITION_KEY};
+
+use super::{provider, require, status};
+use crate::bindings::{self, ib_device, ib_udata, rdma_hw_stats};
+use crate::net::NetDevice;
+use crate::{link, Provider};
+
+const GIDS: c_int = 256;
+/// How long the core may show counters that it has read before.
+const COUNTERS_LAST_MS: c_ulong = 0;
+/// 4.096 µs times two to this: a softirq can be that late.
+const ACK_DELAY: u8 = 15;
+
+pub(super) unsafe extern "C" fn query<P: Provider>(
+    device: *mut ib_device,
+    to: *mut bindings::ib_device_attr,
+    _: *mut ib_udata,
+) -> c_int {
+    let (limits, reads) = (P::LIMITS, c_int::from(MAX_READS));
+    let int = |limit: u32| c_int::try_from(limit).unwrap_or(c_int::MAX);
+    let attributes = bindings::ib_device_attr {
+        // SAFETY: By the core's contract.
+        sys_image_guid: unsafe { (*device).node_guid },
+        vendor_id: 0xff_ffff,
+        max_mr_size: u64::MAX,
+        page_size_cap: u64::from(u32::MAX) & !(PAGE_SIZE as u64 - 1),
+        device_cap_flags: (bindings::IB_DEVICE_PORT_ACTIVE_EVENT
+            | bindings::IB_DEVICE_SYS_IMAGE_GUID
+            | bindings::IB_DEVICE_RC_RNR_NAK_GEN
+            | bindings::IB_DEVICE_SRQ_RESIZE
+            | bindings::IB_DEVICE_MEM_MGT_EXTENSIONS
+            | bindings::IB_DEVICE_MEM_WINDOW
+            | bindings::IB_DEVICE_MEM_WINDOW_TYPE_2B
+            | bindings::IB_DEVICE_FLUSH_GLOBAL
+            | bindings::IB_DEVICE_ATOMIC_WRITE) as u64,
+        kernel_cap_flags: bindings::IBK_ALLOW_USER_UNREG.into(),
+        atomic_cap: bindings::IB_ATOMIC_GLOB,
+        max_pd: int(limits.domains),
+        max_qp: int(limits.pairs),
+        max_qp_wr: int(limits.requests),
+        max_send_sge: int(limits.segments),
+        max_recv_sge: int(limits.segments),
+        max_sge_rd: int(limits.segments),
+        max_qp_rd_atom: reads,
+        max_qp_init_rd_atom: reads,
+        max_res_rd_atom: int(limits.pairs).saturating_mul(reads),
+        max_cq: int(limits.completion_queues),
+        max_cqe: int(limits.completions),
+        max_srq: int(limits.shared_queues),
+        max_srq_wr: int(limits.requests),
+        max_srq_sge: int(limits.segments),
+        max_mr: int(limits.keys),
+        max_mw: int(limits.keys),
+        max_fast_reg_page_list_len: limits.pages,
+        max_ah: int(limits.address_handles),
+        max_mcast_grp: int(limits.memberships),
+        max_mcast_qp_attach: int(limits.memberships),
+        max_total_mcast_qp_attach: int(limits.memberships),
+        max_pkeys: 1,
+        local_ca_ack_delay: ACK_DELAY,
+        ..Default::default()
+    };
+    // SAFETY: By the core's contract.
+    unsafe { to.write(attributes) };
+    0
+}
+
+pub(super) unsafe extern "C" fn query_port(
+    device: *mut ib_device,
+    number: u32,
+    to: *mut bindings::ib_port_attr,
+) -> c_int {
+    status(|| {
+        // SAFETY: By the core's contract. The reference to the port is ours until the guard drops.
+        let (port, _put, to) = unsafe {
+            let port = bindings::ib_device_get_netdev(device, number);
+            let put = ScopeGuard::new(move || bindings::rgni_dev_put(port));
+            (NetDevice::from_raw(port).ok_or(ENODEV)?, put, &mut *to)
+        };
+        to.state = port.port_state();
+        to.phys_state = match to.state {
+            bindings::IB_PORT_ACTIVE => bindings::IB_PORT_PHYS_STATE_LINK_UP,
+            _ => bindings::IB_PORT_PHYS_STATE_DISABLED,
+        } as u8;
+        (to.max_mtu, to.active_mtu) = (Mtu::MAX.code(), Mtu::fitting(port.mtu()).code());
+        (to.gid_tbl_len, to.pkey_tbl_len, to.max_vl_num) = (GIDS, 1, 1);
+        (to.port_cap_flags, to.max_msg_sz) = (bindings::IB_UVERBS_PCF_CM_SUP, MAX_MESSAGE);
+        to.set_ip_gids(1);
+        // SAFETY: By the core's contract, and no lock is held.
+        kernel::error::to_result(unsafe {
+            bindings::ib_get_eth_speed(device, number, &mut to.active_speed, &mut to.active_width)
+        })
+    })
+}
+
+pub(super) unsafe extern "C" fn describe_port(
+    _: *mut ib_device,
+    _: u32,
+    to: *mut bindings::ib_port_immutable,
+) -> c_int {
+    let port = bindings::ib_port_immutable {
+        pkey_tbl_len: 1,
+        gid_tbl_len: GIDS,
+        core_cap_flags: bindings::RGNI_PORT_ROCE_V2,
+        max_mad_size: bindings::IB_MGMT_MAD_SIZE,
+    };
+    // SAFETY: By the core's contract.
+    unsafe { to.write(port) };
+    0
+}
+
+pub(super) extern "C" fn link_layer(_: *mut ib_device, _: u32) -> bindings::rdma_link_layer {
+    bindings::IB_LINK_LAYER_ETHERNET
+}
+
+pub(super) unsafe extern "C" fn partition_key(
+    _: *mut ib_device,
+    _: u32,
+    index: u16,
+    to: *mut u16,
+) -> c_int {
+    // SAFETY: By the core's contract.
+    status(|| require(index == 0, EINVAL).map(|()| unsafe { to.write(PARTITION_KEY) }))
+}
+
+pub(super) unsafe extern "C" fn describe_counters<P: Provider>(
+    device: *mut ib_device,
+    _: u32,
+) -> *mut rdma_hw_stats {
+    // SAFETY: By the core's contract, which also stops using the names before the device's end.
+    unsafe {
+        let counters = &link::of::<P>(device).counters;
+        bindings::rdma_alloc_hw_stats_struct(
+            counters.as_ptr(),
+            counters.len() as c_int,
+            COUNTERS_LAST_MS,
+        )
+    }
+}
+
+pub(super) unsafe extern "C" fn read_counters<P: Provider>(
+    device: *mut ib_device,
+    to: *mut rdma_hw_stats,
+    _: u32,
+    _: c_int,
+) -> c_int {
+    // SAFETY: By the core's contract. The structure ends in `num_counters` values.
+    unsafe {
+        let values = (&raw mut (*to).value).cast::<u64>();
+        for index in 0..(*to).num_counters as usize {
+            values
+                .add(index)
+                .write(provider::<P>(device).counter(index));
+        }
+        (*to).num_counters
+    }
+}

@@ -1,0 +1,41 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Stock RDMA programs, between the verbs devices of two guests."""
+
+from collections.abc import Sequence
+
+from testbed.node import Node, each, wait_until
+
+# What shows that a server is ready.
+TCP_LISTENER = "grep -qE '^ *[0-9]+: \\w+:4853 \\w+:0000 0A' /proc/net/tcp /proc/net/tcp6"
+CM_LISTENER = "rdma resource show cm_id | grep -q LISTEN"
+
+
+def add_devices(nodes: Sequence[Node], drivers: Sequence[str]) -> None:
+    by_node = dict(zip(nodes, drivers, strict=True))
+    each(nodes, lambda node: node.add_verbs_device(driver=by_node[node]))
+
+
+def gid_index(node: Node, address: str | None = None) -> int:
+    """The place in the GID table of an IPv4 address, or of an IPv6 one written out in full."""
+    gid = address or node.address()
+    if "." in gid:
+        gid = "0000:ffff:{:02x}{:02x}:{:02x}{:02x}".format(*map(int, gid.split(".")))
+    find = f"grep -ls '{gid}$' /sys/class/infiniband/*0/ports/1/gids/?"
+    return int(wait_until(lambda: node.run(find, check=False).stdout, what=gid).split("/")[-1])
+
+
+def counters(node: Node, device: str = "rroce0") -> dict[str, int]:
+    words = node.run(f"rdma statistic show link {device}/1").stdout.split()[2:]
+    return dict(zip(words[::2], map(int, words[1::2]), strict=True))
+
+
+def meet(server: Node, serve: str, client: Node, connect: str, ready: str = TCP_LISTENER) -> str:
+    """Runs a server and then its client. Returns their output, and raises if either fails."""
+    job = server.background(f"{serve} 2>&1")
+    server.run(f"for _ in $(seq 200); do {ready} && break; sleep 0.1; done")
+    try:
+        output = client.run(f"{connect} 2>&1").stdout
+    except AssertionError as error:
+        error.add_note(f"the server said: {job.kill().stdout}")
+        raise
+    return output + job.wait().stdout
