@@ -76,7 +76,7 @@ impl Driver for Nets {
     }
 
     fn timeout() -> u32 {
-        params::TIMEOUT.get().into()
+        params::timeout().into()
     }
 
     fn patience() -> u32 {

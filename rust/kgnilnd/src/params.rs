@@ -8,6 +8,9 @@ use rgni_lnet::Tunables;
 /// The most bulk transfers in progress with one peer.
 const MOST_TRANSFERS: u32 = 256;
 
+const SHORTEST_TIMEOUT: u16 = 5;
+const LONGEST_TIMEOUT: u16 = 3600;
+
 rgni_base::parameters! {
     pub(crate) static PARAMETERS;
     pub(crate) CREDITS: u16 {
@@ -35,9 +38,9 @@ rgni_base::parameters! {
         access: ReadOnly,
         description: "Largest payload that travels with its header, in bytes"
     }
-    pub(crate) TIMEOUT: u16 {
-        name: "timeout", default: 60, range: 5..=3600, access: Writable,
-        description: "Seconds that a peer may be silent and a message may wait"
+    TIMEOUT: u16 {
+        name: "timeout", default: 60, range: 0..=LONGEST_TIMEOUT as i64, access: Writable,
+        description: "Seconds that a peer may be silent and a message may wait; 0 is LNet's choice"
     }
     pub(crate) MIN_RECONNECT_INTERVAL: u32 {
         name: "min_reconnect_interval", default: 1, range: 1..=3600, access: Writable,
@@ -134,7 +137,10 @@ rgni_base::parameters! {
 macro_rules! ignored {
     ($($name:literal),* $(,)?) => {
         $(const _: () = {
-            rgni_base::parameters! {
+            const SHORTEST_TIMEOUT: u16 = 5;
+const LONGEST_TIMEOUT: u16 = 3600;
+
+rgni_base::parameters! {
                 static SET;
                 PARAMETER: i32 {
                     name: $name, default: 0, range: 0..=0, access: Ignored,
@@ -167,11 +173,20 @@ ignored!(
     "vzalloc_no_retry",
 );
 
+/// The time-out in force. LNet's tools derive one from theirs, which may be too short for us.
+pub(crate) fn timeout() -> u16 {
+    let asked = match TIMEOUT.get() {
+        0 => rgni_lnet::default_timeout().try_into().unwrap_or(u16::MAX),
+        seconds => seconds,
+    };
+    asked.clamp(SHORTEST_TIMEOUT, LONGEST_TIMEOUT)
+}
+
 /// What the parameters say now, with a limit on bulk in MiB/s or 0.
 pub(crate) fn settings(bulk_mib: u32) -> Settings {
     let (min_reconnect, reverse) = (MIN_RECONNECT_INTERVAL.get(), REVERSE_RDMA.get());
     Settings {
-        timeout: TIMEOUT.get().into(),
+        timeout: timeout().into(),
         min_reconnect,
         // The two are written one at a time, so they can cross.
         max_reconnect: MAX_RECONNECT_INTERVAL.get().max(min_reconnect),
@@ -198,7 +213,7 @@ pub(crate) fn transfers(peer_credits: u32) -> u32 {
 
 /// The defaults for a new net.
 pub(crate) fn tunables() -> Tunables {
-    let timeout = TIMEOUT.get();
+    let timeout = timeout();
     // A peer is found dead within a quarter of a keepalive period after its time-out.
     let derived = timeout + timeout / 8;
     Tunables {

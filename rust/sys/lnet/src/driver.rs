@@ -320,3 +320,9 @@ impl<D: Driver> Table<D> {
 fn this_module() -> *mut kernel::bindings::module {
     addr_of_mut!(kernel::bindings::__this_module)
 }
+
+/// The time-out in seconds that LNet suggests to drivers, from its transaction time-out.
+pub fn default_timeout() -> u32 {
+    // SAFETY: It reads one number.
+    unsafe { bindings::lnet_get_lnd_timeout() }
+}

@@ -20,7 +20,7 @@ mod rails;
 mod receive;
 mod setup;
 
-pub use driver::{Driver, Registration};
+pub use driver::{default_timeout, Driver, Registration};
 pub use fail::hook_fail_loc;
 pub use header::WireHeader;
 pub use message::{Health, Message, Outgoing};
