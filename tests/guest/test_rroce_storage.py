@@ -40,7 +40,7 @@ def test_nvme_over_fabrics(nodes, drivers):
             head -c 8M /dev/urandom >data
             dd if=data of=/dev/nvme0n1 bs=1M oflag=direct
             dd if=data of=/dev/nvme0n1 bs=512 count=64 oflag=direct
-            for size in 12k 1M; do dd if=/dev/nvme0n1 bs=$size iflag=direct | cmp -n 8M data; done"""
+            for bs in 12k 1M; do dd if=/dev/nvme0n1 bs=$bs iflag=direct | cmp -n 8M data; done"""
         )
     finally:
         host.run("nvme disconnect -n disk")

@@ -76,6 +76,7 @@ pub struct Grant {
 
 impl Grant {
     /// The offset of `address`, if all `length` bytes from there may be used as `wanted`.
+    /// For no bytes, only the key and the rights count.
     #[inline]
     pub fn offset(
         &self,
@@ -84,6 +85,7 @@ impl Grant {
         address: u64,
         length: u64,
     ) -> Result<u64, Denied> {
+        let address = if length == 0 { self.start } else { address };
         let offset = address.checked_sub(self.start).ok_or(Denied)?;
         let room = self.length.checked_sub(offset).ok_or(Denied)?;
         let allowed = key == self.key && self.access.allows(wanted) && length <= room;

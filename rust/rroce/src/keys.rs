@@ -222,7 +222,13 @@ impl Keys<'_> {
         let mut window = window.lock();
         let allowed = match window.for_one_pair {
             true => window.binding.is_none() && binding.is_some(),
-            false => !bind.grant.access.allows(Access::ZERO_BASED),
+            false => {
+                let current = window
+                    .binding
+                    .as_ref()
+                    .map_or(bind.window, |old| old.grant.key);
+                current == bind.window && !bind.grant.access.allows(Access::ZERO_BASED)
+            }
         };
         (allowed && !window.released)
             .then(|| core::mem::swap(&mut window.binding, &mut binding))

@@ -206,26 +206,25 @@ impl rgni_provider::Pair for Pair {
     fn attach(&self, group: Ipv6Addr) -> Result {
         require(self.options.service == Service::Datagram, EINVAL)?;
         let mut memberships = self.memberships.lock();
-        if memberships
-            .iter()
-            .all(|membership| membership.group != group)
+        if let Some(membership) = memberships
+            .iter_mut()
+            .find(|membership| membership.group == group)
         {
-            memberships.push(
-                Membership::new(&self.core.queues.port, group, self.entry.number())?,
-                GFP_KERNEL,
-            )?;
+            membership.attachments = membership.attachments.checked_add(1).ok_or(ENOMEM)?;
+            return Ok(());
         }
-        Ok(())
+        let membership = Membership::new(&self.core.queues.port, group, self.entry.number())?;
+        Ok(memberships.push(membership, GFP_KERNEL)?)
     }
 
     fn detach(&self, group: Ipv6Addr) -> Result {
         let mut memberships = self.memberships.lock();
-        let index = memberships
-            .iter()
-            .position(|membership| membership.group == group);
-        memberships
-            .remove(index.ok_or(EINVAL)?)
-            .map(drop)
-            .map_err(|_| EINVAL)
+        let membership = memberships
+            .iter_mut()
+            .find(|membership| membership.group == group)
+            .ok_or(EINVAL)?;
+        membership.attachments = membership.attachments.saturating_sub(1);
+        memberships.retain(|membership| membership.attachments != 0);
+        Ok(())
     }
 }

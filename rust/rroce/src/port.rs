@@ -142,6 +142,8 @@ impl Run for Port {
 /// A queue pair's place in a multicast group.
 pub(crate) struct Membership {
     pub(crate) group: Ipv6Addr,
+    /// The core attaches once for each LID, which means nothing here, and detaches as often.
+    pub(crate) attachments: u32,
     pair: u32,
     port: Arc<Port>,
     _joined: Group,
@@ -157,6 +159,7 @@ impl Membership {
             .map_err(|_| ENOMEM)?;
         Ok(Self {
             group,
+            attachments: 1,
             pair,
             port: port.clone(),
             _joined: joined,

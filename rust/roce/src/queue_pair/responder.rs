@@ -41,8 +41,8 @@ struct Progress {
     expected: Psn,
     messages: u32,
     message: Message,
-    /// The latest packet of a send or a write. An ACK names no other kind, or rxe would take it
-    /// for the response to a read.
+    /// The latest packet, if it was of a send or a write. rxe would take an ACK of another kind
+    /// for the response to a read, and lose its place in a response through an older one.
     latest_push: Option<Psn>,
     ack_owed: bool,
     /// A NAK for `expected`, which is to be sent.
@@ -214,7 +214,7 @@ impl<M: Heap> Responder<M> {
         {
             at.ack_owed = false;
             at.silent |= at.nak_owed.take().is_some();
-            if let Some((refusal, _)) = at.failure {
+            if let Some((refusal, _)) = at.failure.take() {
                 self.stop(context, refusal);
             }
         }

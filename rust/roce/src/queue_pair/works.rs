@@ -3,7 +3,9 @@
 //! Private copies of the send requests that have been begun.
 
 use super::{scatter, Context};
-use crate::{abi, Destination, Extra, Heap, Host, Operation, Psn, Request, Service, Shape, Status};
+use crate::{
+    abi, Destination, Extra, Heap, Host, Operation, Psn, Request, Service, Shape, State, Status,
+};
 
 /// The most requests of a reliable pair that are begun and unfinished.
 const MAX_BEGUN: u32 = 128;
@@ -49,7 +51,10 @@ impl Work {
         let mut work = Self::failed(abi::id(slot), first, Status::LocalOperation);
         if let Some(request) = abi::decode(slot, context.shape.privileged) {
             work.request = request;
-            work.failure = work.measure(context, slot).err();
+            // One that is only flushed is not worth the checks.
+            if context.attributes.state == State::ReadyToSend {
+                work.failure = work.measure(context, slot).err();
+            }
         }
         work
     }

@@ -440,3 +440,57 @@ fn a_response_of_the_wrong_size_is_not_placed() {
         assert!(near.machine().memory == before);
     }
 }
+
+#[test]
+fn a_flush_of_a_whole_region_needs_no_address_but_the_pairs_leave() {
+    let remote = Remote {
+        address: 0,
+        key: KEY,
+    };
+    let flush = Operation::Flush {
+        remote,
+        length: 0,
+        selector: 0x11,
+    };
+    let mut wire = Wire::new(Service::Reliable);
+    wire.ends[0].post(request(0, flush), &[]);
+    wire.settle();
+    assert_eq!(wire.ends[0].outcomes(), [(0, Status::Success)]);
+
+    let write_only = Changes {
+        access: Some(Access::REMOTE_WRITE),
+        ..Changes::default()
+    };
+    assert_eq!(
+        between_two(flush, &[], |wire| wire.ends[1].modify(write_only)).1,
+        Status::InvalidRequest
+    );
+}
+
+#[test]
+fn a_repeated_write_before_a_read_gets_no_ack_of_its_own() {
+    let mut wire = Wire::new(Service::Reliable);
+    wire.ends[0].post(request(0, WRITE), &[]);
+    wire.ends[0].post(request(1, READ), &[]);
+    wire.settle();
+    let (again, answers) = (
+        wrap(&path(1, 2), &transport(&wire.log[0][0], &[])),
+        wire.log[1].len(),
+    );
+    wire.ends[1].deliver(&again, wire.now);
+    wire.settle();
+    assert_eq!(
+        (wire.ends[1].counted(Counter::Duplicate), wire.log[1].len()),
+        (1, answers)
+    );
+}
+
+#[test]
+fn a_failed_receive_completes_once_whatever_state_follows() {
+    let (mut wire, _) = between_two(SEND, &[segment(0, 8)], |wire| {
+        wire.ends[1].post_receive(9, &[])
+    });
+    wire.ends[1].enter(State::ReadyToSend);
+    wire.settle();
+    assert_eq!(wire.ends[1].outcomes(), [(9, Status::LocalLength)]);
+}

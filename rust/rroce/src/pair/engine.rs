@@ -164,9 +164,10 @@ impl Core {
     ) -> Result {
         let mut result = Ok(());
         self.enter(|pair, view, wire, now| {
+            // First, since a NAK that was owed stops the pair.
+            pair.settle(view, wire, now);
             result = require(is_allowed_from(pair.state()), EINVAL);
             if result.is_ok() {
-                pair.settle(view, wire, now);
                 pair.modify(changes, view);
                 if changes.state == Some(State::Reset) {
                     self.empty_queues();

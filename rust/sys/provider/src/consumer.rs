@@ -59,13 +59,18 @@ impl<C> Attachment<C> {
             PhantomData,
         )))
     }
+
+    /// Waits for a handler that runs, and lets no other start.
+    pub(crate) fn cut(&self) {
+        let shared = &self.0 .0;
+        let _calling = shared.calling.lock();
+        shared.object.store(0, Relaxed);
+    }
 }
 
 impl<C> Drop for Attachment<C> {
     fn drop(&mut self) {
-        let shared = &self.0 .0;
-        let _calling = shared.calling.lock();
-        shared.object.store(0, Relaxed);
+        self.cut();
     }
 }
 

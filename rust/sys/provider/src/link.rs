@@ -7,6 +7,7 @@ use core::ops::Deref;
 
 use kernel::error::{from_result, to_result};
 use kernel::prelude::*;
+use kernel::sync::{new_mutex, Mutex};
 use kernel::types::ScopeGuard;
 use rgni_base::errno::EOPNOTSUPP;
 use rgni_roce::Counter;
@@ -22,6 +23,8 @@ kernel::static_assert!(size_of::<ib_device>() == bindings::RGNI_SIZEOF_IB_DEVICE
 pub(crate) struct Link<P> {
     pub(crate) provider: P,
     pub(crate) counters: KVec<bindings::rdma_stat_desc>,
+    /// Guards each queue pair's note of whether it is alive.
+    pub(crate) queries: Pin<KBox<Mutex<()>>>,
 }
 
 /// # Safety
@@ -107,6 +110,7 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
                 GFP_KERNEL,
             )?;
         }
+        let queries = KBox::pin_init(new_mutex!(()), GFP_KERNEL)?;
         let [a, b, c, d, e, f] = port.mac();
 
         // SAFETY: The device is new and ours, with room for the state. `release` is among its
@@ -114,7 +118,14 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
         unsafe {
             let device = bindings::rgni_ib_alloc_device(Object::<ib_device, Link<P>>::SIZE);
             (!device.is_null()).then_some(()).ok_or(ENOMEM)?;
-            Object::install(device, Link { provider, counters });
+            Object::install(
+                device,
+                Link {
+                    provider,
+                    counters,
+                    queries,
+                },
+            );
             ops::install::<P>(device, release::<P>);
             let unregistered = ScopeGuard::new(move || bindings::ib_dealloc_device(device));
             (*device).node_type = bindings::RDMA_NODE_IB_CA as u8;

@@ -4,7 +4,7 @@
 //!
 //! All rest on the core's contract. The objects that it passes are of this device, were made by
 //! the matching operation, and are not destroyed during the call or before what was made from
-//! them. The other pointers are valid for the call.
+//! them. The other pointers are valid for the call. The one exception is `query_qp`.
 
 // That contract is the safety section of each.
 #![allow(clippy::missing_safety_doc)]
@@ -80,7 +80,8 @@ type HandleObject<P> = Object<ib_ah, <P as Provider>::AddressHandle>;
 type WindowObject<P> = Object<ib_mw, <P as Provider>::Window>;
 type CqObject<P> = Object<ib_cq, (Attachment<ib_cq>, <P as Provider>::CompletionQueue)>;
 type SrqObject<P> = Object<ib_srq, (Attachment<ib_srq>, <P as Provider>::SharedQueue)>;
-type PairObject<P> = Object<ib_qp, (Attachment<ib_qp>, <P as Provider>::Pair)>;
+/// The last says whether it is alive, and stays readable until the core frees the allocation.
+type PairObject<P> = Object<ib_qp, (Attachment<ib_qp>, <P as Provider>::Pair, bool)>;
 
 /// # Safety
 ///
@@ -171,6 +172,7 @@ pub(crate) unsafe fn install<P: Provider>(
         resize_cq: Some(completion::resize::<P>),
         poll_cq: Some(completion::poll::<P>),
         req_notify_cq: Some(completion::arm::<P>),
+        pre_destroy_cq: Some(completion::silence::<P>),
         destroy_cq: Some(CqObject::<P>::end_with::<*mut ib_udata>),
 
         size_ib_srq: SrqObject::<P>::SIZE,
@@ -188,7 +190,7 @@ pub(crate) unsafe fn install<P: Provider>(
         post_recv: Some(post::receives::<P>),
         attach_mcast: Some(pair::attach::<P>),
         detach_mcast: Some(pair::detach::<P>),
-        destroy_qp: Some(PairObject::<P>::end_with::<*mut ib_udata>),
+        destroy_qp: Some(pair::destroy::<P>),
         ..Default::default()
     };
     // SAFETY: It copies them, and each suits a device of `P`.

@@ -54,7 +54,7 @@ fn update(
 }
 
 /// Writes are in memory once they are acknowledged, so only the rights are left to check.
-fn flush(host: &impl Host, range: Range, selector: u8) -> Result {
+fn flush(context: &Context<'_, impl Host>, range: Range, selector: u8) -> Result {
     let (placement, level) = (selector & 0x0f, selector & 0xf0);
     require(matches!(placement, 1..=3) && level <= WHOLE_REGION)?;
     let wanted = Access(u32::from(placement).wrapping_mul(Access::FLUSH_GLOBAL.0));
@@ -63,7 +63,10 @@ fn flush(host: &impl Host, range: Range, selector: u8) -> Result {
     } else {
         range.length
     };
-    Ok(host.check(segment(Range { length, ..range }), wanted)?)
+    context
+        .host
+        .check(segment(Range { length, ..range }), wanted)?;
+    require(context.attributes.access.allows(wanted))
 }
 
 impl<M: Heap> Responder<M> {
@@ -228,7 +231,7 @@ impl<M: Heap> Responder<M> {
                 Reply::EMPTY
             }
             (Body::Flush { range, selector }, []) => {
-                flush(context.host, range, selector)?;
+                flush(context, range, selector)?;
                 Reply::EMPTY
             }
             _ => return Err(Refusal::Invalid),
@@ -237,7 +240,7 @@ impl<M: Heap> Responder<M> {
         at.messages = at.messages.wrapping_add(1);
         self.replies.push(reply, at.expected, packets, at.messages);
         // The response acknowledges all before it.
-        (at.expected, at.ack_owed) = (at.expected.plus(packets), false);
+        (at.expected, at.latest_push) = (at.expected.plus(packets), None);
         Ok(())
     }
 }

@@ -70,52 +70,38 @@ unsafe impl Send for Group {}
 impl Group {
     /// Joins the group with that GID.
     pub fn join(interface: Interface, group: Ipv6Addr) -> Result<Self> {
-        let mut request = bindings::group_req {
-            gr_interface: interface.0,
-            ..Default::default()
-        };
-        let address = (&raw mut request.gr_group).cast::<u8>();
-        let place = |family: u32, offset: usize, bytes: &[u8]| {
-            // SAFETY: The storage has room for any address, and starts with its family.
-            unsafe {
-                address.cast::<u16>().write(family as u16);
-                address.add(offset).copy_from(bytes.as_ptr(), bytes.len());
-            }
-            family as c_int
-        };
-        let (family, level) = match group.to_ipv4_mapped() {
-            Some(ipv4) => {
-                let offset = core::mem::offset_of!(bindings::sockaddr_in, sin_addr);
-                (
-                    place(bindings::AF_INET, offset, &ipv4.octets()),
-                    bindings::SOL_IP,
-                )
-            }
-            None => {
-                let offset = core::mem::offset_of!(bindings::sockaddr_in6, sin6_addr);
-                (
-                    place(bindings::AF_INET6, offset, &group.octets()),
-                    bindings::SOL_IPV6,
-                )
-            }
+        // An `ip_mreqn` or an `ipv6_mreq`, which unlike `group_req` are the same for 32-bit callers.
+        let words = [96, 64, 32, 0].map(|shift| ((u128::from(group) >> shift) as u32).to_be());
+        let mut ipv4 = [words[3], 0, interface.0];
+        let mut ipv6 = [words[0], words[1], words[2], words[3], interface.0];
+        let (family, level, option, request) = match group.to_ipv4_mapped() {
+            Some(_) => (
+                bindings::AF_INET,
+                bindings::SOL_IP,
+                bindings::IP_ADD_MEMBERSHIP,
+                &mut ipv4[..],
+            ),
+            None => (
+                bindings::AF_INET6,
+                bindings::SOL_IPV6,
+                bindings::IPV6_ADD_MEMBERSHIP,
+                &mut ipv6[..],
+            ),
         };
         let (mut socket, kind) = (ptr::null_mut(), bindings::SOCK_DGRAM as c_int);
         // SAFETY: The arguments are valid.
         to_result(unsafe {
-            bindings::sock_create_kern(initial_namespace(), family, kind, 0, &mut socket)
+            bindings::sock_create_kern(initial_namespace(), family as c_int, kind, 0, &mut socket)
         })?;
         let group = Self(socket);
-        let (option, size) = (
-            bindings::MCAST_JOIN_GROUP as c_int,
-            size_of_val(&request) as u32,
-        );
+        let (option, size) = (option as c_int, size_of_val(request) as u32);
         // SAFETY: The socket is ours, and the value is the one that the option takes.
         to_result(unsafe {
             bindings::rgni_setsockopt(
                 socket,
                 level as c_int,
                 option,
-                (&raw mut request).cast(),
+                request.as_mut_ptr().cast(),
                 size,
             )
         })?;

@@ -132,3 +132,11 @@ pub(super) unsafe extern "C" fn arm<P: Provider>(
     let missed = state.arm(flags & bindings::IB_CQ_SOLICITED_MASK == bindings::IB_CQ_SOLICITED);
     (missed && flags & bindings::IB_CQ_REPORT_MISSED_EVENTS != 0).into()
 }
+
+/// The core cancels the queue's polling work before it destroys the queue. A late notification
+/// would start that work again.
+pub(super) unsafe extern "C" fn silence<P: Provider>(queue: *mut ib_cq) -> c_int {
+    // SAFETY: By the core's contract.
+    unsafe { CqObject::<P>::state(queue) }.0.cut();
+    0
+}

@@ -9,7 +9,7 @@ use rgni_roce::{Access, Changes, Mtu, Psn, Service, State};
 use super::{path, provider, require, status, CqObject, DomainObject, PairObject, SrqObject, User};
 use crate::bindings::{self, ib_qp, ib_qp_attr, ib_qp_init_attr, ib_udata};
 use crate::consumer::Attachment;
-use crate::{Capacity, Pair, PairOptions, PairParts, Provider};
+use crate::{link, Capacity, Pair, PairOptions, PairParts, Provider};
 
 fn options(wanted: &ib_qp_init_attr) -> Result<PairOptions> {
     require(
@@ -68,7 +68,7 @@ pub(super) unsafe extern "C" fn create<P: Provider>(
         let made = provider::<P>((*pair).device).pair(parts, options, User::new(udata).as_ref())?;
         (*pair).qp_num = made.number();
         describe(&made.options(), &mut wanted.cap);
-        PairObject::<P>::install(pair, (attachment, made));
+        PairObject::<P>::install(pair, (attachment, made, true));
         Ok(())
     })
 }
@@ -154,7 +154,13 @@ pub(super) unsafe extern "C" fn query<P: Provider>(
     _: c_int,
     made_with: *mut ib_qp_init_attr,
 ) -> c_int {
-    // SAFETY: By the core's contract.
+    // SAFETY: The caller holds the device.
+    let _queries = unsafe { link::of::<P>((*pair).device) }.queries.lock();
+    // SAFETY: The allocation is valid, and this changes only under that lock.
+    if !unsafe { alive::<P>(pair).read() } {
+        return EINVAL.to_errno();
+    }
+    // SAFETY: It is alive, and stays so under that lock.
     let state = unsafe { &PairObject::<P>::state(pair).1 };
     let ((now, draining), options) = (state.query(), state.options());
     let mut attributes = ib_qp_attr {
@@ -226,4 +232,24 @@ pub(super) unsafe extern "C" fn detach<P: Provider>(
             .1
             .detach(path::address(&*group))
     })
+}
+
+pub(super) unsafe extern "C" fn destroy<P: Provider>(pair: *mut ib_qp, _: *mut ib_udata) -> c_int {
+    // SAFETY: By the core's contract. Once it is not alive, no query uses the rest of it either.
+    unsafe {
+        let queries = link::of::<P>((*pair).device).queries.lock();
+        alive::<P>(pair).write(false);
+        drop(queries);
+        PairObject::<P>::destroy(pair);
+    }
+    0
+}
+
+/// `rdma resource` can query a pair during and after its `destroy`, until the core frees it.
+fn alive<P: Provider>(pair: *mut ib_qp) -> *mut bool {
+    let state = core::mem::offset_of!(PairObject<P>, state);
+    let within = core::mem::offset_of!((Attachment<ib_qp>, P::Pair, bool), 2);
+    pair.wrapping_byte_add(state)
+        .wrapping_byte_add(within)
+        .cast()
 }
