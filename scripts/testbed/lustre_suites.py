@@ -44,6 +44,8 @@ def prepare(nodes: Sequence[Node]) -> None:
 
     def start(node: Node) -> None:
         node.add_verbs_device()
+        # LNet gives each message at least this long, and the cases wait for some to expire.
+        node.set_module_options("rgni", quiesce_limit=1)
         hosts = "".join(f"{other.address()} node{other.number}\n" for other in nodes)
         node.write("/etc/hosts", f"127.0.0.1 localhost\n{hosts}")
         node.run("ln -sf /bin/true /run/ksocklnd-config")

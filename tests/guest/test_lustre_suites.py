@@ -13,7 +13,9 @@ pytestmark = [pytest.mark.lustre, pytest.mark.soak, pytest.mark.cluster(nodes=3)
 # These check NIDs or parameters against a list of nets that has gni, but not gip.
 NEED_GNI = {"100", "102", "103", "310"}
 # lnetctl sets an LND's time-out for gni, but not for gip.
-SETS_TIMEOUT = r"lnet_health_pre|set_ltt_node|do_lnet_health_ping_test"
+SETS_TIMEOUT = (
+    r"--lnd-timeout|lnet_health_pre|set_ltt_node|do_(lnet_health_ping|peer_set_health)_test"
+)
 
 LEFT_OUT = {
     "Lustre itself excludes it": "253 254",

@@ -27,3 +27,29 @@ lnet_if_list() {
 
 # A failed case would spend minutes on logs that vanish with the guests.
 gather_logs() { :; }
+# No udev runs.
+udevadm() { :; }
+
+# The framework starts dozens of processes for each of these, which is slow under emulation.
+nodes_list() { echo -n node1 node2 node3; }
+remote_nodes_list() { echo -n node2 node3; }
+get_env_vars() { echo -n "NETTYPE=$NETTYPE"; }
+get_node_count() {
+	local nodes
+	IFS=', ' read -ra nodes <<<"$*"
+	echo ${#nodes[@]}
+}
+comma_list() {
+	local name names list=,
+	IFS=', ' read -ra names <<<"${*//$'\n'/ }"
+	for name in "${names[@]}"; do
+		[[ -z $name || $list == *,$name,* ]] || list+=$name,
+	done
+	list=${list#,}
+	echo "${list%,}"
+}
+do_rpc_nodes() {
+	local mode=--verbose
+	[[ $1 != -* ]] || { mode=$1 && shift; }
+	[ -z "$1" ] || do_nodes "$mode" "$1" "PATH=$PATH CONFIG=$CONFIG ${CONFIG%/*}/rpc ${*:2}"
+}
