@@ -132,7 +132,8 @@ def prepare(nodes: Sequence[Node], *, lustre: bool, timeout: int = 60) -> Iterat
     with ExitStack() as stack:
         session = None
         if lustre:
-            nids = lnet.up(nodes, options={"timeout": timeout})
+            # At its usual priority, lst's traffic would starve rgni-perf's on a slow guest.
+            nids = lnet.up(nodes, options={"timeout": timeout, "sched_nice": 0})
             session = stack.enter_context(lst.session(nodes, *nids))
         load = Load(nodes, session)
         stack.callback(load.abandon)

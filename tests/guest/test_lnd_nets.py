@@ -191,8 +191,10 @@ def test_a_gip_peer_behind_an_ip_router(nodes):
     (client,) = lnet.up([first], "gip", "eth0")
     (server,) = lnet.up([last], "gip", "eth1")
     with lst.session([first, last], client, server) as session:
-        tests = lst.brw("write", "64k"), lst.brw("read", "64k")
-        session.run_until(lst.Rates.has_bulk_both_ways, *tests)
+        session.start(lst.brw("write", "64k"), lst.brw("read", "64k"), concurrency=2)
+        for node in first, last:
+            wait_until(lambda n=node: kgnilnd.stats(n)["bytes_written"] >= 512 << 10, 120, "bulk")
+        session.stop()
         assert session.errors().total == 0
 
 

@@ -161,10 +161,13 @@ def test_checksums_and_reverse_rdma(nodes, probes):
 def test_limits_under_load(nodes, probes):
     first, second = nodes
     (client,) = lnet.up([first], "gni")
-    (server,) = lnet.up([second], "gni", options={"concurrent_sends": 2, "mbox_credits": 4})
+    # At the usual priority, the traffic would starve the test's commands on a slow guest.
+    options = {"concurrent_sends": 2, "mbox_credits": 4, "sched_nice": 0}
+    (server,) = lnet.up([second], "gni", options=options)
 
     def most(field):
-        listing = second.run("for i in $(seq 40); do cat /proc/kgnilnd/peer; done").stdout
+        sample = "cat" + " /proc/kgnilnd/peer" * 5
+        listing = second.run(f"for _ in $(seq 8); do {sample}; done").stdout
         return max(map(int, re.findall(rf" {field}=(\d+)", listing)))
 
     def throttled(**parameters):
@@ -184,8 +187,11 @@ def test_limits_under_load(nodes, probes):
         kgnilnd.control(second, "rdmaq_override", 1)
         session.start(lst.brw("read", "64k"))
         assert most("transfers") == 2
-        rate, waits = throttled(rdmaq_intervals=10)
-        assert 0 < rate < 1.5 and waits > 0
+        # With short periods, even a guest that is slower than the limit meets it in a burst.
+        assert throttled(rdmaq_intervals=100)[0] < 1.5
+        before = kgnilnd.stats(second)["bytes_written"]
+        wait_until(lambda: kgnilnd.stats(second)["throttled"], what="the limit to be met")
+        wait_until(lambda: kgnilnd.stats(second)["bytes_written"] > before)
         assert throttled(rdmaq_intervals=0)[1] == 0
         session.stop()
 
@@ -222,8 +228,10 @@ def test_what_follows_a_time_out(nodes):
     first, second = nodes
     own, peer = lnet.up(nodes, "gni", lnet_options=NO_DISCOVERY)
     each(nodes, lambda node: kgnilnd.tune(node, timeout=7))
-    kgnilnd.tune(first, timeout=5)
-    assert kgnilnd.interfaces(first, "gni")[0]["lnd tunables"] == {"timeout": 5}
+    suggested = lnet.lnetctl(first, "global show")["global"]["lnd_timeout"]
+    for asked, in_force in (0, suggested), (3, 5):
+        first.run(f"lnetctl net set --net gni --lnd-timeout {asked}")
+        assert kgnilnd.interfaces(first, "gni")[0]["lnd tunables"] == {"timeout": in_force}
     assert lnet.ping(first, peer)
     assert kgnilnd.peer_numbers(first)["timeout_ms"] == 7000
 
