@@ -297,9 +297,11 @@ class TestFailuresAreTrue(SharedLoad):
         for point in fabric.hits(near):
             provoke = PROVOCATIONS.get(point, ":").format(peer=far.address("eth1"))
             print(f"{time.monotonic():.1f} {point}")
+            spent = f"grep -q '^{point} .*armed=0' {fabric.FAULTS}"
             near.run(
                 f"""echo {point} {rule} >{fabric.FAULTS}
-                until {provoke}; grep -q '^{point} .*armed=0' {fabric.FAULTS}; do sleep 0.1; done"""
+                until {provoke}; {spent}; do sleep 0.1; done""",
+                timeout=600,
             )
             traffic.wait_until_revived()
         assert all(fabric.hits(near).values())
