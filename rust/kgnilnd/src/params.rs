@@ -137,10 +137,7 @@ rgni_base::parameters! {
 macro_rules! ignored {
     ($($name:literal),* $(,)?) => {
         $(const _: () = {
-            const SHORTEST_TIMEOUT: u16 = 5;
-const LONGEST_TIMEOUT: u16 = 3600;
-
-rgni_base::parameters! {
+            rgni_base::parameters! {
                 static SET;
                 PARAMETER: i32 {
                     name: $name, default: 0, range: 0..=0, access: Ignored,
