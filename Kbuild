@@ -51,7 +51,8 @@ $(call crate,rgni,rust/rgni,rgni_base rgni_engine rgni_hal rgni_server rgni_tran
 $(call crate,rgni_perf,rust/perf,rgni_base rgni_client rgni_command)
 $(call crate,rdma_rroce,rust/rroce,rgni_base rgni_engine rgni_provider rgni_roce)
 
-RGNI_MODULES ?= rgni rgni_perf rdma_rroce $(call lustre-only,kgnilnd)
+rroce := $(and $(CONFIG_NET_UDP_TUNNEL),$(CONFIG_INFINIBAND_USER_MEM),$(CONFIG_INFINIBAND_VIRT_DMA),rdma_rroce)
+RGNI_MODULES ?= rgni rgni_perf $(rroce) $(call lustre-only,kgnilnd)
 
 $(foreach name,$(RGNI_MODULES),$(call module,$(name)))
 always-y += $(call crate-parts,$(RGNI_CRATES))
