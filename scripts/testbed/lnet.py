@@ -41,7 +41,7 @@ def up(
     lnet_options: Mapping[str, object] | None = None,
     flags: str = "",
 ) -> list[str]:
-    """Adds a net on each node, with an rxe device if it needs one, and returns the NIDs.
+    """Adds a net on each node, with a verbs device if it needs one, and returns the NIDs.
 
     `options` are the LND's module parameters, `lnet_options` LNet's, and `flags` are for
     `lnetctl net add`. Call it again for a further net.

@@ -15,7 +15,7 @@ from subprocess import CompletedProcess
 SUBNETS = {"eth0": "192.0.2", "eth1": "198.51.100"}
 TIMEOUT = 120.0
 # The verbs provider under everything that names none.
-PROVIDER = os.environ.get("RGNI_PROVIDER", "rxe")
+PROVIDER = os.environ.get("RGNI_PROVIDER", "rroce")
 
 
 class CommandError(AssertionError):
@@ -93,6 +93,7 @@ class Node:
     def __init__(self, folder: Path, number: int) -> None:
         self.folder = folder
         self.number = number
+        self.provider = PROVIDER
         self._console = folder / f"node{number}.log"
         self._mark = 0
 
@@ -147,8 +148,9 @@ class Node:
     def has_module(self, module: str) -> bool:
         return self.succeeds(f"modinfo -n {module}")
 
-    def add_verbs_device(self, interface: str = "eth0", driver: str = PROVIDER) -> str:
-        """Adds rxe0 on eth0, rroce1 on eth1 and so on, unless it is there. Returns the name."""
+    def add_verbs_device(self, interface: str = "eth0", driver: str | None = None) -> str:
+        """Adds rroce0 on eth0, rxe1 on eth1 and so on, unless it is there. Returns the name."""
+        driver = driver or self.provider
         name = driver + interface.removeprefix("eth")
         add = f"rdma link add {name} type {driver} netdev {interface}"
         self.run(f"[ -e /sys/class/infiniband/{name} ] || {add}")

@@ -14,19 +14,18 @@ PARAMETERS = "/sys/module/lnet_probe/parameters"
 
 
 @functools.cache
-def _build(lustre: Path, debug: bool) -> Path:
+def _build(lustre: Path | None, debug: bool) -> Path:
     output = TOP / "build" / ("debug-probes" if debug else "base-probes")
     output.mkdir(parents=True, exist_ok=True)
     folders = ["make", "-sC", str(TOP), "kernel-dir", f"DEBUG={int(debug)}"]
     kernel = subprocess.check_output(folders, text=True).splitlines()[1]
-    options = [f"M={TOP}/tests/guest/probes", f"MO={output}", f"LUSTRE={lustre}", "LLVM=1"]
+    options = [f"M={TOP}/tests/guest/probes", f"MO={output}", f"LUSTRE={lustre or ''}", "LLVM=1"]
     subprocess.run([TOP / "scripts/enter", "make", "-sC", kernel, *options], check=True)
     return output
 
 
 def build(cluster: Cluster, *, debug: bool) -> Path:
-    """The folder of lnet_probe.ko and call_probe.ko, which is the same in the guests."""
-    assert cluster.lustre
+    """The folder of the probe modules, which is the same in the guests."""
     return _build(cluster.lustre, debug)
 
 

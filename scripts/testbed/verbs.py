@@ -1,12 +1,19 @@
 # SPDX-License-Identifier: GPL-2.0
 """Stock RDMA programs, between the verbs devices of two guests."""
 
-from collections.abc import Sequence
+import base64
+import functools
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
+from testbed.cluster import TOP
 from testbed.node import Node, each, wait_until
 
+TCP_PORT = 18515
 # What shows that a server is ready.
-TCP_LISTENER = "grep -qE '^ *[0-9]+: \\w+:4853 \\w+:0000 0A' /proc/net/tcp /proc/net/tcp6"
+TCP_LISTENER = f"grep -qE '^ *[0-9]+: \\w+:{TCP_PORT:X} \\w+:0000 0A' /proc/net/tcp /proc/net/tcp6"
 CM_LISTENER = "rdma resource show cm_id | grep -q LISTEN"
 
 
@@ -39,3 +46,27 @@ def meet(server: Node, serve: str, client: Node, connect: str, ready: str = TCP_
         error.add_note(f"the server said: {job.kill().stdout}")
         raise
     return output + job.wait().stdout
+
+
+@functools.cache
+def _build_programs() -> Path:
+    output = TOP / "build/verbs"
+    output.mkdir(parents=True, exist_ok=True)
+    make = ["make", "-sC", str(output), "-f", f"{TOP}/tests/guest/verbs/Makefile"]
+    subprocess.run([TOP / "scripts/enter", *make], check=True)
+    return output
+
+
+def program(name: str) -> Path:
+    """One of those in tests/guest/verbs, built, at the path that it also has in the guests."""
+    return _build_programs() / name
+
+
+@contextmanager
+def capture(node: Node, path: Path) -> Iterator[Path]:
+    """Records the node's RoCE packets, for a file on the host that is there afterwards."""
+    dump = "tcpdump -i eth0 -B 65536 --immediate-mode -s 4300 -Z root -w /tmp/capture udp port 4791"
+    node.run(f"{dump} &>/tmp/tcpdump & until grep -qs listening /tmp/tcpdump; do sleep 0.1; done")
+    yield path
+    stop = "sleep 0.5; killall --wait tcpdump; rm /tmp/tcpdump; base64 /tmp/capture"
+    path.write_bytes(base64.b64decode(node.run(stop).stdout))

@@ -97,6 +97,11 @@ def shared_nodes(shared_cluster):
     yield from lend(shared_cluster)
 
 
+@pytest.fixture(scope="class")
+def shared_probes(shared_cluster, pytestconfig):
+    return probe.build(shared_cluster, debug=pytestconfig.getoption("--debug-kernel"))
+
+
 @pytest.fixture
 def probes(cluster, pytestconfig):
     """The folder of the modules in tests/guest/probes, built for the guests."""

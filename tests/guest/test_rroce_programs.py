@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from testbed import verbs
-from testbed.node import each
+from testbed.node import each, wait_until
 
 soak = pytest.mark.soak
 PYVERBS = Path(__file__).with_name("pyverbs")
@@ -124,3 +124,67 @@ def test_pyverbs_passes_all_that_rxe_passes(nodes):
     assert {case: outcomes.get(case) for case in cases.split()} == dict.fromkeys(
         cases.split(), "passed"
     )
+
+
+@soak
+@PAIRS
+@pytest.mark.parametrize("endpoint", ["msg", "rdm", "dgram"])
+def test_libfabric(nodes, drivers, endpoint):
+    verbs.add_devices(nodes, drivers)
+    for server, client in both_ways(nodes):
+        provider = "verbs;ofi_rxm" if endpoint == "rdm" else "verbs"
+        size = 1000 if endpoint == "dgram" else 65536
+        serve, connect = (
+            f"FI_VERBS_IFACE=eth0 FI_VERBS_GID_IDX={verbs.gid_index(node)}"
+            f" fi_pingpong -p '{provider}' -e {endpoint} -c -I 20 -S {size}"
+            for node in (server, client)
+        )
+        port = verbs.TCP_PORT
+        output = verbs.meet(
+            server, f"{serve} -B {port}", client, f"{connect} -P {port} {server.address()}"
+        )
+        assert len(re.findall(r"^\w+ +20 +=20 ", output, re.MULTILINE)) == 2, output
+
+
+def ucx(node):
+    """Settings that leave UCX no way but verbs."""
+    return f"UCX_TLS=rc_verbs,ud_verbs,self UCX_IB_GID_INDEX={verbs.gid_index(node)}"
+
+
+@soak
+@PAIRS
+def test_ucx(nodes, drivers):
+    verbs.add_devices(nodes, drivers)
+    tests = ["tag_bw -s 65536", "ucp_put_bw -s 4096", "ucp_get -s 65536", "ucp_am_lat -s 8"]
+    for (server, client), test in zip(both_ways(nodes) * 2, tests, strict=True):
+        before = verbs.counters(nodes[0])["rcvd_pkts"]
+        serve, connect = (
+            f"{ucx(node)} ucx_perftest -p {verbs.TCP_PORT}" for node in (server, client)
+        )
+        output = verbs.meet(
+            server, serve, client, f"{connect} {server.address()} -t {test} -n 200 -w 5"
+        )
+        assert re.search(r"^Final: +200 ", output, re.MULTILINE), output
+        assert verbs.counters(nodes[0])["rcvd_pkts"] > before + 10
+
+
+@soak
+@PAIRS
+def test_an_mpi_job(nodes, drivers):
+    """NetPIPE checks every message. The launcher prints what is to be run on each host."""
+    verbs.add_devices(nodes, drivers)
+    hosts = ",".join(node.address("eth1") for node in nodes)
+    ranks = " : ".join(
+        f"-n 1 env {ucx(node)} NPmpich2 -i -n 5 -u 300000 -o /tmp/np" for node in nodes
+    )
+    job = nodes[0].background(
+        f"mpiexec.mpich -launcher manual -iface eth1 -hosts {hosts} {ranks} &>/tmp/mpi"
+    )
+    wait_until(lambda: nodes[0].succeeds("grep -q HYDRA_LAUNCH_END /tmp/mpi"))
+    proxies = re.findall(r"HYDRA_LAUNCH: (.*)", nodes[0].read("/tmp/mpi"))
+    for node, proxy in zip(nodes, proxies, strict=True):
+        node.run(f"{proxy} &>/dev/null &")
+    status = job.wait(300, check=False).returncode
+    output = nodes[0].read("/tmp/mpi")
+    assert status == 0 and output.count("Integrity check passed") > 20, output
+    assert "failed" not in output and verbs.counters(nodes[0])["rcvd_pkts"] > 1000, output

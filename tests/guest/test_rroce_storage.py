@@ -3,50 +3,63 @@
 
 import pytest
 
-from testbed import lnet, lst, verbs
-from testbed.node import each, wait_until
+from testbed import lnet, lst, nvme, verbs
+from testbed.node import each
 
 pytestmark = pytest.mark.soak
 # The providers of the client and the server.
 PAIRS = pytest.mark.parametrize(
     "drivers", [("rroce", "rroce"), ("rroce", "rxe"), ("rxe", "rroce")], ids="-".join
 )
-TARGET = "/sys/kernel/config/nvmet"
 
 
 @PAIRS
 def test_nvme_over_fabrics(nodes, drivers):
-    host, target = nodes
     verbs.add_devices(nodes, drivers)
-    target.run(
-        f"""set -e
-        modprobe -a nvmet_rdma loop
-        truncate -s 16M /tmp/disk
-        cd {TARGET}
-        mkdir -p subsystems/disk/namespaces/1 ports/1
-        echo 1 >subsystems/disk/attr_allow_any_host
-        losetup --find --show /tmp/disk >subsystems/disk/namespaces/1/device_path
-        echo 1 >subsystems/disk/namespaces/1/enable
-        cd ports/1
-        echo rdma >addr_trtype; echo ipv4 >addr_adrfam
-        echo {target.address()} >addr_traddr; echo 4420 >addr_trsvcid
-        ln -s {TARGET}/subsystems/disk subsystems"""
-    )
-    try:
-        host.run(f"modprobe nvme_rdma && nvme connect -t rdma -n disk -a {target.address()}")
-        wait_until(lambda: host.succeeds("test -e /dev/nvme0n1"))
-        host.run(
-            """set -e; cd /tmp
+    with nvme.connected(*nodes) as disk:
+        nodes[0].run(
+            f"""set -e; cd /tmp
             head -c 8M /dev/urandom >data
-            dd if=data of=/dev/nvme0n1 bs=1M oflag=direct
-            dd if=data of=/dev/nvme0n1 bs=512 count=64 oflag=direct
-            for bs in 12k 1M; do dd if=/dev/nvme0n1 bs=$bs iflag=direct | cmp -n 8M data; done"""
+            dd if=data of={disk} bs=1M oflag=direct
+            dd if=data of={disk} bs=512 count=64 oflag=direct
+            for bs in 12k 1M; do dd if={disk} bs=$bs iflag=direct | cmp -n 8M data; done"""
         )
+
+
+@PAIRS
+def test_nfs_over_rdma(nodes, drivers):
+    client, server = nodes
+    verbs.add_devices(nodes, drivers)
+    try:
+        server.run(
+            f"""set -e
+            modprobe -a nfsd rpcrdma
+            mkdir -p /mnt/export /run/rpcbind
+            mount -t tmpfs export /mnt/export
+            mount -t nfsd nfsd /proc/fs/nfsd
+            rpcbind; rpc.mountd
+            exportfs -o rw,no_root_squash,insecure,fsid=1 {client.address()}:/mnt/export
+            rpc.nfsd --rdma=20049 2"""
+        )
+        options = "vers=3,proto=rdma,port=20049,mountproto=tcp,nolock"
+        digest = client.run(
+            f"""set -e; cd /tmp
+            modprobe rpcrdma
+            mkdir -p /mnt/nfs
+            mount -t nfs -o {options} {server.address()}:/mnt/export /mnt/nfs
+            head -c 8000003 /dev/urandom >data
+            dd if=data of=/mnt/nfs/data bs=1M conv=fsync
+            for bs in 12k 1M; do dd if=/mnt/nfs/data bs=$bs iflag=direct | cmp data; done
+            grep -q proto=rdma /proc/mounts
+            cksum <data"""
+        ).stdout
+        assert server.run("cksum </mnt/export/data").stdout == digest
     finally:
-        host.run("nvme disconnect -n disk")
-        target.run(
-            f"""cd {TARGET}; rm ports/1/subsystems/disk
-            rmdir ports/1 subsystems/disk/namespaces/1 subsystems/disk; losetup -D"""
+        client.run("umount /mnt/nfs", check=False)
+        server.run(
+            """rpc.nfsd 0; exportfs -ua; exportfs -f; killall --wait rpc.mountd rpcbind
+            umount /proc/fs/nfsd /mnt/export""",
+            check=False,
         )
 
 

@@ -4,9 +4,9 @@
 //!
 //! Kernel clients' requests are put in the same form. Decode only a private copy of a slot.
 
-use crate::cursor::{get, set};
+use crate::cursor::{get, put, set, take};
 use crate::{
-    Access, Atomic, Bind, Completion, Destination, Extra, Grant, Operation, Remote, Request,
+    Access, Atomic, Bind, Completion, Destination, Extra, Grant, Operation, Path, Remote, Request,
     Segment, Status, MAX_MESSAGE,
 };
 
@@ -22,6 +22,8 @@ pub const COMPLETION: usize = 48;
 const OPCODE: usize = 12;
 const FLAGS: usize = 16;
 const EXTRA: usize = 20;
+/// The room of rxe's old address vector, where a kernel client's datagram has its path.
+const PATH: usize = 56;
 const SEND_LENGTH: usize = 184;
 const SEND_SEGMENTS: usize = 196;
 const RECEIVE_SEGMENTS: usize = 28;
@@ -290,6 +292,33 @@ pub fn encode_send(slot: &mut [u8], request: &Request, segments: &[Segment]) -> 
             .fold(0, |bits, set| (bits << 1) | u32::from(*set)),
     )?;
     encode_segments(slot, SEND_SEGMENTS, SEND_HEADER, segments)
+}
+
+/// Puts a copy of its path in a kernel client's datagram, whose handle may then go.
+pub fn encode_path(slot: &mut [u8], path: &Path) -> Option<()> {
+    let room = &mut slot.get_mut(PATH..)?;
+    put(room, path.source.octets())?;
+    put(room, path.destination.octets())?;
+    put(room, path.interface.to_ne_bytes())?;
+    put(room, path.mac)?;
+    put(room, [path.hop_limit, path.traffic_class])?;
+    put(room, path.flow_label.to_ne_bytes())
+}
+
+/// As much of what [`encode_path`] wrote as a packet needs.
+pub(crate) fn decode_path(slot: &[u8]) -> Option<Path> {
+    let bytes = &mut slot.get(PATH..)?;
+    Some(Path {
+        source: take::<16>(bytes)?.into(),
+        destination: take::<16>(bytes)?.into(),
+        interface: u32::from_ne_bytes(take(bytes)?),
+        mac: take(bytes)?,
+        hop_limit: u8::from_ne_bytes(take(bytes)?),
+        traffic_class: u8::from_ne_bytes(take(bytes)?),
+        flow_label: u32::from_ne_bytes(take(bytes)?),
+        source_index: 0,
+        level: 0,
+    })
 }
 
 /// The room for `length` bytes of inline data in an encoded send request.

@@ -129,6 +129,9 @@ impl Pair {
             && (!request.inline || request.operation.is_push());
         (suits && length <= MAX_MESSAGE).then_some(())?;
         abi::encode_send(slot, request, segments)?;
+        if self.options.service == Service::Datagram {
+            abi::encode_path(slot, &self.core.queues.path(request.destination.handle)?)?;
+        }
         if request.inline {
             posted.copy_inline(abi::inline_room(slot, length)?)?;
         }

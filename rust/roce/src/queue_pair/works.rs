@@ -137,16 +137,17 @@ impl<M: Heap> Works<M> {
         self.works.get_mut(place).filter(|_| index < self.len)
     }
 
+    /// The bytes from the start of a work's slot on.
+    pub(super) fn slot(&self, index: u32) -> &[u8] {
+        let start = self.place(index).saturating_mul(self.slot_size);
+        self.slots.get(start..).unwrap_or_default()
+    }
+
     /// The inline data or the segments of a work.
     pub(super) fn data(&self, index: u32) -> &[u8] {
-        let start = self
-            .place(index)
-            .saturating_mul(self.slot_size)
-            .saturating_add(abi::SEND_HEADER);
         let length = self.get(index).map_or(0, |work| work.data.into());
-        self.slots
-            .get(start..start.saturating_add(length))
-            .unwrap_or_default()
+        let room = self.slot(index).get(abi::SEND_HEADER..);
+        room.and_then(|room| room.get(..length)).unwrap_or_default()
     }
 
     /// Begins the next request of the send queue, if there is one and there is room for it.

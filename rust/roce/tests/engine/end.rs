@@ -293,7 +293,7 @@ pub(crate) fn shape(number: u32, service: Service) -> Shape {
     Shape {
         number,
         service,
-        privileged: true,
+        privileged: service != Service::Datagram,
         signal_all: false,
         shared_receives: false,
         send_depth: DEPTH,

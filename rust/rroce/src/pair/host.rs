@@ -35,6 +35,15 @@ pub(super) struct Queues {
     pub(super) consumer: PairConsumer,
 }
 
+impl Queues {
+    /// What an address handle of the pair's domain stands for.
+    pub(super) fn path(&self, handle: u32) -> Option<Path> {
+        let rcu = rcu::read_lock();
+        let route = self.port.routes.get(handle, &rcu)?;
+        (route.domain == self.domain).then_some(route.path)
+    }
+}
+
 /// The events that are yet to be delivered.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Events(u8);
@@ -177,9 +186,7 @@ impl Host for View<'_> {
     }
 
     fn path(&self, handle: u32) -> Option<Path> {
-        let rcu = rcu::read_lock();
-        let route = self.queues.port.routes.get(handle, &rcu)?;
-        (route.domain == self.queues.domain).then_some(route.path)
+        self.queues.path(handle)
     }
 
     fn mtu(&self) -> Mtu {

@@ -109,8 +109,9 @@ fn datagram<H>(context: &Context<'_, H>, work: &Work, extra: Extra) -> Body {
     }
 }
 
-fn path(context: &Context<'_, impl Host>, work: &Work) -> Option<Path> {
+fn path(context: &Context<'_, impl Host>, work: &Work, slot: &[u8]) -> Option<Path> {
     match context.shape.service {
+        Service::Datagram if context.shape.privileged => abi::decode_path(slot),
         Service::Datagram => context.host.path(work.request.destination.handle),
         _ => context.attributes.path,
     }
@@ -185,8 +186,8 @@ impl<M: Heap> Requester<M> {
     ) -> Option<Result<(), Status>> {
         let (at, pull) = (&mut self.at, work.request.operation.is_pull());
         let index = at.next.since(work.first);
-        let (Some(mut piece), Some(path)) = (Piece::new(context, work, index), path(context, work))
-        else {
+        let path = path(context, work, self.works.slot(at.cursor));
+        let (Some(mut piece), Some(path)) = (Piece::new(context, work, index), path) else {
             return Some(Err(Status::LocalOperation));
         };
         let end = at.next.plus(piece.packets);

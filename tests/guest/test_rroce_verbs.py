@@ -1,0 +1,123 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The verbs of rroce, as a kernel client and the programs in tests/guest/verbs see them."""
+
+import pytest
+
+from testbed import kunit, verbs
+from testbed.node import each, wait_until
+
+BAD_LINK = "loss 2% delay 1ms reorder 5% duplicate 5%"
+
+
+def leftovers(node):
+    """The objects of processes. Those of the kernel's clients have no process id."""
+    listing = node.run("for kind in qp cq mr srq pd; do rdma resource show $kind; done").stdout
+    return [line for line in listing.splitlines() if " pid " in line]
+
+
+class TestOneNode:
+    @pytest.fixture(scope="class")
+    def node(self, shared_nodes):
+        shared_nodes[0].add_verbs_device(driver="rroce")
+        return shared_nodes[0]
+
+    @pytest.fixture(scope="class")
+    def gid(self, node):
+        return verbs.gid_index(node)
+
+    def test_a_kernel_client(self, request, node, gid, shared_probes):
+        outcomes = kunit.run(node, f"insmod {shared_probes}/verbs_probe.ko gid_index={gid}")
+        request.node.user_properties += [("kunit", outcome) for outcome in outcomes]
+
+    @pytest.mark.parametrize(
+        "case",
+        [
+            *("resize", "overrun", "shared_queue", "multicast", "deregistration"),
+            *("locked_memory", "sizes"),
+            pytest.param("counts", marks=pytest.mark.soak),
+        ],
+    )
+    def test_a_process(self, node, gid, case):
+        node.run(f"{verbs.program('local')} {gid} {case}", timeout=300)
+
+    @pytest.mark.parametrize("lives", [16, pytest.param(200, marks=pytest.mark.soak)])
+    def test_a_process_that_spoils_its_rings_and_is_killed(self, node, gid, lives):
+        before = verbs.counters(node)
+        # `rdma resource` queries queue pairs while they are destroyed.
+        watcher = node.background("while sleep 0.2; do rdma -dd resource show qp >/dev/null; done")
+        node.run(f"{verbs.program('scribble')} {gid} {lives}", timeout=900)
+        watcher.kill()
+        wait_until(lambda: not leftovers(node), what="the processes' objects to go")
+        assert verbs.counters(node)["rcvd_pkts"] > before["rcvd_pkts"] + 100 * lives
+
+
+def exchange(server, client):
+    serve, connect = (
+        f"{verbs.program('exchange')} {verbs.gid_index(node)}" for node in (server, client)
+    )
+    output = verbs.meet(server, serve, client, f"{connect} {server.address('eth1')}")
+    assert output.count("exchanged") == 2, output
+
+
+@pytest.mark.parametrize(
+    ("peer", "impairment"),
+    [
+        ("rxe", BAD_LINK),
+        ("rroce", BAD_LINK),
+        pytest.param("rxe", "", marks=pytest.mark.soak),
+        pytest.param("rroce", "", marks=pytest.mark.soak),
+    ],
+)
+def test_each_service_and_operation(nodes, peer, impairment):
+    each(nodes, lambda node: node.netem(impairment))
+    verbs.add_devices(nodes, ["rroce", peer])
+    exchange(*nodes)
+    if peer == "rxe":
+        exchange(*reversed(nodes))
+    counted = verbs.counters(nodes[0])
+    assert bool(counted["out_of_seq_request"]) == bool(impairment)
+    assert counted["icrc_errors"] == counted["malformed_pkts"] == counted["access_violations"] == 0
+
+
+def test_a_full_queue_and_a_link_flap_kill_no_queue_pair(nodes):
+    near, far = nodes
+    verbs.add_devices(nodes, ["rroce", "rroce"])
+    near.run("tc qdisc add dev eth0 root tbf rate 30mbit burst 5000 limit 10000")
+    try:
+        serve, connect = (
+            f"rping {role} -V -C 60 -S 60000 -a {far.address()}" for role in ("-s", "-c")
+        )
+        flap = "until [ $(<$counters/send_busy) != 0 ]; do sleep 0.1; done"
+        flapper = near.background(
+            f"""counters=/sys/class/infiniband/rroce0/ports/1/hw_counters; {flap}
+            ip link set eth0 down; sleep 1; ip link set eth0 up"""
+        )
+        output = verbs.meet(far, serve, near, connect, verbs.CM_LISTENER)
+        flapper.wait()
+        assert "mismatch" not in output and "failed" not in output, output
+        # QP1 still makes connections.
+        verbs.meet(far, serve, near, connect, verbs.CM_LISTENER)
+    finally:
+        near.run("tc qdisc delete dev eth0 root")
+    counted = verbs.counters(near)
+    assert counted["send_busy"] and counted["retry_exceeded_err"] == 0
+
+
+@pytest.mark.soak(debug=True)
+def test_a_new_address_and_mtu_serve_and_the_old_ones_go(nodes):
+    verbs.add_devices(nodes, ["rroce", "rroce"])
+    each(
+        nodes,
+        lambda node: node.run(
+            f"""set -e
+            ip address delete {node.address()}/24 dev eth0
+            ip address add 203.0.113.{node.number}/24 dev eth0
+            ip link set eth0 mtu 1500"""
+        ),
+    )
+    serve, connect = (f"rping {role} -V -C 5 -S 30000 -a 203.0.113.2" for role in ("-s", "-c"))
+    verbs.meet(nodes[1], serve, nodes[0], connect, verbs.CM_LISTENER)
+    gids = nodes[0].run("cat /sys/class/infiniband/rroce0/ports/1/gids/?").stdout
+    assert "ffff:cb00:7101" in gids and "ffff:c000:0201" not in gids
+    # Ten messages of 30 packets each way.
+    assert verbs.counters(nodes[1])["rcvd_pkts"] >= 150
