@@ -10,7 +10,7 @@ In guests, with their own toolchain (as root; the first run sets everything up):
   make test                       linters, host tests, KUnit and guest tests
   make guest-test [ARGS=...]      selected tests; ARGS are pytest's
   make lint                       the linters alone
-  make bench [ARGS=...]           kgnilnd beside ko2iblnd and ksocklnd; try ARGS=--help
+  make bench [ARGS=...]           rroce and kgnilnd beside their peers; try ARGS=--help
   make soak                       the guest tests on the debug kernel, and the long tests
   make guest-modules [DEBUG=1]    build the modules for the guests' kernel
   make kernel-dir [DEBUG=1]       print that kernel's source and build folders

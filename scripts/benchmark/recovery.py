@@ -22,6 +22,20 @@ BRIEF = 5
 WINDOW = 3
 RESETS = 5
 
+# The times before a reset, and when bulk has moved after it. It starts no program on the way,
+# since that takes a loaded guest longer than the reset.
+TIMED_RESET = """set -e
+    written() {
+        IFS= read -rd '' text </proc/rgni/stats || [[ $text =~ bytes_written=([0-9]+) ]]
+        bytes=${BASH_REMATCH[1]}
+    }
+    exec {pause}<> <(:)
+    start=$EPOCHREALTIME
+    echo 1 >/proc/sys/kgnilnd/stack_reset
+    written; before=$bytes
+    until written; ((bytes > before)); do read -rt 0.02 -u $pause || :; done
+    echo $start $EPOCHREALTIME"""
+
 # LNDs that go through an event together share no verbs device: on rxe, one's failed transmit
 # can ruin the device for the other.
 INTERFACE = {"gip": "eth0", "o2ib": "eth1", "tcp": "eth0"}
@@ -158,11 +172,12 @@ def quiesce(trial: Trial) -> dict[str, Outcome]:
 
 def reset(trial: Trial) -> dict[str, Outcome]:
     trial.start(trial.limits.patience)
-    start = trial.recorder.now()
+    longest = 0.0
     for _ in range(RESETS):
-        kgnilnd.control(trial.client, "stack_reset", 1)
+        start, end = trial.client.run("chrt --fifo 1 bash", stdin=TIMED_RESET).stdout.split()
+        longest = max(longest, float(end) - float(start))
         progress.wait_for_puts(trial.client, list(trial.peers.values()), 2 * CONCURRENCY)
-    return trial.stalls(start)
+    return trial.finish(dict.fromkeys(trial.peers, longest), trial.recorder.now())
 
 
 def on_both_links(command: str) -> str:
@@ -206,7 +221,7 @@ def device(trial: Trial) -> dict[str, Outcome]:
     # In the background, since an LND can hold up the removal for ever.
     trial.client.run(
         f"(rdma link delete {name} && sleep 1 && cut -d' ' -f1 /proc/uptime >/tmp/added &&"
-        f" rdma link add {name} type rxe netdev {interface}) &"
+        f" rdma link add {name} type {trial.client.provider} netdev {interface}) &"
     )
     time.sleep(BRIEF)
     if added := trial.client.run("cat /tmp/added", check=False).stdout:
@@ -274,7 +289,7 @@ class Event:
 STALL = "longest stall {:.1f} s"
 EVENTS = {
     "quiesce": Event(f"quiesce for {BRIEF} s", quiesce, nets=["gip"]),
-    "reset": Event(f"{RESETS} stack resets", reset, STALL, nets=["gip"]),
+    "reset": Event(f"{RESETS} stack resets", reset, "back in {:.1f} s at most", nets=["gip"]),
     "link-down": Event("link down for {outage} s", link_down),
     "total-loss": Event("100% loss for {outage} s", total_loss),
     "some-loss": Event("5% loss each way", some_loss, STALL),

@@ -14,7 +14,7 @@ from testbed.lnet import lnd
 OURS = "gip"
 RIVAL = "o2ib"
 COLOURS = {"gip": "#0072b2", "o2ib": "#e69f00", "tcp": "#999999"}
-CAVEAT = "Figures are from QEMU guests and software RDMA (rxe), not from RDMA hardware."
+CAVEAT = "Figures are from QEMU guests and software RDMA, not from RDMA hardware."
 RECOVERY = (
     "One run of each event: the RPCs that failed, and what became of the traffic. Times are upper\n"
     'bounds, from a few samples a second. "Not back" means not within {patience} s.'

@@ -32,6 +32,11 @@ NO_DISCOVERY = {"lnet_peer_discovery_disabled": 1}
 type Nets = Mapping[str, Mapping[str, object]]
 
 
+def credits(peer_credits: int) -> dict[str, object]:
+    """The parameters that every LND gets."""
+    return {"credits": 256, "peer_credits": peer_credits}
+
+
 @dataclass(frozen=True)
 class Row:
     workload: str

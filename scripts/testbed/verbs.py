@@ -3,13 +3,14 @@
 
 import base64
 import functools
+import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from testbed.cluster import TOP
-from testbed.node import Node, each, wait_until
+from testbed.node import CommandError, Node, each, wait_until
 
 TCP_PORT = 18515
 # What shows that a server is ready.
@@ -48,6 +49,13 @@ def meet(server: Node, serve: str, client: Node, connect: str, ready: str = TCP_
     return output + job.wait().stdout
 
 
+def rping(server: Node, client: Node, address: str, count: int = 10) -> None:
+    options = f"-V -C {count} -S 30000 -a {address}"
+    output = meet(server, f"rping -s {options}", client, f"rping -c {options}", CM_LISTENER)
+    if re.search("mismatch|failed|error", output):
+        raise CommandError(output)
+
+
 @functools.cache
 def _build_programs() -> Path:
     output = TOP / "build/verbs"
@@ -60,6 +68,17 @@ def _build_programs() -> Path:
 def program(name: str) -> Path:
     """One of those in tests/guest/verbs, built, at the path that it also has in the guests."""
     return _build_programs() / name
+
+
+def exchange(server: Node, client: Node, leave_out: str = "") -> None:
+    """Every operation of every service, with every byte checked."""
+    serve, connect = (
+        f"LEAVE_OUT={leave_out} {program('exchange')} {gid_index(node)}"
+        for node in (server, client)
+    )
+    output = meet(server, serve, client, f"{connect} {server.address('eth1')}")
+    if output.count("exchanged") != 2:
+        raise CommandError(output)
 
 
 @contextmanager

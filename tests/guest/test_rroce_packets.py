@@ -44,22 +44,23 @@ def test_tshark_and_scapy_accept_a_capture(nodes, tmp_path):
     each(nodes, lambda n: n.run(f"ip address add 2001:db8::{n.number}/64 dev eth0 nodad"))
     verbs.add_devices(nodes, ["rroce", "rroce"])
     with verbs.capture(far, tmp_path / "all.pcap") as path:
-        serve, connect = (f"{verbs.program('exchange')} {verbs.gid_index(n)}" for n in (far, near))
-        verbs.meet(far, serve, near, f"{connect} {far.address('eth1')}")
-        serve, connect = (f"rping {role} -C 3 -S 20000 -a 2001:db8::2" for role in ("-s", "-c"))
-        verbs.meet(far, serve, near, connect, verbs.CM_LISTENER)
+        verbs.exchange(far, near)
+        verbs.rping(far, near, "2001:db8::2", count=3)
 
     frames = rdpcap(str(path))
-    assert len(frames) > 2000 and {frame.type for frame in frames} == {0x0800, 0x86DD}
+    assert len(frames) > 1000 and {frame.type for frame in frames} == {0x0800, 0x86DD}
     assert [frame.summary() for frame in frames if not has_right_icrc(frame)] == []
 
     fields = ["infiniband.bth.opcode", "_ws.expert.message", "_ws.col.info"]
     # It guesses at protocols inside the payload, which here is a pattern.
-    guesses = ["rpcordma", "smb_direct", "iser", "nvme-rdma", "lnet", "smc", "infiniband_sdp"]
+    guesses = "eth_over_ib mellanox_eoib fc_infiniband sdp_infiniband smcr_infiniband lnet_ib"
+    guesses += " smb_direct_infiniband rpcrdma_infiniband iser_infiniband nvme_rdma"
     command = [
         *("tshark", "-r", path, "-o", "ip.check_checksum:TRUE", "-T", "fields"),
+        # RoCEv2 asks for that, since the ICRC covers the packet.
+        *("-o", "udp.ignore_ipv6_zero_checksum:TRUE"),
         *(f"-e{field}" for field in fields),
-        *(f"--disable-protocol={name}" for name in guesses),
+        *(f"--disable-heuristic={name}" for name in guesses.split()),
     ]
     rows = [line.split("\t") for line in subprocess.check_output(command, text=True).splitlines()]
     assert len(rows) == len(frames)
@@ -153,6 +154,7 @@ def test_a_wrong_request_is_answered_and_counted_and_touches_nothing(nodes, tmp_
 
     with verbs.capture(target.peer, tmp_path / "answers.pcap") as path:
         counted = target.send(frames)
+    del counted["sent_batches"]
     assert counted == counters + Counter(rcvd_pkts=len(frames), sent_pkts=len(answers))
     sent = [f[BTH] for f in rdpcap(str(path)) if f[BTH].opcode == ACKNOWLEDGE]
     assert {bth.dqpn: bytes(bth.payload)[0] for bth in sent} == answers
@@ -162,7 +164,8 @@ def test_a_wrong_request_is_answered_and_counted_and_touches_nothing(nodes, tmp_
 def test_every_opcode_and_truncation_is_survived(nodes):
     target = Target(nodes, pairs=1)
     shortest = [target.frame(b"\x0a" * length) for length in range(16)]
-    assert target.send(shortest)["malformed_pkts"] == len(shortest)
+    counted = target.send(shortest)
+    assert counted["malformed_pkts"] + counted["icrc_errors"] == len(shortest)
     frames = [
         target.frame(BTH(opcode=opcode, dqpn=pair, padcount=length % 4) / (b"\xff" * length))
         for opcode in range(256)

@@ -31,19 +31,11 @@ def pingpong(server, client, kind, size, addresses=(None, None), prefix=""):
     assert len(re.findall(r"20 iters in", output)) == 2 and "invalid data" not in output, output
 
 
-def rping(server, client, address, count=10):
-    options = f"-V -C {count} -S 30000 -a {address}"
-    output = verbs.meet(
-        server, f"rping -s {options}", client, f"rping -c {options}", verbs.CM_LISTENER
-    )
-    assert not re.search("mismatch|failed|error", output), output
-
-
 @PAIRS
 def test_each_service_and_the_connection_manager(nodes, drivers):
     verbs.add_devices(nodes, drivers)
     for server, client in both_ways(nodes):
-        rping(server, client, server.address())
+        verbs.rping(server, client, server.address())
     for kind, size in ("rc", 20000), ("uc", 5000), ("ud", 1000):
         pingpong(*nodes, kind, size)
     counted = verbs.counters(nodes[0])
@@ -89,7 +81,7 @@ def test_verified_data_over_a_bad_link(nodes, drivers):
     each(nodes, lambda node: node.netem("loss 1% delay 1ms reorder 5% duplicate 5%"))
     verbs.add_devices(nodes, drivers)
     for server, client in both_ways(nodes):
-        rping(server, client, server.address(), count=40)
+        verbs.rping(server, client, server.address(), count=40)
     counted = verbs.counters(nodes[0])
     assert counted["duplicate_request"] and counted["out_of_seq_request"]
 
@@ -108,8 +100,8 @@ def test_ipv6_and_a_vlan(nodes, drivers):
     each(nodes, configure)
     verbs.add_devices(nodes, drivers)
     for server, client in both_ways(nodes):
-        rping(server, client, f"203.0.113.{server.number}")
-        rping(server, client, f"2001:db8::{server.number}")
+        verbs.rping(server, client, f"203.0.113.{server.number}")
+        verbs.rping(server, client, f"2001:db8::{server.number}")
     pingpong(*nodes, "ud", 1000, [f"2001:0db8{':0000' * 5}:000{node.number}" for node in nodes])
 
 
@@ -130,12 +122,13 @@ def test_pyverbs_passes_all_that_rxe_passes(nodes):
 @PAIRS
 @pytest.mark.parametrize("endpoint", ["msg", "rdm", "dgram"])
 def test_libfabric(nodes, drivers, endpoint):
+    """With its default universe, rxm wants a longer completion queue than rroce or rxe has."""
     verbs.add_devices(nodes, drivers)
     for server, client in both_ways(nodes):
         provider = "verbs;ofi_rxm" if endpoint == "rdm" else "verbs"
         size = 1000 if endpoint == "dgram" else 65536
         serve, connect = (
-            f"FI_VERBS_IFACE=eth0 FI_VERBS_GID_IDX={verbs.gid_index(node)}"
+            f"FI_UNIVERSE_SIZE=2 FI_VERBS_IFACE=eth0 FI_VERBS_GID_IDX={verbs.gid_index(node)}"
             f" fi_pingpong -p '{provider}' -e {endpoint} -c -I 20 -S {size}"
             for node in (server, client)
         )
@@ -147,19 +140,18 @@ def test_libfabric(nodes, drivers, endpoint):
 
 
 def ucx(node):
-    """Settings that leave UCX no way but verbs."""
+    """Settings that leave UCX no way but verbs. It fails on rxe, whose IPv4 datagrams it drops."""
     return f"UCX_TLS=rc_verbs,ud_verbs,self UCX_IB_GID_INDEX={verbs.gid_index(node)}"
 
 
 @soak
-@PAIRS
-def test_ucx(nodes, drivers):
-    verbs.add_devices(nodes, drivers)
+def test_ucx(nodes):
+    verbs.add_devices(nodes, ["rroce", "rroce"])
     tests = ["tag_bw -s 65536", "ucp_put_bw -s 4096", "ucp_get -s 65536", "ucp_am_lat -s 8"]
     for (server, client), test in zip(both_ways(nodes) * 2, tests, strict=True):
         before = verbs.counters(nodes[0])["rcvd_pkts"]
         serve, connect = (
-            f"{ucx(node)} ucx_perftest -p {verbs.TCP_PORT}" for node in (server, client)
+            f"{ucx(node)} ucx_perftest -P 0 -p {verbs.TCP_PORT}" for node in (server, client)
         )
         output = verbs.meet(
             server, serve, client, f"{connect} {server.address()} -t {test} -n 200 -w 5"
@@ -169,10 +161,9 @@ def test_ucx(nodes, drivers):
 
 
 @soak
-@PAIRS
-def test_an_mpi_job(nodes, drivers):
+def test_an_mpi_job(nodes):
     """NetPIPE checks every message. The launcher prints what is to be run on each host."""
-    verbs.add_devices(nodes, drivers)
+    verbs.add_devices(nodes, ["rroce", "rroce"])
     hosts = ",".join(node.address("eth1") for node in nodes)
     ranks = " : ".join(
         f"-n 1 env {ucx(node)} NPmpich2 -i -n 5 -u 300000 -o /tmp/np" for node in nodes

@@ -7,6 +7,10 @@ from testbed import kunit, verbs
 from testbed.node import each, wait_until
 
 BAD_LINK = "loss 2% delay 1ms reorder 5% duplicate 5%"
+RXE_FAULTS = [
+    "flush against rxe, which computes that packet's ICRC wrongly",
+    "atomic write from rxe under loss, since it repeats that with the address 0",
+]
 
 
 def leftovers(node):
@@ -51,14 +55,6 @@ class TestOneNode:
         assert verbs.counters(node)["rcvd_pkts"] > before["rcvd_pkts"] + 100 * lives
 
 
-def exchange(server, client):
-    serve, connect = (
-        f"{verbs.program('exchange')} {verbs.gid_index(node)}" for node in (server, client)
-    )
-    output = verbs.meet(server, serve, client, f"{connect} {server.address('eth1')}")
-    assert output.count("exchanged") == 2, output
-
-
 @pytest.mark.parametrize(
     ("peer", "impairment"),
     [
@@ -68,12 +64,17 @@ def exchange(server, client):
         pytest.param("rroce", "", marks=pytest.mark.soak),
     ],
 )
-def test_each_service_and_operation(nodes, peer, impairment):
+def test_each_service_and_operation(request, nodes, peer, impairment):
     each(nodes, lambda node: node.netem(impairment))
     verbs.add_devices(nodes, ["rroce", peer])
-    exchange(*nodes)
     if peer == "rxe":
-        exchange(*reversed(nodes))
+        verbs.exchange(*nodes, leave_out="flush,atomic_write" if impairment else "flush")
+        verbs.exchange(*reversed(nodes), leave_out="flush")
+        request.node.user_properties += [
+            ("skipped", why) for why in RXE_FAULTS[: 1 + bool(impairment)]
+        ]
+    else:
+        verbs.exchange(*nodes)
     counted = verbs.counters(nodes[0])
     assert bool(counted["out_of_seq_request"]) == bool(impairment)
     assert counted["icrc_errors"] == counted["malformed_pkts"] == counted["access_violations"] == 0
@@ -83,24 +84,16 @@ def test_a_full_queue_and_a_link_flap_kill_no_queue_pair(nodes):
     near, far = nodes
     verbs.add_devices(nodes, ["rroce", "rroce"])
     near.run("tc qdisc add dev eth0 root tbf rate 30mbit burst 5000 limit 10000")
-    try:
-        serve, connect = (
-            f"rping {role} -V -C 60 -S 60000 -a {far.address()}" for role in ("-s", "-c")
-        )
-        flap = "until [ $(<$counters/send_busy) != 0 ]; do sleep 0.1; done"
-        flapper = near.background(
-            f"""counters=/sys/class/infiniband/rroce0/ports/1/hw_counters; {flap}
-            ip link set eth0 down; sleep 1; ip link set eth0 up"""
-        )
-        output = verbs.meet(far, serve, near, connect, verbs.CM_LISTENER)
-        flapper.wait()
-        assert "mismatch" not in output and "failed" not in output, output
-        # QP1 still makes connections.
-        verbs.meet(far, serve, near, connect, verbs.CM_LISTENER)
-    finally:
-        near.run("tc qdisc delete dev eth0 root")
+    flap = near.background(
+        """until tc -s qdisc show dev eth0 | grep -q 'dropped [1-9]'; do sleep 0.1; done
+        ip link set eth0 down; sleep 1; ip link set eth0 up"""
+    )
+    # The second connection needs QP1 again.
+    for count in 40, 1:
+        verbs.rping(far, near, far.address(), count)
+        assert not flap.running
     counted = verbs.counters(near)
-    assert counted["send_busy"] and counted["retry_exceeded_err"] == 0
+    assert counted["retransmitted_pkts"] and counted["retry_exceeded_err"] == 0
 
 
 @pytest.mark.soak(debug=True)
@@ -115,9 +108,8 @@ def test_a_new_address_and_mtu_serve_and_the_old_ones_go(nodes):
             ip link set eth0 mtu 1500"""
         ),
     )
-    serve, connect = (f"rping {role} -V -C 5 -S 30000 -a 203.0.113.2" for role in ("-s", "-c"))
-    verbs.meet(nodes[1], serve, nodes[0], connect, verbs.CM_LISTENER)
+    verbs.rping(nodes[1], nodes[0], "203.0.113.2", count=5)
     gids = nodes[0].run("cat /sys/class/infiniband/rroce0/ports/1/gids/?").stdout
     assert "ffff:cb00:7101" in gids and "ffff:c000:0201" not in gids
-    # Ten messages of 30 packets each way.
+    # Five messages of 30 packets, where the old MTU needs 8.
     assert verbs.counters(nodes[1])["rcvd_pkts"] >= 150

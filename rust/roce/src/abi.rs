@@ -350,6 +350,10 @@ pub fn encode_completion(completion: &Completion, queue_pair: u32) -> [u8; COMPL
     for (room, word) in slot[8..].chunks_exact_mut(4).zip(words) {
         room.copy_from_slice(&word.to_ne_bytes());
     }
+    // Adapters give a datagram's IP version as its service level, and UCX drops it otherwise.
+    slot[44] = completion
+        .source
+        .map_or(0, |source| if source.ipv6 { 1 } else { 2 });
     // The port's number.
     slot[46] = 1;
     slot

@@ -37,6 +37,8 @@ pub struct Shape {
     pub receive_room: usize,
     /// The most packets that may be unacknowledged. At least 4.
     pub window: u32,
+    /// It keeps packets that follow a gap, repeats only the gap, and probes a silent peer.
+    pub fast_recovery: bool,
 }
 
 /// The states, with the numbers of `ibv_qp_state`.

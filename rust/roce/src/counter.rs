@@ -37,5 +37,11 @@ counters! {
     RetriesExceeded "retry_exceeded_err" "Queue pairs that ran out of retries, of either kind.",
     Busy "send_busy" "Packets that a full local queue turned back.",
     Lost "send_err" "Packets that could not leave.",
-    Congestion "rcvd_cnp" "Congestion notifications, which are ignored.",
+    Congestion "rcvd_cnp" "Congestion notifications from peers.",
+    Marked "rcvd_ecn_marks" "Packets that the network marked for congestion.",
+    Notified "sent_cnp" "Congestion notifications to peers.",
+    Probe "ack_probes" "Times that a silent peer was asked again before the time-out.",
+    Retransmitted "retransmitted_pkts" "Request packets that were sent again.",
+    Batch "sent_batches" "Calls of the network device, each with one or more packets.",
+    Deferred "send_deferred" "Times that a queue pair waited for its turn to send.",
 }

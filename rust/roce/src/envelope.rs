@@ -12,6 +12,8 @@ const IPV4: usize = 20;
 const IPV6: usize = 40;
 const UDP: usize = 8;
 const ICRC: usize = 4;
+/// The bits of the traffic class that are ECN's.
+const ECN: u8 = 3;
 const PROTOCOL_UDP: u8 = 17;
 /// The CRC's state after the eight bytes of ones that stand for InfiniBand's link header.
 const SEED: u32 = 0xdebb_20e3;
@@ -40,6 +42,15 @@ pub fn multicast_mac(address: Ipv6Addr) -> Option<[u8; 6]> {
     match address.to_ipv4_mapped() {
         Some(ipv4) => ipv4.is_multicast().then_some([1, 0, 0x5e, b & 0x7f, c, d]),
         None => address.is_multicast().then_some([0x33, 0x33, a, b, c, d]),
+    }
+}
+
+/// The same path, for packets that the network may mark instead of dropping them.
+#[inline]
+pub fn markable(path: &Path) -> Path {
+    Path {
+        traffic_class: path.traffic_class & !ECN | 2,
+        ..*path
     }
 }
 
@@ -190,6 +201,15 @@ impl<'a> Opened<'a> {
     /// Whether it is IPv6.
     pub fn is_ipv6(&self) -> bool {
         self.ip.len() == IPV6
+    }
+
+    /// Whether the network has marked it for congestion.
+    #[inline]
+    pub fn is_marked(&self) -> bool {
+        let shift = if self.is_ipv6() { 4 } else { 0 };
+        self.ip
+            .get(1)
+            .is_some_and(|byte| (byte >> shift) & ECN == ECN)
     }
 
     /// What a datagram's receiver finds before the payload.

@@ -6,13 +6,22 @@ use crate::packet::Header;
 use crate::{Access, Bind, Completion, Counter, Denied, Grant, Mtu, Path, Remote, Segment};
 use core::ops::DerefMut;
 
-/// Where a queue pair's storage comes from. All of it is taken when the pair is made.
+/// Where a queue pair's storage comes from. Its arrays are taken when it is made.
 pub trait Heap {
     /// An array whose length is fixed.
     type Array<T>: DerefMut<Target = [T]>;
 
     /// `len` copies of `value`, if there is memory for them.
     fn array<T: Clone>(len: usize, value: T) -> Option<Self::Array<T>>;
+
+    /// An array of `len` times `None`, likewise.
+    fn vacancies<T>(len: usize) -> Option<Self::Array<Option<T>>>;
+
+    /// Bytes that a pair can do without.
+    type Spare: DerefMut<Target = [u8]>;
+
+    /// `len` of them, if that takes no wait and there are not too many already.
+    fn spare(len: usize) -> Option<Self::Spare>;
 }
 
 /// An indivisible change to eight aligned bytes.
@@ -118,6 +127,10 @@ pub enum Sent {
 
 /// The way out.
 pub trait Link {
+    /// Whether it is the pair's turn to send more than acknowledgements. If not, the link has the
+    /// pair run again when it is.
+    fn take_turn(&mut self) -> bool;
+
     /// Sends a packet with `length` bytes of payload, which `fill` supplies.
     fn send(
         &mut self,

@@ -117,6 +117,8 @@ pub enum Body {
         source: u32,
         immediate: Option<[u8; 4]>,
     },
+    /// The CNP: packets of the receiver's were marked on their way.
+    Congestion,
 }
 
 /// All of a packet's transport headers.
@@ -136,15 +138,6 @@ pub struct Header {
     pub psn: Psn,
     /// The rest.
     pub body: Body,
-}
-
-/// Why bytes are no packet for a queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unusable {
-    /// They are too short, or of an unknown kind.
-    Malformed,
-    /// They tell of congestion.
-    Congestion,
 }
 
 fn take_u32(bytes: &mut &[u8]) -> Option<u32> {
@@ -270,7 +263,7 @@ impl Body {
         })
     }
 
-    /// The low five bits of its opcode, and the size of its headers.
+    /// Its opcode without the service's bits, and the size of its headers.
     #[inline]
     fn layout(&self) -> (u8, usize) {
         let four_if = |present| if present { 4 } else { 0 };
@@ -305,6 +298,7 @@ impl Body {
             Self::Atomic(_, Atomic::FetchAdd(_)) => (0x14, 28),
             Self::Flush { .. } => (0x1c, 20),
             Self::AtomicWrite(_) => (0x1d, 16),
+            Self::Congestion => (CONGESTION_NOTIFICATION, 16),
             Self::Datagram { immediate, .. } => (
                 4 | u8::from(immediate.is_some()),
                 8 | four_if(immediate.is_some()),
@@ -342,6 +336,7 @@ impl Body {
                     .filter(|_| last)
                     .map_or(Some(()), |bytes| put(room, bytes))
             }
+            Self::Congestion => put(room, [0; 16]),
             Self::Read(range) | Self::AtomicWrite(range) => reth(room, range),
             Self::Atomic(at, atomic) => {
                 let (swap, compare) = match atomic {
@@ -375,7 +370,13 @@ impl Body {
         }
     }
 
-    /// Whether it goes to the requester.
+    /// Whether it only tells the peer something, and is neither paced nor marked.
+    #[inline]
+    pub fn is_control(&self) -> bool {
+        matches!(self, Self::Acknowledge { .. } | Self::Congestion)
+    }
+
+    /// Whether it answers a request.
     #[inline]
     pub fn is_response(&self) -> bool {
         matches!(
@@ -387,16 +388,11 @@ impl Body {
 
 impl Header {
     /// Splits what lies between the UDP header and the ICRC into headers and payload.
-    pub fn parse(bytes: &[u8]) -> Result<(Self, &[u8]), Unusable> {
-        if bytes.first() == Some(&CONGESTION_NOTIFICATION) {
-            return Err(Unusable::Congestion);
-        }
-        Self::split(bytes).ok_or(Unusable::Malformed)
-    }
-
-    fn split(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
+    /// `None` if it is too short, or of an unknown kind.
+    pub fn parse(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
         let [opcode, flags] = take(&mut bytes)?;
         let service = match opcode >> 5 {
+            _ if opcode == CONGESTION_NOTIFICATION => Service::Reliable,
             0 => Service::Reliable,
             1 => Service::Unreliable,
             3 => Service::Datagram,
@@ -412,7 +408,10 @@ impl Header {
             destination,
             wants_ack: sequence >> 31 != 0,
             psn: Psn::new(sequence),
-            body: Body::parse(service, opcode & 0x1f, &mut bytes)?,
+            body: match opcode {
+                CONGESTION_NOTIFICATION => take::<16>(&mut bytes).and(Some(Body::Congestion))?,
+                _ => Body::parse(service, opcode & 0x1f, &mut bytes)?,
+            },
         };
         let (version, pad) = (flags & 0x0f, usize::from((flags >> 4) & 3));
         let payload = bytes.get(..bytes.len().checked_sub(pad)?)?;
@@ -440,7 +439,11 @@ impl Header {
         let flags = (u8::from(self.solicited) << 7) | 0x40 | (pad << 4);
         put(&mut room, [base | self.body.layout().0, flags])?;
         put(&mut room, self.partition.to_be_bytes())?;
-        put(&mut room, (self.destination & MULTICAST_QP).to_be_bytes())?;
+        let backward_mark = u32::from(matches!(self.body, Body::Congestion)) << 30;
+        put(
+            &mut room,
+            (backward_mark | self.destination & MULTICAST_QP).to_be_bytes(),
+        )?;
         put(
             &mut room,
             ((u32::from(self.wants_ack) << 31) | self.psn.get()).to_be_bytes(),

@@ -2,6 +2,7 @@
 
 //! A queue pair: its state machine, over a requester and a responder.
 
+mod early;
 mod outlet;
 mod receives;
 mod replies;
@@ -11,7 +12,7 @@ mod scatter;
 mod works;
 
 use crate::envelope::Opened;
-use crate::packet::Header;
+use crate::packet::{Body, Header};
 use crate::{
     Attributes, Changes, Completion, Counter, Event, Heap, Host, Link, Service, Shape, State,
     PARTITION_KEY,
@@ -124,7 +125,7 @@ impl<M: Heap> QueuePair<M> {
                 self.responder.flush(&mut context);
             }
             self.attributes = Attributes::default();
-            self.requester.reset();
+            self.requester.reset(shape);
             self.responder.reset();
             (self.established, self.left_shared_queue) = (false, false);
             return;
@@ -176,13 +177,26 @@ impl<M: Heap> QueuePair<M> {
             attributes,
             now,
         };
-        if arrival.header.body.is_response() {
-            self.requester
-                .receive(&mut context, &arrival.header, arrival.payload);
+        let body = &arrival.header.body;
+        if matches!(body, Body::Congestion) {
+            host.count(Counter::Congestion);
+            self.requester.slow_down();
+            return false;
+        }
+        if arrival.envelope.is_marked() {
+            host.count(Counter::Marked);
+            self.responder.note_mark(&context);
+            // It is our window that holds responses back.
+            if body.is_response() {
+                self.requester.slow_down();
+            }
+        }
+        if body.is_response() {
+            self.requester.receive(&mut context, arrival);
             return true;
         }
         self.responder.receive(&mut context, arrival);
-        self.responder.has_output() || self.state() == State::Error
+        self.responder.has_work() || self.state() == State::Error
     }
 
     /// Sends what is due, and completes what is finished. Returns when it must run again at the
@@ -200,7 +214,7 @@ impl<M: Heap> QueuePair<M> {
             // Each half has a budget of its own, so that neither starves the other.
             let mut outlet = Outlet::new(link, &mut self.pressure, now);
             self.responder.run(context, &mut outlet);
-            next = outlet.resumes();
+            next = outlet.resumes().min(self.responder.expire(now));
         }
         if matches!(
             context.attributes.state,
@@ -208,7 +222,7 @@ impl<M: Heap> QueuePair<M> {
         ) {
             let mut outlet = Outlet::new(link, &mut self.pressure, now);
             self.requester.run(context, &mut outlet);
-            next = next.min(outlet.resumes()).min(self.requester.deadline());
+            next = next.min(outlet.resumes()).min(self.requester.deadline(now));
         }
         let state = context.attributes.state;
         match state {

@@ -7,12 +7,13 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
 use rgni_provider::{
-    Backing, Capacity, CqConsumer, Entry, Frame, Interface, Limits, PairOptions, PairParts,
-    Provider, Runner, SrqConsumer, User,
+    Backing, Capacity, CqConsumer, Entry, Interface, Limits, PairOptions, PairParts, Provider,
+    Runner, SrqConsumer, User,
 };
 use rgni_roce::{Access, Path};
 
 use crate::completions::CompletionQueue;
+use crate::lane::Lane;
 use crate::pair::Pair;
 use crate::port::Port;
 use crate::quota::{Quota, Share};
@@ -67,7 +68,8 @@ impl rgni_provider::AddressHandle for AddressHandle {
 }
 
 pub(crate) struct Device {
-    port: Runner<Port>,
+    _lanes: KVec<Runner<Lane>>,
+    port: Arc<Port>,
     domains_made: Atomic<u64>,
     domains: Quota,
     completion_queues: Quota,
@@ -78,6 +80,7 @@ impl Provider for Device {
     const LINK_TYPE: &'static CStr = c"rroce";
     const LIMITS: Limits = LIMITS;
 
+    type Receiver = Port;
     type Context = ring::Context;
     type Domain = Domain;
     type AddressHandle = AddressHandle;
@@ -92,8 +95,10 @@ impl Provider for Device {
     }
 
     fn new(port: Interface) -> Result<Self> {
+        let (port, lanes) = Port::start(port)?;
         Ok(Self {
-            port: Port::start(port)?,
+            _lanes: lanes,
+            port,
             domains_made: Atomic::new(0),
             domains: Quota::new(LIMITS.domains)?,
             completion_queues: Quota::new(LIMITS.completion_queues)?,
@@ -101,8 +106,8 @@ impl Provider for Device {
         })
     }
 
-    fn receive(&self, frame: &Frame, vlan: Option<u16>) {
-        self.port.receive(frame, vlan);
+    fn receiver(&self) -> Arc<Port> {
+        self.port.clone()
     }
 
     fn counter(&self, index: usize) -> u64 {
@@ -170,7 +175,13 @@ impl Provider for Device {
     }
 
     fn region(&self, domain: &Domain, backing: Backing, access: Access) -> Result<keys::Handle> {
-        keys::Handle::region(&self.port.keys, domain.id, backing, access)
+        keys::Handle::region(
+            &self.port.keys,
+            &self.port.readers,
+            domain.id,
+            backing,
+            access,
+        )
     }
 
     fn window(&self, domain: &Domain, for_one_pair: bool) -> Result<keys::Handle> {

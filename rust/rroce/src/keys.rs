@@ -2,13 +2,14 @@
 
 //! Memory regions and windows, and what their keys open.
 //!
-//! A key's lock is held for as long as its memory is touched. So nothing is, once it is invalid.
+//! Memory is touched only under a lock that the end of its key takes too.
 
 use kernel::prelude::*;
 use kernel::sync::{rcu, Arc};
 use rgni_base::{lock::IrqLock, new_irq_lock};
 use rgni_provider::{
-    AllMemory, Backing, Entry, Keyed, MappedPages, PageList, PinnedMemory, Scatterlist, Table,
+    AllMemory, Backing, Entry, Keyed, MappedPages, PageList, PinnedMemory, Readers, Revocable,
+    Scatterlist, Table,
 };
 use rgni_roce::{Access, Bind, Denied, Grant, Remote};
 
@@ -18,28 +19,20 @@ use crate::require;
 /// The low bits of a key, which its owner may change. The others are its number in the table.
 const TAG_BITS: u32 = 8;
 
-enum Pages {
-    Pinned(PinnedMemory),
-    /// A client may map the next pages while the last are still open.
-    Fast {
-        open: MappedPages,
-        mapped: MappedPages,
-    },
-    Released,
-}
-
-struct Region {
+/// A fast-registration region. A client may map the next pages while the last are still open.
+struct Fast {
     grant: Option<Grant>,
-    pages: Pages,
+    open: MappedPages,
+    mapped: MappedPages,
+    released: bool,
 }
 
-impl Region {
-    fn pages(&self) -> Result<&PageList, Denied> {
-        match &self.pages {
-            Pages::Pinned(memory) => Ok(memory),
-            Pages::Fast { open, .. } => Ok(open),
-            Pages::Released => Err(Denied),
-        }
+/// The address that a key gives its first byte.
+fn first_address(access: Access, address: u64) -> u64 {
+    if access.allows(Access::ZERO_BASED) {
+        0
+    } else {
+        address
     }
 }
 
@@ -60,7 +53,9 @@ struct Window {
 enum Target {
     /// It is only for local use, and never changes.
     All(AllMemory, Grant),
-    Region(Pin<KBox<IrqLock<Region>>>),
+    /// Many pairs may use it at once.
+    Pinned(Revocable<PinnedMemory>, Grant),
+    Fast(Pin<KBox<IrqLock<Fast>>>),
     Window(Pin<KBox<IrqLock<Window>>>),
 }
 
@@ -73,6 +68,16 @@ pub(crate) struct Key {
 pub(crate) enum Opened<'a> {
     Address(&'a AllMemory, u64),
     Offset(&'a PageList, u64),
+}
+
+fn open_pinned<R>(
+    memory: &Revocable<PinnedMemory>,
+    offset: u64,
+    action: impl FnOnce(Opened<'_>) -> Result<R, Denied>,
+) -> Result<R, Denied> {
+    memory
+        .with(|pages| action(Opened::Offset(pages, offset)))
+        .ok_or(Denied)?
 }
 
 /// The keys that one queue pair can use.
@@ -102,10 +107,11 @@ impl Keys<'_> {
         let rcu = rcu::read_lock();
         match &self.find(at.key, &rcu)?.target {
             Target::All(memory, grant) => action(Opened::Address(memory, offset(grant)?)),
-            Target::Region(region) => {
+            Target::Pinned(memory, grant) => open_pinned(memory, offset(grant)?, action),
+            Target::Fast(region) => {
                 let region = region.lock();
                 action(Opened::Offset(
-                    region.pages()?,
+                    &region.open,
                     offset(region.grant.as_ref().ok_or(Denied)?)?,
                 ))
             }
@@ -114,14 +120,13 @@ impl Keys<'_> {
                 let binding = window.binding.as_ref().ok_or(Denied)?;
                 let serves = wanted.has_any(Access::REMOTE)
                     && (!window.for_one_pair || binding.pair == self.pair);
-                let (Target::Region(region), true) = (&binding.region.target, serves) else {
+                let (Target::Pinned(memory, _), true) = (&binding.region.target, serves) else {
                     return Err(Denied);
                 };
                 let offset = offset(&binding.grant)?
                     .checked_add(binding.offset)
                     .ok_or(Denied)?;
-                let region = region.lock();
-                action(Opened::Offset(region.pages()?, offset))
+                open_pinned(memory, offset, action)
             }
         }
     }
@@ -135,9 +140,9 @@ impl Keys<'_> {
         };
         let rcu = rcu::read_lock();
         match &self.find(key, &rcu)?.target {
-            Target::Region(region) => {
+            Target::Fast(region) => {
                 let mut region = region.lock();
-                if matches!(region.pages, Pages::Fast { .. }) && allowed(region.grant.as_ref()) {
+                if allowed(region.grant.as_ref()) {
                     region.grant = None;
                     return Ok(());
                 }
@@ -152,33 +157,35 @@ impl Keys<'_> {
                     return Ok(());
                 }
             }
-            Target::All(..) => {}
+            Target::All(..) | Target::Pinned(..) => {}
         }
         Err(Denied)
     }
 
     pub(crate) fn register(&self, grant: &Grant) -> Result<(), Denied> {
         let rcu = rcu::read_lock();
-        let Target::Region(region) = &self.find(grant.key, &rcu)?.target else {
+        let Target::Fast(region) = &self.find(grant.key, &rcu)?.target else {
             return Err(Denied);
         };
         let region = &mut *region.lock();
-        let (None, Pages::Fast { open, mapped }) = (region.grant, &mut region.pages) else {
+        if region.grant.is_some() || region.released {
             return Err(Denied);
-        };
-        mapped.copy_to(open).map_err(|_| Denied)?;
-        let start = if grant.access.allows(Access::ZERO_BASED) {
-            0
-        } else {
-            grant.start
-        };
-        region.grant = Some(Grant { start, ..*grant });
+        }
+        region
+            .mapped
+            .copy_to(&mut region.open)
+            .map_err(|_| Denied)?;
+        region.grant = Some(Grant {
+            start: first_address(grant.access, grant.start),
+            ..*grant
+        });
         Ok(())
     }
 
     fn binding(&self, bind: &Bind, rcu: &rcu::Guard) -> Result<Binding, Denied> {
         let (region, wanted) = (self.find(bind.region, rcu)?, bind.grant);
-        let Target::Region(state) = &region.target else {
+        // Other pages may come under a fast region's key, which the window must not open.
+        let Target::Pinned(_, grant) = &region.target else {
             return Err(Denied);
         };
         let needed = if wanted.access.lets_peers_write() {
@@ -186,21 +193,11 @@ impl Keys<'_> {
         } else {
             Access::BIND
         };
-        let state = state.lock();
-        // Other pages may come under a fast region's key, which the window must not open.
-        let grant = state
-            .grant
-            .filter(|_| matches!(state.pages, Pages::Pinned(_)))
-            .ok_or(Denied)?;
         Ok(Binding {
             offset: grant.offset(bind.region, needed, wanted.start, wanted.length)?,
             grant: Grant {
                 key: (bind.window >> TAG_BITS << TAG_BITS) | u32::from(wanted.key as u8),
-                start: if wanted.access.allows(Access::ZERO_BASED) {
-                    0
-                } else {
-                    wanted.start
-                },
+                start: first_address(wanted.access, wanted.start),
                 access: Access(wanted.access.0 & !Access::FLUSH_PERSISTENT.0),
                 length: wanted.length,
             },
@@ -268,6 +265,7 @@ impl Handle {
 
     pub(crate) fn region(
         table: &Arc<Table<Key>>,
+        readers: &Arc<Readers>,
         domain: DomainId,
         backing: Backing,
         access: Access,
@@ -279,35 +277,23 @@ impl Handle {
                 start,
                 length,
             };
-            let region = match backing {
-                Backing::All(memory) => return Ok(Target::All(memory, grant(0, u64::MAX))),
-                Backing::Pinned(memory, address, length) => {
-                    let start = if access.allows(Access::ZERO_BASED) {
-                        0
-                    } else {
-                        address
-                    };
-                    Region {
-                        grant: Some(grant(start, length)),
-                        pages: Pages::Pinned(memory),
-                    }
-                }
+            Ok(match backing {
+                Backing::All(memory) => Target::All(memory, grant(0, u64::MAX)),
+                Backing::Pinned(memory, address, length) => Target::Pinned(
+                    Revocable::new(readers, memory),
+                    grant(first_address(access, address), length),
+                ),
                 Backing::Fast(pages) => {
                     require(pages <= LIMITS.pages, EINVAL)?;
-                    let (open, mapped) = (
-                        MappedPages::new(pages as usize)?,
-                        MappedPages::new(pages as usize)?,
-                    );
-                    Region {
+                    let region = Fast {
                         grant: None,
-                        pages: Pages::Fast { open, mapped },
-                    }
+                        open: MappedPages::new(pages as usize)?,
+                        mapped: MappedPages::new(pages as usize)?,
+                        released: false,
+                    };
+                    Target::Fast(KBox::pin_init(new_irq_lock!(region), GFP_KERNEL)?)
                 }
-            };
-            Ok(Target::Region(KBox::pin_init(
-                new_irq_lock!(region),
-                GFP_KERNEL,
-            )?))
+            })
         })
     }
 
@@ -334,8 +320,10 @@ impl Drop for Handle {
     fn drop(&mut self) {
         // What is taken out is dropped after the lock, since unpinning sleeps.
         match &self.key.target {
-            Target::Region(region) => {
-                let _pages = core::mem::replace(&mut region.lock().pages, Pages::Released);
+            Target::Pinned(memory, _) => drop(memory.revoke()),
+            Target::Fast(region) => {
+                let region = &mut *region.lock();
+                (region.grant, region.released) = (None, true);
             }
             Target::Window(window) => {
                 let released = Window {
@@ -358,11 +346,8 @@ impl Keyed for Handle {
 
 impl rgni_provider::Region for Handle {
     fn map(&self, list: &mut Scatterlist<'_>) -> Result<u32> {
-        let Target::Region(region) = &self.key.target else {
-            return Err(EINVAL);
-        };
-        match &mut region.lock().pages {
-            Pages::Fast { mapped, .. } => list.collect(mapped),
+        match &self.key.target {
+            Target::Fast(region) => list.collect(&mut region.lock().mapped),
             _ => Err(EINVAL),
         }
     }
@@ -376,7 +361,13 @@ mod tests {
     #[test]
     fn a_fast_key_opens_only_its_range_in_its_domain_until_it_is_invalid() -> Result {
         let table = Table::new(1..=9, 1)?;
-        let region = Handle::region(&table, DomainId(1), Backing::Fast(1), Access(0))?;
+        let region = Handle::region(
+            &table,
+            &Readers::new()?,
+            DomainId(1),
+            Backing::Fast(1),
+            Access(0),
+        )?;
         assert!(Handle::window(&table, DomainId(1), false).is_err());
         let (key, keys) = (
             region.key(),

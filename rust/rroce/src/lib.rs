@@ -3,15 +3,18 @@
 //! A software RoCEv2 device on an Ethernet port, for stock rdma-core and kernel clients.
 //!
 //! Locks nest in this order: a port's groups, a queue pair's engine, and then one of a posting
-//! lock, a queue's lock, the loopback queue's or a key's. A window's comes before its region's.
+//! lock, a queue's lock, a lane's or a key's. A window's comes before its region's.
 
 #![forbid(unsafe_code)]
 
 mod completions;
 mod device;
 mod fifo;
+mod heap;
 mod keys;
+mod lane;
 mod pair;
+mod params;
 mod port;
 mod quota;
 mod ring;

@@ -18,6 +18,7 @@ use rgni_provider::{
 use rgni_roce::{abi, Attributes, Changes, Service, Shape, State, MANAGEMENT_QP, MAX_MESSAGE};
 
 use crate::device::{Caller, Device, LIMITS};
+use crate::params::{FAST_RECOVERY, WINDOW};
 use crate::port::{Membership, Port};
 use crate::require;
 use crate::ring::Ring;
@@ -25,13 +26,21 @@ use crate::shared_queue::receive_ring;
 use host::{Queues, Source};
 
 const MAX_INLINE: u32 = 512;
-/// The most packets of a pair that may be unacknowledged.
-const WINDOW: u32 = 128;
+
+/// A pair's last packets, an acknowledgement among them, must arrive also once its runner is gone.
+struct LastDelivery(Arc<Core>);
+
+impl Drop for LastDelivery {
+    fn drop(&mut self) {
+        self.0.deliver_looped();
+    }
+}
 
 pub(crate) struct Pair {
     memberships: Pin<KBox<Mutex<KVec<Membership>>>>,
     entry: Entry<Core>,
     core: Runner<Core>,
+    _last_delivery: LastDelivery,
     options: PairOptions,
 }
 
@@ -97,7 +106,8 @@ impl Pair {
             send_depth: sends.capacity(),
             send_room,
             receive_room: receive_segments as usize * abi::SEGMENT,
-            window: WINDOW,
+            window: WINDOW.get(),
+            fast_recovery: FAST_RECOVERY.get(),
         };
         let queues = Queues {
             port: port.clone(),
@@ -115,6 +125,7 @@ impl Pair {
         Ok(Self {
             memberships,
             entry,
+            _last_delivery: LastDelivery(core.clone()),
             core,
             options,
         })

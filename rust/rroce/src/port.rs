@@ -4,24 +4,21 @@
 
 use core::net::Ipv6Addr;
 
+use kernel::cpu::{nr_cpu_ids, CpuId};
 use kernel::prelude::*;
-use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{rcu, Arc};
 use rgni_provider::lock::BhLock;
-use rgni_provider::{new_bh_lock, Frame, Group, Interface, Run, Runner, Table, Trigger};
+use rgni_provider::{new_bh_lock, Group, Interface, Readers, Receiver, Runner, Table};
 use rgni_roce::envelope::{self, Damage, Opened};
-use rgni_roce::packet::{Header, Unusable};
+use rgni_roce::packet::Header;
 use rgni_roce::{Arrival, Counter, Mtu, MULTICAST_QP};
 
 use crate::device::{Route, LIMITS};
-use crate::fifo::Fifo;
 use crate::keys::Key;
+use crate::lane::Lane;
 use crate::pair::Core;
 use crate::require;
 
-/// Packets to the port itself that may wait, and how many one run delivers.
-const LOOPBACK_DEPTH: usize = 512;
-const LOOPBACK_BUDGET: usize = 64;
 /// The numbers below are InfiniBand's own, or kept for such use.
 const FIRST_PAIR: u32 = 16;
 
@@ -31,54 +28,63 @@ pub(crate) struct Port {
     pub(crate) pairs: Arc<Table<Core>>,
     pub(crate) keys: Arc<Table<Key>>,
     pub(crate) routes: Arc<Table<Route>>,
-    counters: [Atomic<u64>; Counter::NAMES.len()],
+    /// For the pinned regions among the keys.
+    pub(crate) readers: Arc<Readers>,
+    lanes: KVec<Arc<Lane>>,
+    first_lane: Arc<Lane>,
     /// Each multicast group, with each pair in it.
     #[pin]
     members: BhLock<KVec<(Ipv6Addr, u32)>>,
-    /// Delivery waits for a softirq, since the sender's lock may be the receiver's.
-    #[pin]
-    loopback: BhLock<Fifo<(Frame, Option<u16>)>>,
-    trigger: Arc<Trigger<Self>>,
 }
 
 impl Port {
-    pub(crate) fn start(interface: Interface) -> Result<Runner<Self>> {
+    /// With the runners of its lanes, which must end before it does.
+    pub(crate) fn start(interface: Interface) -> Result<(Arc<Self>, KVec<Runner<Lane>>)> {
+        let pairs = Table::new(FIRST_PAIR..=MULTICAST_QP - 1, LIMITS.pairs)?;
+        let (mut runners, mut lanes) = (KVec::new(), KVec::new());
+        let first_lane = Lane::start(pairs.clone())?;
+        let fallback = first_lane.clone();
+        runners.push(first_lane, GFP_KERNEL)?;
+        for _ in 1..nr_cpu_ids() {
+            runners.push(Lane::start(pairs.clone())?, GFP_KERNEL)?;
+        }
+        runners
+            .iter()
+            .try_for_each(|lane| lanes.push(Arc::clone(lane), GFP_KERNEL))?;
         let port = try_pin_init!(Self {
             interface,
-            pairs: Table::new(FIRST_PAIR..=MULTICAST_QP - 1, LIMITS.pairs)?,
+            pairs,
             keys: Table::new(1..=0xff_ffff, LIMITS.keys)?,
+            readers: Readers::new()?,
             routes: Table::new(1..=0xff_ffff, LIMITS.address_handles)?,
-            counters: core::array::from_fn(|_| Atomic::new(0)),
+            lanes,
+            first_lane: fallback,
             members <- new_bh_lock!(KVec::with_capacity(LIMITS.memberships as usize, GFP_KERNEL)?),
-            loopback <- new_bh_lock!(Fifo::new(LOOPBACK_DEPTH)?),
-            trigger: Trigger::new()?,
         });
-        let port = Arc::pin_init(port, GFP_KERNEL)?;
-        Runner::new(port.trigger.clone(), port)
+        Ok((Arc::pin_init(port, GFP_KERNEL)?, runners))
+    }
+
+    /// This CPU's. Any other would do too.
+    #[inline]
+    pub(crate) fn lane(&self) -> &Lane {
+        self.lanes
+            .get(CpuId::current().as_u32() as usize)
+            .unwrap_or(&self.first_lane)
     }
 
     #[inline]
     pub(crate) fn count(&self, counter: Counter) {
-        if let Some(value) = self.counters.get(counter as usize) {
-            value.add(1, Relaxed);
-        }
+        self.lane().add(counter, 1);
     }
 
     pub(crate) fn counter(&self, index: usize) -> u64 {
-        self.counters
-            .get(index)
-            .map_or(0, |value| value.load(Relaxed))
+        self.lanes
+            .iter()
+            .fold(0, |sum, lane| sum.wrapping_add(lane.counter(index)))
     }
 
     pub(crate) fn mtu(&self) -> Mtu {
         Mtu::fitting(self.interface.mtu().unwrap_or(0))
-    }
-
-    pub(crate) fn receive(&self, frame: &Frame, vlan: Option<u16>) {
-        self.count(Counter::ReceivedPackets);
-        if let Err(why) = self.dispatch(frame.bytes(), vlan) {
-            self.count(why);
-        }
     }
 
     fn dispatch(&self, packet: &[u8], vlan: Option<u16>) -> Result<(), Counter> {
@@ -87,10 +93,7 @@ impl Port {
                 Damage::Malformed => Counter::Malformed,
                 Damage::Icrc => Counter::BadIcrc,
             })?;
-        let (header, payload) = Header::parse(envelope.transport).map_err(|why| match why {
-            Unusable::Malformed => Counter::Malformed,
-            Unusable::Congestion => Counter::Congestion,
-        })?;
+        let (header, payload) = Header::parse(envelope.transport).ok_or(Counter::Malformed)?;
         let arrival = Arrival {
             envelope,
             vlan,
@@ -118,24 +121,14 @@ impl Port {
         };
         delivered.ok_or(Counter::Misdirected)
     }
-
-    /// Queues a packet for this port itself, unless too many wait.
-    pub(crate) fn loop_back(&self, frame: Frame, vlan: Option<u16>) -> bool {
-        let queued = self.loopback.lock().push((frame, vlan)).is_ok();
-        self.trigger.pull();
-        queued
-    }
 }
 
-impl Run for Port {
-    fn run(&self) {
-        for _ in 0..LOOPBACK_BUDGET {
-            let Some((frame, vlan)) = self.loopback.lock().pop() else {
-                return;
-            };
-            self.receive(&frame, vlan);
+impl Receiver for Port {
+    fn receive(&self, packet: &[u8], vlan: Option<u16>) {
+        self.count(Counter::ReceivedPackets);
+        if let Err(why) = self.dispatch(packet, vlan) {
+            self.count(why);
         }
-        self.trigger.pull();
     }
 }
 

@@ -2,46 +2,180 @@
 
 //! A queue pair's way out.
 
-use rgni_provider::{Frame, Interface, Transmitted};
+use kernel::alloc::flags::__GFP_NOWARN;
+use kernel::prelude::*;
+use rgni_provider::{Batch, Frame, Interface, Transmitted};
 use rgni_roce::packet::Header;
-use rgni_roce::{envelope, Counter, Denied, Link, Path, Sent};
+use rgni_roce::{envelope, Counter, Denied, Link, Path, Sent, Service};
 
-use crate::port::Port;
+use crate::lane::Lane;
+use crate::params::{BATCH, ECN};
 
-pub(crate) struct Wire<'a> {
-    pub(crate) port: &'a Port,
-    pub(crate) pair: u32,
-    /// It steps by one, so that a receiver's GRO can merge packets and split them again unchanged.
-    pub(crate) ip_id: &'a mut u16,
+/// Packets from one pair to its own port that may wait.
+const LOOPBACK_DEPTH: usize = 256;
+
+/// Packets to the port itself, each with its VLAN.
+pub(crate) type Looped = KVec<(Frame, Option<u16>)>;
+
+/// What a pair keeps from one [`Wire`] to the next.
+pub(crate) struct Flow {
+    /// It steps by one, as the IDs in a batch do.
+    ip_id: u16,
+    /// It shrinks when the transmit queue turns a batch back, since all of that is lost.
+    longest_batch: u16,
+    /// The pair is in a lane's line.
+    waiting: bool,
+    /// Delivery waits until the pair is unlocked, since its lock may be the receiver's.
+    pub(crate) looped: Looped,
 }
 
-impl Wire<'_> {
-    fn transmit(&self, frame: Frame, path: &Path) -> Transmitted {
-        let interface = Interface(path.interface);
-        if path.source == path.destination || interface.mac() == Some(path.mac) {
-            let queued = self.port.loop_back(frame, interface.vlan());
-            return if queued {
-                Transmitted::Queued
-            } else {
-                Transmitted::Full
-            };
+impl Flow {
+    pub(crate) fn new() -> Self {
+        Self {
+            ip_id: rgni_base::random_u64() as u16,
+            longest_batch: u16::MAX,
+            waiting: false,
+            looped: KVec::new(),
         }
-        // A group's members on this port get it too, but not twice if the queue turns it back.
-        let bytes = frame.bytes();
-        let copy = envelope::multicast_mac(path.destination).and_then(|_| {
-            Frame::new(bytes.len().try_into().ok()?, |room| {
-                room.copy_from_slice(bytes)
-            })
-        });
-        let transmitted = frame.send(interface, path.mac);
-        if let Some((copy, ())) = copy.filter(|_| transmitted != Transmitted::Full) {
-            self.port.loop_back(copy, interface.vlan());
+    }
+}
+
+/// Packets that wait for the end of a run.
+struct Pending {
+    batch: Batch,
+    interface: Interface,
+    mac: [u8; 6],
+}
+
+/// For one run of the engine, which must be followed by [`Wire::finish`].
+pub(crate) struct Wire<'a> {
+    lane: &'a Lane,
+    flow: &'a mut Flow,
+    pair: u32,
+    /// Only then can the pair recover a batch that is turned back, and slow down for a mark.
+    reliable: bool,
+    has_turn: bool,
+    pending: Option<Pending>,
+}
+
+impl<'a> Wire<'a> {
+    pub(crate) fn new(lane: &'a Lane, flow: &'a mut Flow, pair: u32, service: Service) -> Self {
+        let reliable = service == Service::Reliable;
+        Self {
+            lane,
+            flow,
+            pair,
+            reliable,
+            has_turn: !reliable,
+            pending: None,
         }
-        transmitted
+    }
+
+    /// The pair has reached the head of its line.
+    pub(crate) fn grant_turn(&mut self) {
+        (self.has_turn, self.flow.waiting) = (true, false);
+    }
+
+    pub(crate) fn take_looped(&mut self) -> Looped {
+        core::mem::take(&mut self.flow.looped)
+    }
+
+    /// Hands what has been collected to the network device.
+    #[inline]
+    pub(crate) fn finish(&mut self) {
+        if self.flush() == Sent::Busy {
+            self.lane.add(Counter::Lost, 1);
+        }
+    }
+
+    /// If it says `Busy`, the caller accounts for the last packet.
+    #[inline]
+    fn flush(&mut self) -> Sent {
+        self.pending
+            .take()
+            .map_or(Sent::Gone, |pending| self.transmit(pending))
+    }
+
+    fn transmit(
+        &mut self,
+        Pending {
+            batch,
+            interface,
+            mac,
+        }: Pending,
+    ) -> Sent {
+        let (count, longest) = (batch.count(), &mut self.flow.longest_batch);
+        match batch.send(interface, mac, self.reliable.then_some(&self.lane.backlog)) {
+            Transmitted::Queued => {
+                *longest = longest.saturating_add((count >= *longest).into());
+                self.lane.add(Counter::SentPackets, count);
+                self.lane.add(Counter::Batch, 1);
+            }
+            Transmitted::Refused => self.lane.add(Counter::Lost, count),
+            Transmitted::Full => {
+                *longest = count / 2;
+                self.lane.add(Counter::Lost, count.saturating_sub(1));
+                return Sent::Busy;
+            }
+        }
+        Sent::Gone
+    }
+
+    fn loop_back(&mut self, frame: Frame, interface: Interface) -> Sent {
+        let (looped, entry) = (&mut self.flow.looped, (frame, interface.vlan()));
+        if looped.len() >= LOOPBACK_DEPTH || looped.push(entry, GFP_NOWAIT | __GFP_NOWARN).is_err()
+        {
+            return Sent::Busy;
+        }
+        self.lane.add(Counter::SentPackets, 1);
+        Sent::Gone
+    }
+
+    /// A group's members on this port get it too, but not twice if the queue turns it back.
+    fn send_alone(&mut self, pending: Pending, copy: Option<Frame>) -> Sent {
+        let interface = pending.interface;
+        let sent = self.transmit(pending);
+        if let Some(copy) = copy.filter(|_| sent == Sent::Gone) {
+            self.loop_back(copy, interface);
+        }
+        sent
+    }
+
+    fn queue(&mut self, frame: Frame, path: &Path) -> Option<Sent> {
+        let (interface, length) = (Interface(path.interface), frame.bytes().len());
+        let pending = match &mut self.pending {
+            Some(pending) => pending.batch.push(frame).and(Some(pending))?,
+            None if path.source == path.destination || interface.mac() == Some(path.mac) => {
+                return Some(self.loop_back(frame, interface));
+            }
+            None => {
+                let copy = envelope::multicast_mac(path.destination).and_then(|_| frame.copy());
+                let pending = Pending {
+                    batch: Batch::new(frame)?,
+                    interface,
+                    mac: path.mac,
+                };
+                if !self.reliable {
+                    return Some(self.send_alone(pending, copy));
+                }
+                self.pending.insert(pending)
+            }
+        };
+        let longest = self.flow.longest_batch.min(BATCH.get());
+        let has_room = pending.batch.count() < longest && pending.batch.has_room(length);
+        Some(if has_room { Sent::Gone } else { self.flush() })
     }
 }
 
 impl Link for Wire<'_> {
+    fn take_turn(&mut self) -> bool {
+        if !self.has_turn && !self.flow.waiting {
+            self.has_turn = self.lane.admits(self.pair);
+            self.flow.waiting = !self.has_turn;
+        }
+        self.has_turn
+    }
+
     fn send(
         &mut self,
         path: &Path,
@@ -49,10 +183,16 @@ impl Link for Wire<'_> {
         length: u32,
         fill: impl FnOnce(&mut [u8]) -> Result<(), Denied>,
     ) -> Result<Sent, Denied> {
+        let markable = self.reliable && ECN.get() && !header.body.is_control();
+        let path = &if markable {
+            envelope::markable(path)
+        } else {
+            *path
+        };
         let size = envelope::size(path, header.size(length as usize));
         let port = envelope::source_port(path.flow_label, self.pair, header.destination);
         let build = |packet: &mut [u8]| {
-            let transport = envelope::address(packet, path, port, *self.ip_id).ok_or(Denied)?;
+            let transport = envelope::address(packet, path, port, self.flow.ip_id).ok_or(Denied)?;
             fill(header.emit(length as usize, transport).ok_or(Denied)?)?;
             envelope::seal(packet, rgni_provider::crc32).ok_or(Denied)
         };
@@ -60,12 +200,8 @@ impl Link for Wire<'_> {
             return Ok(Sent::Busy);
         };
         built?;
-        self.port.count(match self.transmit(frame, path) {
-            Transmitted::Queued => Counter::SentPackets,
-            Transmitted::Refused => Counter::Lost,
-            Transmitted::Full => return Ok(Sent::Busy),
-        });
-        *self.ip_id = self.ip_id.wrapping_add(1);
-        Ok(Sent::Gone)
+        let sent = self.queue(frame, path).ok_or(Denied)?;
+        self.flow.ip_id = self.flow.ip_id.wrapping_add(1);
+        Ok(sent)
     }
 }

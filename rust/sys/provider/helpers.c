@@ -17,7 +17,6 @@
 #ifdef __BINDGEN__
 const size_t RGNI_SIZEOF_IB_DEVICE = sizeof(struct ib_device);
 const u32 RGNI_PORT_ROCE_V2 = RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP;
-const u32 RGNI_MAX_HEADER = LL_MAX_HEADER;
 #endif
 
 /* Unlike memcpy(), the compiler cannot turn this into later reads of the source. */
@@ -245,6 +244,51 @@ int rgni_skb_address(struct sk_buff *skb, struct net_device *dev, u16 protocol, 
 	skb->dev = dev;
 	skb->protocol = htons(protocol);
 	return dev_hard_header(skb, dev, protocol, mac, NULL, skb->len);
+}
+
+void rgni_skb_set_transport_header(struct sk_buff *skb, int offset)
+{
+	skb_set_transport_header(skb, offset);
+}
+
+struct sk_buff **rgni_skb_next(struct sk_buff *skb)
+{
+	return &skb->next;
+}
+
+struct sk_buff **rgni_skb_frag_list(struct sk_buff *skb)
+{
+	return &skb_shinfo(skb)->frag_list;
+}
+
+void rgni_skb_account_fragment(struct sk_buff *skb, const struct sk_buff *fragment)
+{
+	skb->len += fragment->len;
+	skb->data_len += fragment->len;
+	skb->truesize += fragment->truesize;
+}
+
+void rgni_skb_set_udp_list(struct sk_buff *skb, u16 first_payload, u16 count)
+{
+	skb_shinfo(skb)->gso_type = SKB_GSO_UDP_L4 | SKB_GSO_FRAGLIST;
+	skb_shinfo(skb)->gso_size = first_payload;
+	skb_shinfo(skb)->gso_segs = count;
+}
+
+struct sock *rgni_sock_hold(struct socket *socket)
+{
+	sock_hold(socket->sk);
+	return socket->sk;
+}
+
+void rgni_sock_put(struct sock *sk)
+{
+	sock_put(sk);
+}
+
+int rgni_sk_wmem_alloc(const struct sock *sk)
+{
+	return sk_wmem_alloc_get(sk);
 }
 
 int rgni_dev_queue_xmit(struct sk_buff *skb)

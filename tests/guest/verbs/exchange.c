@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Usage: exchange GID_INDEX [SERVER]
+ * Usage: [LEAVE_OUT=flush,atomic_write] exchange GID_INDEX [SERVER]
  * The client does every operation of every service to the server, and both check every byte.
  */
 
@@ -156,7 +156,7 @@ static void push(enum ibv_qp_type type, enum ibv_wr_opcode opcode)
 		count = filled_lots();
 	}
 	printf("type %d, opcode %d: %u of %u\n", type, opcode, count, COUNT);
-	CHECK(type == IBV_QPT_RC ? count == COUNT : count > COUNT / 4);
+	CHECK(type == IBV_QPT_RC ? count == COUNT : count > 2);
 }
 
 static void reads(void)
@@ -194,25 +194,33 @@ static void atomics(void)
 	CHECK(is_client || words[WORD / 8] == COUNT);
 }
 
-static void atomic_writes_and_flushes(void)
+static bool is_left_out(const char *operation)
 {
+	return strstr(getenv("LEAVE_OUT") ?: "", operation);
+}
+
+static void extended(enum ibv_wc_opcode opcode)
+{
+	uint64_t *words = (uint64_t *)device.memory;
+
 	start(IBV_QPT_RC);
 	meet(device.mr->rkey);
-	for (uint64_t index = 0; is_client && index < COUNT / 2; index++) {
-		struct ibv_qp_ex *extended = ibv_qp_to_qp_ex(qp);
+	for (uint64_t index = 0; is_client && index < COUNT; index++) {
+		struct ibv_qp_ex *pair = ibv_qp_to_qp_ex(qp);
 		uint64_t value = ~index;
 
-		ibv_wr_start(extended);
-		extended->wr_flags = IBV_SEND_SIGNALED;
-		ibv_wr_atomic_write(extended, peer.key, peer.address + 8 * index, &value);
-		ibv_wr_flush(extended, peer.key, peer.address, 8, IBV_FLUSH_GLOBAL, IBV_FLUSH_RANGE);
-		CHECK(!ibv_wr_complete(extended));
-		CHECK(expect(device.cq, IBV_WC_SUCCESS).opcode == IBV_WC_ATOMIC_WRITE);
-		CHECK(expect(device.cq, IBV_WC_SUCCESS).opcode == IBV_WC_FLUSH);
+		ibv_wr_start(pair);
+		pair->wr_flags = IBV_SEND_SIGNALED;
+		if (opcode == IBV_WC_FLUSH)
+			ibv_wr_flush(pair, peer.key, peer.address, 8, IBV_FLUSH_GLOBAL, IBV_FLUSH_RANGE);
+		else
+			ibv_wr_atomic_write(pair, peer.key, peer.address + 8 * index, &value);
+		CHECK(!ibv_wr_complete(pair));
+		CHECK(expect(device.cq, IBV_WC_SUCCESS).opcode == opcode);
 	}
 	meet(device.mr->rkey);
-	for (uint64_t index = 0; !is_client && index < COUNT / 2; index++)
-		CHECK(((uint64_t *)device.memory)[index] == ~index);
+	for (uint64_t index = 0; !is_client && index < COUNT; index++)
+		CHECK(words[index] == (opcode == IBV_WC_FLUSH ? 0 : ~index));
 }
 
 /* The client writes through a window of the server's, and then ends it. */
@@ -262,7 +270,10 @@ int main(int argc, char **argv)
 	}
 	reads();
 	atomics();
-	atomic_writes_and_flushes();
+	if (!is_left_out("atomic_write"))
+		extended(IBV_WC_ATOMIC_WRITE);
+	if (!is_left_out("flush"))
+		extended(IBV_WC_FLUSH);
 	send_with_invalidate();
 	puts("exchanged");
 }

@@ -24,6 +24,8 @@ pub(super) enum Unsent {
     Later,
     /// Its payload could not be read.
     Denied,
+    /// Its address handle is not valid.
+    NoPath,
 }
 
 pub(super) struct Outlet<'a, L> {
@@ -32,6 +34,7 @@ pub(super) struct Outlet<'a, L> {
     now: Instant,
     budget: u32,
     resumes: Instant,
+    has_turn: bool,
 }
 
 impl<'a, L: Link> Outlet<'a, L> {
@@ -42,12 +45,18 @@ impl<'a, L: Link> Outlet<'a, L> {
             now,
             budget: BUDGET,
             resumes: Instant::NEVER,
+            has_turn: false,
         }
     }
 
     /// When to come back for what was put off.
     pub(super) fn resumes(&self) -> Instant {
         self.resumes
+    }
+
+    /// Whether the next packet is the last that this run may send.
+    pub(super) fn is_nearly_spent(&self) -> bool {
+        self.budget == 1
     }
 
     /// Takes one step out of the budget.
@@ -69,6 +78,10 @@ impl<'a, L: Link> Outlet<'a, L> {
         fill: impl FnOnce(&mut [u8]) -> Result<(), Denied>,
     ) -> Result<(), Unsent> {
         if self.now >= self.pressure.paused_until {
+            if !header.body.is_control() && !self.has_turn {
+                self.has_turn = self.link.take_turn();
+                self.has_turn.then_some(()).ok_or(Unsent::Later)?;
+            }
             self.spend()?;
             let sent = self.link.send(path, header, length, fill);
             if sent.map_err(|Denied| Unsent::Denied)? == Sent::Gone {

@@ -2,13 +2,18 @@
 
 //! The half of a queue pair that works through the send queue.
 
+mod pace;
+mod recovery;
 mod responses;
 mod transmit;
 
+use super::early::Early;
 use super::outlet::Outlet;
 use super::works::Works;
 use super::Context;
 use crate::{Completion, Counter, Heap, Host, Link, Psn, Shape, State, Status};
+use pace::Pace;
+use recovery::Recovery;
 use rgni_engine::{Instant, Span};
 
 /// Shorter time-outs count as this one, 17 ms, since software answers later than an adapter.
@@ -29,7 +34,7 @@ struct Progress {
     pulls: u32,
     /// Packets since the last that asked for an acknowledgement.
     unasked: u32,
-    /// It went back for a gap, and the peer has answered nothing new since.
+    /// It has acted on a gap, and the peer has answered nothing new since.
     recovering: bool,
     timeouts: u8,
     not_ready: u8,
@@ -37,10 +42,13 @@ struct Progress {
     timeout: Option<Instant>,
     /// When the wait for the peer to post a receive ends.
     paused: Option<Instant>,
+    recovery: Recovery,
 }
 
 pub(super) struct Requester<M: Heap> {
     works: Works<M>,
+    early: Early<M>,
+    pace: Pace,
     at: Progress,
 }
 
@@ -48,16 +56,20 @@ impl<M: Heap> Requester<M> {
     pub(super) fn new(shape: &Shape) -> Option<Self> {
         Some(Self {
             works: Works::new(shape)?,
+            early: Early::new(shape)?,
+            pace: Pace::new(shape.window),
             at: Progress::default(),
         })
     }
 
-    pub(super) fn reset(&mut self) {
+    pub(super) fn reset(&mut self, shape: &Shape) {
+        self.pace = Pace::new(shape.window);
         self.works.clear();
         self.start(Psn::default());
     }
 
     pub(super) fn start(&mut self, psn: Psn) {
+        self.early.clear();
         self.at = Progress {
             unacknowledged: psn,
             next: psn,
@@ -74,8 +86,25 @@ impl<M: Heap> Requester<M> {
         self.works.len() == 0
     }
 
-    pub(super) fn deadline(&self) -> Instant {
-        self.at.paused.or(self.at.timeout).unwrap_or(Instant::NEVER)
+    fn in_flight(&self) -> u32 {
+        self.at.next.since(self.at.unacknowledged)
+    }
+
+    pub(super) fn slow_down(&mut self) {
+        if self.in_flight() != 0 {
+            self.pace.congested(self.in_flight());
+        }
+    }
+
+    pub(super) fn deadline(&mut self, now: Instant) -> Instant {
+        let timers = [
+            self.at.paused.or(self.at.timeout),
+            self.at.recovery.deadline(),
+        ];
+        timers
+            .into_iter()
+            .flatten()
+            .fold(self.early.expire(now), Instant::min)
     }
 
     pub(super) fn run<H: Host>(
@@ -83,8 +112,16 @@ impl<M: Heap> Requester<M> {
         context: &mut Context<'_, H>,
         outlet: &mut Outlet<'_, impl Link>,
     ) {
-        if context.now >= self.deadline() {
+        let is_due = |timer: Option<Instant>| timer.is_some_and(|at| context.now >= at);
+        let probe_is_due = is_due(self.at.recovery.deadline());
+        if is_due(self.at.paused.or(self.at.timeout)) {
             self.expire(context);
+        }
+        if probe_is_due {
+            self.probe(context);
+        }
+        if !is_sending(context) || self.send_repairs(context, outlet).is_none() {
+            return;
         }
         while self.at.paused.is_none()
             && is_sending(context)
@@ -103,6 +140,7 @@ impl<M: Heap> Requester<M> {
             return self.fail(context, Status::RetriesExceeded);
         }
         self.at.timeouts = self.at.timeouts.saturating_add(1);
+        self.pace.lost(self.in_flight());
         self.rewind();
     }
 
@@ -117,6 +155,7 @@ impl<M: Heap> Requester<M> {
     fn rewind(&mut self) {
         let at = &mut self.at;
         (at.next, at.cursor, at.pulls) = (at.unacknowledged, 0, 0);
+        at.recovery.cancel();
     }
 
     /// Ends the oldest work. Its slot is freed first, for a program that posts when it polls.
@@ -161,7 +200,7 @@ impl<M: Heap> Requester<M> {
     pub(super) fn flush(&mut self, context: &mut Context<'_, impl Host>, budget: u32) -> bool {
         self.start(self.at.unsent);
         for _ in 0..budget {
-            if self.is_idle() && self.works.fetch(context, self.at.unsent).is_none() {
+            if self.is_idle() && self.works.fetch(context, self.at.unsent, 0).is_none() {
                 return true;
             }
             self.finish(context, Status::Flushed);
@@ -175,19 +214,4 @@ fn is_sending<H>(context: &Context<'_, H>) -> bool {
         context.attributes.state,
         State::ReadyToSend | State::SendDrain
     )
-}
-
-/// The most responses that one read request asks for. Longer reads are split, so that the window
-/// also holds back what the peer sends.
-fn read_stride(shape: &Shape) -> u32 {
-    (shape.window / 2).max(1)
-}
-
-/// How many packets of a pull, from the one at `index`, belong to the same request.
-fn rest_of_stride(shape: &Shape, packets: u32, index: u32) -> u32 {
-    let stride = read_stride(shape);
-    let used = index.checked_rem(stride).unwrap_or(0);
-    stride
-        .saturating_sub(used)
-        .min(packets.saturating_sub(index))
 }

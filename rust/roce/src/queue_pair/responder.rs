@@ -5,12 +5,17 @@
 mod datagram;
 mod execute;
 
+use super::early::{Early, Kept};
 use super::outlet::{Outlet, Unsent};
 use super::receives::Receive;
 use super::replies::Replies;
 use super::{Arrival, Context};
 use crate::packet::{Body, Range, Syndrome};
 use crate::{Counter, Event, Heap, Host, Link, Psn, Service, Shape, State, Status};
+use rgni_engine::{Instant, Span};
+
+/// The least time between two congestion notifications, as adapters have it.
+const NOTIFICATION_GAP: Span = Span(50);
 
 /// The message of which more packets are to come.
 #[derive(Clone, Copy, Default)]
@@ -51,11 +56,14 @@ struct Progress {
     silent: bool,
     /// The pair stops once it has told the peer of this.
     failure: Option<(Refusal, Psn)>,
+    notification_owed: bool,
+    next_notification: Instant,
 }
 
 pub(super) struct Responder<M: Heap> {
     receive: Receive<M>,
     replies: Replies<M>,
+    early: Early<M>,
     at: Progress,
 }
 
@@ -64,6 +72,7 @@ impl<M: Heap> Responder<M> {
         Some(Self {
             receive: Receive::new(shape)?,
             replies: Replies::new(shape)?,
+            early: Early::new(shape)?,
             at: Progress::default(),
         })
     }
@@ -75,6 +84,7 @@ impl<M: Heap> Responder<M> {
 
     pub(super) fn start(&mut self, expected: Psn) {
         self.replies.clear();
+        self.early.clear();
         self.at = Progress {
             expected,
             ..Progress::default()
@@ -85,13 +95,31 @@ impl<M: Heap> Responder<M> {
         self.at.expected
     }
 
-    pub(super) fn has_output(&self) -> bool {
+    pub(super) fn has_work(&self) -> bool {
         let at = &self.at;
-        at.ack_owed || at.nak_owed.is_some() || at.failure.is_some() || self.replies.is_sending()
+        at.notification_owed
+            || at.ack_owed
+            || at.nak_owed.is_some()
+            || at.failure.is_some()
+            || self.replies.is_sending()
+    }
+
+    /// Gives up packets that have waited too long. Returns when to call again.
+    pub(super) fn expire(&mut self, now: Instant) -> Instant {
+        self.early.expire(now)
+    }
+
+    /// The network has marked one of the peer's packets.
+    pub(super) fn note_mark(&mut self, context: &Context<'_, impl Host>) {
+        if context.is_reliable() && context.now >= self.at.next_notification {
+            self.at.notification_owed = true;
+            self.at.next_notification = context.now.after(NOTIFICATION_GAP);
+        }
     }
 
     /// Flushes some receives, and returns whether that was all.
     pub(super) fn flush(&mut self, context: &mut Context<'_, impl Host>) -> bool {
+        self.early.clear();
         self.receive.flush(context)
     }
 
@@ -117,22 +145,54 @@ impl<M: Heap> Responder<M> {
             }
         } else if header.psn != at.expected {
             context.host.count(Counter::OutOfSequence);
-            if !at.silent {
+            if at.silent {
+                // The run that sent the NAK has set no timer if nothing was kept then.
+                if !self.early.is_empty() {
+                    self.early.keep(at.expected, arrival, context.now);
+                }
+            } else {
                 at.nak_owed.get_or_insert(Syndrome::Gap);
+                self.early.keep(at.expected, arrival, context.now);
             }
         } else {
-            match self.execute(context, arrival) {
-                Ok(()) => {
-                    self.at.silent = false;
-                    // The packets behind the one that was refused have been dropped.
-                    self.at.nak_owed = self.at.nak_owed.and(Some(Syndrome::Gap));
+            match self.execute_with_early(context, arrival) {
+                Ok(gap) => {
+                    (self.at.silent, self.at.nak_owed) = (false, gap.then_some(Syndrome::Gap))
                 }
                 Err(Refusal::NoReceive) => {
                     self.at.nak_owed = Some(Syndrome::NotReady(context.attributes.rnr_timer));
                 }
-                Err(refusal) => self.at.failure = Some((refusal, header.psn)),
+                Err(refusal) => self.at.failure = Some((refusal, self.at.expected)),
             }
         }
+    }
+
+    /// Executes a packet and the kept ones that follow it. Returns whether a gap remains.
+    fn execute_with_early(
+        &mut self,
+        context: &mut Context<'_, impl Host>,
+        arrival: &Arrival<'_>,
+    ) -> Result<bool, Refusal> {
+        // A NAK that is owed with nothing kept stands for packets that were dropped.
+        let dropped = self.at.nak_owed.is_some() && self.early.is_empty();
+        self.execute(context, arrival)?;
+        while let Some(psn) = self.early.first(self.at.expected) {
+            if psn != self.at.expected || !context.attributes.state.receives() {
+                return Ok(true);
+            }
+            let kept = self.early.take(psn, context.now);
+            if let Some((header, payload)) = kept.as_ref().and_then(Kept::parse) {
+                self.execute(
+                    context,
+                    &Arrival {
+                        header,
+                        payload,
+                        ..*arrival
+                    },
+                )?;
+            }
+        }
+        Ok(dropped)
     }
 
     /// A gap or a refusal costs the message, whose receive then serves the next.
@@ -174,16 +234,25 @@ impl<M: Heap> Responder<M> {
         context: &mut Context<'_, impl Host>,
         outlet: &mut Outlet<'_, impl Link>,
     ) {
-        if !context.is_reliable() || !self.has_output() {
+        if !context.is_reliable() || !self.has_work() {
             return;
         }
         let Some(path) = context.attributes.path else {
             return;
         };
+        if core::mem::take(&mut self.at.notification_owed) {
+            let header = context.header(Psn::default(), Body::Congestion);
+            if outlet
+                .send(context.host, &path, &header, 0, |_| Ok(()))
+                .is_ok()
+            {
+                context.host.count(Counter::Notified);
+            }
+        }
         match self.replies.send(context, outlet, &path) {
             Ok(()) => {}
             Err((Unsent::Later, _)) => return,
-            Err((Unsent::Denied, psn)) => {
+            Err((_, psn)) => {
                 context.host.count(Counter::AccessViolation);
                 self.replies.clear();
                 self.at.failure = Some((Refusal::Access, psn));

@@ -17,6 +17,9 @@ pub(super) struct Work {
     pub(super) first: Psn,
     /// The sequence numbers that it takes.
     pub(super) packets: u32,
+    /// The most responses that one read request asks for. Longer reads are split, so that the
+    /// window also holds back what the peer sends.
+    pub(super) stride: u32,
     /// A local operation has been carried out.
     pub(super) executed: bool,
     /// It fails so once all before it have completed.
@@ -41,6 +44,7 @@ impl Work {
             length: 0,
             first,
             packets: 0,
+            stride: 1,
             executed: false,
             failure: Some(status),
             data: 0,
@@ -85,6 +89,14 @@ impl Work {
 
     pub(super) fn has_segments(&self) -> bool {
         !self.request.inline && !matches!(self.request.operation, Operation::AtomicWrite(_))
+    }
+
+    /// How many packets of a pull, from the one at `index`, belong to the same request.
+    pub(super) fn rest_of_stride(&self, index: u32) -> u32 {
+        let used = index.checked_rem(self.stride).unwrap_or(0);
+        self.stride
+            .saturating_sub(used)
+            .min(self.packets.saturating_sub(index))
     }
 
     /// The sequence number after its last.
@@ -151,7 +163,12 @@ impl<M: Heap> Works<M> {
     }
 
     /// Begins the next request of the send queue, if there is one and there is room for it.
-    pub(super) fn fetch(&mut self, context: &Context<'_, impl Host>, first: Psn) -> Option<()> {
+    pub(super) fn fetch(
+        &mut self,
+        context: &Context<'_, impl Host>,
+        first: Psn,
+        window: u32,
+    ) -> Option<()> {
         if self.len as usize == self.works.len() {
             return None;
         }
@@ -161,7 +178,10 @@ impl<M: Heap> Works<M> {
             .get_mut(place.checked_mul(self.slot_size)?..)?
             .get_mut(..self.slot_size)?;
         context.host.peek_send(self.len, slot).then_some(())?;
-        *self.works.get_mut(place)? = Work::new(context, slot, first);
+        *self.works.get_mut(place)? = Work {
+            stride: (window / 2).max(1),
+            ..Work::new(context, slot, first)
+        };
         self.len = self.len.saturating_add(1);
         Some(())
     }

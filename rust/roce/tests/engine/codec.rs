@@ -5,7 +5,7 @@
 use crate::end::{crc, path, transport, wrap};
 use rgni_engine::Random;
 use rgni_roce::envelope::{self, Damage, Opened};
-use rgni_roce::packet::{Header, Unusable};
+use rgni_roce::packet::Header;
 use rgni_roce::{Mtu, Path, Psn};
 
 #[test]
@@ -17,20 +17,19 @@ fn every_opcode_at_every_length_is_refused_or_written_back_the_same() {
             let mut bytes: Vec<_> = (0..52).map(|_| dice.bits() as u8).collect();
             // The twelfth is a syndrome, where there is one.
             (bytes[0], bytes[1], bytes[12]) = (opcode, pad << 4, 0x1f);
-            if let Ok((header, payload)) = Header::parse(&bytes[..length]) {
+            if let Some((header, payload)) = Header::parse(&bytes[..length]) {
                 known.insert(opcode);
                 let again = transport(&header, payload);
                 assert_eq!((again.len(), again[0]), (length, opcode));
-                assert_eq!(Header::parse(&again), Ok((header, payload)));
+                assert_eq!(Header::parse(&again), Some((header, payload)));
             }
         }
     }
     let expected = (0..=0x14)
         .chain([0x16, 0x17, 0x1c, 0x1d])
         .chain(0x20..=0x2b)
-        .chain([0x64, 0x65]);
+        .chain([0x64, 0x65, 0x81]);
     assert!(known.into_iter().eq(expected));
-    assert_eq!(Header::parse(&[0x81; 28]), Err(Unusable::Congestion));
 }
 
 fn ipv6() -> Path {

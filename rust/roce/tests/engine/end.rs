@@ -121,6 +121,16 @@ impl Heap for StdHeap {
     fn array<T: Clone>(len: usize, value: T) -> Option<Vec<T>> {
         Some(vec![value; len])
     }
+
+    fn vacancies<T>(len: usize) -> Option<Vec<Option<T>>> {
+        Some((0..len).map(|_| None).collect())
+    }
+
+    type Spare = Vec<u8>;
+
+    fn spare(len: usize) -> Option<Vec<u8>> {
+        Self::array(len, 0xee)
+    }
 }
 
 pub(crate) struct Machine {
@@ -262,9 +272,15 @@ impl Host for SimHost {
 pub(crate) struct Outbox {
     pub(crate) packets: Vec<Vec<u8>>,
     pub(crate) busy: bool,
+    /// It is not the pair's turn.
+    pub(crate) crowded: bool,
 }
 
 impl Link for Outbox {
+    fn take_turn(&mut self) -> bool {
+        !self.crowded
+    }
+
     fn send(
         &mut self,
         path: &Path,
@@ -286,7 +302,7 @@ pub(crate) struct End {
     pub(crate) pair: QueuePair<StdHeap>,
     pub(crate) outbox: Outbox,
     pub(crate) deadline: Instant,
-    host: SimHost,
+    pub(crate) host: SimHost,
 }
 
 pub(crate) fn shape(number: u32, service: Service) -> Shape {
@@ -300,6 +316,7 @@ pub(crate) fn shape(number: u32, service: Service) -> Shape {
         send_room: ROOM,
         receive_room: ROOM,
         window: WINDOW,
+        fast_recovery: true,
     }
 }
 
@@ -415,7 +432,7 @@ impl End {
         let Ok(envelope) = Opened::new(packet, crc) else {
             return self.host.count(Counter::BadIcrc);
         };
-        let Ok((header, payload)) = Header::parse(envelope.transport) else {
+        let Some((header, payload)) = Header::parse(envelope.transport) else {
             return self.host.count(Counter::Malformed);
         };
         let arrival = Arrival {

@@ -5,7 +5,7 @@
 use crate::end::{header_of, shape, End};
 use rgni_engine::{Instant, Random, Span};
 use rgni_roce::packet::{Body, Header, Syndrome};
-use rgni_roce::{Psn, Service};
+use rgni_roce::{Psn, Service, Shape};
 use rgni_sim::Dice;
 
 /// In percent.
@@ -16,6 +16,8 @@ pub(crate) struct Faults {
     pub(crate) delay: u32,
     pub(crate) corrupt: u32,
     pub(crate) busy: u32,
+    pub(crate) mark: u32,
+    pub(crate) crowded: u32,
 }
 
 pub(crate) struct Wire {
@@ -24,18 +26,34 @@ pub(crate) struct Wire {
     pub(crate) now: Instant,
     /// What each end has sent.
     pub(crate) log: [Vec<Header>; 2],
+    /// The places in each log of packets that are to be lost.
+    pub(crate) doomed: [Vec<usize>; 2],
     flying: Vec<(Instant, usize, Vec<u8>)>,
     random: Random,
 }
 
 impl Wire {
     pub(crate) fn new(service: Service) -> Self {
-        Self::seeded(service, Psn::new(100), 0)
+        Self::between(
+            [1, 2].map(|number| shape(number, service)),
+            Psn::new(100),
+            0,
+        )
     }
 
+    /// Each end recovers fast for three seeds in four.
     pub(crate) fn seeded(service: Service, psn: Psn, seed: u64) -> Self {
+        let shape = |number| Shape {
+            fast_recovery: (seed >> (2 * number - 2)) % 4 != 0,
+            ..shape(number, service)
+        };
+        Self::between([1, 2].map(shape), psn, seed)
+    }
+
+    pub(crate) fn between(shapes: [Shape; 2], psn: Psn, seed: u64) -> Self {
         Self {
-            ends: [1, 2].map(|number| End::new(shape(number, service), psn)),
+            ends: shapes.map(|shape| End::new(shape, psn)),
+            doomed: Default::default(),
             faults: Faults::default(),
             now: Instant(1),
             log: Default::default(),
@@ -46,12 +64,18 @@ impl Wire {
 
     fn launch(&mut self, from: usize, packet: Vec<u8>) {
         self.log[from].push(header_of(&packet));
+        if self.doomed[from].contains(&(self.log[from].len() - 1)) {
+            return;
+        }
         let (faults, dice) = (self.faults, &mut self.random);
         let copies = u32::from(!dice.chance(faults.loss)) + u32::from(dice.chance(faults.repeat));
         for _ in 0..copies {
             let mut packet = packet.clone();
             if dice.chance(faults.corrupt) {
                 *packet.last_mut().unwrap() ^= 1;
+            }
+            if dice.chance(faults.mark) {
+                packet[1] |= 3;
             }
             let late = if dice.chance(faults.delay) {
                 dice.below(500)
@@ -82,7 +106,14 @@ impl Wire {
         }
         for from in 0..2 {
             self.ends[from].outbox.busy = self.random.chance(self.faults.busy);
+            let crowded = self.random.chance(self.faults.crowded);
+            self.ends[from].outbox.crowded = crowded;
+            let runs = self.ends[from].deadline <= self.now;
             self.ends[from].run(self.now);
+            if runs && crowded {
+                let deadline = &mut self.ends[from].deadline;
+                *deadline = self.now.after(Span(300)).min(*deadline);
+            }
             for packet in std::mem::take(&mut self.ends[from].outbox.packets) {
                 self.launch(from, packet);
             }

@@ -6,5 +6,6 @@ mod bad_input;
 mod codec;
 mod end;
 mod link;
+mod recovery;
 mod traffic;
 mod verbs;

@@ -203,6 +203,8 @@ const BAD: Faults = Faults {
     delay: 5,
     corrupt: 1,
     busy: 10,
+    mark: 2,
+    crowded: 5,
 };
 
 #[test]
@@ -212,6 +214,8 @@ fn a_clean_link_needs_no_time_out() {
             seed,
             Faults {
                 busy: 10,
+                mark: 20,
+                crowded: 10,
                 ..Faults::default()
             },
         )
@@ -230,8 +234,10 @@ fn each_request_takes_effect_once_over_a_bad_link() {
         Counter::RnrNak,
         Counter::Duplicate,
         Counter::Busy,
+        Counter::Probe,
+        Counter::Congestion,
     ];
-    let mut seen = [0; 5];
+    let mut seen = [0; 7];
     for_seeds(0..300, |seed| {
         let mut wire = exchange(seed, BAD);
         seen.iter_mut()

@@ -205,8 +205,9 @@ fn seven_retries_are_seven() {
     });
     wire.ends[0].post(request(0, WRITE), &[]);
     wire.settle();
+    let sent = wire.log[0].len() as u64 - wire.ends[0].counted(Counter::Probe);
     assert_eq!(
-        (wire.ends[0].outcomes(), wire.log[0].len()),
+        (wire.ends[0].outcomes(), sent),
         (vec![(0, Status::RetriesExceeded)], 8)
     );
     assert_eq!(wire.now.since(Instant(1)), Span(8 * 67_108));

@@ -7,33 +7,24 @@
 
 use core::cell::Cell;
 
-use kernel::alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_NOWARN};
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_base::{lock::IrqLock, new_irq_lock};
 use rgni_engine::Instant;
 use rgni_provider::lock::{interrupts_are_on, BhLock};
-use rgni_provider::{new_bh_lock, Run, Runner, Trigger};
-use rgni_roce::{abi, Arrival, Attributes, Changes, Heap, QueuePair, Shape, State};
+use rgni_provider::{new_bh_lock, Receiver, Run, Runner, Trigger};
+use rgni_roce::{abi, Arrival, Attributes, Changes, Heap, QueuePair, Service, Shape, State};
 
 use super::host::{Events, Queues, Source, View};
+use crate::heap::Kernel;
 use crate::require;
-use crate::wire::Wire;
-
-enum Kernel {}
-
-impl Heap for Kernel {
-    type Array<T> = KVVec<T>;
-
-    fn array<T: Clone>(len: usize, value: T) -> Option<KVVec<T>> {
-        KVVec::from_elem(value, len, GFP_KERNEL_ACCOUNT | __GFP_NOWARN).ok()
-    }
-}
+use crate::wire::{Flow, Looped, Wire};
 
 struct Engine {
     pair: QueuePair<Kernel>,
     events: Cell<Events>,
-    ip_id: u16,
+    service: Service,
+    flow: Flow,
     /// When the trigger's timer fires. It is only ever brought forward, which is seldom needed.
     alarm: Instant,
 }
@@ -65,7 +56,8 @@ impl Core {
         let engine = Engine {
             pair: QueuePair::new(shape).ok_or(ENOMEM)?,
             events: Cell::default(),
-            ip_id: rgni_base::random_u64() as u16,
+            service: shape.service,
+            flow: Flow::new(),
             alarm: Instant::NEVER,
         };
         let slot = if shape.privileged {
@@ -100,19 +92,21 @@ impl Core {
             queues,
             events: &engine.events,
         };
-        let mut wire = Wire {
-            port: &queues.port,
-            pair: queues.number,
-            ip_id: &mut engine.ip_id,
-        };
+        let mut wire = Wire::new(
+            queues.port.lane(),
+            &mut engine.flow,
+            queues.number,
+            engine.service,
+        );
         let next = action(&mut engine.pair, &view, &mut wire, now);
+        wire.finish();
 
         // After a change it runs once more, for what was posted under the old state meanwhile.
         let changed = engine.pair.state() != before;
         if changed {
             self.posting.lock().state = engine.pair.state();
         }
-        if changed || next <= now || engine.events.get().any() {
+        if changed || next <= now || engine.events.get().any() || !engine.flow.looped.is_empty() {
             self.trigger.pull();
         } else if next != Instant::NEVER && (next < engine.alarm || engine.alarm <= now) {
             engine.alarm = next;
@@ -136,6 +130,26 @@ impl Core {
             self.enter(|pair, view, wire, now| pair.run(view, wire, now));
         } else {
             self.trigger.pull();
+        }
+    }
+
+    /// A lane's answer to a pair that it did not admit.
+    pub(crate) fn take_turn(&self) {
+        self.enter(|pair, view, wire, now| {
+            wire.grant_turn();
+            pair.run(view, wire, now)
+        });
+    }
+
+    /// Delivers what the pair has sent to its own port. Calls must not overlap.
+    pub(super) fn deliver_looped(&self) {
+        let looped = core::mem::take(&mut self.engine.lock().flow.looped);
+        self.deliver(&looped);
+    }
+
+    fn deliver(&self, looped: &Looped) {
+        for (frame, vlan) in looped {
+            self.queues.port.receive(frame.bytes(), *vlan);
         }
     }
 
@@ -166,6 +180,7 @@ impl Core {
         self.enter(|pair, view, wire, now| {
             // First, since a NAK that was owed stops the pair.
             pair.settle(view, wire, now);
+            wire.finish();
             result = require(is_allowed_from(pair.state()), EINVAL);
             if result.is_ok() {
                 pair.modify(changes, view);
@@ -190,12 +205,13 @@ impl Core {
 
 impl Run for Core {
     fn run(&self) {
-        let mut events = Events::default();
+        let (mut events, mut looped) = (Events::default(), Looped::new());
         self.enter(|pair, view, wire, now| {
             let next = pair.run(view, wire, now);
-            events = view.events.take();
+            (events, looped) = (view.events.take(), wire.take_looped());
             next
         });
+        self.deliver(&looped);
         events
             .iter()
             .for_each(|event| self.queues.consumer.report(event));

@@ -3,7 +3,6 @@
 //! The life of a device.
 
 use core::marker::PhantomData;
-use core::ops::Deref;
 
 use kernel::error::{from_result, to_result};
 use kernel::prelude::*;
@@ -15,12 +14,13 @@ use rgni_roce::Counter;
 use crate::bindings::{self, ib_device};
 use crate::net::NetDevice;
 use crate::ops::{self, Object};
-use crate::{Interface, Provider};
+use crate::{registration, Entry, Interface, Provider};
 
 // The state lies behind the core's part, so the two sides must agree on its size.
 kernel::static_assert!(size_of::<ib_device>() == bindings::RGNI_SIZEOF_IB_DEVICE);
 
-pub(crate) struct Link<P> {
+pub(crate) struct Link<P: Provider> {
+    _receiver: Entry<P::Receiver>,
     pub(crate) provider: P,
     pub(crate) counters: KVec<bindings::rdma_stat_desc>,
     /// Guards each queue pair's note of whether it is alive.
@@ -51,15 +51,6 @@ impl<P: Provider> Held<P> {
     pub(crate) fn remove_later(&self) {
         // SAFETY: It is held, and has `dealloc_driver`.
         unsafe { bindings::ib_unregister_device_queued(self.0) }
-    }
-}
-
-impl<P: Provider> Deref for Held<P> {
-    type Target = P;
-
-    fn deref(&self) -> &P {
-        // SAFETY: Every device with that id is one of `P`, and this one is held.
-        &unsafe { of::<P>(self.0) }.provider
     }
 }
 
@@ -99,7 +90,12 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
     from_result(|| {
         // SAFETY: The core holds it during the call.
         let port = unsafe { NetDevice::from_raw(port) }.ok_or(ENODEV)?;
-        let provider = P::new(admit::<P>(port)?)?;
+        let interface = admit::<P>(port)?;
+        let provider = P::new(interface)?;
+        // SAFETY: The core calls this only while the link type is registered.
+        let receivers = unsafe { registration::receivers::<P>() };
+        let mut receiver = Entry::reserve(receivers, Some(interface.0), GFP_KERNEL)?;
+        receiver.publish(provider.receiver(), GFP_KERNEL)?;
         let mut counters = KVec::new();
         for name in Counter::NAMES {
             counters.push(
@@ -121,6 +117,7 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
             Object::install(
                 device,
                 Link {
+                    _receiver: receiver,
                     provider,
                     counters,
                     queries,

@@ -2,11 +2,16 @@
 
 //! Network devices, packets and sockets, all of the initial network namespace.
 
+pub(crate) mod arrival;
+mod backlog;
+mod batch;
 mod frame;
 mod interface;
 mod socket;
 
-pub use frame::{Frame, Transmitted};
+pub use backlog::Backlog;
+pub use batch::{Batch, Transmitted};
+pub use frame::Frame;
 pub use interface::Interface;
 pub(crate) use interface::NetDevice;
 pub use socket::Group;

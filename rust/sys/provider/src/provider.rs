@@ -13,8 +13,8 @@ use kernel::sync::Arc;
 use rgni_roce::{Access, Attributes, Path, Service};
 
 use crate::{
-    AllMemory, CqConsumer, Frame, Interface, Modification, PairConsumer, PinnedMemory, Polled,
-    Receives, Scatterlist, Sends, SharedMemory, SrqConsumer, User,
+    AllMemory, CqConsumer, Interface, Modification, PairConsumer, PinnedMemory, Polled, Receives,
+    Scatterlist, Sends, SharedMemory, SrqConsumer, User,
 };
 
 /// The most of each thing that a device has.
@@ -94,6 +94,8 @@ pub trait Provider: Sized + Send + Sync + 'static {
     /// What it advertises.
     const LIMITS: Limits;
 
+    /// What takes a device's packets. It may outlive the device, and be dropped in a softirq.
+    type Receiver: Receiver;
     /// A process that has the device open.
     type Context: Context;
     /// A protection domain.
@@ -115,8 +117,8 @@ pub trait Provider: Sized + Send + Sync + 'static {
     fn module() -> &'static ThisModule;
     /// A device on that Ethernet port.
     fn new(port: Interface) -> Result<Self>;
-    /// Takes a UDP packet that came on the port, or on one of its VLANs. In a softirq.
-    fn receive(&self, frame: &Frame, vlan: Option<u16>);
+    /// Where the packets of its Ethernet port go.
+    fn receiver(&self) -> Arc<Self::Receiver>;
     /// The value of a [`rgni_roce::Counter`].
     fn counter(&self, index: usize) -> u64;
 
@@ -162,6 +164,12 @@ pub trait Provider: Sized + Send + Sync + 'static {
     ) -> Result<Self::Region>;
     /// Makes a window: of type 2, which serves one queue pair, or else of type 1.
     fn window(&self, domain: &Self::Domain, for_one_pair: bool) -> Result<Self::Window>;
+}
+
+/// What takes a device's packets.
+pub trait Receiver: Send + Sync + 'static {
+    /// Takes a UDP packet, from its IP header on, of the port or one of its VLANs. In a softirq.
+    fn receive(&self, packet: &[u8], vlan: Option<u16>);
 }
 
 /// A process that has a device open.

@@ -2,17 +2,17 @@
 
 //! A provider's hold on its link type, on RoCEv2's port and on rxe's driver id.
 
-use core::marker::PhantomData;
-
 use kernel::error::to_result;
 use kernel::prelude::*;
 use kernel::str::CStrExt;
+use kernel::sync::atomic::{Acquire, Atomic, Full, Release};
+use kernel::sync::{rcu, Arc};
 use kernel::types::Opaque;
 use rgni_base::errno::EADDRINUSE;
 
 use crate::bindings::{self, notifier_block};
-use crate::net::{NetDevice, Socket};
-use crate::{link, table, Frame, Provider};
+use crate::net::{arrival, NetDevice, Socket};
+use crate::{link, table, Provider, Receiver, Table};
 
 /// It takes every device with its driver id for its own, and we use that id.
 const RXE: &CStr = c"rdma_rxe";
@@ -49,13 +49,45 @@ impl Drop for Notifier {
     }
 }
 
+/// The address of the table in the one [`Receivers`], or zero.
+static RECEIVERS: Atomic<usize> = Atomic::new(0);
+
+/// Each device's receiver, by the index of its port. The core's own look-up takes a reference,
+/// which every CPU would write for every packet.
+struct Receivers<P: Provider> {
+    _table: KBox<Arc<Table<P::Receiver>>>,
+}
+
+impl<P: Provider> Receivers<P> {
+    fn new() -> Result<Self> {
+        let table = KBox::new(Table::new(1..=u32::MAX, u32::MAX)?, GFP_KERNEL)?;
+        let address = core::ptr::from_ref(&*table) as usize;
+        RECEIVERS.cmpxchg(0, address, Full).map_err(|_| EBUSY)?;
+        Ok(Self { _table: table })
+    }
+}
+
+impl<P: Provider> Drop for Receivers<P> {
+    fn drop(&mut self) {
+        RECEIVERS.store(0, Release);
+    }
+}
+
+/// # Safety
+///
+/// A `Registration<P>` is being made or exists, with its `Receivers`, for all of `'a`.
+pub(crate) unsafe fn receivers<'a, P: Provider>() -> &'a Arc<Table<P::Receiver>> {
+    // SAFETY: By the requirements it is the address of that registration's table.
+    unsafe { &*(RECEIVERS.load(Acquire) as *const Arc<Table<P::Receiver>>) }
+}
+
 /// Lets `rdma link add` make devices. Dropping it removes them all, so the module must do that.
 pub struct Registration<P: Provider> {
     link_type: KBox<Opaque<bindings::rdma_link_ops>>,
     _removals: Notifier,
     _sockets: [Option<Socket>; 2],
     _veto: Notifier,
-    _provider: PhantomData<P>,
+    _receivers: Receivers<P>,
 }
 
 // SAFETY: Any thread may undo the registrations.
@@ -66,6 +98,7 @@ unsafe impl<P: Provider> Sync for Registration<P> {}
 impl<P: Provider> Registration<P> {
     /// Fails if rxe is loaded or the port is taken, and keeps rxe out from then on.
     pub fn new() -> Result<Self> {
+        let receivers = Receivers::new()?;
         // SAFETY: The callback is one for modules.
         let veto = unsafe {
             Notifier::new(
@@ -111,7 +144,7 @@ impl<P: Provider> Registration<P> {
             _removals: removals,
             _sockets: [Some(ipv4), ipv6],
             _veto: veto,
-            _provider: PhantomData,
+            _receivers: receivers,
         })
     }
 }
@@ -184,17 +217,18 @@ unsafe extern "C" fn on_packet<P: Provider>(
     _: *mut bindings::sock,
     packet: *mut bindings::sk_buff,
 ) -> c_int {
-    // SAFETY: UDP hands the packet over, and its device is valid for the rest of this softirq.
-    let (arrival, frame) = unsafe {
-        (
-            NetDevice::from_raw(bindings::rgni_skb_dev(packet)),
-            Frame::received(packet),
-        )
-    };
-    if let Some((arrival, frame)) = arrival.zip(frame) {
-        if let Some(device) = link::Held::<P>::on(arrival.port()) {
-            device.receive(&frame, arrival.vlan());
-        }
+    let rcu = rcu::read_lock();
+    // SAFETY: The socket is closed before the registration ends. UDP hands the packet over, and
+    // its device is valid for the rest of this softirq.
+    unsafe {
+        let device = NetDevice::from_raw(bindings::rgni_skb_dev(packet));
+        let port = device.and_then(|device| device.port().interface());
+        let receiver = port.and_then(|port| receivers::<P>().get(port.0, &rcu));
+        arrival::consume(packet, |bytes| {
+            if let Some(receiver) = receiver {
+                receiver.receive(bytes, device.and_then(NetDevice::vlan));
+            }
+        });
     }
     0
 }

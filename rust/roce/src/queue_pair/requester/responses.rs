@@ -2,9 +2,10 @@
 
 //! What the requester makes of acknowledgements and responses.
 
-use super::{is_sending, rest_of_stride, Requester};
-use crate::packet::{Body, Header, Syndrome};
-use crate::queue_pair::{scatter, Context};
+use super::{is_sending, Requester};
+use crate::packet::{Body, Syndrome};
+use crate::queue_pair::early::Kept;
+use crate::queue_pair::{scatter, Arrival, Context};
 use crate::{abi, Counter, Heap, Host, Operation, Psn, Status};
 use rgni_engine::Span;
 
@@ -23,9 +24,42 @@ impl<M: Heap> Requester<M> {
     pub(in crate::queue_pair) fn receive(
         &mut self,
         context: &mut Context<'_, impl Host>,
-        header: &Header,
-        payload: &[u8],
+        arrival: &Arrival<'_>,
     ) {
+        let before = self.at.unacknowledged;
+        self.take_response(context, arrival);
+        if self.at.unacknowledged != before {
+            self.take_early(context, arrival);
+        }
+    }
+
+    /// Takes the responses that were kept, up to the next gap.
+    fn take_early(&mut self, context: &mut Context<'_, impl Host>, latest: &Arrival<'_>) {
+        while let Some(psn) = self
+            .early
+            .first(self.at.unacknowledged)
+            .filter(|_| is_sending(context))
+        {
+            self.acknowledge(context, psn);
+            if psn != self.at.unacknowledged {
+                return self.recover(context);
+            }
+            let kept = self.early.take(psn, context.now);
+            if let Some((header, payload)) = kept.as_ref().and_then(Kept::parse) {
+                self.take_response(
+                    context,
+                    &Arrival {
+                        header,
+                        payload,
+                        ..*latest
+                    },
+                );
+            }
+        }
+    }
+
+    fn take_response(&mut self, context: &mut Context<'_, impl Host>, arrival: &Arrival<'_>) {
+        let (header, payload) = (&arrival.header, arrival.payload);
         let (psn, at) = (header.psn, &self.at);
         // A gap may have closed by the time that it is reported.
         let gap = matches!(
@@ -67,7 +101,13 @@ impl<M: Heap> Requester<M> {
                 ..
             } => Status::RemoteOperation,
             // The response to a read or an atomic before it was lost.
-            _ if behind => return self.recover(context),
+            body if behind => {
+                if !body.is_control() {
+                    self.early
+                        .keep(self.at.unacknowledged, arrival, context.now);
+                }
+                return self.recover(context);
+            }
             Body::Acknowledge {
                 syndrome: Syndrome::Gap,
                 ..
@@ -76,7 +116,7 @@ impl<M: Heap> Requester<M> {
                 syndrome: Syndrome::NotReady(code),
                 ..
             } => return self.pause(context, code),
-            Body::Acknowledge { .. } => return,
+            Body::Acknowledge { .. } => return self.judge_repair(),
             body => match self.take_result(context, &body, payload) {
                 Ok(()) => return,
                 Err(status) => status,
@@ -115,21 +155,14 @@ impl<M: Heap> Requester<M> {
         let overtaken = at.next.since(at.unacknowledged) < packets;
         at.unacknowledged = at.unacknowledged.plus(packets);
         (at.recovering, at.timeouts, at.not_ready) = (false, 0, 0);
+        at.recovery.advance(at.unacknowledged);
+        self.pace.answered(packets, at.unacknowledged, context.now);
         if overtaken {
             self.rewind();
         }
         self.restart_timer(context);
         self.reap(context);
-    }
-
-    /// Goes back once for each gap, however many packets tell of it.
-    fn recover(&mut self, context: &Context<'_, impl Host>) {
-        let outstanding = self.at.unacknowledged != self.at.unsent;
-        if outstanding && !self.at.recovering && self.at.paused.is_none() {
-            context.host.count(Counter::SequenceNak);
-            self.at.recovering = true;
-            self.rewind();
-        }
+        self.await_answer(context);
     }
 
     fn pause(&mut self, context: &mut Context<'_, impl Host>, code: u8) {
@@ -146,6 +179,7 @@ impl<M: Heap> Requester<M> {
         at.not_ready = at.not_ready.saturating_add(1);
         (at.timeouts, at.timeout) = (0, None);
         at.paused = Some(context.now.after(rnr_wait(code)));
+        self.pace.stop_timing();
         self.rewind();
     }
 
@@ -191,7 +225,7 @@ impl<M: Heap> Requester<M> {
             host.invalidate(key, false)
                 .map_err(|_| Status::LocalOperation)?;
         }
-        if rest_of_stride(context.shape, work.packets, index) == 1 {
+        if work.rest_of_stride(index) == 1 {
             self.at.pulls = self.at.pulls.saturating_sub(1);
         }
         self.advance(context, 1);

@@ -2,27 +2,33 @@
 
 //! From works to packets.
 
-use super::{rest_of_stride, Requester};
+use super::Requester;
 use crate::packet::{Body, Header, Place, Range};
 use crate::queue_pair::outlet::{Outlet, Unsent};
 use crate::queue_pair::works::Work;
 use crate::queue_pair::{scatter, Context};
-use crate::{abi, Denied, Extra, Heap, Host, Link, Operation, Path, Service, State, Status};
+use crate::{abi, Counter, Denied, Extra, Heap, Host, Link, Operation, Service, State, Status};
 
 /// In a request's Q_Key, this bit stands for the queue pair's own.
 const OWN_QUEUE_KEY: u32 = 1 << 31;
 
 /// One packet of a work.
-struct Piece {
-    header: Header,
+pub(super) struct Piece {
+    pub(super) header: Header,
     offset: u32,
     length: u32,
     /// The sequence numbers that it takes.
-    packets: u32,
+    pub(super) packets: u32,
 }
 
 impl Piece {
-    fn new(context: &Context<'_, impl Host>, work: &Work, index: u32) -> Option<Self> {
+    /// A read asks for no more than `most` responses.
+    pub(super) fn new(
+        context: &Context<'_, impl Host>,
+        work: &Work,
+        index: u32,
+        most: u32,
+    ) -> Option<Self> {
         let (request, mtu) = (&work.request, context.attributes.mtu);
         let offset = mtu.span(index);
         let left = work.length.saturating_sub(offset);
@@ -53,7 +59,7 @@ impl Piece {
                 }
             }
             Operation::Read(remote) | Operation::ReadAndInvalidate(remote) => {
-                packets = rest_of_stride(context.shape, work.packets, index);
+                packets = work.rest_of_stride(index).min(most);
                 Body::Read(Range {
                     remote: remote.plus(offset),
                     length: left.min(mtu.span(packets)),
@@ -109,14 +115,6 @@ fn datagram<H>(context: &Context<'_, H>, work: &Work, extra: Extra) -> Body {
     }
 }
 
-fn path(context: &Context<'_, impl Host>, work: &Work, slot: &[u8]) -> Option<Path> {
-    match context.shape.service {
-        Service::Datagram if context.shape.privileged => abi::decode_path(slot),
-        Service::Datagram => context.host.path(work.request.destination.handle),
-        _ => context.attributes.path,
-    }
-}
-
 impl<M: Heap> Requester<M> {
     /// Sends a packet, or does a local operation. `None` if it has to wait.
     pub(super) fn step(
@@ -126,7 +124,8 @@ impl<M: Heap> Requester<M> {
     ) -> Option<()> {
         if self.at.cursor == self.works.len() {
             (context.attributes.state == State::ReadyToSend).then_some(())?;
-            self.works.fetch(context, self.at.unsent)?;
+            self.works
+                .fetch(context, self.at.unsent, self.pace.window())?;
         }
         let work = *self.works.get(self.at.cursor)?;
         let outcome = match work.failure {
@@ -178,30 +177,18 @@ impl<M: Heap> Requester<M> {
         Some(Ok(()))
     }
 
-    fn transmit(
-        &mut self,
+    /// Sends a piece of the work at that place in the queue.
+    pub(super) fn emit(
+        &self,
         context: &Context<'_, impl Host>,
         outlet: &mut Outlet<'_, impl Link>,
-        work: &Work,
-    ) -> Option<Result<(), Status>> {
-        let (at, pull) = (&mut self.at, work.request.operation.is_pull());
-        let index = at.next.since(work.first);
-        let path = path(context, work, self.works.slot(at.cursor));
-        let (Some(mut piece), Some(path)) = (Piece::new(context, work, index), path) else {
-            return Some(Err(Status::LocalOperation));
-        };
-        let end = at.next.plus(piece.packets);
-        let window = context.shape.window;
-        let fenced = work.request.fence && index == 0 && at.pulls != 0;
-        // Else a pair that may have no reads in flight would wait for ever.
-        let crowded = pull && at.pulls >= context.attributes.reads.max(1).into();
-        if fenced || crowded || end.since(at.unacknowledged) > window {
-            return None;
-        }
-
-        let wants_ack = piece.header.wants_ack || at.unasked >= window / 4;
-        piece.header.wants_ack = wants_ack && context.is_reliable();
-        let data = self.works.data(at.cursor);
+        place: u32,
+        piece: &Piece,
+    ) -> Result<(), Unsent> {
+        let (work, data) = (
+            self.works.get(place).ok_or(Unsent::Denied)?,
+            self.works.data(place),
+        );
         let fill = |room: &mut [u8]| {
             if work.has_segments() {
                 return scatter::gather(context.host, data, piece.offset, room);
@@ -210,12 +197,55 @@ impl<M: Heap> Requester<M> {
             room.copy_from_slice(rest.get(..room.len()).ok_or(Denied)?);
             Ok(())
         };
-        match outlet.send(context.host, &path, &piece.header, piece.length, fill) {
+        let path = match context.shape.service {
+            Service::Datagram if context.shape.privileged => {
+                abi::decode_path(self.works.slot(place))
+            }
+            Service::Datagram => context.host.path(work.request.destination.handle),
+            _ => context.attributes.path,
+        };
+        outlet.send(
+            context.host,
+            &path.ok_or(Unsent::NoPath)?,
+            &piece.header,
+            piece.length,
+            fill,
+        )
+    }
+
+    fn transmit(
+        &mut self,
+        context: &Context<'_, impl Host>,
+        outlet: &mut Outlet<'_, impl Link>,
+        work: &Work,
+    ) -> Option<Result<(), Status>> {
+        let (at, pull) = (&self.at, work.request.operation.is_pull());
+        let (psn, index) = (at.next, at.next.since(work.first));
+        let Some(mut piece) = Piece::new(context, work, index, u32::MAX) else {
+            return Some(Err(Status::LocalOperation));
+        };
+        let (end, window) = (psn.plus(piece.packets), self.pace.window());
+        let in_flight = end.since(at.unacknowledged);
+        let fenced = work.request.fence && index == 0 && at.pulls != 0;
+        // Else a pair that may have no reads in flight would wait for ever.
+        let crowded = pull && at.pulls >= context.attributes.reads.max(1).into();
+        // A window that has shrunk must not stop it where no answer is due.
+        let answer_is_due = psn != at.unacknowledged && at.unasked == 0;
+        if fenced || crowded || (in_flight > window && answer_is_due) {
+            return None;
+        }
+
+        let stops = in_flight >= window || outlet.is_nearly_spent();
+        let wants_ack = piece.header.wants_ack || stops || at.unasked >= window / 4;
+        piece.header.wants_ack = wants_ack && context.is_reliable();
+        match self.emit(context, outlet, at.cursor, &piece) {
             Ok(()) => {}
             Err(Unsent::Later) => return None,
             Err(Unsent::Denied) => return Some(Err(Status::LocalProtection)),
+            Err(Unsent::NoPath) => return Some(Err(Status::LocalOperation)),
         }
 
+        let at = &mut self.at;
         at.unasked = if wants_ack {
             0
         } else {
@@ -226,11 +256,21 @@ impl<M: Heap> Requester<M> {
         at.next = end;
         if at.unsent.is_behind(end) {
             at.unsent = end;
+            if piece.header.wants_ack {
+                self.pace.sent(psn, context.now);
+            }
+        } else {
+            context.host.count(Counter::Retransmitted);
         }
         if !context.is_reliable() {
             at.unacknowledged = end;
-        } else if at.timeout.is_none() {
+            return Some(Ok(()));
+        }
+        if at.timeout.is_none() {
             self.restart_timer(context);
+        }
+        if self.at.recovery.deadline().is_none() {
+            self.await_answer(context);
         }
         Some(Ok(()))
     }

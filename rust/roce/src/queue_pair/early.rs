@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Copies of the packets that came after a gap, so that only the gap has to be sent again.
+
+use super::Arrival;
+use crate::packet::Header;
+use crate::{Heap, Psn, Service, Shape};
+use rgni_engine::{Instant, Span};
+
+/// A peer that has not filled the gap by then may never, and others need the memory.
+const LIFETIME: Span = Span::secs(1);
+
+pub(super) struct Early<M: Heap> {
+    slots: M::Array<Option<(Psn, M::Spare)>>,
+    count: u32,
+    expires: Instant,
+}
+
+/// A packet that has been taken out again.
+pub(super) struct Kept<M: Heap>(M::Spare);
+
+impl<M: Heap> Kept<M> {
+    pub(super) fn parse(&self) -> Option<(Header, &[u8])> {
+        Header::parse(&self.0)
+    }
+}
+
+impl<M: Heap> Early<M> {
+    pub(super) fn new(shape: &Shape) -> Option<Self> {
+        let keeps = shape.fast_recovery && shape.service == Service::Reliable;
+        let capacity = if keeps {
+            shape.window.checked_next_power_of_two()?
+        } else {
+            0
+        };
+        Some(Self {
+            slots: M::vacancies(capacity as usize)?,
+            count: 0,
+            expires: Instant::NEVER,
+        })
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    fn slot(&mut self, psn: Psn) -> Option<&mut Option<(Psn, M::Spare)>> {
+        let mask = self.slots.len().wrapping_sub(1);
+        self.slots.get_mut(psn.get() as usize & mask)
+    }
+
+    /// Keeps a packet, if it lies within a window of the one that is due and there is memory.
+    pub(super) fn keep(&mut self, due: Psn, arrival: &Arrival<'_>, now: Instant) -> Option<()> {
+        let (header, payload) = (&arrival.header, arrival.payload);
+        ((header.psn.since(due) as usize) < self.slots.len()).then_some(())?;
+        let mut copy = M::spare(header.size(payload.len()))?;
+        header
+            .emit(payload.len(), &mut copy)?
+            .copy_from_slice(payload);
+        if self.is_empty() {
+            self.expires = now.after(LIFETIME);
+        }
+        let old = self.slot(header.psn)?.replace((header.psn, copy));
+        self.count = self.count.saturating_add(old.is_none().into());
+        Some(())
+    }
+
+    /// The first packet from `due` on. Those that it has passed are dropped on the way.
+    pub(super) fn first(&mut self, due: Psn) -> Option<Psn> {
+        for psn in (0..self.slots.len() as u32).map(|ahead| due.plus(ahead)) {
+            (!self.is_empty()).then_some(())?;
+            match self.slot(psn)? {
+                Some((kept, _)) if *kept == psn => return Some(psn),
+                Some(_) => drop(self.take(psn, Instant(0))),
+                None => {}
+            }
+        }
+        None
+    }
+
+    /// Takes out the packet that `first` has found.
+    pub(super) fn take(&mut self, psn: Psn, now: Instant) -> Option<Kept<M>> {
+        let (_, copy) = self.slot(psn)?.take()?;
+        self.count = self.count.saturating_sub(1);
+        self.expires = self.expires.max(now.after(LIFETIME));
+        Some(Kept(copy))
+    }
+
+    pub(super) fn clear(&mut self) {
+        if core::mem::take(&mut self.count) != 0 {
+            self.slots.fill_with(|| None);
+        }
+    }
+
+    /// Drops the packets if they have waited too long. Returns when to call again.
+    pub(super) fn expire(&mut self, now: Instant) -> Instant {
+        if now >= self.expires {
+            self.clear();
+        }
+        if self.is_empty() {
+            Instant::NEVER
+        } else {
+            self.expires
+        }
+    }
+}

@@ -1,0 +1,112 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a loss and a congestion mark cost.
+
+use crate::end::*;
+use crate::link::Wire;
+use rgni_engine::Span;
+use rgni_roce::*;
+
+const PACKETS: u32 = 100;
+
+/// Moves one message, and loses the packets at those places in what each end sends.
+fn transfer(operation: Operation, keeps: bool, doomed: [&[usize]; 2]) -> Wire {
+    let far = Shape {
+        fast_recovery: keeps,
+        ..shape(2, Service::Reliable)
+    };
+    let mut wire = Wire::between([shape(1, Service::Reliable), far], Psn::new(0xff_fff0), 0);
+    wire.doomed = doomed.map(Vec::from);
+    wire.ends[0].modify(Changes {
+        timeout: Some(17),
+        ..Changes::default()
+    });
+    wire.ends[0].post(request(0, operation), &[segment(0, PACKETS * MTU)]);
+    wire.settle();
+    let [near, far] = &mut wire.ends;
+    assert_eq!(near.outcomes(), [(0, Status::Success)]);
+    assert!(near.machine().bytes(0, PACKETS * MTU) == far.machine().bytes(0, PACKETS * MTU));
+    assert_eq!(near.counted(Counter::Timeout), 0);
+    wire
+}
+
+fn write(keeps: bool, doomed: [&[usize]; 2]) -> usize {
+    transfer(Operation::Write(remote(0), None), keeps, doomed).log[0].len() - PACKETS as usize
+}
+
+#[test]
+fn only_the_lost_packets_of_a_write_are_sent_again() {
+    assert_eq!(write(true, [&[], &[]]), 0);
+    assert_eq!(write(true, [&[20], &[]]), 1);
+    assert_eq!(write(true, [&[20, 23, 60], &[]]), 3);
+    assert_eq!(write(true, [&[17, 18, 19, 20, 21, 22, 23], &[]]), 7);
+}
+
+#[test]
+fn only_the_lost_responses_of_a_read_are_sent_again() {
+    let wire = transfer(Operation::Read(remote(0)), true, [&[], &[3, 4, 9, 50]]);
+    assert_eq!(wire.log[1].len(), PACKETS as usize + 4);
+}
+
+#[test]
+fn a_peer_that_keeps_nothing_costs_a_window_for_each_loss() {
+    let repeated = write(false, [&[20, 70], &[]]);
+    assert!(
+        (3..=2 * (WINDOW as usize + 2)).contains(&repeated),
+        "{repeated}"
+    );
+}
+
+#[test]
+fn no_one_or_two_losses_wait_for_the_time_out() {
+    for operation in [
+        Operation::Write(remote(0), None),
+        Operation::Read(remote(0)),
+    ] {
+        for (first, keeps) in (0..PACKETS as usize + 2).flat_map(|at| [(at, true), (at, false)]) {
+            for second in [first + 1, first + 5, first + 16, first / 8, first / 16] {
+                transfer(operation, keeps, [&[first, second], &[]]);
+                transfer(operation, keeps, [&[first], &[second]]);
+                transfer(operation, keeps, [&[], &[first, second]]);
+            }
+        }
+    }
+}
+
+#[test]
+fn what_was_kept_for_a_dead_peer_is_given_up() {
+    let mut wire = Wire::new(Service::Reliable);
+    wire.doomed[0] = [0].into_iter().chain(2..100).collect();
+    wire.ends[0].post(
+        request(0, Operation::Write(remote(0), None)),
+        &[segment(0, 2 * MTU)],
+    );
+    wire.settle();
+    assert_eq!(wire.ends[0].outcomes(), [(0, Status::RetriesExceeded)]);
+    assert_eq!(wire.now.0 / Span::secs(1).0, 1);
+}
+
+#[test]
+fn marks_slow_a_transfer_down_until_they_end() {
+    for operation in [
+        Operation::Write(remote(0), None),
+        Operation::Read(remote(0)),
+    ] {
+        let mut wire = Wire::new(Service::Reliable);
+        let mut duration = |mark| {
+            wire.faults.mark = mark;
+            wire.ends[0].machine().completions.clear();
+            let start = wire.now;
+            (0..4).for_each(|id| {
+                wire.ends[0].post(request(id, operation), &[segment(0, PACKETS * MTU)])
+            });
+            while wire.ends[0].outcomes().len() < 4 {
+                assert!(wire.step());
+            }
+            wire.now.since(start).0
+        };
+        let (free, marked) = (duration(0), duration(100));
+        duration(0);
+        assert!(marked > 2 * free && duration(0) == free, "{free} {marked}");
+    }
+}

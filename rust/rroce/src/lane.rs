@@ -1,0 +1,153 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One CPU's share of a port: its counters, and the queue pairs that wait to send from it.
+//!
+//! If all pairs sent at will, the transmit queue of a busy node would grow longer than their
+//! time-outs. So once a CPU has enough in there, its pairs take turns.
+
+use kernel::alloc::flags::__GFP_NOWARN;
+use kernel::prelude::*;
+use kernel::sync::atomic::{Atomic, Relaxed};
+use kernel::sync::{rcu, Arc};
+use rgni_base::time::now_us;
+use rgni_provider::lock::BhLock;
+use rgni_provider::{new_bh_lock, Backlog, Run, Runner, Table, Trigger};
+use rgni_roce::Counter;
+
+use crate::device::LIMITS;
+use crate::pair::Core;
+use crate::params::BACKLOG_KIB;
+
+/// In microseconds. A full lane looks again after half the time that it has been full, within
+/// these bounds. It gives a turn anyway after the last, so that a stuck device ends every wait.
+const SHORTEST_PAUSE: u64 = 100;
+const LONGEST_PAUSE: u64 = 2000;
+const PATIENCE: u64 = 100_000;
+const TURNS_IN_A_RUN: usize = 4;
+
+/// The numbers of queue pairs, first in and first out.
+#[derive(Default)]
+struct Line {
+    /// The next is at the end.
+    front: KVec<u32>,
+    back: KVec<u32>,
+    last_turn: u64,
+}
+
+impl Line {
+    fn is_empty(&self) -> bool {
+        self.front.is_empty() && self.back.is_empty()
+    }
+
+    fn push(&mut self, pair: u32) -> bool {
+        self.back.len() < LIMITS.pairs as usize
+            && self.back.push(pair, GFP_NOWAIT | __GFP_NOWARN).is_ok()
+    }
+
+    fn pop(&mut self) -> Option<u32> {
+        if self.front.is_empty() {
+            self.back.reverse();
+            core::mem::swap(&mut self.front, &mut self.back);
+        }
+        self.front.pop()
+    }
+}
+
+#[repr(align(64))]
+#[pin_data]
+pub(crate) struct Lane {
+    counters: [Atomic<u64>; Counter::NAMES.len()],
+    pub(crate) backlog: Backlog,
+    #[pin]
+    line: BhLock<Line>,
+    pairs: Arc<Table<Core>>,
+    trigger: Arc<Trigger<Self>>,
+}
+
+impl Lane {
+    pub(crate) fn start(pairs: Arc<Table<Core>>) -> Result<Runner<Self>> {
+        let lane = try_pin_init!(Self {
+            counters: core::array::from_fn(|_| Atomic::new(0)),
+            backlog: Backlog::new()?,
+            line <- new_bh_lock!(Line::default()),
+            pairs,
+            trigger: Trigger::new()?,
+        });
+        let lane = Arc::pin_init(lane, GFP_KERNEL)?;
+        Runner::new(lane.trigger.clone(), lane)
+    }
+
+    #[inline]
+    pub(crate) fn add(&self, counter: Counter, amount: u16) {
+        if let Some(value) = self.counters.get(counter as usize) {
+            value.add(amount.into(), Relaxed);
+        }
+    }
+
+    pub(crate) fn counter(&self, index: usize) -> u64 {
+        self.counters
+            .get(index)
+            .map_or(0, |value| value.load(Relaxed))
+    }
+
+    fn is_full(&self) -> bool {
+        let limit = BACKLOG_KIB.get() as usize;
+        limit != 0 && self.backlog.bytes() >> 10 >= limit
+    }
+
+    /// Whether the pair may send now. If not, it gets [`Core::take_turn`] later.
+    pub(crate) fn admits(&self, pair: u32) -> bool {
+        let mut line = self.line.lock();
+        let was_empty = line.is_empty();
+        if (was_empty && !self.is_full()) || !line.push(pair) {
+            return true;
+        }
+        if was_empty {
+            line.last_turn = now_us();
+            self.trigger
+                .pull_at(line.last_turn.saturating_add(SHORTEST_PAUSE));
+        }
+        self.add(Counter::Deferred, 1);
+        false
+    }
+
+    fn next_turn(&self) -> Option<u32> {
+        let (mut line, now) = (self.line.lock(), now_us());
+        let waited = now.saturating_sub(line.last_turn);
+        if !line.is_empty() && self.is_full() && waited < PATIENCE {
+            self.trigger
+                .pull_at(now.saturating_add((waited / 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)));
+            return None;
+        }
+        line.last_turn = now;
+        line.pop()
+    }
+}
+
+impl Run for Lane {
+    fn run(&self) {
+        for _ in 0..TURNS_IN_A_RUN {
+            let Some(number) = self.next_turn() else {
+                return;
+            };
+            if let Some(pair) = self.pairs.get(number, &rcu::read_lock()) {
+                pair.take_turn();
+            }
+        }
+        self.trigger.pull();
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kunit_tests(rroce_lane)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_line_keeps_its_order_while_it_moves() {
+        let mut line = Line::default();
+        assert!(line.push(0) && line.push(1));
+        assert!((0..9).all(|pair| line.pop() == Some(pair) && line.push(pair + 2)));
+        assert!(line.pop() == Some(9) && line.pop() == Some(10) && line.is_empty());
+    }
+}

@@ -1,0 +1,28 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Module parameters.
+
+rgni_base::parameters! {
+    pub(crate) static PARAMETERS;
+
+    pub(crate) BATCH: u16 {
+        name: "batch", default: 64, range: 1..=64, access: Writable,
+        description: "Most packets that go to the network device at once; 1 sends each alone"
+    }
+    pub(crate) BACKLOG_KIB: u32 {
+        name: "backlog_kib", default: 1024, range: 0..=1 << 20, access: Writable,
+        description: "KiB that a CPU may have in the transmit queues before queue pairs take turns; 0 is no limit"
+    }
+    pub(crate) ECN: bool {
+        name: "ecn", default: 1, range: 0..=1, access: Writable,
+        description: "Mark the packets of reliable queue pairs as ECN-capable"
+    }
+    pub(crate) FAST_RECOVERY: bool {
+        name: "fast_recovery", default: 1, range: 0..=1, access: Writable,
+        description: "New queue pairs keep packets after a gap, repeat only the gap, and probe before the time-out"
+    }
+    pub(crate) WINDOW: u32 {
+        name: "window", default: 128, range: 4..=4096, access: Writable,
+        description: "Most unacknowledged packets of a new queue pair"
+    }
+}

@@ -1,0 +1,157 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Packets on their way to a network device.
+
+use core::mem::ManuallyDrop;
+use core::ptr::NonNull;
+
+use kernel::prelude::*;
+
+use super::NetDevice;
+use crate::lock::interrupts_are_on;
+use crate::{bindings, Backlog, Frame, Interface};
+
+const UDP_HEADER: usize = 8;
+
+/// What a network device made of a batch.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Transmitted {
+    /// It took it.
+    Queued,
+    /// Its queue was full.
+    Full,
+    /// It is down or gone, or its MTU is too small.
+    Refused,
+}
+
+/// UDP packets of one flow, whose IPv4 IDs step by one. Drop it only with interrupts on.
+///
+/// They pass the queueing discipline as one packet, in the form that GRO gives a list, and reach
+/// the driver with one doorbell. The stack splits them before any hardware sees them, and copies
+/// nothing, so they may differ in size and keep their ICRCs.
+///
+/// # Invariants
+///
+/// `first` has the others in its `frag_list`. `last` is the latest of them all. Each is from
+/// [`Frame::new`], and has its transport header `header` bytes from its start.
+pub struct Batch {
+    first: Frame,
+    last: NonNull<bindings::sk_buff>,
+    header: usize,
+    first_length: usize,
+    longest: usize,
+    count: u16,
+}
+
+impl Batch {
+    /// The most bytes that a batch should have.
+    pub const BYTES: usize = 1 << 16;
+
+    /// A batch of one, unless that is no UDP packet.
+    #[inline]
+    pub fn new(first: Frame) -> Option<Self> {
+        let header = match first.bytes().first()? {
+            0x45 => 20,
+            0x60..=0x6f => 40,
+            _ => return None,
+        };
+        let length = first.bytes().len();
+        (length > header + UDP_HEADER).then_some(())?;
+        // SAFETY: The packet is ours, and that long.
+        unsafe { bindings::rgni_skb_set_transport_header(first.as_raw(), header as c_int) };
+        Some(Self {
+            last: NonNull::new(first.as_raw())?,
+            first,
+            header,
+            first_length: length,
+            longest: length,
+            count: 1,
+        })
+    }
+
+    /// Adds a packet of the same IP version, if there is room.
+    #[inline]
+    pub fn push(&mut self, frame: Frame) -> Option<()> {
+        let count = self.count.checked_add(1)?;
+        let next = Self::new(frame).filter(|next| next.header == self.header)?;
+        let (first, packet) = (self.first.as_raw(), next.last);
+        self.longest = self.longest.max(next.longest);
+        // SAFETY: All are ours. The list takes the packet over, and holds it from its UDP payload
+        // on, which is inside it.
+        unsafe {
+            bindings::skb_pull(packet.as_ptr(), (self.header + UDP_HEADER) as u32);
+            let link = match self.count {
+                1 => bindings::rgni_skb_frag_list(first),
+                _ => bindings::rgni_skb_next(self.last.as_ptr()),
+            };
+            link.write(ManuallyDrop::new(next).last.as_ptr());
+            bindings::rgni_skb_account_fragment(first, packet.as_ptr());
+        }
+        (self.last, self.count) = (packet, count);
+        Some(())
+    }
+
+    /// The number of packets.
+    #[inline]
+    pub fn count(&self) -> u16 {
+        self.count
+    }
+
+    /// Whether another packet of that size should go in.
+    #[inline]
+    pub fn has_room(&self, length: usize) -> bool {
+        // SAFETY: The packet is ours.
+        let bytes = unsafe { bindings::rgni_skb_len(self.first.as_raw()) };
+        (bytes as usize).saturating_add(length) <= Self::BYTES
+    }
+
+    /// Sends it to a neighbour, past routing and the firewall, as an adapter would. It counts in
+    /// `backlog` until the device is done with it.
+    pub fn send(
+        self,
+        interface: Interface,
+        mac: [u8; 6],
+        backlog: Option<&Backlog>,
+    ) -> Transmitted {
+        let packet = self.first.as_raw();
+        let protocol = if self.header == 40 {
+            bindings::ETH_P_IPV6
+        } else {
+            bindings::ETH_P_IP
+        };
+        let transmit = move |device: &NetDevice| {
+            let suits = device.hardware() == bindings::ARPHRD_ETHER
+                && self.longest <= device.mtu() as usize;
+            // SAFETY: The packet is ours, and gets room for the header of a device whose addresses
+            // have six bytes. A list is described as `skb_segment_list` expects, by the invariants.
+            // Transmitting takes our reference, and needs interrupts on.
+            unsafe {
+                let ready = suits
+                    && interrupts_are_on()
+                    && bindings::rgni_skb_cow_head(packet, device.headroom()) == 0
+                    && bindings::rgni_skb_address(
+                        packet,
+                        device.as_raw(),
+                        protocol as u16,
+                        mac.as_ptr(),
+                    ) >= 0;
+                ready.then_some(())?;
+                if self.count > 1 {
+                    let payload = self.first_length - self.header - UDP_HEADER;
+                    bindings::rgni_skb_set_udp_list(packet, payload as u16, self.count);
+                }
+                if let Some(backlog) = backlog {
+                    bindings::skb_set_owner_w(packet, backlog.as_raw());
+                }
+                Some(bindings::rgni_dev_queue_xmit(
+                    ManuallyDrop::new(self).first.as_raw(),
+                ))
+            }
+        };
+        match interface.with(transmit).flatten().map(u32::try_from) {
+            Some(Ok(bindings::NET_XMIT_DROP)) => Transmitted::Full,
+            Some(Ok(_)) => Transmitted::Queued,
+            _ => Transmitted::Refused,
+        }
+    }
+}

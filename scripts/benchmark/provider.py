@@ -1,0 +1,214 @@
+# SPDX-License-Identifier: GPL-2.0
+"""rroce beside rxe and siw. A node can have only one of the first two, so they take turns."""
+
+import json
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from benchmark import speed
+from testbed import incast, nvme, perftest
+from testbed.node import CommandError, Node, each
+
+OURS, RIVAL, TCP = "rroce", "rxe", "TCP"
+ALL = (OURS, RIVAL, "siw")
+MIXED = (f"{OURS} to {RIVAL}", f"{RIVAL} to {OURS}")
+KIB, MIB = 1 << 10, 1 << 20
+SIZES = [64, KIB, 4 * KIB, 16 * KIB, 64 * KIB, MIB]
+BULK = "{}, 64 KiB, MTU {}, MiB/s"
+
+# Figures by name.
+type Figures = Iterator[tuple[str, float]]
+# For each test, figure and stack, one value a round.
+type Samples = dict[str, dict[str, dict[str, list[float]]]]
+
+
+@contextmanager
+def mtu(nodes: Sequence[Node], size: int) -> Iterator[None]:
+    usual = nodes[0].read("/sys/class/net/eth0/mtu")
+    each(nodes, lambda node: node.run(f"ip link set eth0 mtu {size}"))
+    yield
+    each(nodes, lambda node: node.run(f"ip link set eth0 mtu {usual}"))
+
+
+def bandwidth(client: Node, server: Node) -> Figures:
+    for size, count in (4200, 1500), (1500, 500):
+        with mtu([client, server], size):
+            for operation in "write", "read", "send":
+                rate = perftest.rate(client, server, operation, 64 * KIB, count)
+                yield BULK.format(operation, size), rate.mib
+    yield "send, 64 B, messages/s", perftest.rate(client, server, "send", 64, 20_000).messages
+
+
+def tcp(client: Node, server: Node) -> Figures:
+    for size in 4200, 1500:
+        with mtu([client, server], size):
+            server.run("iperf3 -s -1 -D; until ss -ltn | grep -q :5201; do sleep 0.1; done")
+            report = json.loads(client.run(f"iperf3 -J -t 2 -c {server.address()}").stdout)
+            yield (
+                BULK.format("write", size),
+                report["end"]["sum_received"]["bits_per_second"] / 8 / MIB,
+            )
+
+
+def latency(client: Node, server: Node) -> Figures:
+    for operation in "send", "write", "read":
+        times = perftest.latency(client, server, operation, 2, 2000)
+        yield f"{operation}, median, µs", times.median
+        yield f"{operation}, 99th percentile, µs", times.percentile_99
+
+
+def loss(client: Node, server: Node) -> Figures:
+    each([client, server], lambda node: incast.shape_arrivals(node, "netem limit 10000 loss 1%"))
+    yield (
+        "write, 64 KiB, 1% loss each way, MiB/s",
+        perftest.rate(client, server, "write", 64 * KIB, 600).mib,
+    )
+    each([client, server], incast.stop_shaping)
+
+
+def mixed(client: Node, server: Node) -> Figures:
+    for operation in "write", "read":
+        yield (
+            f"{operation}, 64 KiB, MiB/s",
+            perftest.rate(client, server, operation, 64 * KIB, 1000).mib,
+        )
+    yield "send, 64 B, messages/s", perftest.rate(client, server, "send", 64, 10_000).messages
+    yield from loss(client, server)
+
+
+def storage(client: Node, server: Node) -> Figures:
+    with nvme.connected(client, server) as disk:
+        common = (
+            f"--filename={disk} --direct=1 --ioengine=libaio --iodepth=16 --time_based --runtime=2"
+        )
+        jobs = "--name=r --rw=randread --bs=4k --name=w --stonewall --rw=write --bs=128k"
+        read, write = json.loads(client.run(f"fio --output-format=json {common} {jobs}").stdout)[
+            "jobs"
+        ]
+    yield "NVMe-oF, 4 KiB random read, I/Os/s", read["read"]["iops"]
+    yield "NVMe-oF, 128 KiB write, MiB/s", write["write"]["bw_bytes"] / MIB
+
+
+def lnet_rates(client: Node, server: Node) -> Figures:
+    nets = ["gip", "o2ib", "tcp"] if client.provider == OURS else ["o2ib"]
+    options = dict.fromkeys(nets, speed.credits(16))
+    for row in speed.measure([client, server], options, ["ping", "write-1m", "read-1m"], [8], 1, 2):
+        for net, (rate,) in row.samples.items():
+            yield f"{row.workload}, {speed.WORKLOADS[row.workload].unit}/{net}", rate
+
+
+def sizes(client: Node, server: Node) -> Figures:
+    for size in SIZES:
+        count = min(5000, 48 * MIB // size)
+        yield f"bandwidth/{size}", perftest.rate(client, server, "write", size, count, "-Q 1").mib
+        yield (
+            f"latency/{size}",
+            perftest.latency(client, server, "send", size, max(20, count // 10)).median,
+        )
+
+
+def costs(client: Node, server: Node) -> Figures:
+    """Both nodes' tracepoints while 128 MiB are written. The programs' start is in there too."""
+    events = {
+        "net:net_dev_xmit": "packets",
+        "net:net_dev_queue": "passes through a qdisc",
+        "irq:irq_handler_entry": "device interrupts",
+        "sched:sched_wakeup": "wake-ups",
+        "kmem:kmalloc": "allocations",
+        "kmem:kmem_cache_alloc": "allocations",
+    }
+    wait = "sh -c ': >/tmp/counting; exec sleep 600'"
+    count = f"perf stat -a -x, -e {','.join(events)} -o /tmp/costs -- {wait}"
+    each(
+        [client, server],
+        lambda node: node.run(f"{count} &>/dev/null & until rm /tmp/counting; do sleep 0.2; done"),
+    )
+    perftest.rate(client, server, "write", 64 * KIB, 2048)
+    totals: dict[str, float] = dict.fromkeys(events.values(), 0)
+    for node in client, server:
+        report = node.run("pkill -f '^sleep 600'; pidwait -x perf; cat /tmp/costs").stdout
+        for number, event in re.findall(r"^(\d+),,([\w:]+),", report, re.MULTILINE):
+            totals[events[event]] += int(number) / 128
+    return iter(totals.items())
+
+
+def scale(client: Node, server: Node) -> Figures:
+    used = "awk '/^(Slab|VmallocUsed):/ { sum += $2 } END { print sum }' /proc/meminfo"
+    for pairs in 8, 100, 1000:
+        before = int(server.run(used).stdout)
+        sampler = server.background(f"while sleep 1; do {used}; done")
+        rate = perftest.rate(client, server, "write", 64 * KIB, 5000 // pairs, f"-q {pairs} -t 4")
+        most = max(map(int, sampler.kill().stdout.split()))
+        yield f"write, 64 KiB, {pairs:,} queue pairs, MiB/s", rate.mib
+        if pairs >= 100:
+            yield f"kernel memory for each of {pairs:,}, KiB", (most - before) / pairs
+
+
+type Test = Callable[[Node, Node], Figures]
+# Each with the stacks that it is run on. lst comes last, since it leaves its modules loaded.
+TESTS: Mapping[str, tuple[Test, Sequence[str]]] = {
+    "bandwidth": (bandwidth, ALL),
+    "latency": (latency, ALL),
+    "loss": (loss, ALL),
+    "mixed": (mixed, (RIVAL, *MIXED)),
+    "nvme": (storage, (OURS, RIVAL)),
+    "sizes": (sizes, ALL),
+    "costs": (costs, (OURS, RIVAL)),
+    "scale": (scale, (OURS,)),
+    "lnet": (lnet_rates, (OURS, RIVAL)),
+}
+ONCE = {"sizes", "costs"}
+
+
+def install(nodes: Sequence[Node], stack: str, options: Mapping[str, object]) -> None:
+    def start(node: Node) -> None:
+        node.reset()
+        node.provider = stack.split(" to ")[0 if node is nodes[0] else -1]
+        node.set_module_options("rdma_rroce", **options)
+        node.add_verbs_device()
+
+    each(nodes, start)
+
+
+def measure(
+    nodes: Sequence[Node],
+    names: Sequence[str],
+    stacks: Sequence[str],
+    rounds: int,
+    options: Mapping[str, object],
+) -> Samples:
+    samples: Samples = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+
+    def record(name: str, stack: str, test: Test) -> None:
+        for figure, value in test(*nodes):
+            print(f"{stack}: {figure}: {value:g}", file=sys.stderr)
+            samples[name][figure][stack].append(value)
+
+    order = list(stacks)
+    for number in range(rounds):
+        for stack in order:
+            due = [
+                name
+                for name, (_, its_stacks) in TESTS.items()
+                if name in names and stack in its_stacks and not (number and name in ONCE)
+            ]
+            if due:
+                install(nodes, stack, options)
+            for name in due:
+                try:
+                    record(name, stack, TESTS[name][0])
+                except CommandError as error:
+                    # A peer's failure leaves a gap in the table. Ours ends the run.
+                    if OURS in stack:
+                        raise
+                    print(f"{stack} failed in {name}: {error}", file=sys.stderr)
+                    each(nodes, lambda node: node.control("reboot"))
+                    install(nodes, stack, options)
+        if "bandwidth" in names:
+            record("bandwidth", TCP, tcp)
+        order.append(order.pop(0))
+    each(nodes, Node.reset)
+    return samples
