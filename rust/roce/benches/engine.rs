@@ -14,6 +14,7 @@ use rgni_roce::envelope::{self, Opened};
 use rgni_roce::packet::Header;
 use rgni_roce::*;
 
+/// Its first state is also the one that a right CRC ends in.
 fn no_crc(state: u32, bytes: &[u8]) -> u32 {
     std::hint::black_box(bytes);
     state
@@ -26,7 +27,9 @@ struct Cable {
     used: usize,
 }
 
-impl Link for Cable {
+struct Plug<'a>(&'a mut Cable, &'a SimHost);
+
+impl Link for Plug<'_> {
     fn take_turn(&mut self) -> bool {
         true
     }
@@ -36,15 +39,19 @@ impl Link for Cable {
         path: &Path,
         header: &Header,
         length: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), Denied>,
+        fill: impl FnOnce(&mut dyn Sink) -> Result<(), Denied>,
     ) -> Result<Sent, Denied> {
-        self.used += 1;
-        self.buffers
-            .resize(self.buffers.len().max(self.used), Vec::new());
-        let packet = &mut self.buffers[self.used - 1];
+        let cable = &mut *self.0;
+        cable.used += 1;
+        cable
+            .buffers
+            .resize(cable.buffers.len().max(cable.used), Vec::new());
+        let packet = &mut cable.buffers[cable.used - 1];
+        packet.resize(envelope::size_before(path) + header.size_alone(), 0);
+        fill(&mut Appender(packet, self.1))?;
         packet.resize(envelope::size(path, header.size(length as usize)), 0);
         let transport = envelope::address(packet, path, 0xc000, 0).unwrap();
-        fill(header.emit(length as usize, transport).unwrap())?;
+        header.emit(length as usize, transport).unwrap();
         envelope::seal(packet, no_crc).unwrap();
         Ok(Sent::Gone)
     }
@@ -52,9 +59,10 @@ impl Link for Cable {
 
 /// Runs one end, and hands its packets to the other. Returns how many.
 fn step(from: &mut End, cable: &mut Cable, to: &mut End) -> usize {
-    from.pair.run(&from.host, cable, Instant(1));
-    for packet in &cable.buffers[..cable.used] {
-        let envelope = Opened::new(packet, no_crc).unwrap();
+    from.pair
+        .run(&from.host, &mut Plug(cable, &from.host), Instant(1));
+    for packet in &mut cable.buffers[..cable.used] {
+        let envelope = Opened::new(packet, &[], no_crc).unwrap();
         let (header, payload) = Header::parse(envelope.transport).unwrap();
         to.pair.receive(
             &Arrival {

@@ -5,7 +5,7 @@
 //! The ICRC covers the IP header with its ID, so that header is made here and not by the IP stack.
 
 use crate::cursor::{get, put, set};
-use crate::{Path, PORT};
+use crate::{Bytes, Path, PORT};
 use core::net::{Ipv4Addr, Ipv6Addr};
 
 const IPV4: usize = 20;
@@ -18,12 +18,18 @@ const PROTOCOL_UDP: u8 = 17;
 /// The CRC's state after the eight bytes of ones that stand for InfiniBand's link header.
 const SEED: u32 = 0xdebb_20e3;
 
+/// Its state after any bytes and their right CRC.
+const RESIDUE: u32 = SEED;
+/// IPv6, UDP, the BTH and an atomic's.
+pub const LONGEST_HEADERS: usize = IPV6 + UDP + 12 + 28;
+
 /// Feeds bytes to Ethernet's CRC-32, with no inversion at either end, as `crc32_le` does.
 pub type Crc = fn(u32, &[u8]) -> u32;
 
 /// The prefix of a received datagram: the IP header, right-aligned.
 pub type Prefix = [u8; IPV6];
 
+#[inline]
 fn ipv4_ends(path: &Path) -> Option<(Ipv4Addr, Ipv4Addr)> {
     path.source
         .to_ipv4_mapped()
@@ -37,6 +43,7 @@ pub fn is_ipv6(path: &Path) -> bool {
 }
 
 /// The Ethernet address of a multicast group; `None` for any other address.
+#[inline]
 pub fn multicast_mac(address: Ipv6Addr) -> Option<[u8; 6]> {
     let [.., a, b, c, d] = address.octets();
     match address.to_ipv4_mapped() {
@@ -54,18 +61,26 @@ pub fn markable(path: &Path) -> Path {
     }
 }
 
+/// The bytes of IP and UDP before the transport headers.
+#[inline]
+pub fn size_before(path: &Path) -> usize {
+    if is_ipv6(path) {
+        IPV6 + UDP
+    } else {
+        IPV4 + UDP
+    }
+}
+
 /// The size of an IP packet with `transport` bytes between its UDP header and its ICRC.
 #[inline]
 pub fn size(path: &Path, transport: usize) -> usize {
-    let around = if is_ipv6(path) {
-        IPV6 + UDP + ICRC
-    } else {
-        IPV4 + UDP + ICRC
-    };
-    transport.saturating_add(around)
+    transport
+        .saturating_add(size_before(path))
+        .saturating_add(ICRC)
 }
 
 /// The UDP source port of a flow, as the RDMA core and adapters derive it.
+#[inline]
 pub fn source_port(flow_label: u32, from: u32, to: u32) -> u16 {
     let product = u64::from(from).wrapping_mul(to.into());
     let mixed = product ^ (product >> 20);
@@ -76,7 +91,8 @@ pub fn source_port(flow_label: u32, from: u32, to: u32) -> u16 {
     ((label & 0x3fff) ^ ((label & 0xf_c000) >> 14)) as u16 | 0xc000
 }
 
-fn ipv4_checksum(header: &[u8]) -> u16 {
+#[inline]
+fn ipv4_checksum(header: &[u8; IPV4]) -> u16 {
     let words = header.chunks_exact(2).filter_map(|word| get(word, 0));
     let sum = words.fold(0u16, |sum, word| {
         let (sum, carry) = sum.overflowing_add(u16::from_be_bytes(word));
@@ -86,6 +102,7 @@ fn ipv4_checksum(header: &[u8]) -> u16 {
 }
 
 /// Writes the IP and UDP headers of a packet of [`size`] bytes. Returns the transport's room.
+#[inline]
 pub fn address<'a>(packet: &'a mut [u8], path: &Path, port: u16, id: u16) -> Option<&'a mut [u8]> {
     let total = u16::try_from(packet.len()).ok()?;
     let (udp_length, mut room) = if let Some((source, destination)) = ipv4_ends(path) {
@@ -119,33 +136,63 @@ pub fn address<'a>(packet: &'a mut [u8], path: &Path, port: u16, id: u16) -> Opt
     Some(room.split_last_chunk_mut::<ICRC>()?.0)
 }
 
-/// The ICRC of a packet that lacks it. Fields that a router may change count as all ones.
-fn icrc(covered: &[u8], crc: Crc) -> Option<[u8; ICRC]> {
+/// The CRC's state after the first `length` bytes of a packet. Fields that a router may change
+/// count as all ones, and are so meanwhile, since one call of the CRC costs less than two.
+#[inline]
+fn start_icrc(packet: &mut [u8], length: usize, crc: Crc) -> Option<u32> {
     // The last of them is the BTH's byte of congestion bits.
-    let (state, rest) = if covered.first()? >> 4 == 6 {
-        let (head, rest) = covered.split_first_chunk::<{ IPV6 + UDP + 5 }>()?;
-        let mut head = *head;
-        head[0] |= 0x0f;
-        [
-            head[1], head[2], head[3], head[7], head[46], head[47], head[52],
-        ] = [0xff; 7];
-        (crc(SEED, &head), rest)
+    fn masked<const N: usize>(
+        packet: &mut [u8],
+        ones: [(usize, u8); N],
+        length: usize,
+        crc: Crc,
+    ) -> Option<u32> {
+        let (packet, mut old) = (packet.get_mut(..length)?, [0; N]);
+        packet.get(ones.last()?.0)?;
+        for ((at, bits), old) in ones.iter().zip(&mut old) {
+            let byte = packet.get_mut(*at)?;
+            (*old, *byte) = (*byte, *byte | bits);
+        }
+        let state = crc(SEED, packet);
+        for ((at, _), old) in ones.iter().zip(old) {
+            *packet.get_mut(*at)? = old;
+        }
+        Some(state)
+    }
+
+    const ALL: u8 = 0xff;
+    if packet.first()? >> 4 == 6 {
+        let ones = [
+            (0, 0x0f),
+            (1, ALL),
+            (2, ALL),
+            (3, ALL),
+            (7, ALL),
+            (46, ALL),
+            (47, ALL),
+            (52, ALL),
+        ];
+        masked(packet, ones, length, crc)
     } else {
-        let (head, rest) = covered.split_first_chunk::<{ IPV4 + UDP + 5 }>()?;
-        let mut head = *head;
-        [
-            head[1], head[8], head[10], head[11], head[26], head[27], head[32],
-        ] = [0xff; 7];
-        (crc(SEED, &head), rest)
-    };
-    Some((!crc(state, rest)).to_le_bytes())
+        let ones = [
+            (1, ALL),
+            (8, ALL),
+            (10, ALL),
+            (11, ALL),
+            (26, ALL),
+            (27, ALL),
+            (32, ALL),
+        ];
+        masked(packet, ones, length, crc)
+    }
 }
 
 /// Writes the ICRC of a packet that is otherwise complete.
+#[inline]
 pub fn seal(packet: &mut [u8], crc: Crc) -> Option<()> {
-    let (covered, trailer) = packet.split_last_chunk_mut()?;
-    *trailer = icrc(covered, crc)?;
-    Some(())
+    let length = packet.len().checked_sub(ICRC)?;
+    let state = start_icrc(packet, length, crc)?;
+    set(packet, length, (!state).to_le_bytes())
 }
 
 /// A received IP packet whose ICRC is right.
@@ -156,7 +203,7 @@ pub struct Opened<'a> {
     /// Ours, or a group's.
     pub destination: Ipv6Addr,
     /// What lies between the UDP header and the ICRC.
-    pub transport: &'a [u8],
+    pub transport: Bytes<'a>,
     ip: &'a [u8],
 }
 
@@ -170,15 +217,20 @@ pub enum Damage {
 }
 
 impl<'a> Opened<'a> {
-    /// Checks a UDP packet, from its IP header on.
-    pub fn new(packet: &'a [u8], crc: Crc) -> Result<Self, Damage> {
-        let (covered, trailer) = packet.split_last_chunk().ok_or(Damage::Malformed)?;
-        let opened = Self::split(covered).ok_or(Damage::Malformed)?;
-        let expected = icrc(covered, crc).ok_or(Damage::Malformed)?;
-        (expected == *trailer).then_some(opened).ok_or(Damage::Icrc)
+    /// Checks a UDP packet, from its IP header on. `head` has all its headers, and stays as it is.
+    #[inline]
+    pub fn new(head: &'a mut [u8], rest: &'a [&'a [u8]], crc: Crc) -> Result<Self, Damage> {
+        let mut state = start_icrc(head, head.len(), crc).ok_or(Damage::Malformed)?;
+        for piece in rest {
+            state = crc(state, piece);
+        }
+        let opened = Self::split(Bytes::new(head, rest)).ok_or(Damage::Malformed)?;
+        (state == RESIDUE).then_some(opened).ok_or(Damage::Icrc)
     }
 
-    fn split(packet: &'a [u8]) -> Option<Self> {
+    #[inline]
+    fn split(all: Bytes<'a>) -> Option<Self> {
+        let packet = all.first;
         let mapped = |at| get::<4>(packet, at).map(|bytes| Ipv4Addr::from(bytes).to_ipv6_mapped());
         let whole = |at| get::<16>(packet, at).map(Ipv6Addr::from);
         let (size, source, destination) = match *packet.first()? {
@@ -193,12 +245,13 @@ impl<'a> Opened<'a> {
         Some(Self {
             source,
             destination,
-            transport: packet.get(size..)?.get(UDP..)?,
+            transport: all.trim(size.saturating_add(UDP), ICRC)?,
             ip: packet.get(..size)?,
         })
     }
 
     /// Whether it is IPv6.
+    #[inline]
     pub fn is_ipv6(&self) -> bool {
         self.ip.len() == IPV6
     }

@@ -83,8 +83,6 @@ pub trait Host {
 
     /// Whether all of `range` may be used as `wanted`. Remote rights need a remote key.
     fn check(&self, range: Segment, wanted: Access) -> Result<(), Denied>;
-    /// Fills `to` from memory.
-    fn read(&self, from: Remote, wanted: Access, to: &mut [u8]) -> Result<(), Denied>;
     /// Copies `from` to memory.
     fn write(&self, to: Remote, wanted: Access, from: &[u8]) -> Result<(), Denied>;
     /// Copies `from` into a receive request's memory. A shared queue has its own domain for that.
@@ -125,6 +123,14 @@ pub enum Sent {
     Busy,
 }
 
+/// The payload of a packet that is being made.
+pub trait Sink {
+    /// Adds these bytes.
+    fn append(&mut self, bytes: &[u8]) -> Result<(), Denied>;
+    /// Adds `length` bytes of the pair's memory, if they may be used as `wanted`.
+    fn append_memory(&mut self, from: Remote, wanted: Access, length: usize) -> Result<(), Denied>;
+}
+
 /// The way out.
 pub trait Link {
     /// Whether it is the pair's turn to send more than acknowledgements. If not, the link has the
@@ -137,6 +143,6 @@ pub trait Link {
         path: &Path,
         header: &Header,
         length: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), Denied>,
+        fill: impl FnOnce(&mut dyn Sink) -> Result<(), Denied>,
     ) -> Result<Sent, Denied>;
 }

@@ -20,6 +20,7 @@
 pub mod abi;
 mod access;
 mod attributes;
+mod bytes;
 mod counter;
 mod cursor;
 pub mod envelope;
@@ -31,8 +32,9 @@ mod work;
 
 pub use access::{Access, Denied, Grant};
 pub use attributes::{Attributes, Changes, Mtu, Path, Service, Shape, State};
+pub use bytes::Bytes;
 pub use counter::Counter;
-pub use host::{Atomic, Event, Heap, Host, Link, Overrun, Sent};
+pub use host::{Atomic, Event, Heap, Host, Link, Overrun, Sent, Sink};
 pub use psn::Psn;
 pub use queue_pair::{Arrival, QueuePair};
 pub use work::{

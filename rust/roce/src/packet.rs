@@ -3,7 +3,7 @@
 //! The transport headers: the BTH, and those that its opcode calls for.
 
 use crate::cursor::{put, take, Room};
-use crate::{Atomic, Extra, Psn, Remote, Service, MULTICAST_QP};
+use crate::{Atomic, Bytes, Extra, Psn, Remote, Service, MULTICAST_QP};
 
 const BTH: usize = 12;
 const CONGESTION_NOTIFICATION: u8 = 0x81;
@@ -200,6 +200,7 @@ fn take_if<T>(present: bool, take: impl FnOnce() -> Option<T>) -> Option<Option<
 }
 
 impl Body {
+    #[inline]
     fn parse(service: Service, code: u8, bytes: &mut &[u8]) -> Option<Self> {
         Some(match (service, code) {
             (Service::Datagram, 4 | 5) => Self::Datagram {
@@ -306,6 +307,7 @@ impl Body {
         }
     }
 
+    #[inline]
     fn emit(&self, room: &mut Room<'_>) -> Option<()> {
         fn remote(room: &mut Room<'_>, remote: Remote) -> Option<()> {
             put(room, remote.address.to_be_bytes())?;
@@ -389,7 +391,9 @@ impl Body {
 impl Header {
     /// Splits what lies between the UDP header and the ICRC into headers and payload.
     /// `None` if it is too short, or of an unknown kind.
-    pub fn parse(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
+    #[inline]
+    pub fn parse(all: Bytes<'_>) -> Option<(Self, Bytes<'_>)> {
+        let mut bytes = all.first;
         let [opcode, flags] = take(&mut bytes)?;
         let service = match opcode >> 5 {
             _ if opcode == CONGESTION_NOTIFICATION => Service::Reliable,
@@ -414,20 +418,25 @@ impl Header {
             },
         };
         let (version, pad) = (flags & 0x0f, usize::from((flags >> 4) & 3));
-        let payload = bytes.get(..bytes.len().checked_sub(pad)?)?;
-        (version == 0 && bytes.len() % 4 == 0).then_some((header, payload))
+        let payload = all.trim(all.first.len().checked_sub(bytes.len())?, pad)?;
+        (version == 0 && all.len() % 4 == 0).then_some((header, payload))
+    }
+
+    /// The bytes before the payload.
+    #[inline]
+    pub fn size_alone(&self) -> usize {
+        self.body.layout().1.saturating_add(BTH)
     }
 
     /// The bytes of the headers, the payload and its padding.
     #[inline]
     pub fn size(&self, payload: usize) -> usize {
         let padded = payload.saturating_add(3) & !3;
-        padded
-            .saturating_add(self.body.layout().1)
-            .saturating_add(BTH)
+        padded.saturating_add(self.size_alone())
     }
 
     /// Writes the headers and the padding into [`Header::size`] bytes. Returns the payload's room.
+    #[inline]
     pub fn emit<'a>(&self, payload: usize, mut room: &'a mut [u8]) -> Option<&'a mut [u8]> {
         let base = match self.service {
             Service::Reliable => 0x00,
@@ -449,7 +458,10 @@ impl Header {
             ((u32::from(self.wants_ack) << 31) | self.psn.get()).to_be_bytes(),
         )?;
         self.body.emit(&mut room)?;
-        room.get_mut(payload..)?.fill(0);
+        room.get_mut(payload..)?
+            .iter_mut()
+            .take(3)
+            .for_each(|pad| *pad = 0);
         room.get_mut(..payload)
     }
 }

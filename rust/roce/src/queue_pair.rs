@@ -14,8 +14,8 @@ mod works;
 use crate::envelope::Opened;
 use crate::packet::{Body, Header};
 use crate::{
-    Attributes, Changes, Completion, Counter, Event, Heap, Host, Link, Service, Shape, State,
-    PARTITION_KEY,
+    Attributes, Bytes, Changes, Completion, Counter, Event, Heap, Host, Link, Service, Shape,
+    State, PARTITION_KEY,
 };
 use outlet::{Outlet, Pressure};
 use requester::Requester;
@@ -35,7 +35,7 @@ pub struct Arrival<'a> {
     /// Its transport headers.
     pub header: Header,
     /// Its payload, without the padding.
-    pub payload: &'a [u8],
+    pub payload: Bytes<'a>,
 }
 
 /// What both halves see of the pair during one call.

@@ -7,9 +7,10 @@
 use kernel::prelude::*;
 use kernel::sync::{rcu, Arc};
 use rgni_base::{lock::IrqLock, new_irq_lock};
+use rgni_provider::lock::BhLock;
 use rgni_provider::{
-    AllMemory, Backing, Entry, Keyed, MappedPages, PageList, PinnedMemory, Readers, Revocable,
-    Scatterlist, Table,
+    new_bh_lock, AllMemory, Backing, Entry, Keyed, MappedPages, PageList, PinnedMemory, Readers,
+    Revocable, Scatterlist, Table,
 };
 use rgni_roce::{Access, Bind, Denied, Grant, Remote};
 
@@ -56,7 +57,8 @@ enum Target {
     /// Many pairs may use it at once.
     Pinned(Revocable<PinnedMemory>, Grant),
     Fast(Pin<KBox<IrqLock<Fast>>>),
-    Window(Pin<KBox<IrqLock<Window>>>),
+    /// Its region's lock is taken under it, which turns softirqs off and on.
+    Window(Pin<KBox<BhLock<Window>>>),
 }
 
 pub(crate) struct Key {
@@ -81,6 +83,7 @@ fn open_pinned<R>(
 }
 
 /// The keys that one queue pair can use.
+#[derive(Clone, Copy)]
 pub(crate) struct Keys<'a> {
     pub(crate) table: &'a Table<Key>,
     pub(crate) domain: DomainId,
@@ -309,7 +312,7 @@ impl Handle {
         };
         Self::new(table, domain, |_| {
             Ok(Target::Window(KBox::pin_init(
-                new_irq_lock!(window),
+                new_bh_lock!(window),
                 GFP_KERNEL,
             )?))
         })

@@ -19,7 +19,7 @@ use crate::pair::Core;
 use crate::params::BACKLOG_KIB;
 
 /// In microseconds. A full lane looks again after half the time that it has been full, within
-/// these bounds. It gives a turn anyway after the last, so that a stuck device ends every wait.
+/// these bounds. After the last it gives a turn anyway, so that every wait ends.
 const SHORTEST_PAUSE: u64 = 100;
 const LONGEST_PAUSE: u64 = 2000;
 const PATIENCE: u64 = 100_000;
@@ -32,6 +32,9 @@ struct Line {
     front: KVec<u32>,
     back: KVec<u32>,
     last_turn: u64,
+    /// When the backlog was last seen to fall, and its size at the latest look.
+    last_drain: u64,
+    backlog: usize,
 }
 
 impl Line {
@@ -50,6 +53,17 @@ impl Line {
             core::mem::swap(&mut self.front, &mut self.back);
         }
         self.front.pop()
+    }
+
+    /// How long a full lane waits before it looks again. Behind a device that is stuck nobody
+    /// waits, so that each pair uses up its retries in its own time.
+    fn pause(&mut self, backlog: usize, now: u64) -> Option<u64> {
+        if backlog < core::mem::replace(&mut self.backlog, backlog) {
+            self.last_drain = now;
+        }
+        let waited = now.saturating_sub(self.last_turn);
+        (waited < PATIENCE && now.saturating_sub(self.last_drain) < PATIENCE)
+            .then(|| (waited / 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
     }
 }
 
@@ -104,6 +118,7 @@ impl Lane {
         }
         if was_empty {
             line.last_turn = now_us();
+            line.last_drain = line.last_turn;
             self.trigger
                 .pull_at(line.last_turn.saturating_add(SHORTEST_PAUSE));
         }
@@ -113,10 +128,10 @@ impl Lane {
 
     fn next_turn(&self) -> Option<u32> {
         let (mut line, now) = (self.line.lock(), now_us());
-        let waited = now.saturating_sub(line.last_turn);
-        if !line.is_empty() && self.is_full() && waited < PATIENCE {
-            self.trigger
-                .pull_at(now.saturating_add((waited / 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)));
+        if line.is_empty() || !self.is_full() {
+            line.last_drain = now;
+        } else if let Some(pause) = line.pause(self.backlog.bytes(), now) {
+            self.trigger.pull_at(now.saturating_add(pause));
             return None;
         }
         line.last_turn = now;
@@ -149,5 +164,15 @@ mod tests {
         assert!(line.push(0) && line.push(1));
         assert!((0..9).all(|pair| line.pop() == Some(pair) && line.push(pair + 2)));
         assert!(line.pop() == Some(9) && line.pop() == Some(10) && line.is_empty());
+    }
+
+    #[test]
+    fn a_stuck_device_releases_the_whole_line_and_a_slow_one_does_not() {
+        let mut line = Line::default();
+        assert!(line.pause(900, 1).is_some() && line.pause(900, PATIENCE).is_none());
+        line.last_turn = PATIENCE;
+        assert!(line.pause(990, PATIENCE + 1).is_none());
+        assert!(line.pause(980, PATIENCE + 2).is_some());
+        assert!(line.pause(970, 2 * PATIENCE).is_none());
     }
 }

@@ -87,9 +87,9 @@ impl Port {
         Mtu::fitting(self.interface.mtu().unwrap_or(0))
     }
 
-    fn dispatch(&self, packet: &[u8], vlan: Option<u16>) -> Result<(), Counter> {
+    fn dispatch(&self, head: &mut [u8], rest: &[&[u8]], vlan: Option<u16>) -> Result<(), Counter> {
         let envelope =
-            Opened::new(packet, rgni_provider::crc32).map_err(|damage| match damage {
+            Opened::new(head, rest, rgni_provider::crc32).map_err(|damage| match damage {
                 Damage::Malformed => Counter::Malformed,
                 Damage::Icrc => Counter::BadIcrc,
             })?;
@@ -124,9 +124,9 @@ impl Port {
 }
 
 impl Receiver for Port {
-    fn receive(&self, packet: &[u8], vlan: Option<u16>) {
+    fn receive(&self, head: &mut [u8], rest: &[&[u8]], vlan: Option<u16>) {
         self.count(Counter::ReceivedPackets);
-        if let Err(why) = self.dispatch(packet, vlan) {
+        if let Err(why) = self.dispatch(head, rest, vlan) {
             self.count(why);
         }
     }

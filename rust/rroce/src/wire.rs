@@ -3,11 +3,13 @@
 //! A queue pair's way out.
 
 use kernel::alloc::flags::__GFP_NOWARN;
+use kernel::cpu::CpuId;
 use kernel::prelude::*;
 use rgni_provider::{Batch, Frame, Interface, Transmitted};
 use rgni_roce::packet::Header;
-use rgni_roce::{envelope, Counter, Denied, Link, Path, Sent, Service};
+use rgni_roce::{envelope, Access, Counter, Denied, Link, Path, Remote, Sent, Service, Sink};
 
+use crate::keys::{Keys, Opened};
 use crate::lane::Lane;
 use crate::params::{BATCH, ECN};
 
@@ -23,6 +25,8 @@ pub(crate) struct Flow {
     ip_id: u16,
     /// It shrinks when the transmit queue turns a batch back, since all of that is lost.
     longest_batch: u16,
+    /// The first CPU that it sent from. Packets that change their transmit queue overtake others.
+    sender: Option<CpuId>,
     /// The pair is in a lane's line.
     waiting: bool,
     /// Delivery waits until the pair is unlocked, since its lock may be the receiver's.
@@ -34,6 +38,7 @@ impl Flow {
         Self {
             ip_id: rgni_base::random_u64() as u16,
             longest_batch: u16::MAX,
+            sender: None,
             waiting: false,
             looped: KVec::new(),
         }
@@ -47,11 +52,29 @@ struct Pending {
     mac: [u8; 6],
 }
 
+struct Payload<'a> {
+    frame: Frame,
+    keys: Keys<'a>,
+}
+
+impl Sink for Payload<'_> {
+    fn append(&mut self, bytes: &[u8]) -> Result<(), Denied> {
+        self.frame.append(bytes).ok_or(Denied)
+    }
+
+    fn append_memory(&mut self, from: Remote, wanted: Access, length: usize) -> Result<(), Denied> {
+        self.keys.open(from, wanted, length, |opened| match opened {
+            Opened::Address(memory, address) => memory.append(address, length, &mut self.frame),
+            Opened::Offset(pages, offset) => pages.read(offset, length, &mut self.frame),
+        })
+    }
+}
+
 /// For one run of the engine, which must be followed by [`Wire::finish`].
 pub(crate) struct Wire<'a> {
     lane: &'a Lane,
     flow: &'a mut Flow,
-    pair: u32,
+    keys: Keys<'a>,
     /// Only then can the pair recover a batch that is turned back, and slow down for a mark.
     reliable: bool,
     has_turn: bool,
@@ -59,12 +82,17 @@ pub(crate) struct Wire<'a> {
 }
 
 impl<'a> Wire<'a> {
-    pub(crate) fn new(lane: &'a Lane, flow: &'a mut Flow, pair: u32, service: Service) -> Self {
+    pub(crate) fn new(
+        lane: &'a Lane,
+        flow: &'a mut Flow,
+        keys: Keys<'a>,
+        service: Service,
+    ) -> Self {
         let reliable = service == Service::Reliable;
         Self {
             lane,
             flow,
-            pair,
+            keys,
             reliable,
             has_turn: !reliable,
             pending: None,
@@ -105,7 +133,9 @@ impl<'a> Wire<'a> {
         }: Pending,
     ) -> Sent {
         let (count, longest) = (batch.count(), &mut self.flow.longest_batch);
-        match batch.send(interface, mac, self.reliable.then_some(&self.lane.backlog)) {
+        let sender = *self.flow.sender.get_or_insert_with(CpuId::current);
+        let backlog = self.reliable.then_some(&self.lane.backlog);
+        match batch.send(interface, mac, sender, backlog) {
             Transmitted::Queued => {
                 *longest = longest.saturating_add((count >= *longest).into());
                 self.lane.add(Counter::SentPackets, count);
@@ -119,6 +149,26 @@ impl<'a> Wire<'a> {
             }
         }
         Sent::Gone
+    }
+
+    /// Puts the headers before a payload of that length, and the trailer after it.
+    #[inline]
+    fn seal(
+        &self,
+        frame: &mut Frame,
+        size: usize,
+        path: &Path,
+        header: &Header,
+        length: u32,
+    ) -> Option<()> {
+        let trailer = size.checked_sub(frame.bytes().len())?;
+        frame.append_zeros(trailer)?;
+        let port = envelope::source_port(path.flow_label, self.keys.pair, header.destination);
+        header.emit(
+            length as usize,
+            envelope::address(frame.bytes(), path, port, self.flow.ip_id)?,
+        )?;
+        envelope::seal(frame.bytes(), rgni_provider::crc32)
     }
 
     fn loop_back(&mut self, frame: Frame, interface: Interface) -> Sent {
@@ -141,8 +191,15 @@ impl<'a> Wire<'a> {
         sent
     }
 
-    fn queue(&mut self, frame: Frame, path: &Path) -> Option<Sent> {
+    fn queue(&mut self, mut frame: Frame, path: &Path) -> Option<Sent> {
         let (interface, length) = (Interface(path.interface), frame.bytes().len());
+        if self
+            .pending
+            .as_ref()
+            .is_some_and(|pending| !pending.batch.has_room(length))
+        {
+            self.finish();
+        }
         let pending = match &mut self.pending {
             Some(pending) => pending.batch.push(frame).and(Some(pending))?,
             None if path.source == path.destination || interface.mac() == Some(path.mac) => {
@@ -162,15 +219,18 @@ impl<'a> Wire<'a> {
             }
         };
         let longest = self.flow.longest_batch.min(BATCH.get());
-        let has_room = pending.batch.count() < longest && pending.batch.has_room(length);
-        Some(if has_room { Sent::Gone } else { self.flush() })
+        Some(if pending.batch.count() < longest {
+            Sent::Gone
+        } else {
+            self.flush()
+        })
     }
 }
 
 impl Link for Wire<'_> {
     fn take_turn(&mut self) -> bool {
         if !self.has_turn && !self.flow.waiting {
-            self.has_turn = self.lane.admits(self.pair);
+            self.has_turn = self.lane.admits(self.keys.pair);
             self.flow.waiting = !self.has_turn;
         }
         self.has_turn
@@ -181,7 +241,7 @@ impl Link for Wire<'_> {
         path: &Path,
         header: &Header,
         length: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), Denied>,
+        fill: impl FnOnce(&mut dyn Sink) -> Result<(), Denied>,
     ) -> Result<Sent, Denied> {
         let markable = self.reliable && ECN.get() && !header.body.is_control();
         let path = &if markable {
@@ -190,16 +250,19 @@ impl Link for Wire<'_> {
             *path
         };
         let size = envelope::size(path, header.size(length as usize));
-        let port = envelope::source_port(path.flow_label, self.pair, header.destination);
-        let build = |packet: &mut [u8]| {
-            let transport = envelope::address(packet, path, port, self.flow.ip_id).ok_or(Denied)?;
-            fill(header.emit(length as usize, transport).ok_or(Denied)?)?;
-            envelope::seal(packet, rgni_provider::crc32).ok_or(Denied)
-        };
-        let Some((frame, built)) = Frame::new(size.try_into().map_err(|_| Denied)?, build) else {
+        let Some(frame) = Frame::with_capacity(size.try_into().map_err(|_| Denied)?) else {
             return Ok(Sent::Busy);
         };
-        built?;
+        let mut payload = Payload {
+            frame,
+            keys: self.keys,
+        };
+        let headers = envelope::size_before(path).saturating_add(header.size_alone());
+        payload.frame.append_zeros(headers).ok_or(Denied)?;
+        fill(&mut payload)?;
+        let mut frame = payload.frame;
+        self.seal(&mut frame, size, path, header, length)
+            .ok_or(Denied)?;
         let sent = self.queue(frame, path).ok_or(Denied)?;
         self.flow.ip_id = self.flow.ip_id.wrapping_add(1);
         Ok(sent)

@@ -202,21 +202,46 @@ struct sk_buff *rgni_alloc_skb(unsigned int size)
 	return alloc_skb(size, GFP_ATOMIC | __GFP_NOWARN);
 }
 
-void rgni_skb_lay_out(struct sk_buff *skb, unsigned int headroom, unsigned int len)
+u8 *rgni_skb_reserve(struct sk_buff *skb, unsigned int headroom)
 {
 	skb_reserve(skb, headroom);
-	skb_reset_network_header(skb);
-	skb_put_zero(skb, len);
-}
-
-u8 *rgni_skb_data(const struct sk_buff *skb)
-{
 	return skb->data;
 }
 
-unsigned int rgni_skb_len(const struct sk_buff *skb)
+void rgni_skb_put_packet(struct sk_buff *skb, unsigned int len, int transport_offset)
 {
-	return skb->len;
+	__skb_put(skb, len);
+	skb_reset_network_header(skb);
+	skb_set_transport_header(skb, transport_offset);
+}
+
+struct rgni_skb_layout {
+	u8 *data;
+	unsigned int len, head_len;
+	int network_offset;
+	u8 fragments;
+	bool cloned, has_list, shares_fragments, unreadable;
+};
+
+struct rgni_skb_layout rgni_skb_layout(const struct sk_buff *skb)
+{
+	return (struct rgni_skb_layout){
+		.data = skb->data,
+		.len = skb->len,
+		.head_len = skb_headlen(skb),
+		.network_offset = skb_network_offset(skb),
+		.fragments = skb_shinfo(skb)->nr_frags,
+		.cloned = skb_cloned(skb),
+		.has_list = skb_has_frag_list(skb),
+		.shares_fragments = skb_has_shared_frag(skb),
+		.unreadable = !skb_frags_readable(skb),
+	};
+}
+
+void *rgni_skb_fragment(const struct sk_buff *skb, unsigned int index, unsigned int *size)
+{
+	*size = skb_frag_size(&skb_shinfo(skb)->frags[index]);
+	return skb_frag_address(&skb_shinfo(skb)->frags[index]);
 }
 
 struct net_device *rgni_skb_dev(const struct sk_buff *skb)
@@ -224,14 +249,14 @@ struct net_device *rgni_skb_dev(const struct sk_buff *skb)
 	return skb->dev;
 }
 
-int rgni_skb_network_offset(const struct sk_buff *skb)
+bool rgni_pskb_may_pull(struct sk_buff *skb, unsigned int len)
 {
-	return skb_network_offset(skb);
+	return pskb_may_pull(skb, len);
 }
 
-int rgni_skb_linearize(struct sk_buff *skb)
+int rgni_skb_linearize_cow(struct sk_buff *skb)
 {
-	return skb_linearize(skb);
+	return skb_linearize_cow(skb);
 }
 
 int rgni_skb_cow_head(struct sk_buff *skb, unsigned int headroom)
@@ -246,9 +271,11 @@ int rgni_skb_address(struct sk_buff *skb, struct net_device *dev, u16 protocol, 
 	return dev_hard_header(skb, dev, protocol, mac, NULL, skb->len);
 }
 
-void rgni_skb_set_transport_header(struct sk_buff *skb, int offset)
+void rgni_skb_set_sender_cpu(struct sk_buff *skb, unsigned int cpu)
 {
-	skb_set_transport_header(skb, offset);
+#ifdef CONFIG_XPS
+	skb->sender_cpu = cpu + 1;
+#endif
 }
 
 struct sk_buff **rgni_skb_next(struct sk_buff *skb)
@@ -261,8 +288,9 @@ struct sk_buff **rgni_skb_frag_list(struct sk_buff *skb)
 	return &skb_shinfo(skb)->frag_list;
 }
 
-void rgni_skb_account_fragment(struct sk_buff *skb, const struct sk_buff *fragment)
+void rgni_skb_account_fragment(struct sk_buff *skb, struct sk_buff *fragment, unsigned int headers)
 {
+	__skb_pull(fragment, headers);
 	skb->len += fragment->len;
 	skb->data_len += fragment->len;
 	skb->truesize += fragment->truesize;

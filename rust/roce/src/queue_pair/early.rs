@@ -2,9 +2,9 @@
 
 //! Copies of the packets that came after a gap, so that only the gap has to be sent again.
 
-use super::Arrival;
+use super::{Arrival, Context};
 use crate::packet::Header;
-use crate::{Heap, Psn, Service, Shape};
+use crate::{Bytes, Heap, Host, Psn, Service, Shape};
 use rgni_engine::{Instant, Span};
 
 /// A peer that has not filled the gap by then may never, and others need the memory.
@@ -20,8 +20,8 @@ pub(super) struct Early<M: Heap> {
 pub(super) struct Kept<M: Heap>(M::Spare);
 
 impl<M: Heap> Kept<M> {
-    pub(super) fn parse(&self) -> Option<(Header, &[u8])> {
-        Header::parse(&self.0)
+    pub(super) fn parse(&self) -> Option<(Header, Bytes<'_>)> {
+        Header::parse((*self.0).into())
     }
 }
 
@@ -49,16 +49,21 @@ impl<M: Heap> Early<M> {
         self.slots.get_mut(psn.get() as usize & mask)
     }
 
-    /// Keeps a packet, if it lies within a window of the one that is due and there is memory.
-    pub(super) fn keep(&mut self, due: Psn, arrival: &Arrival<'_>, now: Instant) -> Option<()> {
+    /// Keeps a packet, if it fits the path, lies within a window of the one that is due and there
+    /// is memory.
+    pub(super) fn keep(
+        &mut self,
+        context: &Context<'_, impl Host>,
+        due: Psn,
+        arrival: &Arrival<'_>,
+    ) -> Option<()> {
         let (header, payload) = (&arrival.header, arrival.payload);
-        ((header.psn.since(due) as usize) < self.slots.len()).then_some(())?;
+        let fits = payload.len() <= context.attributes.mtu.bytes() as usize;
+        (fits && (header.psn.since(due) as usize) < self.slots.len()).then_some(())?;
         let mut copy = M::spare(header.size(payload.len()))?;
-        header
-            .emit(payload.len(), &mut copy)?
-            .copy_from_slice(payload);
+        payload.copy_to(0, header.emit(payload.len(), &mut copy)?)?;
         if self.is_empty() {
-            self.expires = now.after(LIFETIME);
+            self.expires = context.now.after(LIFETIME);
         }
         let old = self.slot(header.psn)?.replace((header.psn, copy));
         self.count = self.count.saturating_add(old.is_none().into());

@@ -4,7 +4,7 @@
 
 use super::{Context, BUDGET};
 use crate::packet::{Body, Header};
-use crate::{Counter, Denied, Host, Link, Path, Psn, Sent, PARTITION_KEY};
+use crate::{Counter, Denied, Host, Link, Path, Psn, Sent, Sink, PARTITION_KEY};
 use rgni_engine::{Instant, Span};
 
 const PAUSE: Span = Span(200);
@@ -75,7 +75,7 @@ impl<'a, L: Link> Outlet<'a, L> {
         path: &Path,
         header: &Header,
         length: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), Denied>,
+        fill: impl FnOnce(&mut dyn Sink) -> Result<(), Denied>,
     ) -> Result<(), Unsent> {
         if self.now >= self.pressure.paused_until {
             if !header.body.is_control() && !self.has_turn {

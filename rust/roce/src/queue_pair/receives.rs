@@ -3,7 +3,7 @@
 //! The private copy of the receive request that is being filled.
 
 use super::{scatter, Context, BUDGET};
-use crate::{abi, Completion, Heap, Host, Kind, Shape, Status, MAX_MESSAGE};
+use crate::{abi, Bytes, Completion, Heap, Host, Kind, Shape, Status, MAX_MESSAGE};
 
 pub(super) struct Receive<M: Heap> {
     slot: M::Array<u8>,
@@ -34,9 +34,17 @@ impl<M: Heap> Receive<M> {
         fits.then_some(list).ok_or(Status::LocalLength)
     }
 
-    pub(super) fn fill(&self, host: &impl Host, offset: u32, bytes: &[u8]) -> Result<(), Status> {
+    pub(super) fn fill(
+        &self,
+        host: &impl Host,
+        offset: u32,
+        bytes: Bytes<'_>,
+    ) -> Result<(), Status> {
         let list = self.room(offset, bytes.len())?;
-        scatter::scatter_received(host, list, offset, bytes).map_err(|_| Status::LocalProtection)
+        scatter::scatter(list, offset, bytes, |to, from| {
+            host.write_received(to, from)
+        })
+        .map_err(|_| Status::LocalProtection)
     }
 
     /// Gives the request up, and returns its completion.

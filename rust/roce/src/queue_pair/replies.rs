@@ -161,9 +161,13 @@ impl<M: Heap> Replies<M> {
                     let header = context.header(psn, Body::ReadResponse { place, messages });
                     let offset = mtu.span(index);
                     let length = range.length.saturating_sub(offset).min(mtu.bytes());
-                    outlet.send(host, path, &header, length, |room| match length {
+                    outlet.send(host, path, &header, length, |to| match length {
                         0 => Ok(()),
-                        _ => host.read(range.remote.plus(offset), Access::REMOTE_READ, room),
+                        _ => to.append_memory(
+                            range.remote.plus(offset),
+                            Access::REMOTE_READ,
+                            length as usize,
+                        ),
                     })
                 }
             };

@@ -148,11 +148,11 @@ impl<M: Heap> Responder<M> {
             if at.silent {
                 // The run that sent the NAK has set no timer if nothing was kept then.
                 if !self.early.is_empty() {
-                    self.early.keep(at.expected, arrival, context.now);
+                    self.early.keep(context, at.expected, arrival);
                 }
             } else {
                 at.nak_owed.get_or_insert(Syndrome::Gap);
-                self.early.keep(at.expected, arrival, context.now);
+                self.early.keep(context, at.expected, arrival);
             }
         } else {
             match self.execute_with_early(context, arrival) {

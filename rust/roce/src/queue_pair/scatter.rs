@@ -2,10 +2,11 @@
 
 //! Copies between a packet and a request's list of segments.
 
-use crate::{abi, Access, Denied, Host, Remote};
+use crate::{abi, Access, Bytes, Denied, Host, Remote, Sink};
 use core::ops::Range;
 
 /// Visits the pieces of `length` bytes from `offset`, each with its place among those bytes.
+#[inline]
 fn walk(
     list: &[u8],
     mut offset: u32,
@@ -34,35 +35,28 @@ fn walk(
 }
 
 pub(super) fn gather(
-    host: &impl Host,
     list: &[u8],
     offset: u32,
-    to: &mut [u8],
+    length: u32,
+    to: &mut dyn Sink,
 ) -> Result<(), Denied> {
-    walk(list, offset, to.len(), |from, place| {
-        host.read(from, Access::LOCAL_READ, to.get_mut(place)?).ok()
+    walk(list, offset, length as usize, |from, place| {
+        to.append_memory(from, Access::LOCAL_READ, place.len()).ok()
     })
 }
 
+/// Has `write` put each part of `from` in its place.
 pub(super) fn scatter(
-    host: &impl Host,
     list: &[u8],
     offset: u32,
-    from: &[u8],
+    from: Bytes<'_>,
+    write: impl Fn(Remote, &[u8]) -> Result<(), Denied>,
 ) -> Result<(), Denied> {
-    walk(list, offset, from.len(), |to, place| {
-        host.write(to, Access::LOCAL_WRITE, from.get(place)?).ok()
-    })
-}
-
-pub(super) fn scatter_received(
-    host: &impl Host,
-    list: &[u8],
-    offset: u32,
-    from: &[u8],
-) -> Result<(), Denied> {
-    walk(list, offset, from.len(), |to, place| {
-        host.write_received(to, from.get(place)?).ok()
+    from.try_each(|before, piece| {
+        let offset = offset.checked_add(before).ok_or(Denied)?;
+        walk(list, offset, piece.len(), |to, place| {
+            write(to, piece.get(place)?).ok()
+        })
     })
 }
 

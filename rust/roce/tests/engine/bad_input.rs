@@ -92,6 +92,28 @@ fn only_the_peer_in_the_partition_is_served() {
 }
 
 #[test]
+fn a_packet_after_a_gap_is_kept_only_if_it_fits_the_path() {
+    for (length, kept) in [(MTU, true), (MTU + 4, false)] {
+        let mut end = End::new(shape(2, Service::Reliable), Psn::new(100));
+        let range = Some(Range {
+            remote: remote(0),
+            length,
+        });
+        let mut write = header(Body::Write {
+            range,
+            last: true,
+            immediate: None,
+        });
+        write.psn = Psn::new(101);
+        let payload = vec![0; length as usize];
+        end.deliver(&wrap(&path(1, 2), &transport(&write, &payload)), Instant(1));
+        end.run(Instant(1));
+        // What is kept has a time to expire.
+        assert_eq!(end.deadline != Instant::NEVER, kept);
+    }
+}
+
+#[test]
 fn an_atomic_write_has_eight_bytes() {
     let write = header(Body::AtomicWrite(Range {
         remote: remote(0),

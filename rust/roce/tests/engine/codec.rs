@@ -6,7 +6,29 @@ use crate::end::{crc, path, transport, wrap};
 use rgni_engine::Random;
 use rgni_roce::envelope::{self, Damage, Opened};
 use rgni_roce::packet::Header;
-use rgni_roce::{Mtu, Path, Psn};
+use rgni_roce::{Bytes, Mtu, Path, Psn};
+
+fn gathered(bytes: Bytes<'_>) -> Vec<u8> {
+    let mut all = vec![0; bytes.len()];
+    bytes.copy_to(0, &mut all).unwrap();
+    all
+}
+
+#[test]
+fn bytes_are_the_same_wherever_they_are_cut() {
+    let all: Vec<u8> = (0..9).collect();
+    let ranges = || (0..=9).flat_map(|end| (0..=end).map(move |start| (start, end)));
+    for (first, second) in ranges() {
+        let rest = [&all[first..second], &all[second..]];
+        let bytes = Bytes::new(&all[..first], &rest);
+        for (start, end) in ranges() {
+            let mut copy = vec![0xff; end - start];
+            bytes.copy_to(start, &mut copy).unwrap();
+            assert_eq!(copy, all[start..end]);
+        }
+        assert_eq!(bytes.copy_to(9, &mut [0]), None);
+    }
+}
 
 #[test]
 fn every_opcode_at_every_length_is_refused_or_written_back_the_same() {
@@ -17,11 +39,12 @@ fn every_opcode_at_every_length_is_refused_or_written_back_the_same() {
             let mut bytes: Vec<_> = (0..52).map(|_| dice.bits() as u8).collect();
             // The twelfth is a syndrome, where there is one.
             (bytes[0], bytes[1], bytes[12]) = (opcode, pad << 4, 0x1f);
-            if let Some((header, payload)) = Header::parse(&bytes[..length]) {
+            if let Some((header, payload)) = Header::parse(bytes[..length].into()) {
                 known.insert(opcode);
-                let again = transport(&header, payload);
+                let again = transport(&header, &gathered(payload));
                 assert_eq!((again.len(), again[0]), (length, opcode));
-                assert_eq!(Header::parse(&again), Some((header, payload)));
+                let (same, same_payload) = Header::parse(again[..].into()).unwrap();
+                assert_eq!((same, gathered(same_payload)), (header, gathered(payload)));
             }
         }
     }
@@ -48,20 +71,22 @@ fn the_icrc_covers_all_but_what_routers_change() {
         (ipv6(), vec![0, 1, 2, 3, 7, 46, 47, 52]),
     ] {
         let packet = wrap(&path, &[0; 16]);
-        let opened = Opened::new(&packet, crc).unwrap();
+        let mut lent = packet.clone();
+        let opened = Opened::new(&mut lent, &[], crc).unwrap();
         assert_eq!(
             (opened.source, opened.destination),
             (path.source, path.destination)
         );
+        assert_eq!(lent, packet);
         for index in 0..packet.len() {
             let mut changed = packet.clone();
             changed[index] ^= 1;
             assert_eq!(
-                Opened::new(&changed, crc).is_ok(),
+                Opened::new(&mut changed, &[], crc).is_ok(),
                 variant.contains(&index),
                 "{index}"
             );
-            assert!(Opened::new(&packet[..index], crc).is_err());
+            assert!(Opened::new(&mut lent[..index], &[], crc).is_err());
         }
     }
 }
@@ -73,7 +98,7 @@ fn an_ipv6_packet_cannot_pass_for_ipv4() {
         ..ipv6()
     };
     assert_eq!(
-        Opened::new(&wrap(&forged, &[0; 12]), crc).err(),
+        Opened::new(&mut wrap(&forged, &[0; 12]), &[], crc).err(),
         Some(Damage::Malformed)
     );
 }

@@ -108,9 +108,13 @@ pub(crate) fn transport(header: &Header, payload: &[u8]) -> Vec<u8> {
 }
 
 pub(crate) fn header_of(packet: &[u8]) -> Header {
-    Header::parse(Opened::new(packet, crc).unwrap().transport)
-        .unwrap()
-        .0
+    Header::parse(
+        Opened::new(&mut packet.to_vec(), &[], crc)
+            .unwrap()
+            .transport,
+    )
+    .unwrap()
+    .0
 }
 
 pub(crate) enum StdHeap {}
@@ -204,11 +208,6 @@ impl Host for SimHost {
             .map(drop)
     }
 
-    fn read(&self, from: Remote, wanted: Access, to: &mut [u8]) -> Result<(), Denied> {
-        to.copy_from_slice(self.0.borrow_mut().open(from, wanted, to.len())?);
-        Ok(())
-    }
-
     fn write(&self, to: Remote, wanted: Access, from: &[u8]) -> Result<(), Denied> {
         self.0
             .borrow_mut()
@@ -276,9 +275,25 @@ pub(crate) struct Outbox {
     pub(crate) crowded: bool,
 }
 
-impl Link for Outbox {
+/// Adds a payload to the bytes.
+pub(crate) struct Appender<'a>(pub(crate) &'a mut Vec<u8>, pub(crate) &'a SimHost);
+
+impl Sink for Appender<'_> {
+    fn append(&mut self, bytes: &[u8]) -> Result<(), Denied> {
+        self.0.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn append_memory(&mut self, from: Remote, wanted: Access, length: usize) -> Result<(), Denied> {
+        self.append(self.1 .0.borrow_mut().open(from, wanted, length)?)
+    }
+}
+
+struct SimLink<'a>(&'a mut Outbox, &'a SimHost);
+
+impl Link for SimLink<'_> {
     fn take_turn(&mut self) -> bool {
-        !self.crowded
+        !self.0.crowded
     }
 
     fn send(
@@ -286,14 +301,17 @@ impl Link for Outbox {
         path: &Path,
         header: &Header,
         length: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), Denied>,
+        fill: impl FnOnce(&mut dyn Sink) -> Result<(), Denied>,
     ) -> Result<Sent, Denied> {
-        let mut payload = vec![0; length as usize];
-        fill(&mut payload)?;
-        if self.busy {
+        let mut payload = Vec::new();
+        fill(&mut Appender(&mut payload, self.1))?;
+        assert_eq!(payload.len(), length as usize);
+        if self.0.busy {
             return Ok(Sent::Busy);
         }
-        self.packets.push(wrap(path, &transport(header, &payload)));
+        self.0
+            .packets
+            .push(wrap(path, &transport(header, &payload)));
         Ok(Sent::Gone)
     }
 }
@@ -424,12 +442,23 @@ impl End {
     /// Runs the pair only if it has asked to, as a device would.
     pub(crate) fn run(&mut self, now: Instant) {
         if self.deadline <= now {
-            self.deadline = self.pair.run(&self.host, &mut self.outbox, now);
+            self.deadline =
+                self.pair
+                    .run(&self.host, &mut SimLink(&mut self.outbox, &self.host), now);
         }
     }
 
     pub(crate) fn deliver(&mut self, packet: &[u8], now: Instant) {
-        let Ok(envelope) = Opened::new(packet, crc) else {
+        // In pieces that vary, and that also cut the padding and the ICRC.
+        let choice = usize::from(packet.last().copied().unwrap_or(0));
+        let (head, rest) = packet.split_at(
+            packet
+                .len()
+                .min(envelope::LONGEST_HEADERS + choice % 64 * 5),
+        );
+        let (middle, end) = rest.split_at(rest.len().saturating_sub(choice / 16));
+        let (mut head, rest) = (head.to_vec(), [middle, &[], end]);
+        let Ok(envelope) = Opened::new(&mut head, &rest, crc) else {
             return self.host.count(Counter::BadIcrc);
         };
         let Some((header, payload)) = Header::parse(envelope.transport) else {

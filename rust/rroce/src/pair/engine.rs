@@ -95,7 +95,7 @@ impl Core {
         let mut wire = Wire::new(
             queues.port.lane(),
             &mut engine.flow,
-            queues.number,
+            queues.keys(),
             engine.service,
         );
         let next = action(&mut engine.pair, &view, &mut wire, now);
@@ -144,12 +144,12 @@ impl Core {
     /// Delivers what the pair has sent to its own port. Calls must not overlap.
     pub(super) fn deliver_looped(&self) {
         let looped = core::mem::take(&mut self.engine.lock().flow.looped);
-        self.deliver(&looped);
+        self.deliver(looped);
     }
 
-    fn deliver(&self, looped: &Looped) {
-        for (frame, vlan) in looped {
-            self.queues.port.receive(frame.bytes(), *vlan);
+    fn deliver(&self, looped: Looped) {
+        for (mut frame, vlan) in looped {
+            self.queues.port.receive(frame.bytes(), &[], vlan);
         }
     }
 
@@ -211,7 +211,7 @@ impl Run for Core {
             (events, looped) = (view.events.take(), wire.take_looped());
             next
         });
-        self.deliver(&looped);
+        self.deliver(looped);
         events
             .iter()
             .for_each(|event| self.queues.consumer.report(event));

@@ -36,6 +36,15 @@ pub(super) struct Queues {
 }
 
 impl Queues {
+    #[inline]
+    pub(super) fn keys(&self) -> Keys<'_> {
+        Keys {
+            table: &self.port.keys,
+            domain: self.domain,
+            pair: self.number,
+        }
+    }
+
     /// What an address handle of the pair's domain stands for.
     pub(super) fn path(&self, handle: u32) -> Option<Path> {
         let rcu = rcu::read_lock();
@@ -75,16 +84,13 @@ pub(super) struct View<'a> {
 }
 
 impl View<'_> {
+    #[inline]
     fn keys(&self) -> Keys<'_> {
-        let queues = self.queues;
-        Keys {
-            table: &queues.port.keys,
-            domain: queues.domain,
-            pair: queues.number,
-        }
+        self.queues.keys()
     }
 }
 
+#[inline]
 fn write(keys: &Keys<'_>, to: Remote, wanted: Access, from: &[u8]) -> Result<(), Denied> {
     keys.open(to, wanted, from.len(), |opened| match opened {
         Opened::Address(memory, address) => {
@@ -128,17 +134,6 @@ impl Host for View<'_> {
         };
         self.keys()
             .open(at, wanted, range.length as usize, |_| Ok(()))
-    }
-
-    fn read(&self, from: Remote, wanted: Access, to: &mut [u8]) -> Result<(), Denied> {
-        self.keys()
-            .open(from, wanted, to.len(), |opened| match opened {
-                Opened::Address(memory, address) => {
-                    memory.read(address, to);
-                    Ok(())
-                }
-                Opened::Offset(pages, offset) => pages.read(offset, to),
-            })
     }
 
     fn write(&self, to: Remote, wanted: Access, from: &[u8]) -> Result<(), Denied> {

@@ -12,7 +12,7 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Full, Relaxed};
 use rgni_roce::Denied;
 
-use crate::bindings;
+use crate::{bindings, Frame};
 
 /// A processor that keeps changing the word must not hold up an atomic for ever.
 const ATOMIC_ATTEMPTS: usize = 1 << 16;
@@ -84,20 +84,19 @@ impl PageList {
         Some(())
     }
 
-    /// Fills `to` from `offset`.
-    pub fn read(&self, offset: u64, to: &mut [u8]) -> Result<(), Denied> {
-        let start = to.as_mut_ptr();
-        // SAFETY: The piece is readable by the invariants, and its place lies within `to`.
-        let copy = |from, place: Range<usize>| unsafe {
-            bindings::rgni_copy(start.add(place.start).cast(), from, place.len())
+    /// Adds `length` bytes from `offset` to a packet.
+    #[inline]
+    pub fn read(&self, offset: u64, length: usize, to: &mut Frame) -> Result<(), Denied> {
+        let mut fitted = Some(());
+        // SAFETY: The piece is readable by the invariants, and no frame is handed to the device.
+        let copy = |from: *mut c_void, place: Range<usize>| unsafe {
+            fitted = fitted.and_then(|()| to.append_from(from, place.len()));
         };
-        self.walk(offset, to.len(), |from, place| {
-            copy(from.cast_const(), place)
-        })
-        .ok_or(Denied)
+        self.walk(offset, length, copy).and(fitted).ok_or(Denied)
     }
 
     /// Copies `from` to `offset`.
+    #[inline]
     pub fn write(&self, offset: u64, from: &[u8]) -> Result<(), Denied> {
         self.writable.then_some(()).ok_or(Denied)?;
         // SAFETY: The piece is writable by the invariants, and its place lies within `from`.
@@ -233,9 +232,16 @@ impl Deref for PinnedMemory {
 pub struct AllMemory(pub(crate) ());
 
 impl AllMemory {
+    /// Adds `length` bytes from the client's `address` to a packet.
+    #[inline]
+    pub fn append(&self, address: u64, length: usize, to: &mut Frame) -> Result<(), Denied> {
+        // SAFETY: As in `read`.
+        unsafe { to.append_from(address as *const c_void, length) }.ok_or(Denied)
+    }
+
     /// Fills `to` from the client's `address`.
     #[inline]
-    pub fn read(&self, address: u64, to: &mut [u8]) {
+    pub(crate) fn read(&self, address: u64, to: &mut [u8]) {
         // SAFETY: The client has mapped these bytes for the device, until its request completes.
         unsafe { bindings::rgni_copy(to.as_mut_ptr().cast(), address as *const c_void, to.len()) }
     }

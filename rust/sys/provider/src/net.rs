@@ -20,6 +20,7 @@ pub(crate) use socket::Socket;
 use crate::bindings;
 
 /// Ethernet's CRC-32, with no inversion at either end.
+#[inline]
 pub fn crc32(state: u32, bytes: &[u8]) -> u32 {
     // SAFETY: It reads that many bytes, in any context.
     unsafe { bindings::crc32_le(state, bytes.as_ptr().cast(), bytes.len()) }

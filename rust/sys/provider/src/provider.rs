@@ -169,7 +169,8 @@ pub trait Provider: Sized + Send + Sync + 'static {
 /// What takes a device's packets.
 pub trait Receiver: Send + Sync + 'static {
     /// Takes a UDP packet, from its IP header on, of the port or one of its VLANs. In a softirq.
-    fn receive(&self, packet: &[u8], vlan: Option<u16>);
+    /// All its headers are in `head`.
+    fn receive(&self, head: &mut [u8], rest: &[&[u8]], vlan: Option<u16>);
 }
 
 /// A process that has a device open.

@@ -222,11 +222,12 @@ unsafe extern "C" fn on_packet<P: Provider>(
     // its device is valid for the rest of this softirq.
     unsafe {
         let device = NetDevice::from_raw(bindings::rgni_skb_dev(packet));
-        let port = device.and_then(|device| device.port().interface());
+        let vlan = device.and_then(NetDevice::vlan);
+        let port = device.and_then(|device| vlan.map_or(device, |_| device.port()).interface());
         let receiver = port.and_then(|port| receivers::<P>().get(port.0, &rcu));
-        arrival::consume(packet, |bytes| {
+        arrival::consume(packet, |head, rest| {
             if let Some(receiver) = receiver {
-                receiver.receive(bytes, device.and_then(NetDevice::vlan));
+                receiver.receive(head, rest, vlan);
             }
         });
     }

@@ -6,7 +6,7 @@ use super::{is_sending, Requester};
 use crate::packet::{Body, Syndrome};
 use crate::queue_pair::early::Kept;
 use crate::queue_pair::{scatter, Arrival, Context};
-use crate::{abi, Counter, Heap, Host, Operation, Psn, Status};
+use crate::{abi, Access, Bytes, Counter, Heap, Host, Operation, Psn, Status};
 use rgni_engine::Span;
 
 const UNLIMITED_RNR_RETRIES: u8 = 7;
@@ -103,8 +103,7 @@ impl<M: Heap> Requester<M> {
             // The response to a read or an atomic before it was lost.
             body if behind => {
                 if !body.is_control() {
-                    self.early
-                        .keep(self.at.unacknowledged, arrival, context.now);
+                    self.early.keep(context, self.at.unacknowledged, arrival);
                 }
                 return self.recover(context);
             }
@@ -190,23 +189,24 @@ impl<M: Heap> Requester<M> {
         &mut self,
         context: &mut Context<'_, impl Host>,
         body: &Body,
-        payload: &[u8],
+        payload: Bytes<'_>,
     ) -> Result<(), Status> {
         let work = *self.works.get(0).ok_or(Status::BadResponse)?;
         let (host, mtu, list) = (context.host, context.attributes.mtu, self.works.data(0));
         let index = self.at.unacknowledged.since(work.first);
         let offset = mtu.span(index);
         let due = work.length.saturating_sub(offset).min(mtu.bytes()) as usize;
+        let write = |to, from: &[u8]| host.write(to, Access::LOCAL_WRITE, from);
         let placed =
             match (work.request.operation, *body) {
                 (
                     Operation::Read(_) | Operation::ReadAndInvalidate(_),
                     Body::ReadResponse { .. },
-                ) if payload.len() == due => scatter::scatter(host, list, offset, payload),
+                ) if payload.len() == due => scatter::scatter(list, offset, payload, write),
                 (Operation::Atomic(..), Body::AtomicResponse { original, .. })
                     if payload.is_empty() =>
                 {
-                    scatter::scatter(host, list, 0, &original.to_ne_bytes())
+                    scatter::scatter(list, 0, original.to_ne_bytes().as_slice().into(), write)
                 }
                 (
                     Operation::AtomicWrite(_) | Operation::Flush { .. },

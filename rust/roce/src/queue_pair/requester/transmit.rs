@@ -7,7 +7,9 @@ use crate::packet::{Body, Header, Place, Range};
 use crate::queue_pair::outlet::{Outlet, Unsent};
 use crate::queue_pair::works::Work;
 use crate::queue_pair::{scatter, Context};
-use crate::{abi, Counter, Denied, Extra, Heap, Host, Link, Operation, Service, State, Status};
+use crate::{
+    abi, Counter, Denied, Extra, Heap, Host, Link, Operation, Service, Sink, State, Status,
+};
 
 /// In a request's Q_Key, this bit stands for the queue pair's own.
 const OWN_QUEUE_KEY: u32 = 1 << 31;
@@ -189,13 +191,12 @@ impl<M: Heap> Requester<M> {
             self.works.get(place).ok_or(Unsent::Denied)?,
             self.works.data(place),
         );
-        let fill = |room: &mut [u8]| {
+        let fill = |to: &mut dyn Sink| {
             if work.has_segments() {
-                return scatter::gather(context.host, data, piece.offset, room);
+                return scatter::gather(data, piece.offset, piece.length, to);
             }
             let rest = data.get(piece.offset as usize..).ok_or(Denied)?;
-            room.copy_from_slice(rest.get(..room.len()).ok_or(Denied)?);
-            Ok(())
+            to.append(rest.get(..piece.length as usize).ok_or(Denied)?)
         };
         let path = match context.shape.service {
             Service::Datagram if context.shape.privileged => {

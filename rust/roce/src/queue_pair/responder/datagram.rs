@@ -43,7 +43,9 @@ impl<M: Heap> Responder<M> {
             }
             return;
         }
-        let filled = self.receive.fill(host, 0, &arrival.envelope.prefix());
+        let filled = self
+            .receive
+            .fill(host, 0, arrival.envelope.prefix().as_slice().into());
         if let Err(status) = filled.and_then(|()| self.receive.fill(host, PREFIX, payload)) {
             return self.stop(context, Refusal::Local(status));
         }

@@ -174,18 +174,18 @@ impl<M: Heap> Responder<M> {
         };
         let left = rest.length.checked_sub(size).ok_or(Refusal::Invalid)?;
         require(last == (left == 0) && context.attributes.access.allows(Access::REMOTE_WRITE))?;
-        // Before any of a longer message lands. A single packet is checked as it is written.
-        if range.is_some() && !last {
+        // Before any of it lands. A single piece is checked as it is written.
+        if range.is_some() && (!last || arrival.payload.first.len() < size as usize) {
             check(context, rest, Access::REMOTE_WRITE)?;
         }
         if immediate.is_some() && !self.receive.claim(context.host) {
             return Err(Refusal::NoReceive);
         }
-        if size != 0 {
+        arrival.payload.try_each(|before, piece| {
             context
                 .host
-                .write(rest.remote, Access::REMOTE_WRITE, arrival.payload)?;
-        }
+                .write(rest.remote.plus(before), Access::REMOTE_WRITE, piece)
+        })?;
         let rest = Range {
             remote: rest.remote.plus(size),
             length: left,
@@ -214,23 +214,28 @@ impl<M: Heap> Responder<M> {
         let between_messages = matches!(self.at.message, Message::None);
         require(between_messages && context.attributes.peer_reads != 0 && self.replies.has_room())?;
         let mut packets = 1;
-        let reply = match (arrival.header.body, arrival.payload) {
-            (Body::Read(range), []) => {
+        let reply = match (arrival.header.body, arrival.payload.len()) {
+            (Body::Read(range), 0) => {
                 check(context, range, Access::REMOTE_READ)?;
                 packets = context.attributes.mtu.packets(range.length);
                 Reply::Memory(range)
             }
-            (Body::Atomic(at, atomic), []) => {
+            (Body::Atomic(at, atomic), 0) => {
                 Reply::Original(update(context, at, Access::REMOTE_ATOMIC, |old| {
                     atomic.apply(old)
                 })?)
             }
-            (Body::AtomicWrite(Range { remote, length: 8 }), payload) => {
-                let value = u64::from_ne_bytes(payload.try_into().map_err(|_| Refusal::Invalid)?);
+            (Body::AtomicWrite(Range { remote, length: 8 }), 8) => {
+                let mut bytes = [0; 8];
+                arrival
+                    .payload
+                    .copy_to(0, &mut bytes)
+                    .ok_or(Refusal::Invalid)?;
+                let value = u64::from_ne_bytes(bytes);
                 update(context, remote, Access::REMOTE_WRITE, |_| value)?;
                 Reply::EMPTY
             }
-            (Body::Flush { range, selector }, []) => {
+            (Body::Flush { range, selector }, 0) => {
                 flush(context, range, selector)?;
                 Reply::EMPTY
             }

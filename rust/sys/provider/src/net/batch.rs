@@ -5,13 +5,26 @@
 use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
 
-use kernel::prelude::*;
+use kernel::cpu::CpuId;
 
+use super::frame::Packet;
 use super::NetDevice;
 use crate::lock::interrupts_are_on;
 use crate::{bindings, Backlog, Frame, Interface};
 
 const UDP_HEADER: usize = 8;
+const MOST_BYTES: usize = 1 << 16;
+
+/// That of the IP header, if the packet can be one of UDP.
+#[inline]
+fn header_size(packet: &[u8]) -> Option<usize> {
+    let size = match packet.first()? {
+        0x45 => 20,
+        0x60..=0x6f => 40,
+        _ => return None,
+    };
+    (packet.len() > size + UDP_HEADER).then_some(size)
+}
 
 /// What a network device made of a batch.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,61 +46,60 @@ pub enum Transmitted {
 /// # Invariants
 ///
 /// `first` has the others in its `frag_list`. `last` is the latest of them all. Each is from
-/// [`Frame::new`], and has its transport header `header` bytes from its start.
+/// a [`Frame`], and has its transport header `header` bytes from its start.
 pub struct Batch {
-    first: Frame,
+    first: Packet,
     last: NonNull<bindings::sk_buff>,
     header: usize,
     first_length: usize,
     longest: usize,
+    bytes: usize,
     count: u16,
 }
 
 impl Batch {
-    /// The most bytes that a batch should have.
-    pub const BYTES: usize = 1 << 16;
-
     /// A batch of one, unless that is no UDP packet.
     #[inline]
-    pub fn new(first: Frame) -> Option<Self> {
-        let header = match first.bytes().first()? {
-            0x45 => 20,
-            0x60..=0x6f => 40,
-            _ => return None,
-        };
-        let length = first.bytes().len();
-        (length > header + UDP_HEADER).then_some(())?;
-        // SAFETY: The packet is ours, and that long.
-        unsafe { bindings::rgni_skb_set_transport_header(first.as_raw(), header as c_int) };
+    pub fn new(mut frame: Frame) -> Option<Self> {
+        let (header, length) = (header_size(frame.bytes())?, frame.bytes().len());
+        let first = frame.finish(header);
         Some(Self {
-            last: NonNull::new(first.as_raw())?,
+            last: first.0,
             first,
             header,
             first_length: length,
             longest: length,
+            bytes: length,
             count: 1,
         })
     }
 
     /// Adds a packet of the same IP version, if there is room.
     #[inline]
-    pub fn push(&mut self, frame: Frame) -> Option<()> {
-        let count = self.count.checked_add(1)?;
-        let next = Self::new(frame).filter(|next| next.header == self.header)?;
-        let (first, packet) = (self.first.as_raw(), next.last);
-        self.longest = self.longest.max(next.longest);
+    pub fn push(&mut self, mut frame: Frame) -> Option<()> {
+        let (count, length) = (self.count.checked_add(1)?, frame.bytes().len());
+        (header_size(frame.bytes())? == self.header && self.has_room(length)).then_some(())?;
+        let (first, packet) = (
+            self.first.0.as_ptr(),
+            ManuallyDrop::new(frame.finish(self.header)).0,
+        );
         // SAFETY: All are ours. The list takes the packet over, and holds it from its UDP payload
         // on, which is inside it.
         unsafe {
-            bindings::skb_pull(packet.as_ptr(), (self.header + UDP_HEADER) as u32);
             let link = match self.count {
                 1 => bindings::rgni_skb_frag_list(first),
                 _ => bindings::rgni_skb_next(self.last.as_ptr()),
             };
-            link.write(ManuallyDrop::new(next).last.as_ptr());
-            bindings::rgni_skb_account_fragment(first, packet.as_ptr());
+            link.write(packet.as_ptr());
+            bindings::rgni_skb_account_fragment(
+                first,
+                packet.as_ptr(),
+                (self.header + UDP_HEADER) as u32,
+            );
         }
-        (self.last, self.count) = (packet, count);
+        // OVERFLOW: It has room.
+        (self.last, self.count, self.bytes) = (packet, count, self.bytes + length);
+        self.longest = self.longest.max(length);
         Some(())
     }
 
@@ -97,23 +109,22 @@ impl Batch {
         self.count
     }
 
-    /// Whether another packet of that size should go in.
+    /// Whether a packet of that size would fit.
     #[inline]
     pub fn has_room(&self, length: usize) -> bool {
-        // SAFETY: The packet is ours.
-        let bytes = unsafe { bindings::rgni_skb_len(self.first.as_raw()) };
-        (bytes as usize).saturating_add(length) <= Self::BYTES
+        self.bytes.saturating_add(length) <= MOST_BYTES
     }
 
     /// Sends it to a neighbour, past routing and the firewall, as an adapter would. It counts in
-    /// `backlog` until the device is done with it.
+    /// `backlog` until the device is done with it. It takes the transmit queue of `sender`.
     pub fn send(
         self,
         interface: Interface,
         mac: [u8; 6],
+        sender: CpuId,
         backlog: Option<&Backlog>,
     ) -> Transmitted {
-        let packet = self.first.as_raw();
+        let packet = self.first.0.as_ptr();
         let protocol = if self.header == 40 {
             bindings::ETH_P_IPV6
         } else {
@@ -124,7 +135,7 @@ impl Batch {
                 && self.longest <= device.mtu() as usize;
             // SAFETY: The packet is ours, and gets room for the header of a device whose addresses
             // have six bytes. A list is described as `skb_segment_list` expects, by the invariants.
-            // Transmitting takes our reference, and needs interrupts on.
+            // The CPU exists. Transmitting takes our reference, and needs interrupts on.
             unsafe {
                 let ready = suits
                     && interrupts_are_on()
@@ -136,6 +147,7 @@ impl Batch {
                         mac.as_ptr(),
                     ) >= 0;
                 ready.then_some(())?;
+                bindings::rgni_skb_set_sender_cpu(packet, sender.as_u32());
                 if self.count > 1 {
                     let payload = self.first_length - self.header - UDP_HEADER;
                     bindings::rgni_skb_set_udp_list(packet, payload as u16, self.count);
@@ -144,7 +156,7 @@ impl Batch {
                     bindings::skb_set_owner_w(packet, backlog.as_raw());
                 }
                 Some(bindings::rgni_dev_queue_xmit(
-                    ManuallyDrop::new(self).first.as_raw(),
+                    ManuallyDrop::new(self).first.0.as_ptr(),
                 ))
             }
         };

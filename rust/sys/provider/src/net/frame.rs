@@ -1,76 +1,137 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Packets.
+//! Packets that we make.
 
 use core::ptr::NonNull;
 use core::slice;
+
+use kernel::prelude::*;
 
 use crate::bindings;
 
 /// The stack copies a batch's link header, with any VLAN tags, in front of each packet unchecked.
 const HEADROOM: u32 = 128;
 
-/// An IP packet of our own. Drop it only with interrupts on.
+/// A reference to an `sk_buff`. Drop it only with interrupts on.
+pub(super) struct Packet(pub(super) NonNull<bindings::sk_buff>);
+
+impl Drop for Packet {
+    fn drop(&mut self) {
+        // SAFETY: The reference is ours.
+        unsafe { bindings::consume_skb(self.0.as_ptr()) }
+    }
+}
+
+/// An IP packet that grows at its end, so that no byte needs clearing and none is left unwritten.
 ///
 /// # Invariants
 ///
-/// It owns a reference to a linear `sk_buff`, whose data starts at the IP header and is shared
-/// with nothing. Only a [`crate::Batch`] adds to it, and then lets nothing else reach it.
-pub struct Frame(NonNull<bindings::sk_buff>);
+/// `packet` is empty and shared with nothing. It has `capacity` bytes of room at `start`, of which
+/// the first `len` have been written.
+pub struct Frame {
+    packet: Packet,
+    start: *mut u8,
+    len: usize,
+    capacity: usize,
+}
 
 // SAFETY: A packet belongs to no thread.
 unsafe impl Send for Frame {}
 
 impl Frame {
-    /// A packet of `length` bytes, which `fill` may write. `None` if there is no memory.
+    /// An empty one, if there is memory. Drop it only with interrupts on.
     #[inline]
-    pub fn new<R>(length: u16, fill: impl FnOnce(&mut [u8]) -> R) -> Option<(Self, R)> {
-        // SAFETY: The packet is new, and has room for both parts. Its bytes are zeroed.
+    pub fn with_capacity(capacity: u16) -> Option<Self> {
+        // SAFETY: The packet is new, and has room for both parts.
         unsafe {
-            let frame = Self(NonNull::new(bindings::rgni_alloc_skb(
-                HEADROOM + u32::from(length),
+            let packet = Packet(NonNull::new(bindings::rgni_alloc_skb(
+                HEADROOM + u32::from(capacity),
             ))?);
-            bindings::rgni_skb_lay_out(frame.0.as_ptr(), HEADROOM, length.into());
-            let filled = fill(slice::from_raw_parts_mut(
-                bindings::rgni_skb_data(frame.0.as_ptr()),
-                length.into(),
-            ));
-            Some((frame, filled))
+            let start = bindings::rgni_skb_reserve(packet.0.as_ptr(), HEADROOM);
+            Some(Self {
+                packet,
+                start,
+                len: 0,
+                capacity: capacity.into(),
+            })
         }
     }
 
-    pub(super) fn as_raw(&self) -> *mut bindings::sk_buff {
-        self.0.as_ptr()
+    /// Where `length` more bytes go, if they fit.
+    ///
+    /// # Safety
+    ///
+    /// The caller writes them all before the frame is used again.
+    #[inline]
+    unsafe fn grow(&mut self, length: usize) -> Option<*mut u8> {
+        let end = self.start.wrapping_add(self.len);
+        self.len = self
+            .len
+            .checked_add(length)
+            .filter(|len| *len <= self.capacity)?;
+        Some(end)
+    }
+
+    /// # Safety
+    ///
+    /// `length` bytes at `from` are readable, and outside the frame. They may change meanwhile.
+    #[inline]
+    pub(crate) unsafe fn append_from(&mut self, from: *const c_void, length: usize) -> Option<()> {
+        // SAFETY: By the requirements, and the copy writes all that it has grown by.
+        unsafe { bindings::rgni_copy(self.grow(length)?.cast(), from, length) };
+        Some(())
+    }
+
+    /// Adds bytes, if they fit.
+    #[inline]
+    pub fn append(&mut self, bytes: &[u8]) -> Option<()> {
+        // SAFETY: They are borrowed apart from the frame.
+        unsafe { self.append_from(bytes.as_ptr().cast(), bytes.len()) }
+    }
+
+    /// Adds zeros, if they fit.
+    #[inline]
+    pub fn append_zeros(&mut self, length: usize) -> Option<()> {
+        // SAFETY: It writes all that it has grown by.
+        unsafe { self.grow(length)?.write_bytes(0, length) };
+        Some(())
     }
 
     /// Its bytes.
     #[inline]
-    pub fn bytes(&self) -> &[u8] {
-        let packet = self.0.as_ptr();
+    pub fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: By the invariants.
-        unsafe {
-            slice::from_raw_parts(
-                bindings::rgni_skb_data(packet),
-                bindings::rgni_skb_len(packet) as usize,
-            )
-        }
+        unsafe { slice::from_raw_parts_mut(self.start, self.len) }
     }
 
     /// A copy, if there is memory for one.
-    pub fn copy(&self) -> Option<Self> {
-        let bytes = self.bytes();
-        Some(
-            Self::new(bytes.len().try_into().ok()?, |room| {
-                room.copy_from_slice(bytes)
-            })?
-            .0,
-        )
+    pub fn copy(&mut self) -> Option<Self> {
+        let mut copy = Self::with_capacity(self.len.try_into().ok()?)?;
+        copy.append(self.bytes()).and(Some(copy))
+    }
+
+    /// The linear packet of these bytes, with its transport header so far from its start.
+    #[inline]
+    pub(super) fn finish(self, header: usize) -> Packet {
+        // SAFETY: By the invariants it has room for them. The header is only noted.
+        unsafe {
+            bindings::rgni_skb_put_packet(self.packet.0.as_ptr(), self.len as u32, header as c_int)
+        };
+        self.packet
     }
 }
 
-impl Drop for Frame {
-    fn drop(&mut self) {
-        // SAFETY: The reference is ours.
-        unsafe { bindings::consume_skb(self.0.as_ptr()) }
+#[cfg(rgni_kunit)]
+#[kunit_tests(rroce_frame)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_shows_only_what_was_written_and_takes_only_what_fits() -> Result {
+        let mut frame = Frame::with_capacity(4).ok_or(ENOMEM)?;
+        assert!(frame.bytes().is_empty() && frame.append_zeros(1).is_some());
+        assert!(frame.append(&[7; 4]).is_none() && frame.append_zeros(usize::MAX).is_none());
+        assert!(frame.append(&[7; 3]).is_some() && frame.bytes() == [0, 7, 7, 7]);
+        Ok(())
     }
 }

@@ -49,6 +49,7 @@ impl NetDevice {
     }
 
     /// Its index, unless it is in another namespace.
+    #[inline]
     pub(crate) fn interface(&self) -> Option<Interface> {
         (self.namespace() == initial_namespace()).then(|| Interface(self.index() as u32))
     }
@@ -65,6 +66,7 @@ impl NetDevice {
         mac
     }
 
+    #[inline]
     pub(crate) fn vlan(&self) -> Option<u16> {
         // SAFETY: It is only called for a VLAN device.
         let id = || unsafe { bindings::rgni_vlan_id(self.as_raw()) };

@@ -56,8 +56,12 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // SAFETY: It is ours. This waits for the calls of the hook that have begun.
-        unsafe { bindings::udp_tunnel_sock_release(self.0) }
+        // SAFETY: It is ours. Calls of the hook that have begun end with the grace period, after
+        // which the module may go.
+        unsafe {
+            bindings::udp_tunnel_sock_release(self.0);
+            bindings::synchronize_net();
+        }
     }
 }
 
