@@ -72,7 +72,7 @@ pub struct Overrun;
 
 /// One queue pair's queues, and the memory of its protection domain.
 pub trait Host {
-    /// Copies the send request that has `ahead` unretired ones before it, if there is one.
+    /// Copies the start of the send request that has `ahead` unretired ones before it, if any.
     fn peek_send(&self, ahead: u32, to: &mut [u8]) -> bool;
     /// Frees the slot of the oldest send request.
     fn retire_send(&self);

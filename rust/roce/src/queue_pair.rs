@@ -193,7 +193,11 @@ impl<M: Heap> QueuePair<M> {
         }
         if body.is_response() {
             self.requester.receive(&mut context, arrival);
-            return true;
+            // After the last answer there is nothing to send, and no timer to set.
+            return self.state() != State::ReadyToSend
+                || !self.requester.is_idle()
+                || host.peek_send(0, &mut [])
+                || self.responder.has_work();
         }
         self.responder.receive(&mut context, arrival);
         self.responder.has_work() || self.state() == State::Error

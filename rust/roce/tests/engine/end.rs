@@ -173,7 +173,7 @@ impl Host for SimHost {
             .borrow()
             .sends
             .get(ahead as usize)
-            .map(|slot| to.copy_from_slice(slot))
+            .map(|slot| to.copy_from_slice(&slot[..to.len()]))
             .is_some()
     }
 
