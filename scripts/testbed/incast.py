@@ -34,13 +34,12 @@ def run(receiver: Node, senders: Sequence[Node], seconds: int) -> list[tuple[flo
     red = "red limit 2m min 40k max 160k avpkt 4200 burst 20 probability 0.2 ecn"
     receiver.run(f"tc qdisc add dev ifb0 parent 1:1 {red} bandwidth {MEGABITS}mbit")
     for sender in senders:
-        program = f"ib_write_bw -N -u 18 -n 10000000 -p {verbs.TCP_PORT + sender.number}"
+        # With events, which ib_write_bw lacks, no guest spins.
+        program = f"ib_send_bw -e -N -u 18 -n 10000000 -p {verbs.TCP_PORT + sender.number}"
         listens = f"ss -ltn | grep -q :{verbs.TCP_PORT + sender.number}"
         serve = perftest.command(receiver, program)
         receiver.run(f"{serve} &>/dev/null & until {listens}; do sleep 0.2; done")
-        sender.run(
-            f"{perftest.command(sender, program)} -e {receiver.address('eth1')} &>/dev/null &"
-        )
+        sender.run(f"{perftest.command(sender, program)} {receiver.address('eth1')} &>/dev/null &")
     each(senders, lambda node: wait_until(lambda: verbs.counters(node)["sent_pkts"] > 500, 60))
 
     def watch(sender: Node) -> tuple[float, Counter[str]]:

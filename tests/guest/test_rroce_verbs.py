@@ -10,6 +10,7 @@ BAD_LINK = "loss 2% delay 1ms reorder 5% duplicate 5%"
 RXE_FAULTS = [
     "flush against rxe, which computes that packet's ICRC wrongly",
     "atomic write from rxe under loss, since it repeats that with the address 0",
+    "UC writes to rxe under loss, since it drops all after one whose end was lost",
 ]
 
 
@@ -69,9 +70,9 @@ def test_each_service_and_operation(request, nodes, peer, impairment):
     verbs.add_devices(nodes, ["rroce", peer])
     if peer == "rxe":
         verbs.exchange(*nodes, leave_out="flush,atomic_write" if impairment else "flush")
-        verbs.exchange(*reversed(nodes), leave_out="flush")
+        verbs.exchange(*reversed(nodes), leave_out="flush,uc_write" if impairment else "flush")
         request.node.user_properties += [
-            ("skipped", why) for why in RXE_FAULTS[: 1 + bool(impairment)]
+            ("skipped", why) for why in (RXE_FAULTS if impairment else RXE_FAULTS[:1])
         ]
     else:
         verbs.exchange(*nodes)

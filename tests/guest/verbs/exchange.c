@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Usage: [LEAVE_OUT=flush,atomic_write] exchange GID_INDEX [SERVER]
+ * Usage: [LEAVE_OUT=flush,atomic_write,uc_write] exchange GID_INDEX [SERVER]
  * The client does every operation of every service to the server, and both check every byte.
  */
 
@@ -263,7 +263,8 @@ int main(int argc, char **argv)
 	for (int index = 0; index < 3; index++) {
 		push(types[index], IBV_WR_SEND);
 		push(types[index], IBV_WR_SEND_WITH_IMM);
-		if (types[index] != IBV_QPT_UD) {
+		if (types[index] == IBV_QPT_RC ||
+		    (types[index] == IBV_QPT_UC && !is_left_out("uc_write"))) {
 			push(types[index], IBV_WR_RDMA_WRITE);
 			push(types[index], IBV_WR_RDMA_WRITE_WITH_IMM);
 		}

@@ -72,13 +72,17 @@ fn send(hal: &mut TestHal, queue_pair: QueuePair, len: u32) -> Result<Result<(),
     })
 }
 
-/// Leaves `far` with a queue pair that has taken a buffer for half a message.
-fn half_deliver(near: &mut TestHal, far: &mut TestHal) -> Result<QueuePair> {
+/// Destroys a queue pair of `far` that has taken a buffer for half a message. Returns whether the
+/// device swallowed that buffer, as rxe does, instead of flushing it.
+fn interrupt(near: &mut TestHal, far: &mut TestHal) -> Result<bool> {
     let (from, to, deaf) = (create(near)?, create(far)?, create(near)?);
     connect(near, from, to.number)?;
     connect(far, to, deaf.number)?;
-    match send(near, from, LONG)? {
-        Err(Failure::Unreachable) => Ok(to),
+    let sent = send(near, from, LONG)?;
+    far.destroy_queue_pair(to.id);
+    match (sent, drain(far)) {
+        (Err(Failure::Unreachable), (0, 0)) => Ok(true),
+        (Err(Failure::Unreachable), (0, 1)) => post_receive(far).and(Ok(false)),
         _ => Err(EIO),
     }
 }
@@ -207,12 +211,11 @@ mod cases {
         let (first, _) = join(&mut near, &mut far)?;
         let (second, _) = join(&mut near, &mut far)?;
         (0..4).try_for_each(|_| post_receive(&mut far))?;
-        let stuck = half_deliver(&mut near, &mut far)?;
-        far.destroy_queue_pair(stuck.id);
+        let swallowed = interrupt(&mut near, &mut far)?;
         assert!(send(&mut near, first, 1)?.is_ok());
         assert!(drain(&mut far) == (1, 0));
         assert!(send(&mut near, second, 1)?.is_ok());
-        assert!(drain(&mut far) == (1, 1));
+        assert!(drain(&mut far) == (1, swallowed.into()));
         Ok(())
     }
 
@@ -220,11 +223,10 @@ mod cases {
     fn losing_the_last_buffer_does_not_end_arrivals() -> Result {
         let (mut near, mut far) = two_hals(&TestPort::new()?)?;
         post_receive(&mut far)?;
-        let stuck = half_deliver(&mut near, &mut far)?;
-        far.destroy_queue_pair(stuck.id);
+        let swallowed = interrupt(&mut near, &mut far)?;
         let (from, _) = join(&mut near, &mut far)?;
         assert!(send(&mut near, from, 1)?.is_ok());
-        assert!(drain(&mut far) == (1, 1));
+        assert!(drain(&mut far) == (1, swallowed.into()));
         Ok(())
     }
 }
