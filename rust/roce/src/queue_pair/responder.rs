@@ -46,9 +46,10 @@ struct Progress {
     expected: Psn,
     messages: u32,
     message: Message,
-    /// The latest packet, if it was of a send or a write. rxe would take an ACK of another kind
-    /// for the response to a read, and lose its place in a response through an older one.
+    /// The latest packet of a send or a write. rxe would take an ACK of another kind for the
+    /// response to a read.
     latest_push: Option<Psn>,
+    /// A response to a later request cancels it: rxe loses its place in one through an older ACK.
     ack_owed: bool,
     /// A NAK for `expected`, which is to be sent.
     nak_owed: Option<Syndrome>,
@@ -136,13 +137,13 @@ impl<M: Heap> Responder<M> {
         let (header, at) = (&arrival.header, &mut self.at);
         if header.psn.is_behind(at.expected) {
             context.host.count(Counter::Duplicate);
-            match header.body {
-                Body::Send { .. } | Body::Write { .. } => at.ack_owed = true,
-                Body::Read(range) => self
-                    .replies
-                    .repeat(header.psn, context.attributes.mtu.packets(range.length)),
-                _ => self.replies.repeat(header.psn, 1),
-            }
+            let packets = match header.body {
+                Body::Send { .. } | Body::Write { .. } => return at.ack_owed = true,
+                Body::Read(range) => context.attributes.mtu.packets(range.length),
+                _ => 1,
+            };
+            at.ack_owed &= at.latest_push.is_some_and(|psn| header.psn.is_behind(psn));
+            self.replies.repeat(header.psn, packets);
         } else if header.psn != at.expected {
             context.host.count(Counter::OutOfSequence);
             if at.silent {

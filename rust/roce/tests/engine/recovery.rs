@@ -110,3 +110,30 @@ fn marks_slow_a_transfer_down_until_they_end() {
         assert!(marked > 2 * free && duration(0) == free, "{free} {marked}");
     }
 }
+
+/// A requester whose window has shrunk may not get as far as the read again.
+#[test]
+fn a_repeated_write_is_acknowledged_although_a_read_followed_it() {
+    let mut wire = Wire::new(Service::Reliable);
+    let [near, far] = &mut wire.ends;
+    let operations = [
+        Operation::Write(remote(0), None),
+        Operation::Read(remote(0)),
+    ];
+    for operation in operations {
+        near.post(request(0, operation), &[segment(0, MTU)]);
+    }
+    near.run(wire.now);
+    let mut answers = |packets: &[Vec<u8>]| {
+        for packet in packets {
+            far.deliver(packet, wire.now);
+        }
+        far.run(wire.now);
+        let sent = far.outbox.packets.drain(..);
+        Vec::from_iter(sent.map(|packet| header_of(&packet).psn.get()))
+    };
+    let requests = &near.outbox.packets;
+    assert_eq!(answers(requests), [101]);
+    assert_eq!(answers(&requests[..1]), [100]);
+    assert_eq!(answers(requests), [101]);
+}

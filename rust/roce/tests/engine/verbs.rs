@@ -469,24 +469,6 @@ fn a_flush_of_a_whole_region_needs_no_address_but_the_pairs_leave() {
 }
 
 #[test]
-fn a_repeated_write_before_a_read_gets_no_ack_of_its_own() {
-    let mut wire = Wire::new(Service::Reliable);
-    wire.ends[0].post(request(0, WRITE), &[]);
-    wire.ends[0].post(request(1, READ), &[]);
-    wire.settle();
-    let (again, answers) = (
-        wrap(&path(1, 2), &transport(&wire.log[0][0], &[])),
-        wire.log[1].len(),
-    );
-    wire.ends[1].deliver(&again, wire.now);
-    wire.settle();
-    assert_eq!(
-        (wire.ends[1].counted(Counter::Duplicate), wire.log[1].len()),
-        (1, answers)
-    );
-}
-
-#[test]
 fn a_failed_receive_completes_once_whatever_state_follows() {
     let (mut wire, _) = between_two(SEND, &[segment(0, 8)], |wire| {
         wire.ends[1].post_receive(9, &[])

@@ -245,7 +245,7 @@ impl<M: Heap> Responder<M> {
         at.messages = at.messages.wrapping_add(1);
         self.replies.push(reply, at.expected, packets, at.messages);
         // The response acknowledges all before it.
-        (at.expected, at.latest_push) = (at.expected.plus(packets), None);
+        (at.expected, at.ack_owed) = (at.expected.plus(packets), false);
         Ok(())
     }
 }
