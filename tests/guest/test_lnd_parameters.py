@@ -130,7 +130,8 @@ def test_load_time_parameters(nodes, probes):
 
     capture = second.background("tcpdump -nvi eth0 -c 2 udp and src 192.0.2.1")
     wait_until(lambda: lnet.ping(first, peer) and not capture.running, 30, "tcpdump")
-    assert set(re.findall(r"tos (\w+)", capture.wait().stdout)) == {"0x68"}
+    # The lowest two bits are ECN's, and the device's to set.
+    assert {int(tos, 16) & ~3 for tos in re.findall(r"tos (\w+)", capture.wait().stdout)} == {104}
 
 
 def test_checksums_and_reverse_rdma(nodes, probes):
