@@ -31,6 +31,17 @@ def test_batches(nodes, on):
 
 
 @BOTH_WAYS
+def test_a_stream_of_posts_shares_doorbells(nodes, on):
+    near, far = nodes
+    start(nodes, **({} if on else {"cork": 0}))
+    # So that answers are slower than posts on any host.
+    far.netem("delay 20ms")
+    perftest.rate(near, far, "write", 64, 1000, "-t 64")
+    counted = verbs.counters(near)
+    assert (counted["sent_batches"] < 900) == on, counted
+
+
+@BOTH_WAYS
 def test_fast_recovery(nodes, on):
     near, far = nodes
     start(nodes, fast_recovery=int(on))

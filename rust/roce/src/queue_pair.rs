@@ -247,6 +247,11 @@ impl<M: Heap> QueuePair<M> {
         next
     }
 
+    /// Whether at least so many requests are out and an answer is due, which will bring a `run`.
+    pub fn awaits_answer(&self, requests: u32) -> bool {
+        self.state() == State::ReadyToSend && self.requester.awaits_answer(requests)
+    }
+
     /// Sends the acknowledgement that is still owed, before the pair stops.
     pub fn settle(&mut self, host: &impl Host, link: &mut impl Link, now: Instant) {
         let (shape, attributes) = (&self.shape, &mut self.attributes);

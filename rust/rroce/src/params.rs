@@ -13,6 +13,10 @@ rgni_base::parameters! {
         name: "backlog_kib", default: 1024, range: 0..=1 << 20, access: Writable,
         description: "KiB that a CPU may have in the transmit queues before queue pairs take turns; 0 is no limit"
     }
+    pub(crate) CORK: u32 {
+        name: "cork", default: 16, range: 0..=4096, access: Writable,
+        description: "With so many requests unanswered, new ones wait for the next answer and leave together; 0 is never"
+    }
     pub(crate) ECN: bool {
         name: "ecn", default: 1, range: 0..=1, access: Writable,
         description: "Mark the packets of reliable queue pairs as ECN-capable"

@@ -90,6 +90,11 @@ impl<M: Heap> Requester<M> {
         self.at.next.since(self.at.unacknowledged)
     }
 
+    /// Whether at least so many works are out, and the last packet has asked for an answer.
+    pub(super) fn awaits_answer(&self, works: u32) -> bool {
+        self.at.cursor >= works && self.in_flight() != 0 && self.at.unasked == 0
+    }
+
     pub(super) fn slow_down(&mut self) {
         if self.in_flight() != 0 {
             self.pace.congested(self.in_flight());

@@ -111,6 +111,21 @@ fn marks_slow_a_transfer_down_until_they_end() {
     }
 }
 
+#[test]
+fn a_request_that_is_held_back_leaves_with_the_next_answer() {
+    let mut wire = Wire::new(Service::Reliable);
+    let write = |id| request(id, Operation::Write(remote(0), None));
+    (0..2).for_each(|id| wire.ends[0].post(write(id), &[]));
+    assert!(!wire.ends[0].pair.awaits_answer(1) && wire.step());
+    let near = &mut wire.ends[0];
+    assert!(near.pair.awaits_answer(2) && !near.pair.awaits_answer(3));
+    near.post(write(2), &[]);
+    near.deadline = rgni_engine::Instant::NEVER;
+    wire.settle();
+    assert_eq!(wire.ends[0].outcomes().len(), 3);
+    assert!(!wire.ends[0].pair.awaits_answer(0));
+}
+
 /// A requester whose window has shrunk may not get as far as the read again.
 #[test]
 fn a_repeated_write_is_acknowledged_although_a_read_followed_it() {

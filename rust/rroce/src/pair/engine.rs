@@ -17,6 +17,7 @@ use rgni_roce::{abi, Arrival, Attributes, Changes, Heap, QueuePair, Service, Sha
 
 use super::host::{Events, Queues, Source, View};
 use crate::heap::Kernel;
+use crate::params::CORK;
 use crate::require;
 use crate::wire::{Flow, Looped, Wire};
 
@@ -49,6 +50,19 @@ pub(crate) struct Core {
 
 fn now() -> Instant {
     Instant(rgni_base::time::now_us())
+}
+
+/// Sends what was just posted, unless a stream of requests can share the next doorbell.
+fn run_posted(
+    pair: &mut QueuePair<Kernel>,
+    view: &View<'_>,
+    wire: &mut Wire<'_>,
+    now: Instant,
+) -> Instant {
+    match CORK.get() {
+        cork @ 1.. if pair.awaits_answer(cork) => Instant::NEVER,
+        _ => pair.run(view, wire, now),
+    }
 }
 
 impl Core {
@@ -127,7 +141,7 @@ impl Core {
     /// Sends what has been posted, at once if the caller's context allows it.
     pub(super) fn drive(&self) {
         if interrupts_are_on() {
-            self.enter(|pair, view, wire, now| pair.run(view, wire, now));
+            self.enter(run_posted);
         } else {
             self.trigger.pull();
         }
@@ -161,7 +175,7 @@ impl Core {
             if result.is_err() {
                 self.queues.sends.clear();
             }
-            pair.run(view, wire, now)
+            run_posted(pair, view, wire, now)
         });
         result
     }
