@@ -148,7 +148,7 @@ def scale(client: Node, server: Node) -> Figures:
 
 
 type Test = Callable[[Node, Node], Figures]
-# Each with the stacks that it is run on. lst comes last, since it leaves its modules loaded.
+# Each with the stacks that it is run on.
 TESTS: Mapping[str, tuple[Test, Sequence[str]]] = {
     "bandwidth": (bandwidth, ALL),
     "latency": (latency, ALL),
@@ -189,26 +189,22 @@ def measure(
 
     order = list(stacks)
     for number in range(rounds):
-        for stack in order:
-            due = [
-                name
-                for name, (_, its_stacks) in TESTS.items()
-                if name in names and stack in its_stacks and not (number and name in ONCE)
-            ]
-            if due:
+        # The host's speed drifts, so the samples of a comparison follow each other closely.
+        for name, (test, its_stacks) in TESTS.items():
+            if name not in names or (number and name in ONCE):
+                continue
+            for stack in filter(its_stacks.__contains__, order):
                 install(nodes, stack, options)
-            for name in due:
                 try:
-                    record(name, stack, TESTS[name][0])
+                    record(name, stack, test)
                 except CommandError as error:
                     # A peer's failure leaves a gap in the table. Ours ends the run.
                     if OURS in stack:
                         raise
                     print(f"{stack} failed in {name}: {error}", file=sys.stderr)
                     each(nodes, lambda node: node.control("reboot"))
-                    install(nodes, stack, options)
-        if "bandwidth" in names:
-            record("bandwidth", TCP, tcp)
+            if name == "bandwidth":
+                record(name, TCP, tcp)
         order.append(order.pop(0))
     each(nodes, Node.reset)
     return samples
