@@ -37,7 +37,15 @@ def counters(node: Node, device: str = "rroce0") -> dict[str, int]:
     return dict(zip(words[::2], map(int, words[1::2]), strict=True))
 
 
-def meet(server: Node, serve: str, client: Node, connect: str, ready: str = TCP_LISTENER) -> str:
+def meet(
+    server: Node,
+    serve: str,
+    client: Node,
+    connect: str,
+    ready: str = TCP_LISTENER,
+    *,
+    server_ends: bool = True,
+) -> str:
     """Runs a server and then its client. Returns their output, and raises if either fails."""
     job = server.background(f"{serve} 2>&1")
     server.run(f"for _ in $(seq 200); do {ready} && break; sleep 0.1; done")
@@ -46,12 +54,16 @@ def meet(server: Node, serve: str, client: Node, connect: str, ready: str = TCP_
     except AssertionError as error:
         error.add_note(f"the server said: {job.kill().stdout}")
         raise
-    return output + job.wait().stdout
+    return output + (job.wait() if server_ends else job.kill()).stdout
 
 
-def rping(server: Node, client: Node, address: str, count: int = 10) -> None:
+def rping(
+    server: Node, client: Node, address: str, count: int = 10, *, lossy: bool = False
+) -> None:
+    """The client disconnects only once, so on a lossy link the server may never learn of it."""
     options = f"-V -C {count} -S 30000 -a {address}"
-    output = meet(server, f"rping -s {options}", client, f"rping -c {options}", CM_LISTENER)
+    serve, connect = f"rping -s {options}", f"rping -c {options}"
+    output = meet(server, serve, client, connect, CM_LISTENER, server_ends=not lossy)
     if re.search("mismatch|failed|error", output):
         raise CommandError(output)
 

@@ -79,9 +79,11 @@ def test_perftest(nodes, drivers, operation):
 @PAIRS
 def test_verified_data_over_a_bad_link(nodes, drivers):
     each(nodes, lambda node: node.netem("loss 1% delay 1ms reorder 5% duplicate 5%"))
+    # Else netem would treat the packets of a message alike, and seldom leave a gap.
+    each(nodes, lambda node: node.set_module_options("rdma_rroce", batch=1))
     verbs.add_devices(nodes, drivers)
     for server, client in both_ways(nodes):
-        verbs.rping(server, client, server.address(), count=40)
+        verbs.rping(server, client, server.address(), count=40, lossy=True)
     counted = verbs.counters(nodes[0])
     assert counted["duplicate_request"] and counted["out_of_seq_request"]
 
