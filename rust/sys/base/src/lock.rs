@@ -7,13 +7,24 @@ use kernel::sync::lock::{spinlock::SpinLockBackend, Backend, Lock};
 
 use crate::bindings;
 
+/// Names a lock class after the caller's line.
+///
+/// Lockdep compares names by address, and a literal is copied into each crate that inlines it.
+#[macro_export]
+macro_rules! lock_class_name {
+    () => {{
+        static NAME: &::kernel::str::CStr = ::kernel::optional_name!();
+        NAME
+    }};
+}
+
 /// Makes the initialiser of an [`IrqLock`], with a lock class of its own.
 #[macro_export]
 macro_rules! new_irq_lock {
     ($value:expr $(,)?) => {
         $crate::lock::IrqLock::new(
             $value,
-            ::kernel::optional_name!(),
+            $crate::lock_class_name!(),
             ::kernel::static_lock_class!(),
         )
     };

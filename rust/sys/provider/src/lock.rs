@@ -14,7 +14,7 @@ macro_rules! new_bh_lock {
     ($value:expr $(,)?) => {
         $crate::lock::BhLock::new(
             $value,
-            ::kernel::optional_name!(),
+            ::rgni_base::lock_class_name!(),
             ::kernel::static_lock_class!(),
         )
     };
