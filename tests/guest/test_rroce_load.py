@@ -34,11 +34,11 @@ def test_batches(nodes, on):
 def test_a_stream_of_posts_shares_doorbells(nodes, on):
     near, far = nodes
     start(nodes, **({} if on else {"cork": 0}))
-    # So that answers are slower than posts on any host.
-    far.netem("delay 20ms")
-    perftest.rate(near, far, "write", 64, 1000, "-t 64")
+    # So that answers are slower than posts on any host, and on the debug kernel.
+    far.netem("delay 150ms")
+    perftest.rate(near, far, "write", 64, 500, "-t 64 -u 18")
     counted = verbs.counters(near)
-    assert (counted["sent_batches"] < 900) == on, counted
+    assert (counted["sent_batches"] < 450) == on, counted
 
 
 @BOTH_WAYS
