@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import median
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 from benchmark.provider import ALL, MIXED, OURS, RIVAL, SIZES, TCP, Samples
 from benchmark.report import CAVEAT, markdown, spread
@@ -73,7 +74,11 @@ def plot(rows: Rows, path: Path) -> None:
             ]
             axes.plot(*zip(*points, strict=True), marker="o", color=colour, label=stack)
         axes.set(title=title, xlabel="message size", ylabel=unit, xscale="log")
-        axes.set_yscale("log" if kind == "latency" else "linear")
+        if kind == "latency":
+            axes.set_yscale("log")
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.yaxis.set_minor_locator(NullLocator())
+            axes.yaxis.set_major_formatter("{x:,.0f}")
         axes.set_xticks(SIZES, labels, fontsize="small")
         axes.tick_params(axis="x", which="minor", bottom=False)
         axes.spines[["top", "right"]].set_visible(False)
