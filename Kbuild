@@ -5,6 +5,7 @@
 #   RGNI_KUNIT=y	adds the KUnit suites, which run as each module loads
 #   RGNI_MODULES=NAMES	builds only these modules
 #   RGNI_CRATES=NAMES	also compiles these crates, without linking them
+#   RGNI_RUSTDOC=NAMES	also writes these crates' documentation, to rustdoc/
 
 include $(src)/scripts/Makefile.crates
 
@@ -26,33 +27,37 @@ endif
 
 # The engines.
 $(call crate,rgni_engine,rust/engine)
-$(call crate,rgni_hal,rust/hal,rgni_engine)
+$(call crate,rgni_atomic,rust/atomic)
+$(call crate,rgni_hal,rust/hal,rgni_atomic rgni_engine)
+$(call crate,rgni_mad,rust/mad,rgni_engine rgni_hal)
 $(call crate,rgni_wire,rust/wire)
-$(call crate,rgni_fabric,rust/fabric,rgni_engine rgni_hal)
-$(call crate,rgni_transport,rust/transport,rgni_engine rgni_hal rgni_wire rgni_fabric)
+$(call crate,rgni_fabric,rust/fabric,rgni_atomic rgni_engine rgni_hal)
+$(call crate,rgni_transport,rust/transport,rgni_atomic rgni_engine rgni_hal rgni_wire rgni_fabric)
 $(call crate,rgni_roce,rust/roce,rgni_engine)
-$(call crate,rgni_conformance,rust/conformance,rgni_engine rgni_hal rgni_fabric)
+$(call crate,rgni_conformance,rust/conformance,rgni_atomic rgni_engine rgni_hal rgni_fabric)
 
 # Safe interfaces to C.
 $(call crate,rgni_base,rust/sys/base,,bindings.h helpers.c)
 $(call crate,rgni_base_tests,rust/sys/base/tests,rgni_base)
-$(call crate,rgni_client,rust/sys/api-client,,bindings.h)
+$(call crate,rgni_client,rust/sys/api-client,rgni_atomic,bindings.h)
 $(call crate,rgni_command,rust/sys/command)
 $(call crate,rgni_lnet,rust/sys/lnet,rgni_client,bindings.h helpers.c,$(lustre-cflags))
 $(call crate,rgni_provider,rust/sys/provider,rgni_base rgni_roce,bindings.h helpers.c)
-$(call crate,rgni_server,rust/sys/api-server,rgni_base rgni_hal rgni_transport,bindings.h exports.c)
-$(call crate,rgni_verbs,rust/sys/verbs,rgni_base rgni_engine rgni_hal \
+$(call crate,rgni_server,rust/sys/api-server,rgni_atomic rgni_base rgni_hal rgni_mad \
+	rgni_transport,bindings.h exports.c)
+$(call crate,rgni_verbs,rust/sys/verbs,rgni_atomic rgni_base rgni_engine rgni_hal rgni_mad \
 	$(call kunit-only,rgni_conformance),bindings.h helpers.c)
 
 # The modules.
 $(call crate,kgnilnd,rust/kgnilnd,rgni_base rgni_client rgni_lnet)
-$(call crate,rgni,rust/rgni,rgni_base rgni_engine rgni_hal rgni_server rgni_transport rgni_verbs \
-	$(call kunit-only,rgni_base_tests))
+$(call crate,rgni,rust/rgni,rgni_base rgni_command rgni_engine rgni_hal rgni_mad rgni_server \
+	rgni_transport rgni_verbs rgni_wire $(call kunit-only,rgni_base_tests))
 $(call crate,rgni_perf,rust/perf,rgni_base rgni_client rgni_command)
 $(call crate,rdma_rroce,rust/rroce,rgni_base rgni_engine rgni_provider rgni_roce)
+$(call crate,rgni_example_rust,examples/rust,rgni_base rgni_client)
 
 rroce := $(and $(CONFIG_NET_UDP_TUNNEL),$(CONFIG_INFINIBAND_USER_MEM),$(CONFIG_INFINIBAND_VIRT_DMA),rdma_rroce)
 RGNI_MODULES ?= rgni rgni_perf $(rroce) $(call lustre-only,kgnilnd)
 
 $(foreach name,$(RGNI_MODULES),$(call module,$(name)))
-always-y += $(call crate-parts,$(RGNI_CRATES))
+always-y += $(call crate-parts,$(RGNI_CRATES)) $(RGNI_RUSTDOC:%=crates/%.rustdoc)

@@ -13,6 +13,7 @@ In guests, with their own toolchain (as root; the first run sets everything up):
   make bench [ARGS=...]           rroce and kgnilnd beside their peers; try ARGS=--help
   make soak                       the guest tests on the debug kernel, and the long tests
   make guest-modules [DEBUG=1]    build the modules for the guests' kernel
+  make rustdoc                    write the pages of the Rust interface for other modules
   make kernel-dir [DEBUG=1]       print that kernel's source and build folders
   make shell [CMD=...]            enter the toolchain's root
 For your own kernel:
@@ -21,7 +22,7 @@ For your own kernel:
   make clean
 endef
 
-.PHONY: modules install clean help demo test guest-test lint bench soak guest-modules kernel-dir shell
+.PHONY: modules install clean help demo test guest-test lint bench soak guest-modules rustdoc kernel-dir shell
 
 # The ordinary out-of-tree build. `make install` remembers what `make` was given.
 
@@ -80,6 +81,10 @@ soak:
 
 guest-modules:
 	@scripts/build $(FLAVOUR)
+
+rustdoc:
+	@scripts/build base rustdoc
+	@echo "rgni: open build/base-rustdoc/rustdoc/rgni_client/index.html"
 
 kernel-dir:
 	@scripts/setup $(FLAVOUR)

@@ -1,10 +1,13 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * The message transport of rgni.ko, for other kernel modules.
+ * The fabric of rgni.ko, for other kernel modules: here its interfaces and messages, and in
+ * the headers below its atomics, management channels and ports. Zero each structure before
+ * filling it in, since later releases may append fields.
  *
+ * A wrong argument, a NULL among them, gets -EINVAL; a function without a result does nothing.
  * Every function may sleep. Callbacks run in rgni's threads with no lock held
  * and with reclaim I/O disabled. They may call any function but rgni_close(),
- * rgni_quiesce() and rgni_reset(), and should not block for long: other peers
+ * rgni_quiesce() and the two resets, and should not block for long: other peers
  * wait meanwhile. Addresses are IPv4, in host byte order.
  */
 #ifndef _RGNI_H
@@ -14,12 +17,17 @@
 #include <linux/cpumask.h>
 #include <linux/types.h>
 
+#include "rgni_atomic.h"
+#include "rgni_channel.h"
+#include "rgni_port.h"
+
 #define RGNI_MAX_HEADER		128
 #define RGNI_MAX_PAYLOAD	1048576
 #define RGNI_MAX_IMMEDIATE	65536
 #define RGNI_ALL_PEERS		0
+#define RGNI_SL_SET		0x80
 
-/* One service on one network interface. */
+/* One service on one network interface, with verbs objects of its own: a domain. */
 struct rgni_iface;
 
 /* What may change while an interface is open. Times are in seconds. */
@@ -41,23 +49,32 @@ struct rgni_settings {
 
 struct rgni_config {
 	const char *name;	/* for logs and status files, such as "gip0"; copied */
-	int ifindex;		/* of the interface, in the initial namespace */
-	u32 address;		/* one of that interface's */
+	int ifindex;		/* of the interface, in the initial namespace; 0 finds it */
+	u32 address;		/* one of that interface's; with device on RoCE, 0 finds it */
 	u32 service;		/* peers must use the same; unique on the address */
 	u32 cookie;		/* the job key; peers must use the same */
 	u32 max_immediate;	/* largest payload that travels with its header */
 	u32 transfers;		/* bulk transfers in progress with one peer */
 	u32 handshakes;		/* handshakes in progress that peers started */
 	u32 queue_entries;	/* of each thread's completion queue */
-	/* One thread for each mask, which it runs on. Peers are shared out among them. */
+	/*
+	 * One thread for each mask, which it runs on; a NULL mask is the device's NUMA node.
+	 * Peers are shared out among the threads.
+	 */
 	const struct cpumask *const *thread_cpus;
 	u32 threads;
 	int nice;		/* of those threads */
-	int tos;		/* IP type of service, or -1 for the port's default */
+	int tos;		/* traffic class, or -1 for the port's default */
 	u8 retry_count;		/* retransmissions before a queue pair fails, 0 to 7 */
 	u8 rnr_retry_count;	/* likewise when the peer has no buffer; 7 is no limit */
 	u8 ack_timeout;		/* wait before one: 4.096 us * 2^n, 1 to 31 */
 	struct rgni_settings settings;
+	const char *device;	/* the verbs device that the address must be on, or NULL */
+	u32 port;		/* of that device, or 0 for any */
+	u16 pkey;		/* the partition, or 0 for the interface's; peers must agree */
+	u8 service_level;	/* RGNI_SL_SET | 0 to 15, or 0 for the route's */
+	u32 atomic_caps;	/* of enum rgni_atomic_caps */
+	u32 atomic_bytes;	/* of our words: a multiple of 8 up to RGNI_MAX_ATOMIC_BYTES */
 };
 
 /* The caller's pages. They and the array are rgni's until the completion. */
@@ -150,6 +167,8 @@ struct rgni_ops {
 	void (*complete)(void *context, void *token, const struct rgni_completion *completion);
 	/* Optional. peer is 0 where the event has none. */
 	void (*event)(void *context, enum rgni_event event, u32 peer, int error);
+	/* Needed for rgni_atomic(), and then called once for each call that returned 0. */
+	void (*atomic)(void *context, u64 cookie, const struct rgni_atomic_result *result);
 };
 
 /**
@@ -166,6 +185,7 @@ int rgni_interface_node(int ifindex, u32 address, int *node);
  * The link counts as up until RGNI_LINK_DOWN says otherwise.
  *
  * Return: 0; -ENODEV without a verbs device; -EPROTONOSUPPORT for an iWARP one;
+ * -ENXIO if the port lacks the P_Key; -EOPNOTSUPP if the device lacks a feature;
  * -EADDRINUSE; -EINVAL; -ENOMEM. The log names the cause and the cure.
  */
 int rgni_open(const struct rgni_config *config, const struct rgni_ops *ops, void *context,
@@ -174,8 +194,11 @@ int rgni_open(const struct rgni_config *config, const struct rgni_ops *ops, void
 /* Closes all sessions, fails what waits and refuses more, also during a quiesce. */
 void rgni_shutdown(struct rgni_iface *iface);
 
-/* Shuts down, waits for every completion, and frees. No callback runs after the return. */
-void rgni_close(struct rgni_iface *iface);
+/*
+ * Shuts down, waits for every completion, and frees. No callback runs after the return.
+ * Return: 0; or -EINVAL, or -EDEADLK in a callback, and nothing is done.
+ */
+int rgni_close(struct rgni_iface *iface);
 
 int rgni_configure(struct rgni_iface *iface, const struct rgni_settings *settings);
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from benchmark import speed
-from testbed import incast, nvme, perftest
+from testbed import incast, nvme, perf, perftest
 from testbed.node import CommandError, Node, each
 
 OURS, RIVAL, TCP = "rroce", "rxe", "TCP"
@@ -17,6 +17,8 @@ ALL = (OURS, RIVAL, "siw")
 MIXED = (f"{OURS} to {RIVAL}", f"{RIVAL} to {OURS}")
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [64, KIB, 4 * KIB, 16 * KIB, 64 * KIB, MIB]
+ATOMIC_DEPTH = 16
+ATOMIC_CELLS = ["sum:u64", "compare_swap:u64", "sum:u32", "sum:f64", "max:i64"]
 BULK = "{}, 64 KiB, MTU {}, MiB/s"
 
 # Figures by name.
@@ -58,6 +60,20 @@ def latency(client: Node, server: Node) -> Figures:
         times = perftest.latency(client, server, operation, 2, 2000)
         yield f"{operation}, median, µs", times.median
         yield f"{operation}, 99th percentile, µs", times.percentile_99
+
+
+def atomics(client: Node, server: Node) -> Figures:
+    """perftest spreads its atomics over a page, and rgni-perf over 16 words."""
+    for verb in "FETCH_AND_ADD", "CMP_AND_SWAP":
+        rate = perftest.rate(client, server, "atomic", 8, 8000, f"-A {verb} -t {ATOMIC_DEPTH}")
+        yield f"ib_atomic_bw, {verb}", rate.messages
+    perf.serve([client, server])
+    options = f"--op atomic --seconds 2 --depth {ATOMIC_DEPTH}"
+    choices = [*(f"--cell {cell}" for cell in ATOMIC_CELLS), ""]
+    results = perf.batch(client, [perf.command(server, f"{options} {it}") for it in choices])
+    perf.assert_clean(results)
+    for name, result in zip([*ATOMIC_CELLS, "every cell in turn"], results, strict=True):
+        yield f"rgni-perf, {name}", result["ops"] / result["seconds"]
 
 
 def loss(client: Node, server: Node) -> Figures:
@@ -153,6 +169,7 @@ TESTS: Mapping[str, tuple[Test, Sequence[str]]] = {
     "bandwidth": (bandwidth, ALL),
     "latency": (latency, ALL),
     "loss": (loss, ALL),
+    "atomics": (atomics, (OURS, RIVAL)),
     "mixed": (mixed, (RIVAL, *MIXED)),
     "nvme": (storage, (OURS, RIVAL)),
     "sizes": (sizes, ALL),

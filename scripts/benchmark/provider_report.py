@@ -49,6 +49,8 @@ def tables(samples: Samples) -> Iterator[str]:
     tests = "bandwidth", "loss", "latency", "nvme"
     if rows := {name: row for test in tests for name, row in samples.get(test, {}).items()}:
         yield table("work", rows, [*ALL, TCP], [(OURS, RIVAL), (OURS, "siw")])
+    if "atomics" in samples:
+        yield table("atomics a second, 16 in flight", samples["atomics"], ALL, [(OURS, RIVAL)])
     if "lnet" in samples:
         yield lnet_table(samples["lnet"])
     if "mixed" in samples:

@@ -41,10 +41,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--nodes", type=integer(1, 254), default=2, metavar="N", help="guests (default 2)")
     add("--mtu", type=integer(68, 65535), default=4200, metavar="M", help="MTU (default 4200)")
     add("--cpus", type=integer(1, 8), default=1, metavar="C", help="CPUs in each (default 1)")
+    add("--numa", action="store_true", help="two NUMA nodes, with the NICs on the second")
     add("--debug", action="store_true", help="with KASAN, lockdep, kmemleak and fault injection")
     add("--append", action="append", default=[], metavar="ARGS", help="for the kernel")
     add("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a program and its arguments")
     args = parser.parse_args()
+    if args.numa and args.cpus < 2:
+        parser.error("--numa needs --cpus 2 or more")
     if args.script:
         name = args.script[0]
         # SCRIPT is a file first, and only then a command.
@@ -136,5 +139,7 @@ def main() -> int:
             if subprocess.call(step, stdin=subprocess.DEVNULL):
                 return 1
         append = " ".join(args.append)
-        plan = qemu.Plan(Path(folder), args.nodes, args.cpus, args.mtu, args.debug, append)
+        plan = qemu.Plan(
+            Path(folder), args.nodes, args.cpus, args.numa, args.mtu, args.debug, append
+        )
         return asyncio.run(run(plan, args.script))

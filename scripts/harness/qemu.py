@@ -35,6 +35,7 @@ class Plan:
     folder: Path
     nodes: int
     cpus: int
+    numa: bool
     mtu: int
     debug: bool
     append: str
@@ -79,6 +80,20 @@ def _kernel_command_line(plan: Plan, node: int) -> str:
     )
 
 
+def _memory(plan: Plan) -> list[str]:
+    mib = 3072 if plan.debug else 2048
+    options = ["-m", f"{mib}M"]
+    if plan.numa:
+        half = plan.cpus // 2
+        for node, cpus in enumerate([f"0-{half - 1}", f"{half}-{plan.cpus - 1}"]):
+            options += ["-object", f"memory-backend-ram,id=ram{node},size={mib // 2}M"]
+            options += ["-numa", f"node,nodeid={node},cpus={cpus},memdev=ram{node}"]
+        options += ["-device", "pxb-pcie,id=far,bus_nr=128,numa_node=1"]
+        for rail in RAILS:
+            options += ["-device", f"pcie-root-port,id=slot{rail},bus=far,chassis={rail + 1}"]
+    return options
+
+
 def guest_command(plan: Plan, node: int) -> list[str]:
     files = plan.folder / "files"
     prefix = plan.folder / f"node{node}"
@@ -86,7 +101,7 @@ def guest_command(plan: Plan, node: int) -> list[str]:
         *QEMU,
         *_accelerator(),
         *("-machine", "q35,sata=off", "-no-reboot", "-smp", str(plan.cpus)),
-        *("-m", "3G" if plan.debug else "2G"),
+        *_memory(plan),
         *("-kernel", str(plan.folder / "kernel/arch/x86/boot/bzImage")),
         *("-append", _kernel_command_line(plan, node)),
         *("-chardev", f"file,id=console,append=on,path={prefix}.log", "-serial", "chardev:console"),
@@ -103,7 +118,8 @@ def guest_command(plan: Plan, node: int) -> list[str]:
         command += _stream(f"eth{rail}", _link(plan, node, rail), listens=listens)
         command += ["-chardev", f"null,id=void{rail}"]
         mac = f"52:54:00:00:{rail:02x}:{node:02x}"
-        command += ["-device", f"virtio-net-pci,netdev=eth{rail},mac={mac},romfile="]
+        bus = f",bus=slot{rail}" if plan.numa else ""
+        command += ["-device", f"virtio-net-pci,netdev=eth{rail},mac={mac},romfile={bus}"]
     return command
 
 

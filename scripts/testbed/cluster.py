@@ -28,9 +28,12 @@ class Cluster:
 
 
 @contextmanager
-def boot(nodes: int = 2, cpus: int = 1, *, debug: bool = False) -> Iterator[Cluster]:
+def boot(
+    nodes: int = 2, cpus: int = 1, numa: bool = False, *, debug: bool = False
+) -> Iterator[Cluster]:
     command = [
         *(f"{TOP}/scripts/cluster", f"--nodes={nodes}", f"--cpus={cpus}"),
+        *(["--numa"] if numa else []),
         # No test scans for leaks, and tracking them unwinds the stack at every allocation.
         *(["--debug", "--append=kmemleak=off"] if debug else []),
         *("/bin/sh", "-c", 'echo "$RGNI_CLUSTER"; exec cat'),

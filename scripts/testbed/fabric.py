@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from testbed.node import Node
 
 CONTROL = "/proc/rgni/control"
+CHANNELS = "/sys/kernel/debug/rgni/channels"
 FAULTS = "/sys/kernel/debug/rgni/faults"
 
 type Record = dict[str, str]
@@ -47,6 +48,16 @@ def counters(node: Node) -> Numbers:
 
 def objects(node: Node) -> Numbers:
     return _numbers(node, "objects")
+
+
+def channels(node: Node) -> dict[str, Numbers]:
+    """The numbers of each "pool" and each "channel", by its name."""
+    found: dict[str, Numbers] = {"pool": {}, "channel": {}}
+    for kind, fields in _records(node.read(CHANNELS)):
+        if kind in found:
+            name = fields.pop("name")
+            found[kind][name] = {key: int(text) for key, text in fields.items()}
+    return found
 
 
 def total(numbers: Mapping[str, Mapping[str, int]], name: str) -> int:

@@ -25,8 +25,8 @@ class Rates:
     read_mib: float
 
     def has_bulk_both_ways(self) -> bool:
-        # Requests and replies alone come to some hundredths.
-        return min(self.write_mib, self.read_mib) > 0.1
+        # At any speed, requests and replies alone come to less for each message.
+        return min(self.write_mib, self.read_mib) * (1 << 20) > 512 * self.messages
 
 
 @dataclass(frozen=True)

@@ -14,19 +14,23 @@ PARAMETERS = "/sys/module/lnet_probe/parameters"
 
 
 @functools.cache
-def _build(lustre: Path | None, debug: bool) -> Path:
-    output = TOP / "build" / ("debug-probes" if debug else "base-probes")
+def build_module(name: str, source: Path, *options: str, debug: bool) -> Path:
+    """Builds against the guests' kernel and rgni, and returns the folder of the result."""
+    ours = TOP / "build" / ("debug" if debug else "base")
+    output = ours.with_name(f"{ours.name}-{name}")
     output.mkdir(parents=True, exist_ok=True)
     folders = ["make", "-sC", str(TOP), "kernel-dir", f"DEBUG={int(debug)}"]
     kernel = subprocess.check_output(folders, text=True).splitlines()[1]
-    options = [f"M={TOP}/tests/guest/probes", f"MO={output}", f"LUSTRE={lustre or ''}", "LLVM=1"]
+    symbols = f"KBUILD_EXTRA_SYMBOLS={ours}/Module.symvers"
+    options = (f"M={source}", f"MO={output}", symbols, "LLVM=1", "LUSTRE=", *options)
     subprocess.run([TOP / "scripts/enter", "make", "-sC", kernel, *options], check=True)
     return output
 
 
 def build(cluster: Cluster, *, debug: bool) -> Path:
     """The folder of the probe modules, which is the same in the guests."""
-    return _build(cluster.lustre, debug)
+    source = TOP / "tests/guest/probes"
+    return build_module("probes", source, f"LUSTRE={cluster.lustre or ''}", debug=debug)
 
 
 @dataclass(frozen=True)

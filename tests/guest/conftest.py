@@ -13,10 +13,10 @@ from testbed.node import CommandError, each
 
 
 def shape(item):
-    """The (nodes, cpus) that a test asks for."""
+    """The (nodes, cpus, numa) that a test asks for."""
     marker = item.get_closest_marker("cluster")
     wanted = marker.kwargs if marker else {}
-    return wanted.get("nodes", 2), wanted.get("cpus", 1)
+    return wanted.get("nodes", 2), wanted.get("cpus", 1), wanted.get("numa", False)
 
 
 def pytest_collection_modifyitems(items):
@@ -29,17 +29,17 @@ def get_cluster(pytestconfig):
     """Keeps one cluster at a time, until a test needs another shape."""
     clusters = {}
 
-    def get(nodes, cpus):
-        if (nodes, cpus) not in clusters:
+    def get(*wanted):
+        if wanted not in clusters:
             running.close()
             # Stays if the boot fails, so that the other tests fail without trying again.
-            clusters[nodes, cpus] = None
+            clusters[wanted] = None
             debug = pytestconfig.getoption("--debug-kernel")
-            clusters[nodes, cpus] = running.enter_context(boot(nodes, cpus, debug=debug))
-            running.callback(clusters.pop, (nodes, cpus))
-        if not clusters[nodes, cpus]:
+            clusters[wanted] = running.enter_context(boot(*wanted, debug=debug))
+            running.callback(clusters.pop, wanted)
+        if not clusters[wanted]:
             raise ClusterError("the cluster did not start; see the first error")
-        return clusters[nodes, cpus]
+        return clusters[wanted]
 
     with pytest.MonkeyPatch.context() as patch, ExitStack() as running:
         patch.setenv("RGNI_KUNIT", os.environ.get("RGNI_KUNIT", "y"))

@@ -80,11 +80,13 @@ def test_three_senders_slow_down_before_anything_is_lost(nodes):
 @pytest.mark.parametrize(
     ("pairs", "backlog_kib"), [(32, 256), (32, 0), pytest.param(1000, 1024, marks=soak)]
 )
-def test_pairs_take_turns_on_a_slow_link(nodes, pairs, backlog_kib):
+def test_pairs_take_turns_on_a_slow_link(nodes, pytestconfig, pairs, backlog_kib):
     near, far = nodes
     start(nodes, backlog_kib=backlog_kib)
-    near.run("tc qdisc add dev eth0 root tbf rate 100mbit burst 70000 limit 20m")
-    perftest.rate(near, far, "write", 1 << 15, 5, f"-q {pairs} -t 5 -u 17")
+    # The link must be slower than the guest.
+    mbit, timeout = (6, 21) if pytestconfig.getoption("--debug-kernel") else (100, 17)
+    near.run(f"tc qdisc add dev eth0 root tbf rate {mbit}mbit burst 70000 limit 20m")
+    perftest.rate(near, far, "write", 1 << 15, 5, f"-q {pairs} -t 5 -u {timeout}")
     counted = verbs.counters(near)
     assert bool(counted["send_deferred"]) == bool(backlog_kib)
     assert counted["send_busy"] == counted["send_err"] == counted["retry_exceeded_err"] == 0

@@ -19,7 +19,7 @@ pub trait Fixture: Waiter {
     /// The port's address.
     fn address(&self) -> Address;
 
-    /// Opens a back end that gets the datagrams for `service`.
+    /// Opens a back end that gets the datagrams for `service`, and has a few words of zero.
     fn open(&mut self, service: u32) -> Result<Self::Hal>;
 
     /// Makes a payload with a fresh page for each of [`Layout::pieces`]. Its byte `n`

@@ -38,6 +38,7 @@ macro_rules! cases {
     };
 }
 
+mod fabric_atomics;
 mod fabric_memory;
 mod fabric_messages;
 mod fabric_pair;
@@ -65,6 +66,7 @@ pub fn cases<F: Fixture>() -> impl Iterator<Item = Case<F>> {
         hal_memory::case::<F>,
         fabric_messages::case::<F>,
         fabric_memory::case::<F>,
+        fabric_atomics::case::<F>,
     ];
     (groups.into_iter()).flat_map(|group| (0..).map_while(group))
 }

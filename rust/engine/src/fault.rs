@@ -40,11 +40,11 @@ faults! {
     RegionAlloc = 6, "region_alloc";
     /// Sending a short message fails.
     Send = 7, "send";
-    /// Posting an RDMA fails.
+    /// Posting an RDMA or an atomic verb fails.
     Rdma = 8, "rdma";
     /// A short message arrives, but its send reports failure.
     SendResult = 9, "send_result";
-    /// An RDMA takes effect, but reports failure.
+    /// An RDMA or an atomic verb takes effect, but reports failure.
     RdmaResult = 10, "rdma_result";
     /// A short message that the device acknowledged is lost at the receiver.
     Receive = 11, "receive";

@@ -17,6 +17,11 @@ pub trait Platform: Sized + 'static {
     /// Allocates `len` initialised bytes.
     fn buffer(len: usize) -> Result<Self::Buffer>;
 
+    /// Likewise, on this NUMA node if there is memory.
+    fn buffer_on(len: usize, _node: Option<u32>) -> Result<Self::Buffer> {
+        Self::buffer(len)
+    }
+
     /// Whether the failure at `point` is to happen now.
     fn fault(point: Fault) -> bool;
 }

@@ -49,6 +49,7 @@ pub(crate) enum Purpose {
     Send(u64),
     CreditUpdate,
     Rdma(Id),
+    Atomic(u64),
     /// With a region that became free before this request was reported.
     Register(Option<RegionId>),
     Invalidate(Id, u64),
@@ -78,6 +79,8 @@ pub struct Domain<H: Hal> {
     pub(crate) registrations: Slab<H::Platform, RegistrationState>,
     pub(crate) regions: RegionPool<H::Platform>,
     pub(crate) posts: Posts<H::Platform>,
+    /// Idle buffers for the results of atomics.
+    pub(crate) results: <H::Platform as Platform>::Vec<BufferOf<H>>,
 }
 
 impl<H: Hal> Domain<H> {
@@ -94,7 +97,7 @@ impl<H: Hal> Domain<H> {
             hal,
             config,
             limits,
-            receives: Receives::new(config.message_size as usize, limits.receives)?,
+            receives: Receives::new(config.message_size as usize, &limits)?,
             endpoints: Slab::new(limits.receives),
             by_queue_pair: Index::default(),
             pending: Slab::new(limits.work),
@@ -103,6 +106,7 @@ impl<H: Hal> Domain<H> {
             registrations: Slab::new(config.regions),
             regions: RegionPool::new(config.regions),
             posts: Posts::new(limits.receives, config.seed),
+            results: Default::default(),
         })
     }
 
@@ -189,7 +193,7 @@ impl<H: Hal> Domain<H> {
         let Pending { source, purpose } = self.pending.remove(work)?;
         let spoiled = match purpose {
             Purpose::Send(_) => H::Platform::fault(Fault::SendResult),
-            Purpose::Rdma(_) => H::Platform::fault(Fault::RdmaResult),
+            Purpose::Rdma(_) | Purpose::Atomic(_) => H::Platform::fault(Fault::RdmaResult),
             _ => false,
         };
         let result = if spoiled {
@@ -216,6 +220,7 @@ impl<H: Hal> Domain<H> {
                 progress
             }
             Purpose::Rdma(rdma) => self.rdma_completed(rdma, result).or(progress),
+            Purpose::Atomic(token) => Some(self.fetched(source, token, result, buffer?)),
             Purpose::Register(free) => {
                 if let Some(region) = free {
                     self.regions.give(&mut self.hal, region);

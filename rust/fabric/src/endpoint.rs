@@ -3,9 +3,10 @@
 //! Endpoints: reliable, ordered connections to one peer each.
 
 use crate::credits::{Credits, MIN_WINDOW};
+use crate::memory::destroy;
 use crate::{Domain, Event, Source};
 use rgni_engine::{Error, Fault, Id, List, Platform, Result};
-use rgni_hal::{Connection, Failure, Hal, QueuePairId};
+use rgni_hal::{Connection, Failure, Hal, QueuePairId, RegionId};
 
 /// Names an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +41,8 @@ pub(crate) struct EndpointState {
     pub(crate) unfinished: Option<Id>,
     /// The registrations whose keys are open.
     pub(crate) open_keys: List,
+    /// The region that opens our words to the peer.
+    pub(crate) words: Option<RegionId>,
 }
 
 impl EndpointState {
@@ -73,6 +76,7 @@ impl<H: Hal> Domain<H> {
                 needs_ring: false,
                 unfinished: None,
                 open_keys: List::default(),
+                words: None,
             })
             .inspect_err(|_| self.hal.destroy_queue_pair(queue_pair.id))?;
         self.receives.account(None, Some(&credits));
@@ -117,6 +121,9 @@ impl<H: Hal> Domain<H> {
         }
         while let Some(registration) = state.open_keys.pop(&mut self.registrations) {
             self.revoke(registration);
+        }
+        if let Some(region) = state.words {
+            destroy(&mut self.hal, region);
         }
     }
 

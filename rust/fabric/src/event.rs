@@ -45,6 +45,15 @@ pub enum Event<P: Platform> {
         /// How it ended.
         result: Result<(), Failure>,
     },
+    /// An atomic ended.
+    Fetched {
+        /// Where it was posted.
+        source: Source,
+        /// The poster's tag.
+        token: u64,
+        /// The word as it was before.
+        result: Result<u64, Failure>,
+    },
     /// A key is closed, even if the result is a failure.
     Deregistered {
         /// Where it was registered.

@@ -20,6 +20,7 @@
     )
 )]
 
+mod atomic;
 pub mod credits;
 mod datagram;
 mod domain;

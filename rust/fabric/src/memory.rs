@@ -82,7 +82,7 @@ impl<P: Platform> RegionPool<P> {
         }
     }
 
-    fn take(&mut self, hal: &mut impl Hal) -> Result<RegionId> {
+    pub(crate) fn take(&mut self, hal: &mut impl Hal) -> Result<RegionId> {
         if P::fault(Fault::RegionAlloc) {
             return Err(Error::NoResource);
         }
@@ -102,7 +102,7 @@ impl<P: Platform> RegionPool<P> {
 }
 
 /// Destroys a region that no unreported work on a live queue pair names.
-fn destroy(hal: &mut impl Hal, region: RegionId) {
+pub(crate) fn destroy(hal: &mut impl Hal, region: RegionId) {
     // If the device refuses, the mapping cannot end either, so no page is exposed.
     let _ = hal.destroy_region(region);
 }

@@ -4,7 +4,7 @@
 
 use crate::credits::Credits;
 use rgni_engine::{Error, Fault, Platform, Result, Storage};
-use rgni_hal::{BufferOf, Hal};
+use rgni_hal::{BufferOf, Hal, Limits};
 
 /// Idle buffers that are kept, so that steady traffic allocates none.
 const SPARE_LIMIT: usize = 128;
@@ -20,6 +20,7 @@ const GROWTH_LIMIT: u32 = 1024;
 /// The message buffers of a domain, for both directions.
 pub(crate) struct Receives<H: Hal> {
     size: usize,
+    node: Option<u32>,
     spare: <H::Platform as Platform>::Vec<BufferOf<H>>,
     slack: u32,
     capacity: u32,
@@ -31,10 +32,12 @@ pub(crate) struct Receives<H: Hal> {
 }
 
 impl<H: Hal> Receives<H> {
-    pub(crate) fn new(size: usize, queue_size: u32) -> Result<Self> {
+    pub(crate) fn new(size: usize, limits: &Limits) -> Result<Self> {
+        let (queue_size, node) = (limits.receives, limits.node);
         let slack = SLACK.min(queue_size / 8);
         let mut this = Self {
             size,
+            node,
             spare: Default::default(),
             slack,
             capacity: queue_size.saturating_sub(slack),
@@ -44,7 +47,7 @@ impl<H: Hal> Receives<H> {
         };
         this.spare.reserve(SPARE_LIMIT)?;
         for _ in 0..SPARE_RESERVE {
-            this.give(H::Platform::buffer(size)?);
+            this.give(H::Platform::buffer_on(size, node)?);
         }
         Ok(this)
     }
@@ -63,7 +66,7 @@ impl<H: Hal> Receives<H> {
             .flatten()
         {
             Some(buffer) => Ok(buffer),
-            None => H::Platform::buffer(self.size),
+            None => H::Platform::buffer_on(self.size, self.node),
         }
     }
 

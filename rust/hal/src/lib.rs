@@ -96,6 +96,14 @@ pub trait Hal {
     /// [`Hal::poll`] reports a successful [`Work::Invalidate`], or a peer's invalidation.
     fn bind_region(&mut self, region: RegionId, mapping: MappingId) -> Result<Remote>;
 
+    /// Binds an unbound region to the [`Limits::words`], under a fresh key, for good. The key
+    /// opens to atomics alone, once [`Work::Register`] has run.
+    fn bind_words(&mut self, region: RegionId) -> Result<Remote>;
+
+    /// A compare-swap by the CPU on one of the words, which returns the old value.
+    /// `None` past the last word, or if it would not be atomic against the device.
+    fn swap_word(&self, index: u32, expected: u64, new: u64) -> Option<u64>;
+
     /// Destroys a region, bound or not. On return its key opens nothing.
     /// `InvalidState` while unreported work on a live queue pair names it.
     fn destroy_region(&mut self, region: RegionId) -> Result;

@@ -3,6 +3,7 @@
 //! The values that pass through [`Hal`](crate::Hal).
 
 use core::fmt;
+use rgni_atomic::Verb;
 use rgni_engine::Id;
 
 /// The most that a datagram carries.
@@ -68,6 +69,23 @@ pub struct Limits {
     pub region_pages: u32,
     /// Reads in flight on one queue pair, in each direction.
     pub reads: u8,
+    /// What its atomics are worth.
+    pub atomics: Atomicity,
+    /// The 64-bit words that it can open to them. They outlive the back end.
+    pub words: u32,
+    /// The NUMA node that buffers should be on.
+    pub node: Option<u32>,
+}
+
+/// What a device's atomics are atomic against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomicity {
+    /// It has none.
+    None,
+    /// Its own other atomics.
+    Device,
+    /// Those of the CPUs too.
+    Global,
 }
 
 /// Names a queue pair.
@@ -158,6 +176,15 @@ pub enum Work<B> {
     Write(Rdma),
     /// Reads into a [`Direction::FromDevice`] mapping.
     Read(Rdma),
+    /// Acts on a word of the peer's. It counts as a read against [`Connection::reads`].
+    Atomic {
+        /// It comes back in the completion, and its first eight bytes hold the old value.
+        buffer: B,
+        /// An aligned word.
+        word: Remote,
+        /// What to do.
+        verb: Verb,
+    },
     /// Opens the key of a bound region.
     Register(RegionId),
     /// Closes it.
@@ -208,7 +235,7 @@ pub enum Event<B> {
         token: u64,
         /// How it ended.
         result: Result<(), Failure>,
-        /// The buffer of a send.
+        /// The buffer of a send or an atomic.
         buffer: Option<B>,
     },
     /// A message arrived on a live queue pair.

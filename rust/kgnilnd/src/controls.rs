@@ -14,7 +14,6 @@ use rgni_client::PeerCommand;
 use crate::address::PeerName;
 use crate::nets::Nets;
 
-const VERSION: &str = "0.1.0";
 /// The highest limit on bulk, in MiB/s.
 const FASTEST: u32 = 1 << 24;
 
@@ -31,7 +30,10 @@ pub(crate) struct Controls {
 static FILES: [File<Controls>; 6] = [
     File {
         name: c"version",
-        show: |_, out| out.write_str(VERSION),
+        show: |_, out| {
+            let [major, minor, patch] = rgni_base::RELEASE;
+            write!(out, "{major}.{minor}.{patch}")
+        },
         store: None,
     },
     File {

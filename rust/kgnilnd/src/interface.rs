@@ -44,7 +44,7 @@ impl Interface {
         let masks = threads::placement(ni.partitions())?;
         let mut thread_cpus = KVec::with_capacity(masks.len(), GFP_KERNEL)?;
         for mask in &masks {
-            thread_cpus.push(&**mask, GFP_KERNEL)?;
+            thread_cpus.push(Some(&**mask), GFP_KERNEL)?;
         }
         let config = Config {
             name: &name,
@@ -64,6 +64,8 @@ impl Interface {
             rnr_retry_count: params::RNR_RETRY_COUNT.get(),
             ack_timeout: params::ACK_TIMEOUT.get(),
             settings,
+            placement: Default::default(),
+            atomics: Default::default(),
         };
         let transport = OpenInterface::open(&config, Ok::<_, Error>(Receiver { ni, addressing }))?;
         let interface = pin_init!(Self {

@@ -111,7 +111,7 @@ impl Nets {
     pub(crate) fn watch_for_removal(this: Arc<Self>) -> Result<Thread> {
         let options = thread::Options {
             nice: params::NICE.get(),
-            cpus: None,
+            ..Default::default()
         };
         Thread::spawn(fmt!("kgnilnd"), options, move |me: &thread::Current| {
             while !me.should_stop() {

@@ -17,13 +17,15 @@ use core::str::FromStr;
 
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
+use rgni_client::{AtomicOp, Cell, Type};
 
+use crate::atomics::{self, AtomicRun};
 use crate::faults::{Fault, Faults};
 use crate::params;
 use crate::pool::Pool;
 use crate::port::{Location, Ports, Purpose};
 use crate::protocol::Shape;
-use crate::run::{Kind, Phase, Plan, Run};
+use crate::run::{Kind, Outcome, Phase, Plan, Run};
 use crate::server::MAX_MEMORY;
 
 pub(crate) struct Service(pub(crate) Arc<Ports>);
@@ -38,11 +40,16 @@ impl rgni_command::Service for Service {
     }
 }
 
+enum Job {
+    Messages(KBox<Run>),
+    Atomics(KBox<AtomicRun>),
+}
+
 #[pin_data]
 struct Session {
     ports: Arc<Ports>,
     #[pin]
-    run: Mutex<Option<KBox<Run>>>,
+    run: Mutex<Option<Job>>,
 }
 
 impl rgni_command::Session for Session {
@@ -58,18 +65,42 @@ impl rgni_command::Session for Session {
                 writeln!(reply, "runs {}\nmessages {}", totals.runs, totals.messages)?;
                 print_faults(&totals.faults, reply)?;
             }
+            ("run", None) if arguments.text("op")? == "atomic" => {
+                let plan = arguments.atomic_plan()?;
+                if plan.cells.is_empty() {
+                    writeln!(reply, "problem there is no such cell; see rgni-perf(8)")?;
+                } else {
+                    let atomics = AtomicRun::new(self.ports.lease(arguments.location()?)?, plan)?;
+                    *run = Some(Job::Atomics(KBox::new(atomics, GFP_KERNEL)?));
+                }
+            }
             ("run", None) => {
                 let plan = arguments.plan()?;
                 if !explain_excess(&plan, reply)? {
                     let iface = self.ports.lease(arguments.location()?)?;
-                    *run = Some(KBox::new(Run::new(iface, plan)?, GFP_KERNEL)?);
+                    *run = Some(Job::Messages(KBox::new(
+                        Run::new(iface, plan)?,
+                        GFP_KERNEL,
+                    )?));
                 }
             }
-            ("drive", Some(run)) => {
-                run.drive(1000 * u64::from(arguments.get::<u16>("milliseconds")?));
-                print_run(run, reply)?;
+            ("drive", Some(Job::Messages(run))) => {
+                run.drive(arguments.turn()?);
+                print_run(run.phase, &run.outcome, reply)?;
             }
-            ("halt", Some(run)) => run.stop(),
+            ("drive", Some(Job::Atomics(run))) => {
+                run.drive(arguments.turn()?);
+                print_run(run.phase, &run.outcome, reply)?;
+                writeln!(
+                    reply,
+                    "atomic.cells {}\natomic.total {}",
+                    run.cells_applied(),
+                    run.total
+                )?;
+                writeln!(reply, "atomic.contended {}", run.contended)?;
+            }
+            ("halt", Some(Job::Messages(run))) => run.stop(),
+            ("halt", Some(Job::Atomics(run))) => run.stop(),
             _ => return Err(EINVAL),
         }
         Ok(())
@@ -96,6 +127,36 @@ impl Arguments<'_> {
         Ok(Location {
             ifindex: self.get("ifindex")?,
             address: self.get("address")?,
+        })
+    }
+
+    /// How long to drive, in microseconds.
+    fn turn(&self) -> Result<u64> {
+        Ok(1000 * u64::from(self.get::<u16>("milliseconds")?))
+    }
+
+    fn atomic_plan(&self) -> Result<atomics::Plan> {
+        let (named, shared) = (self.text("cell")?.split_once(':'), self.flag("shared")?);
+        let wanted = |cell: &Cell| {
+            let adds = cell.op == AtomicOp::Sum && !matches!(cell.target, Type::F32 | Type::F64);
+            let is_named = |name| cell.fetch && name == (cell.op.name(), cell.target.name());
+            (adds || !shared) && named.map_or(true, is_named)
+        };
+        let mut cells = KVec::new();
+        Cell::all()
+            .filter(wanted)
+            .try_for_each(|cell| cells.push(cell, GFP_KERNEL))?;
+        Ok(atomics::Plan {
+            peer: self.get("peer")?,
+            cells,
+            shared,
+            depth: Some(self.get("depth")?)
+                .filter(|it| (1..=1024).contains(it))
+                .ok_or(EINVAL)?,
+            microseconds: self.get("microseconds")?,
+            count: self.get("count")?,
+            keep_going: self.flag("keep_going")?,
+            inject: self.text("inject")? == "content",
         })
     }
 
@@ -173,11 +234,11 @@ fn print_faults(faults: &Faults, reply: &mut dyn Write) -> Result {
     Ok(())
 }
 
-fn print_run(run: &Run, reply: &mut dyn Write) -> Result {
-    let (outcome, claims) = (&run.outcome, &run.outcome.claims);
+fn print_run(phase: Phase, outcome: &Outcome, reply: &mut dyn Write) -> Result {
+    let claims = &outcome.claims;
     let errno = |error: Option<Error>| error.map_or(0, |error| error.to_errno().unsigned_abs());
     for (name, value) in [
-        ("done", u64::from(run.phase == Phase::Done)),
+        ("done", u64::from(phase == Phase::Done)),
         ("began", outcome.began.into()),
         ("verified", outcome.verified.into()),
         ("submitted", outcome.submitted),

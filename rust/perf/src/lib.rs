@@ -4,10 +4,12 @@
 //!
 //! A [`run`] sends numbered messages whose content follows from their number. The peer's
 //! [`server`] checks what arrives and notes the numbers. At the end the run fetches those notes
-//! and compares them with what the transport said of each message.
+//! and compares them with what the transport said of each message. A run of [`atomics`] needs
+//! no server: it checks each result against a model of the peer's words.
 
 #![forbid(unsafe_code)]
 
+mod atomics;
 mod commands;
 mod faults;
 mod layout;

@@ -16,10 +16,10 @@ pub(crate) struct Letter {
 }
 
 #[pin_data]
-pub(crate) struct Mailbox {
+pub(crate) struct Mailbox<T = Letter> {
     /// Has room for every message that can be in flight.
     #[pin]
-    letters: Mutex<KVec<Letter>>,
+    letters: Mutex<KVec<T>>,
     #[pin]
     posted: CondVar,
 }
@@ -27,7 +27,7 @@ pub(crate) struct Mailbox {
 /// The waiting task has a signal to handle.
 pub(crate) struct Interrupted;
 
-impl Mailbox {
+impl<T> Mailbox<T> {
     pub(crate) fn new(depth: usize) -> Result<Arc<Self>> {
         let letters = KVec::with_capacity(depth, GFP_KERNEL)?;
         let mailbox = pin_init!(Self {
@@ -37,12 +37,7 @@ impl Mailbox {
         Arc::pin_init(mailbox, GFP_KERNEL)
     }
 
-    pub(crate) fn post(&self, number: u64, buffer: Buffer<Purpose>, completion: Completion) {
-        let letter = Letter {
-            number,
-            buffer,
-            completion,
-        };
+    pub(crate) fn post(&self, letter: T) {
         if self.letters.lock().push_within_capacity(letter).is_err() {
             pr_err!("more completions than messages\n");
         }
@@ -52,7 +47,7 @@ impl Mailbox {
     /// Waits up to `microseconds` for letters, and swaps them for `empty`, which has as much room.
     pub(crate) fn collect(
         &self,
-        empty: &mut KVec<Letter>,
+        empty: &mut KVec<T>,
         microseconds: u64,
     ) -> Result<(), Interrupted> {
         let mut letters = self.letters.lock();

@@ -4,14 +4,15 @@
 
 use core::net::Ipv4Addr;
 
-use kernel::cpumask::CpumaskVar;
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{new_mutex, Arc, Mutex};
 use rgni_base::param::Listener;
+use rgni_client::{AtomicFailure, Atomics, Rights, MAX_WORDS};
 use rgni_client::{Body, Buffer, Completion, Config, Handler, Interface, Message, OpenInterface};
 
-use crate::mailbox::Mailbox;
+use crate::atomics::Ending;
+use crate::mailbox::{Letter, Mailbox};
 use crate::params;
 use crate::protocol::SERVICE;
 use crate::server::{Server, Totals, Transfer};
@@ -38,12 +39,30 @@ pub(crate) struct Port {
     runs: Atomic<i32>,
     #[pin]
     server: Mutex<Server>,
+    /// The runs of atomics, by the upper half of their cookies.
+    #[pin]
+    subscribers: Mutex<KVec<(u32, Arc<Mailbox<Ending>>)>>,
+    last_subscriber: Atomic<u32>,
 }
 
 impl Port {
+    pub(crate) fn subscribe(&self, mailbox: Arc<Mailbox<Ending>>) -> Result<u32> {
+        let id = self.last_subscriber.fetch_add(1, Relaxed);
+        self.subscribers.lock().push((id, mailbox), GFP_KERNEL)?;
+        Ok(id)
+    }
+
+    pub(crate) fn unsubscribe(&self, id: u32) {
+        self.subscribers.lock().retain(|it| it.0 != id);
+    }
+
     fn give_back(&self, mut buffer: Buffer<Purpose>, completion: Option<Completion>) {
         match (core::mem::take(buffer.tag()), completion) {
-            (Purpose::Own(mailbox, number), Some(end)) => mailbox.post(number, buffer, end),
+            (Purpose::Own(mailbox, number), Some(completion)) => mailbox.post(Letter {
+                number,
+                buffer,
+                completion,
+            }),
             (Purpose::Served(transfer), _) => {
                 self.server.lock().complete(transfer, buffer, completion);
             }
@@ -79,6 +98,16 @@ impl Handler for Port {
 
     fn complete(iface: &Interface<Self>, buffer: Self::Loan, completion: Completion) {
         iface.handler().give_back(buffer, Some(completion));
+    }
+
+    fn atomic(iface: &Interface<Self>, cookie: u64, result: Result<u64, AtomicFailure>) {
+        let subscribers = iface.handler().subscribers.lock();
+        if let Some((_, mailbox)) = subscribers
+            .iter()
+            .find(|it| u64::from(it.0) == cookie >> 32)
+        {
+            mailbox.post((cookie as u32, result));
+        }
     }
 }
 
@@ -162,8 +191,6 @@ fn find_or_open(ports: &mut PortList, location: Location) -> Result<Arc<OpenInte
     {
         return Ok(iface.clone());
     }
-    let mut anywhere = CpumaskVar::new_zero(GFP_KERNEL)?;
-    anywhere.setall();
     let name = kernel::str::CString::try_from_fmt(fmt!("perf{}", location.ifindex))?;
     let config = Config {
         name: &name,
@@ -175,18 +202,27 @@ fn find_or_open(ports: &mut PortList, location: Location) -> Result<Arc<OpenInte
         transfers: 32,
         handshakes: 64,
         queue_entries: 32768,
-        thread_cpus: &[&anywhere],
+        thread_cpus: &[None],
         nice: 0,
         tos: None,
         retry_count: 6,
         rnr_retry_count: 7,
         ack_timeout: 16,
         settings: params::settings(),
+        placement: Default::default(),
+        atomics: Atomics {
+            local: Rights::ALL,
+            remote: Rights::ALL,
+            count_remote: false,
+            words: MAX_WORDS,
+        },
     };
     let port = try_pin_init!(Port {
         location,
         runs: Atomic::new(0),
         server <- new_mutex!(Server::default()),
+        subscribers <- new_mutex!(KVec::new()),
+        last_subscriber: Atomic::new(0),
     });
     let iface = Arc::new(OpenInterface::open(&config, port)?, GFP_KERNEL)?;
     ports.push(iface.clone(), GFP_KERNEL)?;

@@ -5,10 +5,10 @@
 use core::ops::RangeInclusive;
 
 use kernel::prelude::*;
-use rgni_base::random_u64;
 use rgni_engine::Span;
-use rgni_hal::Destination;
+use rgni_hal::{Address, Destination};
 use rgni_server::Config;
+use rgni_transport::handshake::Keys;
 use rgni_transport::{Checksum, Dialect, MAX_IMMEDIATE};
 
 const LONGEST_NAME: usize = 31;
@@ -16,7 +16,7 @@ const MOST_THREADS: i64 = 1024;
 const ANY: RangeInclusive<i64> = 1..=u32::MAX as i64;
 const ANY_U16: RangeInclusive<i64> = 1..=u16::MAX as i64;
 
-/// An interface's name: one word that needs no quoting in a status file.
+/// The name of an interface or a channel: one word that needs no quoting in a status file.
 #[derive(Clone, Copy)]
 pub(crate) struct Name {
     bytes: [u8; LONGEST_NAME],
@@ -31,7 +31,7 @@ impl Name {
         match bytes.get_mut(..name.len()) {
             Some(room) if !name.is_empty() && name.iter().all(plain) => room.copy_from_slice(name),
             _ => {
-                pr_err!("an interface's name is 1 to {LONGEST_NAME} letters, digits or -_.:@/\n");
+                pr_err!("a name is 1 to {LONGEST_NAME} letters, digits or -_.:@/\n");
                 return Err(EINVAL);
             }
         }
@@ -100,42 +100,67 @@ impl Settings {
     }
 }
 
-/// The configuration of one shard's engine. The caller gives all shards the same `incarnation`.
+/// The configuration of the shards' engines, each of which needs a seed of its own.
 pub(crate) fn transport(
     name: &Name,
     asked: &Config<'_>,
+    address: Address,
     incarnation: u64,
 ) -> Result<rgni_transport::Config> {
     let immediate = 0..=MAX_IMMEDIATE.into();
     Ok(rgni_transport::Config {
         local: Destination {
-            address: asked.address,
+            address,
             service: asked.service,
         },
-        cookie: asked.cookie,
+        keys: Keys {
+            cookie: asked.cookie,
+            pkey: asked.pkey,
+        },
         incarnation,
-        seed: random_u64(),
+        seed: 0,
         dialect: Dialect::CURRENT,
         max_immediate: name.check("max_immediate", asked.max_immediate, immediate)?,
         transfers: name.check("transfers", asked.transfers, ANY_U16)?,
         handshakes: name.check("handshakes", asked.handshakes, ANY)?,
+        atomics: asked.atomics,
     })
 }
 
+/// How many words the interface has for atomics.
+pub(crate) fn words(name: &Name, asked: &Config<'_>) -> Result<u32> {
+    let most = 8 * i64::from(rgni_verbs::Words::LIMIT);
+    let bytes: u32 = name.check("atomic_bytes", asked.atomic_bytes, 0..=most)?;
+    if bytes % 8 != 0 {
+        pr_err!(
+            "{}: atomic_bytes={bytes} is refused: it is no multiple of 8\n",
+            name.as_str()
+        );
+        return Err(EINVAL);
+    }
+    Ok(bytes / 8)
+}
+
 /// The device options of the first shard.
-pub(crate) fn device(name: &Name, asked: &Config<'_>) -> Result<rgni_verbs::Options> {
+pub(crate) fn device(
+    name: &Name,
+    asked: &Config<'_>,
+    interface: rgni_verbs::Interface,
+) -> Result<rgni_verbs::Options> {
     name.check::<i32>("nice", asked.nice, -20..=19)?;
     let threads = i64::try_from(asked.thread_cpus.len())?;
     Ok(rgni_verbs::Options {
-        interface: rgni_verbs::Interface {
-            ifindex: asked.ifindex,
-            address: asked.address,
-        },
+        interface,
         service: asked.service,
         shard: 0,
         shards: name.check("threads", threads, 1..=MOST_THREADS)?,
         queue_entries: name.check("queue_entries", asked.queue_entries, ANY)?,
         tos: u8::try_from(name.check::<i32>("tos", asked.tos, -1..=255)?).ok(),
+        service_level: (asked
+            .service_level
+            .map(|it| name.check("service_level", it, 0..=15)))
+        .transpose()?,
+        pkey: (asked.pkey != 0).then_some(asked.pkey),
         retry_count: name.check("retry_count", asked.retry_count, 0..=7)?,
         rnr_retry_count: name.check("rnr_retry_count", asked.rnr_retry_count, 0..=7)?,
         ack_timeout: name.check("ack_timeout", asked.ack_timeout, 1..=31)?,

@@ -3,14 +3,15 @@
 //! Keeps a shard on its verbs device through link changes, resets, errors and removal.
 
 use kernel::prelude::*;
+use kernel::sync::Arc;
 use rgni_base::limited;
 use rgni_engine::{Instant, Span};
 use rgni_server::{Client, Event};
-use rgni_verbs::{OpenError, Options, Watch};
+use rgni_verbs::{kernel_error, OpenError, Options, Watch, Words};
 
 use crate::interface::Interface;
 use crate::shard::Shard;
-use crate::{errors, now, Host};
+use crate::{now, Host};
 
 const FIRST_RETRY: Span = Span::millis(10);
 const LONGEST_RETRY: Span = Span::secs(1);
@@ -44,6 +45,8 @@ impl Link {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Standing {
     pub(crate) link: Link,
+    /// Why it has no verbs objects.
+    pub(crate) trouble: Option<OpenError>,
     /// The last of the interface's reset requests that has ended, well or not.
     pub(crate) reset: u64,
     pub(crate) device_errors: u64,
@@ -55,11 +58,12 @@ pub(crate) struct Standing {
 pub(crate) fn attach(
     verbs: &rgni_verbs::Client,
     options: &Options,
+    words: Option<&Arc<Words>>,
     shard: &Shard,
 ) -> Result<(), OpenError> {
-    let hal = verbs.open::<Host>(options, shard.bell.clone())?;
+    let hal = verbs.open::<Host>(options, words.cloned(), shard.bell.clone())?;
     let attached = shard.lock().transport.attach(hal, now());
-    attached.map_err(|error| OpenError::Failed(errors::of_call(error)))
+    attached.map_err(|error| OpenError::Failed(kernel_error(error)))
 }
 
 /// The part of a worker that is not about messages. The first shard's speaks for the interface.
@@ -187,7 +191,13 @@ impl Supervisor {
             self.detach(shard);
             (self.retry_delay, self.failed_attempts) = (Span::ZERO, 0);
         } else if self.attached_at.is_none() {
-            trouble = attach(interface.verbs(), &self.options, shard).err();
+            trouble = attach(
+                interface.verbs(),
+                &self.options,
+                interface.shared_words(),
+                shard,
+            )
+            .err();
             if trouble.is_some() {
                 self.failed_attempts = self.failed_attempts.saturating_add(1);
                 self.schedule_retry(now());
@@ -204,6 +214,7 @@ impl Supervisor {
             Some(true) if self.standing.link.is_usable() => Link::Resetting,
             Some(true) => self.standing.link,
         };
+        self.standing.trouble = trouble;
         let usable = link.is_usable();
         if usable != core::mem::replace(&mut self.standing.link, link).is_usable() {
             shard.lock().transport.set_link(usable, now());

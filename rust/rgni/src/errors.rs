@@ -23,23 +23,11 @@ pub(crate) fn of_cause(cause: Cause) -> Error {
         Cause::Link(Failure::Local | Failure::Flushed) => EIO,
         Cause::LinkDown => ENETDOWN,
         Cause::Memory => ENOMEM,
-        Cause::Disconnected => ECANCELED,
+        Cause::Disconnected | Cause::Interrupted => ECANCELED,
         Cause::Shutdown => ESHUTDOWN,
-    }
-}
-
-pub(crate) fn of_call(error: rgni_engine::Error) -> Error {
-    use rgni_engine::Error::*;
-
-    match error {
-        NotYet => EAGAIN,
-        NoMatch => ENOENT,
-        TimedOut => ETIMEDOUT,
-        NoMemory => ENOMEM,
-        NoResource => ENOBUFS,
-        InvalidArgument => EINVAL,
-        InvalidState => ESHUTDOWN,
-        Device => EIO,
+        Cause::Forbidden => EOPNOTSUPP,
+        Cause::OutOfRange => ERANGE,
+        Cause::Contended => EAGAIN,
     }
 }
 
@@ -48,13 +36,17 @@ pub(crate) fn completion(outcome: Outcome) -> Completion {
         fate,
         result: Err(of_cause(cause)),
         local_fault: cause.is_local(),
+        value: 0,
+    };
+    let succeeded = |len, value| Completion {
+        fate: Fate::Delivered,
+        result: Ok(len),
+        local_fault: false,
+        value,
     };
     match outcome {
-        Outcome::Delivered(len) => Completion {
-            fate: Fate::Delivered,
-            result: Ok(len),
-            local_fault: false,
-        },
+        Outcome::Delivered(len) => succeeded(len, 0),
+        Outcome::Applied(old) => succeeded(0, old.unwrap_or(0)),
         Outcome::NotSent(cause) => failed(Fate::NotSent, cause),
         Outcome::Refused => failed(Fate::Refused, Cause::Declined),
         Outcome::Unknown(cause) => failed(Fate::Unknown, cause),

@@ -2,7 +2,6 @@
 
 //! Arms the engines' fault points, through `rgni/faults` in debugfs.
 
-use kernel::debugfs;
 use kernel::fmt;
 use kernel::prelude::*;
 use kernel::sync::atomic::{Acquire, Atomic, Full, Relaxed};
@@ -174,7 +173,7 @@ impl Points {
         Ok(())
     }
 
-    fn show(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+    pub(crate) fn show(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         for &fault in Fault::ALL {
             let (name, number, point) = (fault.name(), fault as u32, self.point(fault));
             let armed = u8::from(self.armed.load(Relaxed) & bit(fault) != 0);
@@ -194,7 +193,7 @@ impl Points {
     }
 }
 
-fn store(reader: &mut UserSliceReader) -> Result {
+pub(crate) fn store(reader: &mut UserSliceReader) -> Result {
     let mut line = [0; LONGEST_LINE];
     let line = line.get_mut(..reader.len()).ok_or(EINVAL)?;
     reader.read_slice(line)?;
@@ -203,26 +202,6 @@ fn store(reader: &mut UserSliceReader) -> Result {
             "faults takes a point that it lists, then off, always, once, times N, skip N or one_in N\n"
         ));
     })
-}
-
-/// The file in debugfs, which goes when this is dropped.
-pub(crate) struct File {
-    _file: Pin<KBox<debugfs::File<()>>>,
-}
-
-impl File {
-    pub(crate) fn create() -> Result<Self> {
-        let folder = debugfs::Dir::new(c"rgni");
-        let file = folder.read_write_callback_file(
-            c"faults",
-            (),
-            &|(), out| POINTS.show(out),
-            &|(), reader| store(reader),
-        );
-        Ok(Self {
-            _file: KBox::pin_init(file, GFP_KERNEL)?,
-        })
-    }
 }
 
 #[cfg(rgni_kunit)]

@@ -11,11 +11,11 @@ use rgni_server::{Interface as _, Service};
 
 use crate::interface::Interface;
 use crate::node::Node;
-use crate::report;
+use crate::{ports, report};
 
-const COMMANDS: &str = "quiesce [SECONDS], resume, reset, clear";
+const COMMANDS: &str = "quiesce [SECONDS], resume, reset, reset-interface NAME, clear";
 
-static FILES: [File<Node>; 4] = [
+static FILES: [File<Node>; 5] = [
     File {
         name: c"status",
         show: |node, file| {
@@ -35,6 +35,11 @@ static FILES: [File<Node>; 4] = [
         store: None,
     },
     File {
+        name: c"devices",
+        show: |node, file| ports::report(node.verbs(), file),
+        store: None,
+    },
+    File {
         name: c"control",
         show: |_, file: &SeqFile| seq_print!(file, "{}\n", COMMANDS),
         store: Some(control),
@@ -50,20 +55,22 @@ fn each(node: &Node, action: impl Fn(&Interface)) {
 }
 
 #[derive(Debug, PartialEq)]
-enum Command {
+enum Command<'a> {
     Quiesce(Option<u32>),
     Resume,
     Reset,
+    ResetInterface(&'a str),
     Clear,
 }
 
-fn parse(line: &str) -> Option<Command> {
+fn parse(line: &str) -> Option<Command<'_>> {
     let mut words = line.split_ascii_whitespace();
     let command = match (words.next()?, words.next()) {
         ("quiesce", None) => Command::Quiesce(None),
         ("quiesce", Some(seconds)) => Command::Quiesce(Some(seconds.parse().ok()?)),
         ("resume", None) => Command::Resume,
         ("reset", None) => Command::Reset,
+        ("reset-interface", Some(name)) => Command::ResetInterface(name),
         ("clear", None) => Command::Clear,
         _ => return None,
     };
@@ -80,6 +87,11 @@ fn control(node: &Node, line: &str) -> Result {
             Command::Quiesce(seconds) => node.quiesce(seconds.unwrap_or(node.quiesce_limit()))?,
             Command::Resume => node.resume(),
             Command::Reset => node.reset()?,
+            Command::ResetInterface(name) => {
+                let mut named = node.interfaces().filter(|it| it.name() == name).peekable();
+                named.peek().ok_or(ENXIO)?;
+                named.try_for_each(|interface| interface.reset())?;
+            }
             Command::Clear => each(node, Interface::clear_stats),
         }
         Ok(())
@@ -96,7 +108,9 @@ mod tests {
         assert_eq!(parse("quiesce"), Some(Command::Quiesce(None)));
         assert_eq!(parse(" quiesce  25\n"), Some(Command::Quiesce(Some(25))));
         assert_eq!(parse("reset"), Some(Command::Reset));
-        for bad in "|reset 1|quiesce x|quiesce -1|quiesce 1 2|quiesce 4294967296".split('|') {
+        for bad in "|reset 1|reset-interface|quiesce x|quiesce -1|quiesce 1 2|quiesce 4294967296"
+            .split('|')
+        {
             assert_eq!(parse(bad), None);
         }
     }

@@ -7,21 +7,24 @@ use kernel::seq_file::SeqFile;
 use kernel::sync::atomic::{Acquire, Atomic, Full, Relaxed, Release};
 use kernel::sync::{new_mutex, Arc, Mutex};
 use kernel::task::Pid;
-use rgni_base::errno::ESTALE;
+use rgni_base::errno::{EDEADLK, ESTALE};
 use rgni_base::thread::{self, Thread};
-use rgni_base::{random_u64, Pages};
+use rgni_base::{numa, random_u64, Pages};
 use rgni_engine::Rejected;
 use rgni_hal::{Address, Destination};
 use rgni_server::{Client, Config, Report, Token};
-use rgni_transport::{Command, PeerInfo, Request, Ticket};
-use rgni_verbs::{OpenError, Options, Payload, PortInfo};
+use rgni_transport::{
+    AtomicCounters, AtomicRequest, Command, Counters, Objects, PeerInfo, Request, Ticket,
+};
+use rgni_verbs::{kernel_error, OpenError, Options, Payload, PortInfo, Words};
 
 use crate::config::{self, Name, Settings};
-use crate::device::{self, Supervisor};
+use crate::device::{self, Link, Supervisor};
+use crate::health::Health;
 use crate::node::Node;
 use crate::shard::{Phase, Shard};
 use crate::worker::Worker;
-use crate::{errors, now, report, Transport};
+use crate::{now, ports, report, Transport};
 
 /// A position in the list of an interface's peers. The default is its start.
 #[derive(Clone, Copy, Default)]
@@ -36,6 +39,8 @@ pub(crate) struct Interface {
     name: Name,
     node: Arc<Node>,
     options: Options,
+    incarnation: u64,
+    words: Option<Arc<Words>>,
     /// Never empty.
     shards: KVec<Pin<KBox<Shard>>>,
     /// Each holds a reference to the interface, so only `close` or a failed `open` frees it.
@@ -52,30 +57,46 @@ pub(crate) struct Interface {
 impl Interface {
     pub(crate) fn open(node: Arc<Node>, config: &Config<'_>, client: Client) -> Result<Arc<Self>> {
         let name = Name::new(config.name)?;
-        let options = config::device(&name, config)?;
         let settings = Settings::new(&name, &config.settings)?;
-        // Zero means "unknown" in a peer's status.
-        let incarnation = random_u64().max(1);
+        let (
+            found,
+            PortInfo {
+                node: numa_node, ..
+            },
+        ) = ports::locate(node.verbs(), &name, config)?;
+        let options = config::device(&name, config, found)?;
+        let incarnation = crate::incarnation();
+        let engine = config::transport(&name, config, found.address, incarnation)?;
+        let words = match config::words(&name, config)? {
+            0 => None,
+            count => Some(Words::new(count, numa_node)?),
+        };
 
         let mut shards = KVec::new();
         let mut workers = KVec::new();
         for shard in 0..options.shards {
-            let options = Options { shard, ..options };
-            let engine = config::transport(&name, config, incarnation)?;
-            let transport = Transport::new(engine, settings.transport).map_err(|error| {
-                pr_err!(
-                    "{}: cannot create the transport: {error:?}\n",
-                    name.as_str()
-                );
-                errors::of_call(error)
-            })?;
-            let shard = Shard::new(transport, settings)?;
-            device::attach(node.verbs(), &options, &shard).map_err(|error| {
-                pr_err!("{}: {}\n", name.as_str(), format_args!("{error}"));
-                Error::from(error)
-            })?;
-            let supervisor = Supervisor::new(node.verbs(), options, &shard)?;
-            workers.push(Worker::new(client.clone(), supervisor)?, GFP_KERNEL)?;
+            let (options, seed) = (Options { shard, ..options }, random_u64());
+            let made = numa::run_on(numa_node, || {
+                let engine = rgni_transport::Config { seed, ..engine };
+                let transport = Transport::new(engine, settings.transport).map_err(|error| {
+                    pr_err!(
+                        "{}: cannot create the transport: {error:?}\n",
+                        name.as_str()
+                    );
+                    kernel_error(error)
+                })?;
+                let shard = Shard::new(transport, settings)?;
+                device::attach(node.verbs(), &options, words.as_ref(), &shard).map_err(
+                    |error| {
+                        pr_err!("{}: {}\n", name.as_str(), format_args!("{error}"));
+                        Error::from(error)
+                    },
+                )?;
+                let supervisor = Supervisor::new(node.verbs(), options, &shard)?;
+                Ok::<_, Error>((Worker::new(client.clone(), supervisor)?, shard))
+            });
+            let (worker, shard) = made.ok_or(EIO)??;
+            workers.push(worker, GFP_KERNEL)?;
             shards.push(shard, GFP_KERNEL)?;
         }
 
@@ -83,6 +104,8 @@ impl Interface {
             name,
             node,
             options,
+            incarnation,
+            words,
             shards,
             threads <- new_mutex!(KVec::new()),
             started: Atomic::new(0),
@@ -91,13 +114,18 @@ impl Interface {
             cursor <- new_mutex!(Cursor::default()),
         });
         let interface = Arc::pin_init(interface, GFP_KERNEL)?;
-        let threads = Self::spawn(&interface, config, workers)?;
+        let threads = Self::spawn(&interface, config, numa_node, workers)?;
         interface.node.add(interface.clone())?;
         *interface.threads.lock() = threads;
         Ok(interface)
     }
 
-    fn spawn(this: &Arc<Self>, config: &Config<'_>, workers: KVec<Worker>) -> Result<KVec<Thread>> {
+    fn spawn(
+        this: &Arc<Self>,
+        config: &Config<'_>,
+        node: Option<u32>,
+        workers: KVec<Worker>,
+    ) -> Result<KVec<Thread>> {
         let mut threads = KVec::with_capacity(workers.len(), GFP_KERNEL)?;
         for (index, (mut worker, &cpus)) in workers.into_iter().zip(config.thread_cpus).enumerate()
         {
@@ -107,7 +135,7 @@ impl Interface {
                     shard.work(|| worker.run(&interface, shard, me));
                 }
             };
-            let options = thread::Options { nice, cpus };
+            let options = thread::Options { nice, cpus, node };
             let thread = Thread::spawn(fmt!("rgni/{name}/{index}"), options, body)
                 .inspect_err(|error| pr_err!("{name}: cannot start thread {index}: {error:?}\n"))?;
             threads.push(thread, GFP_KERNEL)?;
@@ -123,6 +151,22 @@ impl Interface {
         Destination {
             address: self.options.interface.address,
             service: self.options.service,
+        }
+    }
+
+    pub(crate) fn incarnation(&self) -> u64 {
+        self.incarnation
+    }
+
+    pub(crate) fn shared_words(&self) -> Option<&Arc<Words>> {
+        self.words.as_ref()
+    }
+
+    pub(crate) fn add_numbers(&self, counters: &mut Counters, objects: &mut Objects) {
+        for shard in self.shards() {
+            let state = shard.lock();
+            counters.merge(state.transport.counters());
+            objects.merge(&state.transport.objects());
         }
     }
 
@@ -174,6 +218,20 @@ impl Interface {
         self.shards().for_each(Shard::wake);
     }
 
+    /// Waits for the resets that were asked, and tells whether they left verbs objects.
+    pub(crate) fn await_reset(&self) -> Result {
+        let (request, mut result) = (self.resets_asked(), Ok(()));
+        for shard in self.shards() {
+            shard.wait_until(|state| state.standing.reset >= request);
+            match shard.lock().standing.link {
+                Link::Failed => result = Err(EIO),
+                Link::NoDevice => result = Err(ENODEV),
+                Link::Up | Link::Resetting | Link::Down => {}
+            }
+        }
+        result
+    }
+
     /// Whether every shard has carried out the request with this number.
     pub(crate) fn has_reset(&self, request: u64) -> bool {
         self.shards().all(|it| it.lock().standing.reset >= request)
@@ -211,7 +269,14 @@ impl rgni_server::Interface for Interface {
         }
     }
 
-    fn close(&self) {
+    fn close(&self) -> Result {
+        if self.node.in_callback() {
+            pr_err!(
+                "{}: an interface cannot be closed in a callback\n",
+                self.name()
+            );
+            return Err(EDEADLK);
+        }
         self.shutdown();
         for shard in self.shards() {
             shard.wait_until(|state| state.transport.is_finished());
@@ -225,6 +290,7 @@ impl rgni_server::Interface for Interface {
             shard.enter(&mut state, Phase::Stopped);
         }
         self.node.remove(self);
+        Ok(())
     }
 
     fn configure(&self, settings: &rgni_server::Settings) -> Result {
@@ -239,7 +305,7 @@ impl rgni_server::Interface for Interface {
     fn submit(&self, request: &Request<'_>, pages: Pages, token: Token) -> Result {
         self.shard_of(request.peer)?
             .drive(|transport, now| transport.submit(request, Payload { pages, token }, now))
-            .map_err(|Rejected(error, _)| errors::of_call(error))
+            .map_err(|Rejected(error, _)| kernel_error(error))
     }
 
     fn accept(&self, ticket: Ticket, pages: Pages, token: Token) -> Result {
@@ -249,7 +315,7 @@ impl rgni_server::Interface for Interface {
                 Err(Rejected(rgni_engine::Error::NoMatch, _)) => Err(ESTALE),
                 Err(Rejected(error, _)) => {
                     transport.refuse(ticket, now);
-                    Err(errors::of_call(error))
+                    Err(kernel_error(error))
                 }
             }
         })
@@ -283,7 +349,7 @@ impl rgni_server::Interface for Interface {
         for shard in concerned() {
             match shard.drive(|transport, now| transport.control(peer, command, now)) {
                 Err(rgni_engine::Error::NoMatch) if peer.is_none() => {}
-                result => result.map_err(errors::of_call)?,
+                result => result.map_err(kernel_error)?,
             }
         }
         let closes = matches!(
@@ -308,5 +374,41 @@ impl rgni_server::Interface for Interface {
         for shard in self.shards() {
             shard.lock().transport.clear_counters();
         }
+    }
+
+    fn atomic(&self, request: &AtomicRequest, pages: Pages, token: Token) -> Result {
+        self.shard_of(request.peer)?
+            .drive(|transport, now| transport.post_atomic(request, Payload { pages, token }, now))
+            .map_err(|Rejected(error, _)| match error {
+                rgni_engine::Error::NoResource => ENOSPC,
+                _ => kernel_error(error),
+            })
+    }
+
+    fn words(&self) -> &[Atomic<u64>] {
+        self.words.as_deref().map_or(&[], Words::all)
+    }
+
+    fn atomic_counters(&self) -> AtomicCounters {
+        let mut sum = AtomicCounters::default();
+        for shard in self.shards() {
+            sum.merge(shard.lock().transport.atomic_counters());
+        }
+        sum
+    }
+
+    fn ailments(&self, reason: &mut dyn core::fmt::Write) -> u32 {
+        let health = Health::of(self);
+        // A reason that is cut short still says much.
+        let _ = write!(reason, "{health}");
+        health.ailments()
+    }
+
+    fn reset(&self) -> Result {
+        if self.node.in_callback() {
+            return Err(EDEADLK);
+        }
+        self.ask_reset();
+        self.await_reset()
     }
 }

@@ -8,21 +8,27 @@
 
 #![forbid(unsafe_code)]
 
+mod channels;
 mod config;
+mod debug_files;
 mod device;
 mod errors;
 mod fault;
 mod files;
+mod health;
+mod inquiry;
 mod interface;
 mod node;
 mod peer_log;
+mod ports;
 mod report;
+mod responder;
 mod shard;
 mod worker;
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
-use rgni_base::procfs;
+use rgni_base::{procfs, thread::Thread};
 
 use node::Node;
 
@@ -61,19 +67,30 @@ fn now() -> rgni_engine::Instant {
     rgni_engine::Instant(rgni_base::time::now_us())
 }
 
+/// Zero means "unknown" in a peer's status.
+fn incarnation() -> u64 {
+    rgni_base::random_u64().max(1)
+}
+
 struct Rgni {
     _exports: rgni_server::Registration,
     _files: procfs::Folder<Node>,
-    _faults: fault::File,
+    _debug_files: debug_files::Files,
+    _device: rgni_command::Device,
+    // Dropped last, since a device cannot be removed without it while anything can still send.
+    _responder: Thread,
 }
 
 impl kernel::Module for Rgni {
     fn init(_: &'static ThisModule) -> Result<Self> {
         let node: Arc<Node> = Node::new()?;
+        let desk = Arc::new(inquiry::Desk(node.clone()), GFP_KERNEL)?;
         Ok(Self {
+            _responder: responder::spawn(node.clone())?,
             _exports: rgni_server::Registration::new(node.clone())?,
+            _debug_files: debug_files::Files::create(node.verbs())?,
+            _device: rgni_command::Device::register(c"rgni", desk)?,
             _files: files::create(node)?,
-            _faults: fault::File::create()?,
         })
     }
 }

@@ -11,9 +11,10 @@ use rgni_engine::{Instant, Span};
 use rgni_hal::Address;
 use rgni_server::{Client, Config, Service};
 
-use crate::device::Link;
+use crate::channels::{Channels, Gong};
 use crate::interface::Interface;
-use crate::{fault, now, Transport, QUIESCE_LIMIT};
+use crate::shard::Bell;
+use crate::{fault, now, ports, Transport, QUIESCE_LIMIT};
 
 /// The open interfaces, each with a number that is higher than those before it.
 #[derive(Default)]
@@ -24,6 +25,15 @@ struct Registry {
 
 #[pin_data]
 pub(crate) struct Node {
+    #[pin]
+    pub(crate) channels: Channels,
+    /// Wakes the responder.
+    pub(crate) bell: Arc<Bell>,
+    pub(crate) started: Instant,
+    /// For an address on which no interface is open.
+    pub(crate) incarnation: u64,
+    port_changes: Arc<Gong>,
+    _port_watch: rgni_verbs::Watch,
     verbs: rgni_verbs::Client,
     /// Callbacks take this lock, so nobody waits for a worker while holding it.
     #[pin]
@@ -35,8 +45,15 @@ pub(crate) struct Node {
 impl Node {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let verbs = rgni_verbs::Client::register()?;
-        let node = pin_init!(Self {
-            verbs,
+        let (verbs, bell, port_changes) = (&verbs, Bell::new()?, Gong::new()?);
+        let node = try_pin_init!(Self {
+            channels <- Channels::new(verbs, bell.clone()),
+            bell,
+            started: now(),
+            incarnation: crate::incarnation(),
+            _port_watch: verbs.watch(port_changes.clone())?,
+            port_changes,
+            verbs: verbs.clone(),
             registry <- new_mutex!(Registry::default()),
             quiesce_ends: Atomic::new(0),
         });
@@ -105,10 +122,11 @@ fn quiesce_until(interface: &Interface, ends: Instant) {
 impl Service for Node {
     fn interface_node(&self, ifindex: i32, address: Address) -> Result<i32> {
         let port = self.verbs.find(rgni_verbs::Interface { ifindex, address });
-        port.map(|port| port.numa_node).map_err(|error| {
-            pr_err!("{}\n", format_args!("{address}: {error}"));
-            error.into()
-        })
+        port.map(|port| ports::node_number(port.node))
+            .map_err(|error| {
+                pr_err!("{}\n", format_args!("{address}: {error}"));
+                error.into()
+            })
     }
 
     fn open(
@@ -173,17 +191,21 @@ impl Service for Node {
         self.interfaces().for_each(|it| it.ask_reset());
         let mut result = Ok(());
         for interface in self.interfaces() {
-            let request = interface.resets_asked();
-            for shard in interface.shards() {
-                shard.wait_until(|state| state.standing.reset >= request);
-                match shard.lock().standing.link {
-                    Link::Failed => result = Err(EIO),
-                    Link::NoDevice => result = Err(ENODEV),
-                    Link::Up | Link::Resetting | Link::Down => {}
-                }
-            }
+            result = interface.await_reset().and(result);
         }
         result
+    }
+
+    fn port_at(&self, index: u32) -> Result<rgni_server::Port> {
+        self.verbs.port_at(index).map(|port| ports::to_c(&port))
+    }
+
+    fn wait_ports(&self, seen: u64, deadline_us: u64) -> Result<u64> {
+        self.port_changes.generation.wait(seen, deadline_us)
+    }
+
+    fn channels(&self) -> &dyn rgni_server::Channels {
+        &self.channels
     }
 
     fn set_fault_hooked(&self, hooked: bool) {

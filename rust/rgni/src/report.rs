@@ -12,7 +12,7 @@ use rgni_hal::Address;
 use rgni_server::Service;
 use rgni_transport::{Counters, Objects, PeerInfo, PeerState};
 
-use crate::device::Link;
+use crate::health::Health;
 use crate::interface::{Cursor, Interface};
 use crate::node::Node;
 use crate::now;
@@ -83,43 +83,25 @@ pub(crate) fn node(node: &Node, file: &SeqFile) {
 }
 
 pub(crate) fn status(interface: &Interface, file: &SeqFile) {
-    let (mut link, mut device_errors) = (Link::Up, 0u64);
-    let (mut quiesced, mut draining) = (false, false);
-    for shard in interface.shards() {
-        let state = shard.lock();
-        link = link.max(state.standing.link);
-        device_errors = device_errors.wrapping_add(state.standing.device_errors);
-        quiesced |= state.transport.is_quiesced();
-        draining |= state.transport.is_quiesced() && !state.transport.is_drained();
-    }
-    let state = match link {
-        _ if interface.is_shut_down() => "closing",
-        Link::NoDevice => "no-device",
-        Link::Failed => "failed",
-        Link::Down => "link-down",
-        Link::Resetting => "resetting",
-        Link::Up if draining => "draining",
-        Link::Up if quiesced => "quiesced",
-        Link::Up => "up",
-    };
+    let health = Health::of(interface);
+    let (state, device_errors) = (health.state(), health.device_errors);
     let (service, threads) = (interface.local().service, interface.shards().count());
     let resets = interface.resets_asked();
     print!(file, "status {} state={state}", Owner(interface));
     print!(file, " service={service:#x} threads={threads}");
     print!(file, " resets={resets} device_errors={device_errors}");
     match interface.port() {
-        Ok(port) => print!(file, " device=\"{}\" port={}\n", port.device, port.port),
+        Ok(port) => print!(
+            file,
+            " device=\"{}\" port={}\n", port.device, port.place.port
+        ),
         Err(error) => print!(file, " error=\"{error}\"\n"),
     }
 }
 
 pub(crate) fn stats(interface: &Interface, file: &SeqFile) {
     let (mut counters, mut objects) = (Counters::default(), Objects::default());
-    for shard in interface.shards() {
-        let state = shard.lock();
-        counters.merge(state.transport.counters());
-        objects.merge(&state.transport.objects());
-    }
+    interface.add_numbers(&mut counters, &mut objects);
     let line = |kind, numbers: &mut dyn Iterator<Item = (&str, u64)>| {
         print!(file, "{kind} {}", Owner(interface));
         numbers.for_each(|(key, value)| print!(file, " {key}={value}"));

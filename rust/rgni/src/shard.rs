@@ -22,6 +22,12 @@ pub(crate) struct Bell {
     pub(crate) signal: Signal,
 }
 
+impl Bell {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        Arc::pin_init(pin_init!(Self { signal <- Signal::new() }), GFP_KERNEL)
+    }
+}
+
 impl rgni_verbs::Wake for Bell {
     fn wake(&self) {
         self.signal.raise();
@@ -61,7 +67,7 @@ pub(crate) struct Shard {
 
 impl Shard {
     pub(crate) fn new(transport: Transport, settings: Settings) -> Result<Pin<KBox<Self>>> {
-        let bell = Arc::pin_init(pin_init!(Bell { signal <- Signal::new() }), GFP_KERNEL)?;
+        let bell = Bell::new()?;
         let state = State {
             transport,
             settings,

@@ -6,14 +6,18 @@ use crate::host::Array;
 use crate::payload::Dma;
 use crate::table::Table;
 use crate::Pages;
+use rgni_atomic::Verb;
 use rgni_engine::{Id, Instant};
 use rgni_hal::{
     Address, Connection, Datagram, Destination, Direction, Event, Failure, Limits, MappingId,
     QueuePairId, RegionId, Remote,
 };
+use std::cell::Cell;
 use std::collections::{BTreeSet, VecDeque};
+use std::rc::Rc;
 
 pub(crate) type Buffer = Array<u8>;
+pub(crate) type Words = Rc<Vec<Cell<u64>>>;
 
 pub(crate) struct Mapping {
     pub(crate) payload: Pages,
@@ -40,10 +44,18 @@ pub(crate) struct Region {
     pub(crate) bound: Option<(MappingId, Window)>,
     /// What the adapter goes by.
     pub(crate) open: Option<Window>,
+    /// It is bound to the words instead, and whether that key is open.
+    pub(crate) words: Option<(Remote, bool)>,
     /// The key that was last registered.
     pub(crate) key: u32,
     /// The queue pair of each unreported work request that names it.
     pub(crate) users: Vec<QueuePairId>,
+}
+
+impl Region {
+    pub(crate) fn is_unbound(&self) -> bool {
+        self.bound.is_none() && self.words.is_none()
+    }
 }
 
 pub(crate) enum Operation {
@@ -51,6 +63,8 @@ pub(crate) enum Operation {
     Send(Buffer, Vec<u8>, Option<u32>),
     Write(Dma, Remote),
     Read(Dma, Remote),
+    Atomic(Buffer, Remote, Verb),
+    OpenWords(RegionId),
     /// The window moves to the region when the work runs.
     Register(RegionId, Option<Window>),
     Invalidate(RegionId, u32),
@@ -95,11 +109,14 @@ pub(crate) struct QueuePair {
     pub(crate) gap_reported: bool,
     /// The receive buffer of a message that has partly arrived.
     pub(crate) filling: Option<Buffer>,
+    /// What recent atomics found, by sequence number, for when they are repeated.
+    pub(crate) fetched: VecDeque<(u32, Vec<u8>)>,
 }
 
 pub(crate) struct Device {
     pub(crate) local: Destination,
     pub(crate) limits: Limits,
+    pub(crate) words: Words,
     pub(crate) queue_pairs: Table<QueuePair>,
     pub(crate) mappings: Table<Mapping>,
     pub(crate) regions: Table<Region>,
@@ -116,10 +133,11 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    pub(crate) fn new(local: Destination, limits: Limits) -> Self {
+    pub(crate) fn new(local: Destination, limits: Limits, words: Words) -> Self {
         Self {
             local,
             limits,
+            words,
             queue_pairs: Table::default(),
             mappings: Table::default(),
             regions: Table::default(),
@@ -152,7 +170,7 @@ impl Device {
             token: request.token,
             result,
             buffer: match request.operation {
-                Operation::Send(buffer, ..) => Some(buffer),
+                Operation::Send(buffer, ..) | Operation::Atomic(buffer, ..) => Some(buffer),
                 _ => None,
             },
         };

@@ -8,8 +8,8 @@ use crate::world::{Action, Place, World, PSN_MASK};
 use crate::{host, Dice, Network, Pages, Sim};
 use rgni_engine::{Class, Error, Id, Payload, Rejected, Result, Span};
 use rgni_hal::{
-    Connection, Datagram, Destination, Direction, Event, Hal, Limits, MappingId, QueuePair,
-    QueuePairId, Rdma, RegionId, Remote, Work, DATAGRAM_SIZE,
+    Atomicity, Connection, Datagram, Destination, Direction, Event, Hal, Limits, MappingId,
+    QueuePair, QueuePairId, Rdma, RegionId, Remote, Work, DATAGRAM_SIZE,
 };
 
 /// An open back end of a [`Network`].
@@ -59,7 +59,7 @@ impl Device {
         Ok(mapping.dma.part(offset, len))
     }
 
-    /// Checks work, and translates it unless it is a send.
+    /// Checks work, and translates it unless it has a buffer.
     fn vet(&mut self, id: QueuePairId, work: &Work<Buffer>) -> Result<Option<Operation>> {
         let queue_pair = self.queue_pairs.get(id.0)?;
         let connection = queue_pair.connection.ok_or(Error::InvalidState)?;
@@ -83,6 +83,15 @@ impl Device {
                 require(connection.reads > 0, Error::InvalidState)?;
                 let sink = self.local_bytes(rdma, Direction::FromDevice)?;
                 Some(Operation::Read(sink, rdma.remote))
+            }
+            Work::Atomic { buffer, word, .. } => {
+                let able = self.limits.atomics != Atomicity::None && connection.reads > 0;
+                let sound = buffer.len() >= 8 && word.address % 8 == 0;
+                require(able && sound, Error::InvalidArgument)?;
+                None
+            }
+            Work::Register(region) if self.regions.get(region.0)?.words.is_some() => {
+                Some(Operation::OpenWords(*region))
             }
             Work::Register(region) | Work::Invalidate(region) => {
                 let bound = self.regions.get(region.0)?.bound.clone();
@@ -280,7 +289,7 @@ impl Hal for SimHal {
             let device = world.devices.get(device)?;
             let region = device.regions.get(region.0)?;
             let mapping = device.mappings.get(id.0)?;
-            require(region.bound.is_none(), Error::InvalidState)?;
+            require(region.is_unbound(), Error::InvalidState)?;
             require(mapping.registrable, Error::InvalidArgument)?;
             let address = (u64::from(key) << 32) | mapping.dma.offset_in_page();
             let remote = Remote { address, key };
@@ -293,6 +302,28 @@ impl Hal for SimHal {
             mapping.users += 1;
             Ok(remote)
         })
+    }
+
+    fn bind_words(&mut self, region: RegionId) -> Result<Remote> {
+        self.call(|world, device| {
+            let key = world.serial();
+            let device = world.devices.get(device)?;
+            let able = device.limits.atomics != Atomicity::None && device.limits.words > 0;
+            let region = device.regions.get(region.0)?;
+            require(able && region.is_unbound(), Error::InvalidState)?;
+            let address = u64::from(key) << 32;
+            Ok(region.words.insert((Remote { address, key }, false)).0)
+        })
+    }
+
+    fn swap_word(&self, index: u32, expected: u64, new: u64) -> Option<u64> {
+        let old = self.with(|device| {
+            let safe = device.limits.atomics != Atomicity::Device;
+            let word = device.words.get(index as usize).filter(|_| safe);
+            Ok(word
+                .map(|word| word.replace([word.get(), new][usize::from(word.get() == expected)])))
+        });
+        old.ok()?
     }
 
     fn destroy_region(&mut self, region: RegionId) -> Result {
@@ -330,6 +361,10 @@ impl Hal for SimHal {
                 world.stats.reads += 1;
                 (Hold::Mapping(rdma.mapping), dma.len)
             }
+            (Work::Atomic { .. }, _) => {
+                world.stats.atomics += 1;
+                (Hold::Nothing, 8)
+            }
             (Work::Register(region), _) => (Hold::Registering(*region), 0),
             (Work::Invalidate(region), _) => {
                 world.stats.local_invalidations += 1;
@@ -347,7 +382,8 @@ impl Hal for SimHal {
                 }
                 Operation::Send(buffer, message, invalidate)
             }
-            _ => vetted.expect("only a send is not translated"),
+            Work::Atomic { buffer, word, verb } => Operation::Atomic(buffer, word, verb),
+            _ => vetted.expect("it has no buffer"),
         };
         let request = Request {
             token,

@@ -2,12 +2,12 @@
 
 //! What a test can do to the network, and learn from it.
 
-use crate::device::Device;
+use crate::device::{Device, Words};
 use crate::world::{Port, World};
 use crate::{host, Dice, SimHal};
 use rgni_engine::{Id, Instant, Span};
-use rgni_hal::{Address, Datagram, Destination, Failure, Limits, Waiter};
-use std::cell::RefCell;
+use rgni_hal::{Address, Atomicity, Datagram, Destination, Failure, Limits, Waiter};
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 /// The limits of a generous adapter.
@@ -21,6 +21,9 @@ pub const ROOMY: Limits = Limits {
     fragments: 257,
     region_pages: 257,
     reads: 16,
+    atomics: Atomicity::Device,
+    words: 64,
+    node: None,
 };
 
 /// Limits that all but the lightest traffic runs into.
@@ -34,6 +37,9 @@ pub const SMALL: Limits = Limits {
     fragments: 6,
     region_pages: 4,
     reads: 1,
+    atomics: Atomicity::Device,
+    words: 64,
+    node: None,
 };
 
 /// How the wire treats what it carries. Shares are in percent.
@@ -88,6 +94,8 @@ pub struct Stats {
     pub writes: u64,
     /// Reads posted.
     pub reads: u64,
+    /// Atomic verbs posted.
+    pub atomics: u64,
     /// Invalidations posted.
     pub local_invalidations: u64,
     /// Chains handed to a device.
@@ -132,6 +140,7 @@ impl Network {
             up: true,
             last_number: 1,
             busy_until: Instant(0),
+            words: Words::new(vec![Cell::new(0); limits.words as usize]),
         };
         world.ports.insert(address, port);
     }
@@ -141,12 +150,18 @@ impl Network {
         let mut world = self.0.borrow_mut();
         let twin = world.devices.find(|device| device.local == local);
         assert!(twin.is_none(), "{local:?} is open already");
-        let device = Device::new(local, world.port(local.address).limits);
+        let port = world.port(local.address);
+        let device = Device::new(local, port.limits, port.words.clone());
         let serial = world.serial();
         SimHal {
             network: self.clone(),
             id: world.devices.insert(serial, device),
         }
+    }
+
+    /// The words that all back ends of a port open to atomics.
+    pub fn words(&self, address: Address) -> Rc<Vec<Cell<u64>>> {
+        self.0.borrow_mut().port(address).words.clone()
     }
 
     /// Lets a call that breaks a rule return its error, instead of failing the test.
@@ -270,7 +285,7 @@ impl Network {
     pub fn open_keys(&self) -> usize {
         self.total(|device| {
             let regions = device.regions.iter();
-            regions.filter(|(_, region)| region.open.is_some()).count()
+            (regions.filter(|(_, it)| it.open.is_some() || it.words.is_some())).count()
         })
     }
 }

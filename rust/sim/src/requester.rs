@@ -2,7 +2,7 @@
 
 //! The sending half of a reliable connection: go-back-N, with few retries.
 
-use crate::device::{Operation, QueuePair, Request};
+use crate::device::{Operation, QueuePair, Region, Request};
 use crate::world::{Action, Answer, Ask, Body, Packet, Place, Slice, World, PSN_MASK};
 use rgni_engine::Span;
 use rgni_hal::{Connection, Failure};
@@ -32,6 +32,7 @@ impl Request {
             }
             Operation::Write(dma, remote) => Ask::Write(dma.part(offset, len).read(), *remote),
             Operation::Read(_, remote) => Ask::Read(*remote),
+            Operation::Atomic(_, word, verb) => Ask::Atomic(*word, *verb),
             _ => unreachable!("local work takes no packet"),
         };
         let slice = Slice {
@@ -73,6 +74,13 @@ impl World {
                         _ => failure = Some(Failure::Local),
                     }
                 }
+                Operation::OpenWords(region) => match device.regions.get(region.0) {
+                    Ok(Region {
+                        words: Some((_, open)),
+                        ..
+                    }) => *open = true,
+                    _ => failure = Some(Failure::Local),
+                },
                 Operation::Invalidate(region, key) if first_time => {
                     match device.regions.get(region.0) {
                         Ok(region) if region.key == *key => region.open = None,
@@ -149,15 +157,18 @@ impl World {
         let packet = before + u64::from(psn.wrapping_sub(oldest) & PSN_MASK);
         (packet < queue_pair.sent).then_some(())?;
 
-        // An answer speaks for all packets before it, except for reads, which need their data.
-        let mut open = (queue_pair.requests.iter()).filter(|work| work.packets.end > before);
-        let read = open.find(|work| matches!(work.operation, Operation::Read(..)));
-        let first_read = read.map_or(u64::MAX, |read| read.packets.start.max(before));
+        // An answer speaks for all packets before it, except for those that need data.
+        let mut open = (queue_pair.requests.iter_mut()).filter(|work| work.packets.end > before);
+        let read =
+            open.find(|work| matches!(work.operation, Operation::Read(..) | Operation::Atomic(..)));
+        let first_read = (read.as_ref()).map_or(u64::MAX, |read| read.packets.start.max(before));
         queue_pair.acknowledged = match (&answer, read) {
             (Answer::Data(bytes), Some(read)) if packet == first_read => {
                 let (offset, len) = read.part(packet);
-                if let Operation::Read(dma, _) = &read.operation {
-                    dma.part(offset, len).write(bytes);
+                match &mut read.operation {
+                    Operation::Read(dma, _) => dma.part(offset, len).write(bytes),
+                    Operation::Atomic(buffer, ..) => buffer[..8].copy_from_slice(bytes),
+                    _ => unreachable!("it needs data"),
                 }
                 packet + 1
             }

@@ -5,6 +5,7 @@
 use crate::device::{Device, Hold};
 use crate::payload::Dma;
 use crate::world::{Answer, Ask, Body, Packet, Place, Slice, World, PSN_MASK};
+use rgni_atomic::Verb;
 use rgni_engine::Id;
 use rgni_hal::{Direction, Event, Failure, QueuePairId, RegionId, Remote};
 
@@ -23,6 +24,22 @@ impl Device {
             .then(|| window.dma.part(start + slice.offset, slice.len))
     }
 
+    /// Returns the old value, if the key opens such a word.
+    fn update_word(&self, at: Remote, verb: Verb) -> Option<u64> {
+        let keys = self.regions.iter().filter_map(|(_, region)| region.words);
+        let (first, _) = { keys }.find(|&(first, open)| open && first.key == at.key)?;
+        let offset = at.address.checked_sub(first.address)?;
+        let word = self
+            .words
+            .get(offset as usize / 8)
+            .filter(|_| offset % 8 == 0)?;
+        Some(word.replace(match verb {
+            Verb::FetchAdd(addend) => word.get().wrapping_add(addend),
+            Verb::CompareSwap { expected, new } if word.get() == expected => new,
+            Verb::CompareSwap { .. } => word.get(),
+        }))
+    }
+
     /// Carries out a packet. `None` refuses it.
     fn execute(&mut self, id: Id, slice: &Slice, ask: Ask) -> Option<Answer> {
         let (bytes, key) = match ask {
@@ -34,6 +51,14 @@ impl Device {
             Ask::Read(remote) => {
                 let source = self.reach(remote, slice, Direction::ToDevice)?;
                 return Some(Answer::Data(source.read()));
+            }
+            Ask::Atomic(word, verb) => {
+                let old = self.update_word(word, verb)?.to_ne_bytes().to_vec();
+                let queue_pair = self.queue_pairs.get(id).ok()?;
+                let record = (queue_pair.expected_psn, old.clone());
+                queue_pair.fetched.push_front(record);
+                queue_pair.fetched.truncate(self.limits.work as usize);
+                return Some(Answer::Data(old));
             }
             Ask::Send(bytes, key) => (bytes, key),
         };
@@ -96,6 +121,9 @@ impl World {
             (expected, Some(Answer::OutOfSequence))
         } else if is_read {
             (psn, device.execute(place.queue_pair, slice, ask))
+        } else if let Ask::Atomic(..) = ask {
+            let (_, old) = queue_pair.fetched.iter().find(|record| record.0 == psn)?;
+            (psn, Some(Answer::Data(old.clone())))
         } else {
             (psn, Some(Answer::Done))
         };

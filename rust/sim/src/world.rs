@@ -2,9 +2,10 @@
 
 //! The clock, the ports and the wire between them.
 
-use crate::device::{Device, Hold};
+use crate::device::{Device, Hold, Words};
 use crate::table::Table;
 use crate::{Dice, Stats, Weather};
+use rgni_atomic::Verb;
 use rgni_engine::{Id, Instant, Random, Span};
 use rgni_hal::{Address, Datagram, Event, Failure, Limits, Remote};
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,6 +22,7 @@ pub(crate) struct Port {
     pub(crate) up: bool,
     pub(crate) last_number: u32,
     pub(crate) busy_until: Instant,
+    pub(crate) words: Words,
 }
 
 /// Part of a request.
@@ -38,6 +40,7 @@ pub(crate) enum Ask {
     Send(Vec<u8>, Option<u32>),
     Write(Vec<u8>, Remote),
     Read(Remote),
+    Atomic(Remote, Verb),
 }
 
 pub(crate) enum Answer {

@@ -5,9 +5,9 @@
 use rgni_engine::Random;
 use rgni_sim::{for_seeds, pattern, Dice};
 use rgni_wire::checksum::Sum;
-use rgni_wire::datagram::{self, Body, Handshake, Hello, Refusal};
+use rgni_wire::datagram::{self, Body, Handshake, Hello, Refusal, Words};
 use rgni_wire::frame::{self, Builder, Flow, Header, Offer, Record, Records, Report};
-use rgni_wire::frame::{TransferId, Verdict};
+use rgni_wire::frame::{Answer, Errand, TransferId, Verdict};
 use rgni_wire::{Malformed, NoRoom};
 
 fn hex(text: &str) -> Vec<u8> {
@@ -80,7 +80,26 @@ fn any_record<'a>(random: &mut Random, noise: &'a [u8]) -> Record<'a> {
         Verdict::Corrupt,
         Verdict::Aborted,
     ]);
+    let errand = Errand {
+        op: len as u8,
+        target: key as u8,
+        fetch: flag,
+        offset,
+        operands: [random.bits(), random.bits()],
+    };
+    let answer = random.pick(&[
+        Answer::Applied(!number),
+        Answer::Forbidden,
+        Answer::Contended,
+    ]);
     random.pick(&[
+        Record::Words {
+            address: number,
+            key,
+        },
+        Record::Errand(number, errand),
+        Record::Answer(number, answer),
+        Record::Count { fetched: flag },
         Record::Immediate { header, data },
         request,
         Record::Offer(id, offer),
@@ -268,6 +287,34 @@ fn the_checksum_is_that_of_rfc_1071() {
 }
 
 #[test]
+fn the_records_of_atomics_have_these_bytes() {
+    let errand = Errand {
+        op: 2,
+        target: 5,
+        fetch: true,
+        offset: 0x18,
+        operands: [0x41, 0x42],
+    };
+    let records = [
+        Record::Words {
+            address: 0x11,
+            key: 0x12,
+        },
+        Record::Errand(0x21, errand),
+        Record::Answer(0x21, Answer::Applied(0x31)),
+        Record::Answer(0x22, Answer::Contended),
+        Record::Count { fetched: true },
+    ];
+    let bytes = hex("
+        06 00 0000 12000000 1100000000000000
+        07 01 0205 18000000 2100000000000000 4100000000000000 4200000000000000
+        08 00 0000 00000000 2100000000000000 3100000000000000
+        08 00 0200 00000000 2200000000000000 0000000000000000
+        09 01 0000 00000000 0000000000000000");
+    assert_eq!(build(&Header::default(), &records)[Header::SIZE..], bytes);
+}
+
+#[test]
 fn a_handshake_has_these_bytes() {
     let hello = Hello {
         oldest: 1,
@@ -284,12 +331,20 @@ fn a_handshake_has_these_bytes() {
         transfers: 12,
         mtu: 13,
         reads: 14,
+        words: Words {
+            count: 15,
+            initiates: true,
+            readable: true,
+            by_cpu: true,
+            ..Words::default()
+        },
+        pkey: 16,
     };
     let (nonce, echo, body) = (0x2221, 0x3231, Body::Reply(hello));
     let bytes = hex("
         52474e49 02 00 01 02 2122000000000000 3132000000000000 03000000 04000000
         0500000000000000 0600000000000000 07000000 08000000 09000000 0a000000
-        0b00 0c00 0d00 0e 00 00000000 00000000");
+        0b00 0c00 0d00 0e 25 0f000000 1000 0000");
     assert_eq!(Handshake { nonce, echo, body }.emit()[..], bytes);
     assert_eq!(
         Handshake::parse(&bytes),
@@ -302,7 +357,8 @@ fn a_handshake_has_these_bytes() {
         Refusal::Destination,
         Refusal::Limits,
         Refusal::Shutdown,
-        Refusal::Other(6),
+        Refusal::Partition,
+        Refusal::Other(7),
     ]) {
         let subject = 0xc000_0201;
         let body = Body::Refuse { reason, subject };

@@ -8,6 +8,8 @@
 #include <linux/sched.h>
 #include <linux/sched/mm.h>
 #include <linux/spinlock.h>
+#include <linux/topology.h>
+#include <linux/workqueue.h>
 
 unsigned int rgni_memalloc_noio_save(void)
 {
@@ -45,6 +47,26 @@ void rgni_set_current_idle(void)
 void rgni_set_current_running(void)
 {
 	__set_current_state(TASK_RUNNING);
+}
+
+unsigned int rgni_nr_node_ids(void)
+{
+	return nr_node_ids;
+}
+
+const struct cpumask *rgni_cpumask_of_node(int node)
+{
+	return cpumask_of_node(node);
+}
+
+unsigned int rgni_cpumask_first(const struct cpumask *mask)
+{
+	return cpumask_first(mask);
+}
+
+long rgni_work_on_cpu(int cpu, long (*function)(void *), void *argument)
+{
+	return work_on_cpu(cpu, function, argument);
 }
 
 void rgni_cond_resched(void)

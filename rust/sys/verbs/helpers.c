@@ -51,6 +51,21 @@ __be32 rgni_inet_confirm_addr(struct net_device *dev, __be32 address)
 	return in_dev ? inet_confirm_addr(dev_net(dev), in_dev, 0, address, RT_SCOPE_HOST) : 0;
 }
 
+struct net_device *rgni_ip_dev_find(__be32 address)
+{
+	return ip_dev_find(&init_net, address);
+}
+
+int rgni_netdev_ifindex(const struct net_device *dev)
+{
+	return dev->ifindex;
+}
+
+int rgni_netdev_to_node(struct net_device *dev)
+{
+	return dev_to_node(&dev->dev);
+}
+
 int rgni_netdev_notifier_ifindex(const void *info)
 {
 	return netdev_notifier_info_to_dev(info)->ifindex;
@@ -64,6 +79,11 @@ int rgni_ibdev_to_node(struct ib_device *device)
 bool rgni_rdma_protocol_roce(const struct ib_device *device, u32 port)
 {
 	return rdma_protocol_roce(device, port);
+}
+
+bool rgni_rdma_protocol_iwarp(const struct ib_device *device, u32 port)
+{
+	return rdma_protocol_iwarp(device, port);
 }
 
 bool rgni_rdma_cap_ib_cm(const struct ib_device *device, u32 port)
@@ -182,6 +202,11 @@ void rgni_ib_dma_unmap_sg(struct ib_device *device, struct scatterlist *sg, int 
 			  enum dma_data_direction direction)
 {
 	ib_dma_unmap_sg(device, sg, entries, direction);
+}
+
+bool rgni_dma_need_sync(struct ib_device *device, dma_addr_t address)
+{
+	return dma_need_sync(device->dma_device, address);
 }
 
 unsigned int rgni_ib_dma_max_seg_size(struct ib_device *device)

@@ -4,7 +4,7 @@
 
 use crate::handshake::{self, Nonces, Reaction};
 use crate::peer::Peer;
-use crate::session::{Session, Terms};
+use crate::session::{Exchange, Session, Terms};
 use crate::shared::{count, Shared};
 use crate::{Cause, Notice, Refusal};
 use rgni_engine::{Error, Fault, Id, Instant, Platform, Result, Span};
@@ -186,7 +186,9 @@ impl<P: Platform> Peer<P> {
             oldest: config.dialect.oldest,
             newest: config.dialect.newest,
             features: config.dialect.features,
-            cookie: config.cookie,
+            cookie: config.keys.cookie,
+            pkey: config.keys.pkey,
+            words: shared.words(),
             incarnation: config.incarnation,
             session: self.session_id,
             number: attempt.endpoint.number,
@@ -234,8 +236,7 @@ impl<P: Platform> Peer<P> {
             return;
         };
         let config = shared.config;
-        let Ok((version, features)) = handshake::agree(config.dialect, config.cookie, &hello)
-        else {
+        let Ok((version, features)) = handshake::agree(config.dialect, config.keys, &hello) else {
             return self.drop_attempt(shared);
         };
         if self
@@ -265,8 +266,9 @@ impl<P: Platform> Peer<P> {
             };
             Session::new(shared, &hello, terms)
         });
+        let words = Exchange::new(shared.words(), hello.words);
         let counters = &mut shared.counters;
-        let suspended = session.gain_link(attempt.endpoint.id, attempt.nonces(), shared.now);
+        let suspended = session.gain_link(attempt.endpoint.id, attempt.nonces(), words, shared.now);
         let (notice, counter) = match suspended {
             Some(span) => (Notice::Resumed(span), &mut counters.sessions_resumed),
             None => (Notice::Up, &mut counters.sessions_started),

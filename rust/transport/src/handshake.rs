@@ -72,14 +72,27 @@ pub fn react(link: Option<Nonces>, attempt: Option<Nonces>, datagram: &Handshake
     }
 }
 
+/// What keeps jobs apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Keys {
+    /// The job key.
+    pub cookie: u32,
+    /// The P_Key, or zero for any.
+    pub pkey: u16,
+}
+
 /// The newest version and the features that both sides speak, or why they cannot connect.
-pub fn agree(dialect: Dialect, cookie: u32, peer: &Hello) -> Result<(u8, u32), Refusal> {
+pub fn agree(dialect: Dialect, keys: Keys, peer: &Hello) -> Result<(u8, u32), Refusal> {
     let version = dialect.newest.min(peer.newest);
     if version < dialect.oldest.max(peer.oldest) {
         return Err(Refusal::Version);
     }
-    if peer.cookie != cookie {
+    if peer.cookie != keys.cookie {
         return Err(Refusal::Cookie);
+    }
+    // The top bit is the kind of membership.
+    if peer.pkey != 0 && keys.pkey != 0 && (peer.pkey ^ keys.pkey) & 0x7fff != 0 {
+        return Err(Refusal::Partition);
     }
     let usable = peer.frame_size >= MIN_FRAME
         && peer.transfers > 0

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! A message transport over the fabric: immediate messages, PUT and GET, each
-//! delivered once and in order, across lost queue pairs, resets and quiesce.
+//! delivered once and in order, across lost queue pairs, resets and quiesce. Also
+//! atomics on a peer's words, each applied at most once.
 //!
 //! A *session* with a peer holds the numbering and the unfinished work, and no
 //! verbs object. It runs over one *link* at a time, which a handshake *attempt* makes.
@@ -19,6 +20,7 @@
     )
 )]
 
+mod atomic;
 mod connect;
 mod frames;
 pub mod handshake;
@@ -33,6 +35,7 @@ mod shared;
 mod throttle;
 mod transport;
 
+pub use atomic::{AtomicCounters, AtomicRequest, Capabilities, Rights, Tally, ATOMIC_LIMIT};
 pub use message::*;
 pub use report::*;
 pub use rgni_wire::datagram::Refusal;

@@ -58,7 +58,9 @@ pub struct Request<'a> {
 pub enum Outcome {
     /// So many payload bytes were moved.
     Delivered(u32),
-    /// It surely never left this node.
+    /// An atomic took effect. A fetching one has the old value.
+    Applied(Option<u64>),
+    /// It surely never left this node; or it is an atomic, and surely had no effect.
     NotSent(Cause),
     /// The peer saw the request and turned it down.
     Refused,
@@ -150,7 +152,7 @@ impl<P: Platform> Delivery<P> {
 pub enum Event<P: Platform> {
     /// Messages arrived.
     Delivery(Delivery<P>),
-    /// A submitted message or an accepted transfer ended. No device can reach the payload.
+    /// A message, an accepted transfer or an atomic ended. No device can reach the payload.
     Completed(P::Payload, Outcome),
     /// Something changed with a peer.
     Notice(Address, Notice),

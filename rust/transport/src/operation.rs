@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Messages and transfers, from their start to their one completion.
+//! Messages, transfers and atomics, from their start to their one completion.
 
-use crate::session::Transfer;
-use crate::{Options, Outcome, Request, Verb, MAX_HEADER};
+use crate::session::{Progress, Transfer};
+use crate::{AtomicRequest, Options, Outcome, Request, Verb, MAX_HEADER};
 use rgni_engine::{
     Error, Id, Instant, Linked, Links, List, Payload, Platform, Rejected, Result, Slab,
 };
@@ -21,6 +21,8 @@ pub(crate) const DUE: u8 = 1;
 pub(crate) struct Waiting {
     pub(crate) verb: Verb,
     pub(crate) options: Options,
+    /// It is no message, but this.
+    pub(crate) atomic: Option<AtomicRequest>,
     header_len: usize,
     header: [u8; MAX_HEADER],
 }
@@ -34,9 +36,23 @@ impl Waiting {
         Ok(Self {
             verb: request.verb,
             options: request.options,
+            atomic: None,
             header_len: request.header.len(),
             header,
         })
+    }
+
+    pub(crate) fn atomic(request: &AtomicRequest) -> Self {
+        Self {
+            verb: Verb::Put,
+            options: Options {
+                fail_fast: request.fail_fast,
+                ..Options::default()
+            },
+            atomic: Some(*request),
+            header_len: 0,
+            header: [0; MAX_HEADER],
+        }
     }
 
     pub(crate) fn header(&self) -> &[u8] {
@@ -49,6 +65,7 @@ pub(crate) enum Stage {
     /// An immediate message in the frame with this number.
     Framed(u64),
     Transfer(Transfer),
+    Atomic(Progress),
 }
 
 pub(crate) struct Operation<P: Platform> {
@@ -96,6 +113,13 @@ impl<P: Platform> Operation<P> {
         matches!(&self.stage, Stage::Transfer(transfer) if transfer.is_unanswered())
     }
 
+    pub(crate) fn is_atomic(&self) -> bool {
+        match &self.stage {
+            Stage::Waiting(waiting) => waiting.atomic.is_some(),
+            stage => matches!(stage, Stage::Atomic(_)),
+        }
+    }
+
     /// Whether a device may be using the payload.
     pub(crate) fn is_busy(&self) -> bool {
         self.payload.is_none() && !self.is_unanswered()
@@ -105,6 +129,8 @@ impl<P: Platform> Operation<P> {
 /// All operations of a transport.
 pub(crate) struct Operations<P: Platform> {
     pub(crate) all: Slab<P, Operation<P>>,
+    /// How many of them are atomics.
+    pub(crate) atomics: u32,
     done: List,
 }
 
@@ -114,6 +140,7 @@ impl<P: Platform> Operations<P> {
         all.reserve(RESERVE)?;
         Ok(Self {
             all,
+            atomics: 0,
             done: List::default(),
         })
     }
@@ -149,10 +176,11 @@ impl<P: Platform> Operations<P> {
         !self.done.is_empty()
     }
 
-    pub(crate) fn take_done(&mut self) -> Option<(P::Payload, Outcome)> {
+    pub(crate) fn take_done(&mut self) -> Option<Operation<P>> {
         let id = self.done.pop(&mut self.all)?;
         let operation = self.all.remove(id)?;
-        operation.payload.zip(operation.outcome)
+        self.atomics = self.atomics.saturating_sub(operation.is_atomic().into());
+        Some(operation)
     }
 
     /// When the oldest operation of `list` started.
@@ -199,9 +227,10 @@ impl Queue {
         waiting: Waiting,
         payload: P::Payload,
         now: Instant,
-    ) -> Result<(), Rejected<P::Payload>> {
+    ) -> Result<Id, Rejected<P::Payload>> {
         let operation = Operation::new(Stage::Waiting(waiting), payload.size(), now);
         let (bytes, fail_fast) = Self::share(Some(&operation));
+        let atomic = operation.is_atomic();
         let id = match operations.all.insert(operation) {
             Ok(id) => id,
             Err(Rejected(error, _)) => return Err(Rejected(error, payload)),
@@ -210,7 +239,8 @@ impl Queue {
         self.list.push(&mut operations.all, id);
         self.bytes = self.bytes.saturating_add(bytes);
         self.fail_fast = self.fail_fast.saturating_add(fail_fast);
-        Ok(())
+        operations.atomics = operations.atomics.saturating_add(atomic.into());
+        Ok(id)
     }
 
     pub(crate) fn remove<P: Platform>(&mut self, operations: &mut Operations<P>, id: Id) {

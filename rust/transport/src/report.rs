@@ -42,6 +42,14 @@ pub enum Cause {
     Disconnected,
     /// The transport is shutting down.
     Shutdown,
+    /// Our capabilities or the peer's do not allow the atomic.
+    Forbidden,
+    /// The peer has no word at that offset.
+    OutOfRange,
+    /// The word changed before every try.
+    Contended,
+    /// The link failed under an atomic verb, which cannot be repeated.
+    Interrupted,
 }
 
 impl Cause {
@@ -78,6 +86,10 @@ impl fmt::Display for Cause {
             Self::Memory => "cannot map or allocate memory",
             Self::Disconnected => "disconnected",
             Self::Shutdown => "shutting down",
+            Self::Forbidden => "atomic not allowed",
+            Self::OutOfRange => "atomic beyond the peer's words",
+            Self::Contended => "word too contended",
+            Self::Interrupted => "link lost under an atomic, which may have taken effect",
         })
     }
 }
@@ -267,6 +279,12 @@ named_numbers! {
         shortages,
         /// Times that bulk had to wait for the rate limit.
         throttled,
+        /// Atomic verbs posted.
+        atomic_verbs,
+        /// Of those, compare-swaps that found another value than expected, and had no effect.
+        atomic_retries,
+        /// Atomics that peers asked this CPU for.
+        atomics_served,
     }
 }
 

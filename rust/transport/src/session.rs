@@ -2,11 +2,15 @@
 
 //! A session: what two nodes remember of each other, whatever happens to their link.
 
+mod atomics;
 mod receive;
 mod send;
 mod transfer;
+mod words;
 
+pub(crate) use atomics::Progress;
 pub(crate) use transfer::Transfer;
+pub(crate) use words::Exchange;
 
 use crate::frames::Outbox;
 use crate::handshake::Nonces;
@@ -18,7 +22,7 @@ use rgni_engine::{Fault, Instant, List, Platform, Span};
 use rgni_fabric::EndpointId;
 use rgni_hal::Hal;
 use rgni_wire::datagram::Hello;
-use rgni_wire::frame::{TransferId, Verdict};
+use rgni_wire::frame::{Answer, TransferId, Verdict};
 
 /// How often time-outs are checked while anything waits.
 pub(crate) const TICK: Span = Span::millis(250);
@@ -31,6 +35,7 @@ pub(crate) struct Link {
     pub(crate) nonces: Nonces,
     /// Frames whose sends have not completed.
     in_flight: u32,
+    words: Exchange,
 }
 
 /// What the two sides agreed on.
@@ -87,6 +92,13 @@ pub(crate) struct Session<P: Platform> {
     /// Verdicts to send. It has room for one from each transfer.
     verdicts: P::Vec<(TransferId, Verdict)>,
 
+    atomics: List,
+    next_errand: u64,
+    /// The index and value of the word that a verb last reached.
+    last_seen: (u32, u64),
+    /// Answers to send, oldest first.
+    answers: P::Vec<(u64, Answer)>,
+
     peer_timeout: Span,
     last_heard: Instant,
     last_sent: Instant,
@@ -124,6 +136,10 @@ impl<P: Platform> Session<P> {
             initiated: 0,
             next_transfer: shared.random.bits(),
             verdicts: Default::default(),
+            atomics: List::default(),
+            next_errand: 0,
+            last_seen: (0, 0),
+            answers: Default::default(),
             peer_timeout: Span::ZERO,
             last_heard: now,
             last_sent: now,
@@ -137,12 +153,14 @@ impl<P: Platform> Session<P> {
         &mut self,
         endpoint: EndpointId,
         nonces: Nonces,
+        words: Exchange,
         now: Instant,
     ) -> Option<Span> {
         self.link = Some(Link {
             endpoint,
             nonces,
             in_flight: 0,
+            words,
         });
         self.announce = true;
         self.suspended_at.take().map(|since| now.since(since))
@@ -172,6 +190,7 @@ impl<P: Platform> Session<P> {
     ) {
         self.lose_link(shared, history);
         self.outbox.clear(shared);
+        self.fail_atomics(shared, cause, |_, _| true);
         let operations = &mut shared.operations;
         while self.due.pop(&mut operations.all).is_some() {}
         for mut list in [self.framed, self.confirming, self.transfers] {
@@ -250,15 +269,29 @@ impl<P: Platform> Session<P> {
         shared.has_expired(start, self.clock_floor, self.timeout(shared))
     }
 
+    fn operations(&self) -> [&List; 4] {
+        [
+            &self.framed,
+            &self.confirming,
+            &self.transfers,
+            &self.atomics,
+        ]
+    }
+
     fn has_operations(&self) -> bool {
-        !(self.framed.is_empty() && self.confirming.is_empty() && self.transfers.is_empty())
+        self.operations().iter().any(|list| !list.is_empty())
+    }
+
+    /// Whether the peer waits for a verdict or an answer that is in no frame yet.
+    fn owes_reply(&self) -> bool {
+        !self.verdicts.is_empty() || !self.answers.is_empty()
     }
 
     /// Whether all work is done, and the peer has all that we had to say.
     pub(crate) fn is_quiet(&self) -> bool {
         !self.has_operations()
             && !self.announce
-            && self.verdicts.is_empty()
+            && !self.owes_reply()
             && self.outbox.len() == 0
             && self.link.as_ref().is_some_and(|link| link.in_flight == 0)
     }
@@ -311,6 +344,10 @@ impl<P: Platform> Session<P> {
             return Err(Trouble::Session(Cause::TimedOut));
         }
         self.expire_immediates(shared);
+        self.fail_atomics(shared, Cause::TimedOut, |session, shared| {
+            let oldest = shared.operations.oldest(&session.atomics);
+            oldest.is_some_and(|started| session.has_expired(shared, started))
+        });
         self.expire_transfers(shared)
     }
 
@@ -337,7 +374,7 @@ impl<P: Platform> Session<P> {
         info.unacknowledged = self.outbox.len();
         info.transfers = self.transfers.len();
         info.silent = shared.now.since(self.last_heard);
-        for list in [&self.framed, &self.confirming, &self.transfers] {
+        for list in self.operations() {
             let started = shared.operations.oldest(list).unwrap_or(shared.now);
             info.oldest = info.oldest.max(shared.now.since(started));
         }

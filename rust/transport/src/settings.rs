@@ -2,6 +2,8 @@
 
 //! What the owner of a transport chooses.
 
+use crate::handshake::Keys;
+use crate::Capabilities;
 use rgni_engine::Span;
 use rgni_hal::Destination;
 
@@ -40,8 +42,8 @@ impl Dialect {
 pub struct Config {
     /// Our own address and service. Peers have the same service.
     pub local: Destination,
-    /// The job key. Nodes with different keys do not connect.
-    pub cookie: u32,
+    /// Nodes with different keys do not connect.
+    pub keys: Keys,
     /// Random, and different each time the interface is opened.
     pub incarnation: u64,
     /// Random, and different for each transport.
@@ -54,6 +56,8 @@ pub struct Config {
     pub transfers: u16,
     /// Handshakes in progress that peers started.
     pub handshakes: u32,
+    /// What we do about atomics.
+    pub atomics: Capabilities,
 }
 
 /// How much the Internet checksum covers in what we send.

@@ -5,11 +5,12 @@
 use crate::frames::{Frame, FIRST_SLOTS};
 use crate::operation::Operations;
 use crate::throttle::Throttle;
-use crate::{Cause, Config, Counters, Settings, MAX_HEADER};
+use crate::{AtomicCounters, Cause, Config, Counters, Settings, MAX_HEADER};
 use rgni_engine::{Error, Instant, Payload, Platform, Random, Result, Slab, Span};
 use rgni_fabric::{Domain, EndpointId, Range};
 use rgni_hal::{BufferOf, Failure, Hal, PayloadOf};
 use rgni_wire::checksum::Sum;
+use rgni_wire::datagram::Words;
 use rgni_wire::frame;
 
 /// Message buffers are at least this large, so that small messages can share a frame.
@@ -64,6 +65,7 @@ pub(crate) struct Shared<H: Hal> {
     pub(crate) frames: Slab<H::Platform, Frame<H::Platform>>,
     pub(crate) random: Random,
     pub(crate) counters: Counters,
+    pub(crate) atomic_counters: AtomicCounters,
     pub(crate) throttle: Throttle,
     pub(crate) link_up: bool,
     pub(crate) quiesce: Option<Quiesce>,
@@ -100,6 +102,7 @@ impl<H: Hal> Shared<H> {
             frames,
             random: Random::new(config.seed),
             counters: Counters::default(),
+            atomic_counters: AtomicCounters::default(),
             throttle: Throttle::default(),
             link_up: true,
             quiesce: None,
@@ -120,6 +123,12 @@ impl<H: Hal> Shared<H> {
             domain.destroy_endpoint(endpoint);
             self.poll_again = true;
         }
+    }
+
+    /// What we can do about atomics on the present device.
+    pub(crate) fn words(&self) -> Words {
+        let offer = |domain: &Domain<H>| self.config.atomics.offer(domain.limits());
+        self.domain.as_ref().map(offer).unwrap_or_default()
     }
 
     /// The largest frame that we send or receive.

@@ -9,8 +9,8 @@ use crate::operation::Waiting;
 use crate::peer::{Peer, NEWS, READY, STARVED};
 use crate::shared::{count, Shared};
 use crate::{
-    Cause, Config, Counters, Delivery, Objects, Outcome, PeerInfo, Refusal, Request, Settings,
-    Ticket, MAX_IMMEDIATE, MAX_PAYLOAD,
+    AtomicCounters, AtomicRequest, Cause, Config, Counters, Delivery, Objects, Outcome, PeerInfo,
+    Refusal, Request, Settings, Ticket, ATOMIC_LIMIT, MAX_IMMEDIATE, MAX_PAYLOAD,
 };
 use rgni_engine::{Error, Id, Index, Instant, List, Payload, Rejected, Result, Slab, Span, Timers};
 use rgni_fabric::Domain;
@@ -78,17 +78,49 @@ impl<H: Hal> Transport<H> {
         payload: PayloadOf<H>,
         now: Instant,
     ) -> Result<(), Rejected<PayloadOf<H>>> {
+        self.enqueue(request.peer, Waiting::new(request), payload, now)
+    }
+
+    /// Queues an atomic behind the peer's messages, like [`Transport::submit`]. The payload is not
+    /// used, and comes back in the completion. `NoResource` past [`ATOMIC_LIMIT`].
+    ///
+    /// Our atomics on one word take effect in the order in which they were queued.
+    pub fn post_atomic(
+        &mut self,
+        request: &AtomicRequest,
+        payload: PayloadOf<H>,
+        now: Instant,
+    ) -> Result<(), Rejected<PayloadOf<H>>> {
+        if self.shared.operations.atomics >= ATOMIC_LIMIT {
+            return Err(Rejected(Error::NoResource, payload));
+        }
+        self.enqueue(request.peer, Ok(Waiting::atomic(request)), payload, now)
+    }
+
+    fn enqueue(
+        &mut self,
+        peer: Address,
+        waiting: Result<Waiting>,
+        payload: PayloadOf<H>,
+        now: Instant,
+    ) -> Result<(), Rejected<PayloadOf<H>>> {
         self.shared.now = now;
-        let (waiting, id) = match self.admit(request, payload.size()) {
+        let (waiting, id) = match self.admit(peer, waiting, payload.size()) {
             Ok(admitted) => admitted,
             Err(error) => return Err(Rejected(error, payload)),
         };
+        let rights = self.shared.config.atomics.local;
+        let forbidden = waiting.atomic.is_some_and(|it| !rights.allow(&it.atomic));
         self.ready.push(&mut self.peers, id);
         let Some(peer) = self.peers.get_mut(id) else {
             return Err(Rejected(Error::NoMatch, payload));
         };
         let operations = &mut self.shared.operations;
-        peer.queue.push(operations, waiting, payload, now)?;
+        let operation = peer.queue.push(operations, waiting, payload, now)?;
+        if forbidden {
+            peer.queue.remove(operations, operation);
+            operations.end(operation, Outcome::NotSent(Cause::Forbidden));
+        }
         peer.keep(now);
         if peer.marked_down {
             let outcome = Outcome::NotSent(Cause::MarkedDown);
@@ -97,14 +129,19 @@ impl<H: Hal> Transport<H> {
         Ok(())
     }
 
-    fn admit(&mut self, request: &Request<'_>, size: u32) -> Result<(Waiting, Id)> {
+    fn admit(
+        &mut self,
+        peer: Address,
+        waiting: Result<Waiting>,
+        size: u32,
+    ) -> Result<(Waiting, Id)> {
         if self.shared.shutting_down {
             return Err(Error::InvalidState);
         }
         if size > MAX_PAYLOAD {
             return Err(Error::InvalidArgument);
         }
-        Ok((Waiting::new(request)?, self.find_or_add(request.peer)?))
+        Ok((waiting?, self.find_or_add(peer)?))
     }
 
     /// Gives the sink or the source for a peer's request, no longer than it asked for.
@@ -219,6 +256,11 @@ impl<H: Hal> Transport<H> {
     /// What has happened since the counters were last cleared.
     pub fn counters(&self) -> &Counters {
         &self.shared.counters
+    }
+
+    /// The atomics that have ended, which [`Transport::clear_counters`] leaves alone.
+    pub fn atomic_counters(&self) -> &AtomicCounters {
+        &self.shared.atomic_counters
     }
 
     /// Sets the counters to zero.

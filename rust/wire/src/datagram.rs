@@ -2,7 +2,7 @@
 
 //! The datagrams of the handshake. Later versions may only append fields.
 
-use crate::cursor::{Reader, Writer};
+use crate::cursor::{flag, Reader, Writer};
 use crate::{Malformed, NoRoom};
 use core::fmt;
 
@@ -24,6 +24,8 @@ pub enum Refusal {
     Limits,
     /// The service is shutting down.
     Shutdown,
+    /// The P_Keys name different partitions.
+    Partition,
     /// A reason from a later version.
     Other(u8),
 }
@@ -36,6 +38,7 @@ impl Refusal {
             Self::Destination => 3,
             Self::Limits => 4,
             Self::Shutdown => 5,
+            Self::Partition => 6,
             Self::Other(code) => code,
         }
     }
@@ -47,6 +50,7 @@ impl Refusal {
             3 => Self::Destination,
             4 => Self::Limits,
             5 => Self::Shutdown,
+            6 => Self::Partition,
             _ => Self::Other(code),
         }
     }
@@ -60,6 +64,7 @@ impl fmt::Display for Refusal {
             Self::Destination => "wrong destination (no such net on that address)",
             Self::Limits => "unusable limits",
             Self::Shutdown => "shutting down",
+            Self::Partition => "wrong partition (the P_Key must be the same on both nodes)",
             Self::Other(code) => return write!(f, "reason {code}"),
         })
     }
@@ -96,6 +101,56 @@ pub struct Hello {
     pub mtu: u16,
     /// The RDMA reads in flight that it supports.
     pub reads: u8,
+    /// What it does about atomics.
+    pub words: Words,
+    /// The P_Key that it was opened with, or zero.
+    pub pkey: u16,
+}
+
+/// A side's capabilities for atomics.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Words {
+    /// How many 64-bit words it has open.
+    pub count: u32,
+    /// It posts atomic verbs, and so needs a key to the other side's words.
+    pub initiates: bool,
+    /// Its words may be changed.
+    pub writable: bool,
+    /// They may be fetched.
+    pub readable: bool,
+    /// It wants to hear of each verb that took effect.
+    pub counted: bool,
+    /// Its device carries out verbs.
+    pub by_device: bool,
+    /// Its CPU carries out errands.
+    pub by_cpu: bool,
+    /// Its byte order.
+    pub big_endian: bool,
+}
+
+impl Words {
+    fn flags(&self) -> u8 {
+        flag(self.initiates, 1)
+            | flag(self.writable, 2)
+            | flag(self.readable, 4)
+            | flag(self.counted, 8)
+            | flag(self.by_device, 16)
+            | flag(self.by_cpu, 32)
+            | flag(self.big_endian, 64)
+    }
+
+    fn new(flags: u8, count: u32) -> Self {
+        Self {
+            count,
+            initiates: flags & 1 != 0,
+            writable: flags & 2 != 0,
+            readable: flags & 4 != 0,
+            counted: flags & 8 != 0,
+            by_device: flags & 16 != 0,
+            by_cpu: flags & 32 != 0,
+            big_endian: flags & 64 != 0,
+        }
+    }
 }
 
 /// What a datagram is for.
@@ -140,9 +195,9 @@ impl Handshake {
 
     fn write(&self, to: &mut Writer<'_>) -> Result<(), NoRoom> {
         let none = Hello::default();
-        let (kind, reason, subject, hello) = match self.body {
-            Body::Request(hello) => (1, 0, 0, hello),
-            Body::Reply(hello) => (2, 0, 0, hello),
+        let (kind, reason, subject_or_words, hello) = match self.body {
+            Body::Request(hello) => (1, 0, hello.words.count, hello),
+            Body::Reply(hello) => (2, 0, hello.words.count, hello),
             Body::Confirm => (3, 0, 0, none),
             Body::Disown => (4, 0, 0, none),
             Body::Refuse { reason, subject } => (5, reason.code(), subject, none),
@@ -157,7 +212,8 @@ impl Handshake {
         to.u16(hello.timeout)?
             .u16(hello.transfers)?
             .u16(hello.mtu)?;
-        to.u8(hello.reads)?.u8(0)?.u32(subject)?.u32(0)?;
+        to.u8(hello.reads)?.u8(hello.words.flags())?;
+        to.u32(subject_or_words)?.u16(hello.pkey)?.u16(0)?;
         Ok(())
     }
 
@@ -182,8 +238,9 @@ impl Handshake {
             transfers: from.u16()?,
             mtu: from.u16()?,
             reads: from.u8()?,
+            words: Words::new(from.u8()?, from.u32()?),
+            pkey: (from.u16()?, from.u16()?).0,
         };
-        let (_, subject, _) = (from.u8()?, from.u32()?, from.u32()?);
         let body = match (magic, kind) {
             (MAGIC, 1) => Body::Request(hello),
             (MAGIC, 2) => Body::Reply(hello),
@@ -191,7 +248,7 @@ impl Handshake {
             (MAGIC, 4) => Body::Disown,
             (MAGIC, 5) => Body::Refuse {
                 reason: Refusal::from_code(reason),
-                subject,
+                subject: hello.words.count,
             },
             _ => return Err(Malformed),
         };

@@ -170,6 +170,32 @@ pub enum Verdict {
     Aborted,
 }
 
+/// An atomic for the receiver's CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errand {
+    /// The number of the operation.
+    pub op: u8,
+    /// The number of the type.
+    pub target: u8,
+    /// The answer is to hold the old value.
+    pub fetch: bool,
+    /// Where in the receiver's words, in bytes.
+    pub offset: u32,
+    /// With what.
+    pub operands: [u64; 2],
+}
+
+/// What became of an errand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    /// It took effect. This is the old value, or zero.
+    Applied(u64),
+    /// It is not allowed, and had no effect.
+    Forbidden,
+    /// The word kept changing, and it had no effect.
+    Contended,
+}
+
 /// One entry of a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Record<'a> {
@@ -197,6 +223,22 @@ pub enum Record<'a> {
     Report(TransferId, Report),
     /// The end of a transfer.
     Finish(TransferId, Verdict),
+    /// Opens the sender's words to atomic verbs, on this link only.
+    Words {
+        /// The remote address of the first.
+        address: u64,
+        /// The key.
+        key: u32,
+    },
+    /// With the sender's number for it.
+    Errand(u64, Errand),
+    /// With the errand's number.
+    Answer(u64, Answer),
+    /// An atomic verb of the sender's has taken effect.
+    Count {
+        /// It was of a fetching form.
+        fetched: bool,
+    },
 }
 
 const IMMEDIATE: u8 = 1;
@@ -204,12 +246,17 @@ const REQUEST: u8 = 2;
 const OFFER: u8 = 3;
 const REPORT: u8 = 4;
 const FINISH: u8 = 5;
+const WORDS: u8 = 6;
+const ERRAND: u8 = 7;
+const ANSWER: u8 = 8;
+const COUNT: u8 = 9;
 
 const INITIATOR: u8 = 1;
 const WANTS_CHECKSUM: u8 = 2;
 const LAST: u8 = 2;
+const FETCH: u8 = 1;
 
-/// The size of the largest record that has no header or data: an offer.
+/// The size of the largest record that has no header or data: an offer or an errand.
 pub const CONTROL_SIZE: usize = 32;
 
 /// The size of an immediate record.
@@ -227,7 +274,10 @@ pub const fn request_size(header: usize) -> usize {
 impl Record<'_> {
     /// Whether it must arrive exactly once, and so needs a numbered frame.
     pub fn is_numbered(&self) -> bool {
-        !matches!(self, Self::Offer(..) | Self::Report(..))
+        !matches!(
+            self,
+            Self::Offer(..) | Self::Report(..) | Self::Words { .. }
+        )
     }
 }
 
@@ -291,6 +341,31 @@ impl<'a> Records<'a> {
                     _ => Verdict::Aborted,
                 },
             ),
+            WORDS => Record::Words {
+                address: id.number,
+                key: len,
+            },
+            ERRAND => Record::Errand(
+                id.number,
+                Errand {
+                    op: short as u8,
+                    target: (short >> 8) as u8,
+                    fetch: flags & FETCH != 0,
+                    offset: len,
+                    operands: [from.u64()?, from.u64()?],
+                },
+            ),
+            ANSWER => Record::Answer(
+                id.number,
+                match (short, from.u64()?) {
+                    (0, old) => Answer::Applied(old),
+                    (2, _) => Answer::Contended,
+                    _ => Answer::Forbidden,
+                },
+            ),
+            COUNT => Record::Count {
+                fetched: flags & FETCH != 0,
+            },
             _ => return Err(Malformed),
         })
     }
@@ -401,6 +476,28 @@ impl<'a> Builder<'a> {
                 };
                 to.u8(FINISH)?.u8(role(id))?.u16(status)?;
                 to.u32(len)?.u64(id.number)?;
+            }
+            Record::Words { address, key } => {
+                to.u8(WORDS)?.u8(0)?.u16(0)?.u32(key)?.u64(address)?;
+            }
+            Record::Errand(number, errand) => {
+                let [operand, second] = errand.operands;
+                to.u8(ERRAND)?.u8(flag(errand.fetch, FETCH))?;
+                to.u8(errand.op)?.u8(errand.target)?.u32(errand.offset)?;
+                to.u64(number)?.u64(operand)?.u64(second)?;
+            }
+            Record::Answer(number, answer) => {
+                let (status, old) = match answer {
+                    Answer::Applied(old) => (0, old),
+                    Answer::Forbidden => (1, 0),
+                    Answer::Contended => (2, 0),
+                };
+                to.u8(ANSWER)?.u8(0)?.u16(status)?.u32(0)?;
+                to.u64(number)?.u64(old)?;
+            }
+            Record::Count { fetched } => {
+                to.u8(COUNT)?.u8(flag(fetched, FETCH))?.u16(0)?;
+                to.u32(0)?.u64(0)?;
             }
         }
         let left = to.0.len();

@@ -21,6 +21,7 @@ pub mod checksum;
 mod cursor;
 pub mod datagram;
 pub mod frame;
+pub mod status;
 
 /// The bytes do not follow the format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

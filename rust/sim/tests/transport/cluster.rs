@@ -6,7 +6,9 @@
 use crate::ledger::{self, Answer, Ledger, Part, Plan};
 use rgni_engine::{Error, Instant, Random, Rejected, Span};
 use rgni_hal::{Address, Destination, Limits, Waiter};
-use rgni_sim::{host, Network, Sim, SimHal, ROOMY};
+use rgni_sim::{host, Network, Pages, Shape, Sim, SimHal, ROOMY};
+use rgni_transport::handshake::Keys;
+use rgni_transport::{AtomicRequest, Capabilities};
 use rgni_transport::{Command, Config, Delivery, Dialect, Event, Incoming, Notice, Objects};
 use rgni_transport::{Counters, Outcome, PeerInfo, Request, Settings, Ticket, Transport};
 use rgni_wire::frame::Header;
@@ -17,6 +19,12 @@ pub(crate) const C: usize = 2;
 
 pub(crate) const TIMEOUT: Span = Span::secs(10);
 pub(crate) const MAX_IMMEDIATE: u32 = 2048;
+pub(crate) const KEYS: Keys = Keys {
+    cookie: 7,
+    pkey: 0x8001,
+};
+/// The payloads of atomics have tags from here on.
+const FIRST_ATOMIC: u64 = 1 << 40;
 const FIRST_ADDRESS: u32 = 0xc000_0201;
 /// The events that one round takes.
 const BUDGET: usize = 16;
@@ -46,13 +54,14 @@ impl Setup {
         Self {
             config: Config {
                 local: Destination { address, service },
-                cookie: 7,
+                keys: KEYS,
                 incarnation: 0,
                 seed: 0,
                 dialect: Dialect::CURRENT,
                 max_immediate: MAX_IMMEDIATE,
                 transfers: 8,
                 handshakes: 16,
+                atomics: Capabilities::default(),
             },
             settings: Settings {
                 timeout: TIMEOUT,
@@ -83,6 +92,8 @@ pub(crate) struct Cluster {
     pub(crate) network: Network,
     pub(crate) nodes: Vec<Node>,
     pub(crate) ledger: Ledger,
+    /// How each atomic ended, once it has.
+    pub(crate) atomics: Vec<Option<Outcome>>,
     pub(crate) random: Random,
     memory_at_start: usize,
 }
@@ -119,6 +130,7 @@ impl Cluster {
             network: Network::new(seed),
             nodes: nodes.collect(),
             ledger: Ledger::default(),
+            atomics: Vec::new(),
             random: Random::new(seed.rotate_left(32) ^ 1),
             memory_at_start: host::memory().bytes,
         };
@@ -244,6 +256,20 @@ impl Cluster {
         self.try_send(from, to, plan).unwrap()
     }
 
+    pub(crate) fn try_post(
+        &mut self,
+        from: usize,
+        request: &AtomicRequest,
+    ) -> Result<usize, Error> {
+        let id = self.atomics.len();
+        let payload = Pages::new(FIRST_ATOMIC + id as u64, Shape::default(), &[]);
+        self.call(from, |transport, now| {
+            transport.post_atomic(request, payload, now)
+        })?;
+        self.atomics.push(None);
+        Ok(id)
+    }
+
     /// Runs until the message completes at its sender.
     #[track_caller]
     pub(crate) fn outcome(&mut self, id: usize) -> (Outcome, Span) {
@@ -342,6 +368,10 @@ impl Cluster {
         for event in events {
             match event {
                 Event::Delivery(delivery) => self.deliver(node, delivery),
+                Event::Completed(payload, outcome) if payload.tag >= FIRST_ATOMIC => {
+                    let ending = &mut self.atomics[(payload.tag - FIRST_ATOMIC) as usize];
+                    assert_eq!(ending.replace(outcome), None, "an atomic ended twice");
+                }
                 Event::Completed(payload, outcome) => self.ledger.complete(payload, outcome, now),
                 Event::Notice(peer, notice) => {
                     if matches!(notice, Notice::Down(_) | Notice::Closed(_)) {

@@ -2,14 +2,14 @@
 
 //! Making links out of datagrams that cannot be trusted to arrive.
 
-use crate::cluster::{address, Cluster, Setup, A, B, C, TIMEOUT};
+use crate::cluster::{address, Cluster, Setup, A, B, C, KEYS, TIMEOUT};
 use crate::ledger::Plan;
 use rgni_engine::{Random, Span};
 use rgni_hal::{Address, Datagram};
 use rgni_sim::{for_seeds, Dice, Weather};
 use rgni_transport::handshake::{agree, react, Nonces, Reaction, MIN_FRAME};
 use rgni_transport::{Cause, Dialect, Notice, Outcome, PeerState, Refusal};
-use rgni_wire::datagram::{self, Body, Handshake, Hello};
+use rgni_wire::datagram::{self, Body, Handshake, Hello, Words};
 
 const HELLO: Hello = Hello {
     oldest: 1,
@@ -26,6 +26,17 @@ const HELLO: Hello = Hello {
     transfers: 1,
     mtu: 256,
     reads: 1,
+    words: Words {
+        count: 0,
+        initiates: false,
+        writable: false,
+        readable: false,
+        counted: false,
+        by_device: false,
+        by_cpu: false,
+        big_endian: false,
+    },
+    pkey: 0,
 };
 
 fn dialect(oldest: u8, newest: u8, features: u32) -> Dialect {
@@ -98,7 +109,7 @@ fn both_sides_agree_on_the_newest_shared_version() {
         };
         let shared = (low..=high).rfind(|version| (oldest..=newest).contains(version));
         let expected = shared.map(|v| (v, 0b010)).ok_or(Refusal::Version);
-        assert_eq!(agree(dialect(low, high, 0b011), 7, &hello), expected);
+        assert_eq!(agree(dialect(low, high, 0b011), KEYS, &hello), expected);
     }
 
     let mut cluster = Cluster::new(0, 2, |node, setup| {
@@ -111,6 +122,13 @@ fn both_sides_agree_on_the_newest_shared_version() {
         assert_eq!((peer.version, peer.features), (3, 0b0100));
     }
     cluster.finish_clean();
+}
+
+#[test]
+fn membership_and_an_unstated_partition_make_no_difference() {
+    for pkey in [0, KEYS.pkey & 0x7fff] {
+        assert!(agree(Dialect::CURRENT, KEYS, &Hello { pkey, ..HELLO }).is_ok());
+    }
 }
 
 #[test]
@@ -128,15 +146,16 @@ fn unusable_limits_are_refused() {
     for spoil in spoilers {
         let mut hello = HELLO;
         spoil(&mut hello);
-        assert_eq!(agree(Dialect::CURRENT, 7, &hello), Err(Refusal::Limits));
+        assert_eq!(agree(Dialect::CURRENT, KEYS, &hello), Err(Refusal::Limits));
     }
 }
 
 #[test]
 fn a_mismatch_is_refused_and_both_sides_hear_why() {
     type Change = fn(&mut Setup);
-    let mismatches: [(Refusal, Change); 3] = [
-        (Refusal::Cookie, |setup| setup.config.cookie += 1),
+    let mismatches: [(Refusal, Change); 4] = [
+        (Refusal::Cookie, |setup| setup.config.keys.cookie += 1),
+        (Refusal::Partition, |setup| setup.config.keys.pkey += 1),
         (Refusal::Version, |setup| {
             setup.config.dialect = dialect(2, 3, 0)
         }),

@@ -279,6 +279,7 @@ impl Ledger {
                     require(entry.immediate || may_be_lost && !entry.arrived, "was lost");
                     require(len == entry.plan.len, "has a wrong size");
                 }
+                Outcome::Applied(_) => require(false, "is no atomic"),
                 Outcome::Delivered(_) | Outcome::Unknown(_) => {}
             }
         }

@@ -2,6 +2,7 @@
 
 //! The transport on the simulator. Every message of every test passes through one checker.
 
+mod atomics;
 mod chaos;
 mod cluster;
 mod faults;

@@ -107,7 +107,7 @@ fn a_late_answer_finds_its_ticket_stale() {
 #[test]
 fn attempts_back_off_up_to_the_limit_until_the_peer_calls() {
     let mut cluster = Cluster::new(0, 2, |node, setup| {
-        setup.config.cookie = node as u32;
+        setup.config.keys.cookie = node as u32;
         setup.settings.max_reconnect = Span::secs(3);
     });
     let waits = [(); 7].map(|()| cluster.exchange(A, B, Plan::ping()).1.as_millis() / 50 * 50);
@@ -119,7 +119,7 @@ fn attempts_back_off_up_to_the_limit_until_the_peer_calls() {
     for _ in 0..3 {
         cluster.exchange(A, B, Plan::ping());
     }
-    cluster.nodes[B].setup.config.cookie = 0;
+    cluster.nodes[B].setup.config.keys.cookie = 0;
     cluster.reboot(B);
     cluster.load(A, B);
     assert!(cluster.ping(A, B) < Span::millis(10));

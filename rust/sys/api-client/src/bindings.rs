@@ -3,6 +3,7 @@
 //! The declarations of `include/rgni.h`.
 
 #![allow(dead_code, improper_ctypes, non_camel_case_types, unreachable_pub)]
+#![allow(missing_docs)]
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 use kernel::bindings::{bio_vec, cpumask, seq_file};

@@ -5,8 +5,10 @@
 use core::marker::PhantomData;
 use core::slice;
 
+use kernel::error::to_result;
 use kernel::prelude::*;
 
+use crate::atomic::AtomicFailure;
 use crate::bindings;
 use crate::interface::Interface;
 use crate::loan::Loan;
@@ -28,6 +30,9 @@ pub trait Handler: Send + Sync + Sized + 'static {
 
     /// Reports a change of state.
     fn event(_iface: &Interface<Self>, _event: Event) {}
+
+    /// Ends each atomic that [`Interface::atomic`] took. A fetching one has the old value.
+    fn atomic(_iface: &Interface<Self>, _cookie: u64, _result: Result<u64, AtomicFailure>) {}
 }
 
 pub(crate) struct Callbacks<H>(PhantomData<H>);
@@ -38,7 +43,23 @@ impl<H: Handler> Callbacks<H> {
         receive: Some(Self::receive),
         complete: Some(Self::complete),
         event: Some(Self::event),
+        atomic: Some(Self::atomic),
     };
+
+    /// # Safety
+    ///
+    /// Only for the transport to call, as `rgni_ops` describes.
+    unsafe extern "C" fn atomic(
+        context: *mut c_void,
+        cookie: u64,
+        raw: *const bindings::rgni_atomic_result,
+    ) {
+        // SAFETY: The interface outlives the last callback, and the result this one.
+        let (iface, raw) = unsafe { (&*context.cast::<Interface<H>>(), &*raw) };
+        let unknown = raw.unknown;
+        let result = to_result(raw.error).map_err(|error| AtomicFailure { error, unknown });
+        H::atomic(iface, cookie, result.map(|()| raw.value));
+    }
 
     /// # Safety
     ///

@@ -11,7 +11,7 @@ use crate::bindings;
 pub const DEFAULT_COOKIE: u32 = 0x0001_0000;
 
 /// What may change while an interface is open. Times are in seconds.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Settings {
     /// How long a peer may be silent and a message may wait, 5 to 3600.
     pub timeout: u32,
@@ -61,11 +61,24 @@ impl Settings {
     }
 }
 
+/// Where an interface must be. The default leaves that to its address.
+#[derive(Clone, Copy, Default)]
+pub struct Placement<'a> {
+    /// The verbs device. On RoCE it also stands for an address of zero.
+    pub device: Option<&'a CStr>,
+    /// That device's port.
+    pub port: Option<u32>,
+    /// The partition. Peers must agree.
+    pub pkey: Option<u16>,
+    /// The service level, 0 to 15.
+    pub service_level: Option<u8>,
+}
+
 /// What is fixed while an interface is open.
 pub struct Config<'a> {
     /// For logs and status files, such as `gip0`.
     pub name: &'a CStr,
-    /// The network interface, in the initial namespace.
+    /// The network interface, in the initial namespace. Zero is the one that has the address.
     pub ifindex: i32,
     /// One of that interface's addresses.
     pub address: u32,
@@ -81,8 +94,9 @@ pub struct Config<'a> {
     pub handshakes: u32,
     /// The size of each thread's completion queue.
     pub queue_entries: u32,
-    /// One thread runs on each mask. Peers are shared out among them.
-    pub thread_cpus: &'a [&'a Cpumask],
+    /// One thread runs on each mask, and for `None` on the device's NUMA node. Peers are shared
+    /// out among them.
+    pub thread_cpus: &'a [Option<&'a Cpumask>],
     /// The nice value of those threads.
     pub nice: i32,
     /// The IP type of service, if not the port's default.
@@ -95,11 +109,16 @@ pub struct Config<'a> {
     pub ack_timeout: u8,
     /// The settings to start with.
     pub settings: Settings,
+    /// Its device, partition and service level.
+    pub placement: Placement<'a>,
+    /// What it does about atomics.
+    pub atomics: crate::Atomics,
 }
 
 impl Config<'_> {
     /// The result points into what `self` borrows.
     pub(crate) fn to_c(&self) -> Result<bindings::rgni_config> {
+        let placement = &self.placement;
         Ok(bindings::rgni_config {
             name: self.name.as_char_ptr(),
             ifindex: self.ifindex,
@@ -110,7 +129,7 @@ impl Config<'_> {
             transfers: self.transfers,
             handshakes: self.handshakes,
             queue_entries: self.queue_entries,
-            // CAST: `Cpumask` is transparent, so a reference to it is a `struct cpumask *`.
+            // CAST: `Cpumask` is transparent, so an optional reference to it is a `struct cpumask *`.
             thread_cpus: self.thread_cpus.as_ptr().cast(),
             threads: self.thread_cpus.len().try_into()?,
             nice: self.nice,
@@ -119,6 +138,16 @@ impl Config<'_> {
             rnr_retry_count: self.rnr_retry_count,
             ack_timeout: self.ack_timeout,
             settings: self.settings.to_c(),
+            device: placement
+                .device
+                .map_or(core::ptr::null(), CStr::as_char_ptr),
+            port: placement.port.unwrap_or(0),
+            pkey: placement.pkey.unwrap_or(0),
+            service_level: placement
+                .service_level
+                .map_or(0, |it| it.saturating_add(bindings::RGNI_SL_SET as u8)),
+            atomic_caps: self.atomics.caps(),
+            atomic_bytes: self.atomics.words.saturating_mul(8),
         })
     }
 }

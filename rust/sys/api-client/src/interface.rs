@@ -54,7 +54,7 @@ unsafe impl<H: Send> Send for Interface<H> {}
 unsafe impl<H: Sync> Sync for Interface<H> {}
 
 impl<H: Handler> Interface<H> {
-    fn raw(&self) -> *mut bindings::rgni_iface {
+    pub(crate) fn raw(&self) -> *mut bindings::rgni_iface {
         // SAFETY: By the invariant it is set, and nobody writes it.
         unsafe { *self.raw.get() }
     }
@@ -178,6 +178,8 @@ impl<H: Handler> Interface<H> {
 
 /// Owns an [`Interface`]. Dropping it closes that, and waits for every completion.
 ///
+/// A callback cannot wait for that, so a drop there leaves the interface open, and logs an error.
+///
 /// # Invariants
 ///
 /// The pointer is that of a pinned `KBox`, which this value owns. It is not kept as a box because
@@ -256,7 +258,9 @@ impl<H: Handler> Deref for OpenInterface<H> {
 impl<H: Handler> Drop for OpenInterface<H> {
     fn drop(&mut self) {
         // SAFETY: The interface is open, and only callbacks still use it, which this waits for.
-        unsafe { bindings::rgni_close(self.raw()) };
+        if unsafe { bindings::rgni_close(self.raw()) } != 0 {
+            return;
+        }
         // SAFETY: By the invariant `self` owns the box, and no callback runs any more.
         drop(unsafe { KBox::from_raw(self.0.as_ptr()) });
     }

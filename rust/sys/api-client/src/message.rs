@@ -36,16 +36,17 @@ pub struct Request<'a> {
 impl Request<'_> {
     /// The result points to the header.
     pub(crate) fn to_c(self, payload: bindings::rgni_payload) -> bindings::rgni_request {
-        let flag = |set: bool, bit: u32| if set { bit } else { 0 };
         bindings::rgni_request {
             peer: self.peer,
             op: match self.op {
                 Op::Put => bindings::RGNI_PUT,
                 Op::Get => bindings::RGNI_GET,
             },
-            flags: flag(self.bulk, bindings::RGNI_BULK)
-                | flag(self.fail_fast, bindings::RGNI_FAIL_FAST)
-                | flag(self.confirm, bindings::RGNI_CONFIRM),
+            flags: crate::flags([
+                (self.bulk, bindings::RGNI_BULK),
+                (self.fail_fast, bindings::RGNI_FAIL_FAST),
+                (self.confirm, bindings::RGNI_CONFIRM),
+            ]),
             header: self.header.as_ptr().cast(),
             // The transport refuses a header that is too long before it reads any.
             header_len: self.header.len().try_into().unwrap_or(u32::MAX),

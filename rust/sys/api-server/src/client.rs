@@ -5,6 +5,7 @@
 use core::ptr;
 
 use kernel::prelude::*;
+use kernel::sync::atomic::{Atomic, Full};
 use kernel::sync::{self, Arc};
 use rgni_base::Pages;
 use rgni_hal::Address;
@@ -12,8 +13,13 @@ use rgni_transport::{Incoming, Verb};
 
 use crate::bindings::*;
 
-/// The caller's name for one message.
-pub struct Token(pub(crate) *mut c_void);
+/// The caller's name for one message or atomic.
+pub struct Token(pub(crate) Purpose);
+
+pub(crate) enum Purpose {
+    Message(*mut c_void),
+    Atomic { cookie: u64, quiet: bool },
+}
 
 // SAFETY: It is only handed back, and the header says that this happens in another thread.
 unsafe impl Send for Token {}
@@ -41,6 +47,8 @@ pub struct Completion {
     pub result: Result<u32>,
     /// The cause lies with this node or its link.
     pub local_fault: bool,
+    /// What an atomic fetched.
+    pub value: u64,
 }
 
 /// A change that the client hears of.
@@ -64,15 +72,26 @@ pub enum Event {
     ResetDone,
 }
 
+/// What outlasts a client.
+#[pin_data]
+pub(crate) struct Trace {
+    /// Completed when its last clone is gone.
+    #[pin]
+    pub(crate) released: sync::Completion,
+    /// A bit for each kind of event that nobody has asked about.
+    pub(crate) events: Atomic<u32>,
+}
+
 /// # Invariants
 ///
-/// The functions may be called with `context` until `released` is completed.
+/// The functions may be called with `context` until the trace's `released` is completed.
 struct Callbacks {
     receive: unsafe extern "C" fn(*mut c_void, *const rgni_message),
     complete: unsafe extern "C" fn(*mut c_void, *mut c_void, *const rgni_completion),
     event: Option<unsafe extern "C" fn(*mut c_void, rgni_event, u32, c_int)>,
+    atomic: Option<unsafe extern "C" fn(*mut c_void, u64, *const rgni_atomic_result)>,
     context: *mut c_void,
-    released: Arc<sync::Completion>,
+    trace: Arc<Trace>,
 }
 
 // SAFETY: The header says that callbacks run in rgni's threads, of which there are several.
@@ -82,7 +101,7 @@ unsafe impl Sync for Callbacks {}
 
 impl Drop for Callbacks {
     fn drop(&mut self) {
-        self.released.complete_all();
+        self.trace.released.complete_all();
     }
 }
 
@@ -91,25 +110,25 @@ impl Drop for Callbacks {
 pub struct Client(Arc<Callbacks>);
 
 impl Client {
-    /// Returns the client, and what is completed when its last clone is gone.
-    ///
     /// # Safety
     ///
-    /// The callbacks must be callable with `context` until then.
-    pub(crate) unsafe fn new(
-        ops: &rgni_ops,
-        context: *mut c_void,
-    ) -> Result<(Self, Arc<sync::Completion>)> {
-        let released = Arc::pin_init(sync::Completion::new(), GFP_KERNEL)?;
+    /// The callbacks must be callable with `context` until the trace's `released` is completed.
+    pub(crate) unsafe fn new(ops: &rgni_ops, context: *mut c_void) -> Result<(Self, Arc<Trace>)> {
+        let trace = pin_init!(Trace {
+            released <- sync::Completion::new(),
+            events: Atomic::new(0),
+        });
+        let trace = Arc::pin_init(trace, GFP_KERNEL)?;
         // INVARIANT: By the caller's promise.
         let callbacks = Callbacks {
             receive: ops.receive.ok_or(EINVAL)?,
             complete: ops.complete.ok_or(EINVAL)?,
             event: ops.event,
+            atomic: ops.atomic,
             context,
-            released: released.clone(),
+            trace: trace.clone(),
         };
-        Ok((Self(Arc::new(callbacks, GFP_KERNEL)?), released))
+        Ok((Self(Arc::new(callbacks, GFP_KERNEL)?), trace))
     }
 
     /// Shows it a message.
@@ -148,14 +167,30 @@ impl Client {
 
     /// Gives it back the pages that came with `token`.
     pub fn complete(&self, _: Pages, token: Token, completion: Completion) {
-        let completion = rgni_completion {
-            fate: completion.fate as u32,
-            error: completion.result.err().map_or(0, Error::to_errno),
-            local_fault: completion.local_fault,
-            len: completion.result.unwrap_or(0),
-        };
-        // SAFETY: By the invariant of `Callbacks`. A token is used once, since it cannot be copied.
-        unsafe { (self.0.complete)(self.0.context, token.0, &completion) };
+        let error = completion.result.err().map_or(0, Error::to_errno);
+        match (token.0, self.0.atomic) {
+            (Purpose::Message(token), _) => {
+                let completion = rgni_completion {
+                    fate: completion.fate as u32,
+                    error,
+                    local_fault: completion.local_fault,
+                    len: completion.result.unwrap_or(0),
+                };
+                // SAFETY: By the invariant of `Callbacks`. A token is used once, since it cannot
+                // be copied.
+                unsafe { (self.0.complete)(self.0.context, token, &completion) };
+            }
+            (Purpose::Atomic { cookie, quiet }, Some(callback)) if !quiet || error != 0 => {
+                let result = rgni_atomic_result {
+                    error,
+                    unknown: completion.fate == Fate::Unknown,
+                    value: completion.value,
+                };
+                // SAFETY: By the invariant of `Callbacks`.
+                unsafe { callback(self.0.context, cookie, &result) };
+            }
+            (Purpose::Atomic { .. }, _) => {}
+        }
     }
 
     /// Tells it of a change, if it cares.
@@ -170,6 +205,15 @@ impl Client {
             Event::DeviceError => (RGNI_DEVICE_ERROR, 0, EIO.to_errno()),
             Event::ResetDone => (RGNI_RESET_DONE, 0, 0),
         };
+        let mut events = 0;
+        while let Err(found) = self
+            .0
+            .trace
+            .events
+            .cmpxchg(events, events | (1 << event), Full)
+        {
+            events = found;
+        }
         if let Some(callback) = self.0.event {
             // SAFETY: By the invariant of `Callbacks`.
             unsafe { callback(self.0.context, event, peer, error) };

@@ -7,7 +7,9 @@ use core::slice;
 use kernel::prelude::*;
 use rgni_base::Pages;
 use rgni_hal::Address;
-use rgni_transport::{Command, Options, PeerInfo, PeerState, Request, Ticket, Verb};
+use rgni_transport::{
+    Capabilities, Command, Options, PeerInfo, PeerState, Request, Rights, Ticket, Verb,
+};
 
 use crate::bindings::*;
 use crate::{Config, Report};
@@ -34,12 +36,10 @@ unsafe fn array<'a, T>(first: *const T, len: u32) -> Result<&'a [T]> {
 ///
 /// Each pointer in `config` must be null or as the header describes it, while that is borrowed.
 pub(crate) unsafe fn config(config: &rgni_config) -> Result<Config<'_>> {
-    if config.name.is_null() {
-        return Err(EINVAL);
-    }
+    // SAFETY: By the caller's promise.
+    let (name, device) = unsafe { (text(config.name), text(config.device)) };
     Ok(Config {
-        // SAFETY: By the caller's promise.
-        name: unsafe { CStr::from_char_ptr(config.name) },
+        name: name.ok_or(EINVAL)?,
         ifindex: config.ifindex,
         address: Address(config.address),
         service: config.service,
@@ -57,7 +57,41 @@ pub(crate) unsafe fn config(config: &rgni_config) -> Result<Config<'_>> {
         rnr_retry_count: config.rnr_retry_count,
         ack_timeout: config.ack_timeout,
         settings: config.settings,
+        device,
+        port: config.port,
+        pkey: config.pkey,
+        service_level: match config.service_level {
+            0 => None,
+            level => Some(level.checked_sub(RGNI_SL_SET as u8).ok_or(EINVAL)?),
+        },
+        atomics: capabilities(config.atomic_caps).ok_or(EINVAL)?,
+        atomic_bytes: config.atomic_bytes,
     })
+}
+
+fn capabilities(bits: u32) -> Option<Capabilities> {
+    let rights = |write, read| Rights {
+        write: bits & write != 0,
+        read: bits & read != 0,
+    };
+    (bits < 2 * RGNI_CAP_REMOTE_COUNT).then_some(Capabilities {
+        local: rights(RGNI_CAP_WRITE, RGNI_CAP_READ),
+        remote: rights(RGNI_CAP_REMOTE_WRITE, RGNI_CAP_REMOTE_READ),
+        count_remote: bits & RGNI_CAP_REMOTE_COUNT != 0,
+    })
+}
+
+/// # Safety
+///
+/// `first` must be null, or a C string that stays unchanged for `'a`.
+pub(crate) unsafe fn text<'a>(first: *const c_char) -> Option<&'a CStr> {
+    // SAFETY: By the caller's promise.
+    (!first.is_null()).then(|| unsafe { CStr::from_char_ptr(first) })
+}
+
+/// In microseconds, and never early.
+pub(crate) fn deadline(nanoseconds: u64) -> u64 {
+    nanoseconds.div_ceil(1000)
 }
 
 /// # Safety

@@ -2,12 +2,13 @@
 
 //! The functions of `include/rgni.h`.
 
+use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
 use kernel::error::from_result;
 use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
-use kernel::sync::{Arc, Completion};
+use kernel::sync::Arc;
 use rgni_base::noio;
 use rgni_hal::Address;
 
@@ -15,21 +16,59 @@ use crate::bindings::{
     self, rgni_config, rgni_iface, rgni_ops, rgni_payload, rgni_peer_command, rgni_peer_info,
     rgni_request, rgni_settings, rgni_ticket,
 };
+use crate::client::{Purpose, Trace};
 use crate::fault_hook::{Hook, HOOK};
 use crate::{convert, Client, Interface, Service, Token, SERVICE};
 
 /// What a `struct rgni_iface` is.
 struct Handle {
     interface: Arc<dyn Interface>,
-    client_released: Arc<Completion>,
+    trace: Arc<Trace>,
+    hears_atomics: bool,
 }
 
 /// # Safety
 ///
-/// `iface` must come from `rgni_open()`, and `rgni_close()` must not return within `'a`.
-unsafe fn interface<'a>(iface: *mut rgni_iface) -> &'a dyn Interface {
+/// `pointer` must be null, or point to a value that stays unchanged for `'a`.
+unsafe fn argument<'a, T>(pointer: *const T) -> Result<&'a T> {
     // SAFETY: By the caller's promise.
-    unsafe { &*(*iface.cast::<Handle>()).interface }
+    unsafe { pointer.as_ref() }.ok_or(EINVAL)
+}
+
+/// # Safety
+///
+/// `pointer` must be null, or point to room that nothing else uses for `'a`.
+unsafe fn place<'a, T>(pointer: *mut T) -> Result<&'a mut MaybeUninit<T>> {
+    // SAFETY: By the caller's promise.
+    unsafe { pointer.cast::<MaybeUninit<T>>().as_mut() }.ok_or(EINVAL)
+}
+
+/// # Safety
+///
+/// `iface` must be null or come from `rgni_open()`, and `rgni_close()` must not succeed within `'a`.
+unsafe fn handle<'a>(iface: *mut rgni_iface) -> Result<&'a Handle> {
+    // SAFETY: By the caller's promise.
+    unsafe { argument(iface.cast::<Handle>()) }
+}
+
+/// # Safety
+///
+/// As for [`handle`].
+unsafe fn interface<'a>(iface: *mut rgni_iface) -> Result<&'a dyn Interface> {
+    // SAFETY: By the caller's promise.
+    Ok(&*unsafe { handle(iface) }?.interface)
+}
+
+/// Runs the body of a function that has no result, unless the interface is null.
+///
+/// # Safety
+///
+/// As for [`handle`], for the time of the call.
+unsafe fn with(iface: *mut rgni_iface, body: impl FnOnce(&dyn Interface)) {
+    // SAFETY: By the caller's promise.
+    if let Ok(interface) = unsafe { interface(iface) } {
+        noio::scope(|| body(interface));
+    }
 }
 
 fn service() -> Result<Arc<dyn Service>> {
@@ -54,12 +93,16 @@ macro_rules! exports {
     )*};
 }
 
+mod atomic;
+mod channel;
+mod port;
+
 exports! {
     unsafe fn rgni_interface_node(ifindex: c_int, address: u32, node: *mut c_int) -> c_int {
         errno(|| {
             let found = service()?.interface_node(ifindex, Address(address))?;
             // SAFETY: The caller gives a place for the result.
-            unsafe { node.write(found) };
+            unsafe { place(node) }?.write(found);
             Ok(())
         })
     }
@@ -73,25 +116,29 @@ exports! {
         errno(|| {
             let service = service()?;
             let handle = KBox::new_uninit(GFP_KERNEL)?;
-            // SAFETY: Both are valid during the call. The callbacks are until this call fails or
-            // `rgni_close()` returns, and either waits for the client's release.
+            // SAFETY: Both are valid during the call.
+            let (config, ops) = unsafe { (argument(config)?, argument(ops)?) };
+            let iface = NonNull::new(iface).ok_or(EINVAL)?;
+            // SAFETY: The pointers are valid during the call, and the callbacks until it fails or
+            // `rgni_close()` succeeds, and either waits for the client's release.
             let arguments = unsafe {
-                convert::config(&*config).and_then(|it| Ok((it, Client::new(&*ops, context)?)))
+                convert::config(config).and_then(|it| Ok((it, Client::new(ops, context)?)))
             };
-            let (config, (client, client_released)) = arguments.inspect_err(|&error| {
+            let (config, (client, trace)) = arguments.inspect_err(|&error| {
                 if error == EINVAL {
-                    pr_err!("an interface needs a name, CPU masks, receive() and complete()\n");
+                    pr_err!("an interface needs a name, CPU masks, receive(), complete() and known flags\n");
                 }
             })?;
             let interface = service
                 .open(&config, client)
-                .inspect_err(|_| client_released.wait_for_completion())?;
+                .inspect_err(|_| trace.released.wait_for_completion())?;
             let handle = KBox::write(handle, Handle {
                 interface: interface.clone(),
-                client_released,
+                trace,
+                hears_atomics: ops.atomic.is_some(),
             });
             // SAFETY: The caller gives a place for the result.
-            unsafe { iface.write(KBox::into_raw(handle).cast()) };
+            unsafe { iface.as_ptr().write(KBox::into_raw(handle).cast()) };
             interface.start();
             Ok(())
         })
@@ -99,24 +146,24 @@ exports! {
 
     unsafe fn rgni_shutdown(iface: *mut rgni_iface) {
         // SAFETY: The interface is open.
-        noio::scope(|| unsafe { interface(iface) }.shutdown());
+        unsafe { with(iface, |interface| interface.shutdown()) };
     }
 
-    unsafe fn rgni_close(iface: *mut rgni_iface) {
-        let handle = iface.cast::<Handle>();
-        noio::scope(|| {
+    unsafe fn rgni_close(iface: *mut rgni_iface) -> c_int {
+        errno(|| {
             // SAFETY: The interface is open. Callbacks may use it too, so this only borrows it.
-            let shared = unsafe { &*handle };
-            shared.interface.close();
-            shared.client_released.wait_for_completion();
+            let shared = unsafe { handle(iface) }?;
+            shared.interface.close()?;
+            shared.trace.released.wait_for_completion();
             // SAFETY: `rgni_open()` made the box. No callback runs, and the caller is done with it.
-            drop(unsafe { KBox::from_raw(handle) });
-        });
+            drop(unsafe { KBox::from_raw(iface.cast::<Handle>()) });
+            Ok(())
+        })
     }
 
     unsafe fn rgni_configure(iface: *mut rgni_iface, settings: *const rgni_settings) -> c_int {
         // SAFETY: The interface is open, and the settings are valid during the call.
-        errno(|| unsafe { interface(iface).configure(&*settings) })
+        errno(|| unsafe { interface(iface)?.configure(argument(settings)?) })
     }
 
     unsafe fn rgni_submit(
@@ -127,8 +174,9 @@ exports! {
         // SAFETY: The interface is open, and the request is valid during the call. Its pages are
         // ours until the call fails or completes.
         errno(|| unsafe {
-            let pages = convert::pages(&(*request).payload)?;
-            interface(iface).submit(&convert::request(&*request)?, pages, Token(token))
+            let (request, token) = (argument(request)?, Token(Purpose::Message(token)));
+            let pages = convert::pages(&request.payload)?;
+            interface(iface)?.submit(&convert::request(request)?, pages, token)
         })
     }
 
@@ -138,28 +186,33 @@ exports! {
         payload: *const rgni_payload,
         token: *mut c_void,
     ) -> c_int {
-        // SAFETY: The interface is open, and the rest is valid during the call. The pages are ours
-        // until the call fails or completes.
-        let (interface, ticket, pages) = unsafe {
-            (interface(iface), convert::ticket(&*ticket), convert::pages(&*payload))
-        };
         errno(|| {
+            // SAFETY: The interface is open, and the rest is valid during the call. The pages are
+            // ours until the call fails or completes.
+            let (interface, ticket, pages) = unsafe {
+                let pages = argument(payload).and_then(|payload| convert::pages(payload));
+                (interface(iface)?, convert::ticket(argument(ticket)?), pages)
+            };
             let pages = pages.inspect_err(|_| interface.refuse(ticket))?;
-            interface.accept(ticket, pages, Token(token))
+            interface.accept(ticket, pages, Token(Purpose::Message(token)))
         })
     }
 
     unsafe fn rgni_refuse(iface: *mut rgni_iface, ticket: *const rgni_ticket) {
         // SAFETY: The interface is open, and the ticket is valid during the call.
-        noio::scope(|| unsafe { interface(iface).refuse(convert::ticket(&*ticket)) });
+        unsafe {
+            if let Ok(ticket) = argument(ticket) {
+                with(iface, |interface| interface.refuse(convert::ticket(ticket)));
+            }
+        }
     }
 
     unsafe fn rgni_peer_at(iface: *mut rgni_iface, index: u32, info: *mut rgni_peer_info) -> c_int {
         errno(|| {
             // SAFETY: The interface is open.
-            let peer = unsafe { interface(iface) }.peer_at(index).ok_or(ENOENT)?;
+            let peer = unsafe { interface(iface) }?.peer_at(index).ok_or(ENOENT)?;
             // SAFETY: The caller gives a place for the result.
-            unsafe { info.write(peer.into()) };
+            unsafe { place(info) }?.write(peer.into());
             Ok(())
         })
     }
@@ -171,7 +224,7 @@ exports! {
     ) -> c_int {
         // SAFETY: The interface is open.
         let interface = unsafe { interface(iface) };
-        errno(|| interface.peer_control(convert::peer(peer), convert::command(command)?))
+        errno(|| interface?.peer_control(convert::peer(peer), convert::command(command)?))
     }
 
     unsafe fn rgni_quiesce_limit() -> u32 {
@@ -202,16 +255,18 @@ exports! {
         peer: u32,
         file: *mut kernel::bindings::seq_file,
     ) {
-        // SAFETY: The interface is open, and the caller is showing the file.
-        let (interface, file) = unsafe { (interface(iface), SeqFile::from_raw(file)) };
-        if let Some(report) = convert::report(report) {
-            noio::scope(|| interface.report(report, convert::peer(peer), file));
+        if let Some(report) = convert::report(report).filter(|_| !file.is_null()) {
+            // SAFETY: The interface is open, and the caller is showing the file.
+            unsafe {
+                let (peer, file) = (convert::peer(peer), SeqFile::from_raw(file));
+                with(iface, |interface| interface.report(report, peer, file));
+            }
         }
     }
 
     unsafe fn rgni_clear_stats(iface: *mut rgni_iface) {
         // SAFETY: The interface is open.
-        noio::scope(|| unsafe { interface(iface) }.clear_stats());
+        unsafe { with(iface, |interface| interface.clear_stats()) };
     }
 
     unsafe fn rgni_set_fault_hook(

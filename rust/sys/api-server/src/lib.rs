@@ -6,6 +6,7 @@
 //! the registered [`Service`] or one of its [`Interface`]s. The header says what each must do.
 
 mod bindings;
+mod channel;
 mod client;
 mod convert;
 mod exports;
@@ -14,20 +15,41 @@ mod published;
 #[cfg(rgni_kunit)]
 mod tests;
 
-pub use bindings::rgni_settings as Settings;
+pub use bindings::{rgni_port as Port, rgni_settings as Settings};
+pub use channel::{Admit, Channels};
 pub use client::{Client, Completion, Event, Fate, Token};
 
 use kernel::cpumask::Cpumask;
 use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
-use kernel::sync::Arc;
+use kernel::sync::{atomic::Atomic, Arc};
 use rgni_base::Pages;
 use rgni_hal::Address;
-use rgni_transport::{Command, PeerInfo, Request, Ticket};
+use rgni_transport::{
+    AtomicCounters, AtomicRequest, Capabilities, Command, PeerInfo, Request, Ticket,
+};
 
 use published::Published;
 
 const __LOG_PREFIX: &[u8] = b"rgni\0";
+
+/// The bits of `enum rgni_ailment`.
+pub mod ailments {
+    pub use crate::bindings::{
+        RGNI_AILS_CLOSING as CLOSING, RGNI_AILS_FAILED as FAILED, RGNI_AILS_LINK_DOWN as LINK_DOWN,
+        RGNI_AILS_NO_DEVICE as NO_DEVICE, RGNI_AILS_QUIESCED as QUIESCED,
+        RGNI_AILS_RESETTING as RESETTING,
+    };
+}
+
+/// The values of a [`Port`]'s enumerations.
+pub mod ports {
+    pub use crate::bindings::{
+        RGNI_ATOMICS_DEVICE as ATOMICS_DEVICE, RGNI_ATOMICS_GLOBAL as ATOMICS_GLOBAL,
+        RGNI_ATOMICS_NONE as ATOMICS_NONE, RGNI_INFINIBAND as INFINIBAND, RGNI_IWARP as IWARP,
+        RGNI_ROCE as ROCE,
+    };
+}
 
 /// A `struct rgni_config`. The values are the caller's, and may be out of range.
 #[derive(Clone, Copy)]
@@ -49,6 +71,12 @@ pub struct Config<'a> {
     pub rnr_retry_count: u8,
     pub ack_timeout: u8,
     pub settings: Settings,
+    pub device: Option<&'a CStr>,
+    pub port: u32,
+    pub pkey: u16,
+    pub service_level: Option<u8>,
+    pub atomics: Capabilities,
+    pub atomic_bytes: u32,
 }
 
 /// A part of a status file.
@@ -80,6 +108,12 @@ pub trait Service: Send + Sync {
     fn is_quiesced(&self) -> bool;
     /// `rgni_reset()`.
     fn reset(&self) -> Result;
+    /// `rgni_port_at()`.
+    fn port_at(&self, index: u32) -> Result<Port>;
+    /// `rgni_wait_ports()`. Returns the new generation.
+    fn wait_ports(&self, seen: u64, deadline_us: u64) -> Result<u64>;
+    /// The management channels.
+    fn channels(&self) -> &dyn Channels;
     /// Says whether [`fault_hook::hit`] is worth asking.
     fn set_fault_hooked(&self, hooked: bool);
 }
@@ -93,7 +127,7 @@ pub trait Interface: Send + Sync {
     /// `rgni_shutdown()`.
     fn shutdown(&self);
     /// `rgni_close()`, before the reference is dropped.
-    fn close(&self);
+    fn close(&self) -> Result;
     /// `rgni_configure()`.
     fn configure(&self, settings: &Settings) -> Result;
     /// `rgni_submit()`.
@@ -110,6 +144,16 @@ pub trait Interface: Send + Sync {
     fn report(&self, report: Report, peer: Option<Address>, file: &SeqFile);
     /// `rgni_clear_stats()`.
     fn clear_stats(&self);
+    /// `rgni_atomic()`. The pages are empty.
+    fn atomic(&self, request: &AtomicRequest, pages: Pages, token: Token) -> Result;
+    /// `rgni_atomic_words()`. They are the same for as long as the interface exists.
+    fn words(&self) -> &[Atomic<u64>];
+    /// `rgni_atomic_counters()`.
+    fn atomic_counters(&self) -> AtomicCounters;
+    /// `rgni_health()`, without the events.
+    fn ailments(&self, reason: &mut dyn core::fmt::Write) -> u32;
+    /// `rgni_reset_iface()`.
+    fn reset(&self) -> Result;
 }
 
 static SERVICE: Published<Arc<dyn Service>> = Published::new();

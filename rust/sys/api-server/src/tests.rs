@@ -98,6 +98,7 @@ impl Open {
             receive: Some(receive),
             complete: Some(complete),
             event: Some(event),
+            atomic: None,
         };
         let seen = Seen {
             iface: Atomic::new(0),

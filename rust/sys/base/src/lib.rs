@@ -4,9 +4,11 @@
 
 mod bindings;
 pub mod errno;
+pub mod generation;
 pub mod lock;
 pub mod log;
 pub mod noio;
+pub mod numa;
 pub mod pages;
 pub mod param;
 pub mod procfs;
@@ -16,6 +18,9 @@ pub mod thread;
 pub mod time;
 
 pub use pages::Pages;
+
+/// The major, minor and patch numbers of the modules.
+pub const RELEASE: [u16; 3] = [0, 1, 0];
 
 /// A random number.
 pub fn random_u64() -> u64 {

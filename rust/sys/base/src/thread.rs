@@ -15,15 +15,17 @@ use kernel::task::Task;
 use kernel::types::{NotThreadSafe, ScopeGuard};
 
 use crate::signal::Signal;
-use crate::{bindings, noio};
+use crate::{bindings, noio, numa};
 
 /// How a thread is scheduled.
 #[derive(Clone, Copy, Default)]
 pub struct Options<'a> {
     /// From -20 to 19.
     pub nice: i32,
-    /// Where it runs while any of these is online. `None` is anywhere.
+    /// Where it runs while any of these is online. `None` is anywhere, or on `node`.
     pub cpus: Option<&'a Cpumask>,
+    /// Where its stack is, and where it runs without `cpus`.
+    pub node: Option<u32>,
 }
 
 /// A thread whose allocations start no I/O. Dropping it asks it to stop, and waits for that.
@@ -51,15 +53,19 @@ impl Thread {
         if !(-20..=19).contains(&options.nice) || options.cpus.is_some_and(Cpumask::empty) {
             return Err(EINVAL);
         }
+        let node = options
+            .node
+            .and_then(|node| Some((node, numa::cpus(node)?)));
         let body = KBox::into_raw(KBox::new(Some(body), GFP_KERNEL)?).cast();
         // SAFETY: It only runs if no thread got the body.
         let unused = ScopeGuard::new(|| unsafe { free::<F>(body) });
-        // SAFETY: `%pA` prints `Arguments`, and `drop` keeps the body until the thread has ended.
+        // SAFETY: The node exists, `%pA` prints `Arguments`, and
+        // `drop` keeps the body until the thread has ended.
         let task = from_err_ptr(unsafe {
             bindings::kthread_create_on_node(
                 Some(run::<F>),
                 body,
-                bindings::NUMA_NO_NODE,
+                node.map_or(bindings::NUMA_NO_NODE, |(node, _)| node as c_int),
                 c"%pA".as_char_ptr(),
                 ptr::from_ref(&name),
             )
@@ -74,7 +80,7 @@ impl Thread {
         };
         // SAFETY: The task exists, and the value is in range.
         unsafe { bindings::set_user_nice(task, options.nice as c_long) };
-        if let Some(cpus) = options.cpus {
+        if let Some(cpus) = options.cpus.or(node.map(|(_, cpus)| cpus)) {
             // SAFETY: It is a kthread that has not been woken. The mask is copied.
             to_result(unsafe { bindings::kthread_affine_preferred(task, cpus.as_raw()) })?;
         }

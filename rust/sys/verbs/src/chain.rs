@@ -5,6 +5,7 @@
 use crate::{bindings, cm::AddressHandle, dma::Segment, mr::Mr};
 use core::ptr;
 use kernel::prelude::*;
+use rgni_atomic::Verb;
 use rgni_hal::{Direction, Remote};
 
 /// The queue pair that receives management datagrams, and the key that it asks for.
@@ -16,6 +17,7 @@ pub(crate) const GSI_QKEY: u32 = 0x8001_0000;
 union Request {
     plain: bindings::ib_send_wr,
     rdma: bindings::ib_rdma_wr,
+    atomic: bindings::ib_atomic_wr,
     register: bindings::ib_reg_wr,
     datagram: bindings::ib_ud_wr,
 }
@@ -25,6 +27,14 @@ pub(crate) enum Message<'a> {
     /// The driver copies them into the request while it posts.
     Inline(&'a [u8]),
     Mapped(Segment),
+}
+
+/// The one kind of access that a key allows.
+#[derive(Clone, Copy)]
+pub(crate) enum Grant {
+    /// Reading or writing, as a mapping's direction allows.
+    Bytes(Direction),
+    Atomics,
 }
 
 /// A chain of requests. Adding to it never allocates, and fails with `ENOSPC` when it is full.
@@ -125,13 +135,32 @@ impl Chain {
         self.push(Request { rdma })
     }
 
-    /// Opens `key` for the one access that the mapping's direction allows.
-    pub(crate) fn register(&mut self, id: u64, mr: &Mr, key: u32, direction: Direction) -> Result {
-        let access = match direction {
-            Direction::ToDevice => bindings::IB_ACCESS_REMOTE_READ,
-            Direction::FromDevice => {
+    /// An atomic, whose old value the device writes to `result`.
+    pub(crate) fn atomic(&mut self, id: u64, result: Segment, word: Remote, verb: Verb) -> Result {
+        let (opcode, compare_add, swap) = match verb {
+            Verb::FetchAdd(addend) => (bindings::IB_WR_ATOMIC_FETCH_AND_ADD, addend, 0),
+            Verb::CompareSwap { expected, new } => {
+                (bindings::IB_WR_ATOMIC_CMP_AND_SWP, expected, new)
+            }
+        };
+        let atomic = bindings::ib_atomic_wr {
+            wr: self.head(id, opcode, Some(result.element(self.local_key)))?,
+            remote_addr: word.address,
+            rkey: word.key,
+            compare_add,
+            swap,
+            ..Default::default()
+        };
+        self.push(Request { atomic })
+    }
+
+    pub(crate) fn register(&mut self, id: u64, mr: &Mr, key: u32, grant: Grant) -> Result {
+        let access = match grant {
+            Grant::Bytes(Direction::ToDevice) => bindings::IB_ACCESS_REMOTE_READ,
+            Grant::Bytes(Direction::FromDevice) => {
                 bindings::IB_ACCESS_LOCAL_WRITE | bindings::IB_ACCESS_REMOTE_WRITE
             }
+            Grant::Atomics => bindings::IB_ACCESS_LOCAL_WRITE | bindings::IB_ACCESS_REMOTE_ATOMIC,
         };
         let register = bindings::ib_reg_wr {
             wr: self.head(id, bindings::IB_WR_REG_MR, None)?,

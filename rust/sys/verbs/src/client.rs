@@ -3,7 +3,7 @@
 //! The registration with the RDMA core and the network stack.
 
 use crate::{
-    bindings,
+    bindings, channel,
     device::{Device, DeviceKey},
     error::OpenError,
     hal::{Options, Verbs},
@@ -12,6 +12,8 @@ use crate::{
     platform::Host,
     registry,
     signals::{Signal, Signals, Waker},
+    survey::Survey,
+    words::Words,
 };
 use core::ptr::NonNull;
 use kernel::{
@@ -89,7 +91,23 @@ impl Client {
         Ok(Port::find(self, interface)?.info())
     }
 
-    /// Wakes `waker` whenever the result of [`Client::find`] may have changed.
+    /// Describes a port of any device. `ENOENT` past the last.
+    pub fn port_at(&self, index: u32) -> Result<Survey> {
+        Survey::at(index)
+    }
+
+    /// Prints the state of all channels.
+    pub fn show_channels(&self, out: &mut impl core::fmt::Write) -> core::fmt::Result {
+        channel::show(out)
+    }
+
+    /// The number of handles.
+    #[cfg(rgni_kunit)]
+    pub(crate) fn handles(&self) -> usize {
+        *HANDLES.lock()
+    }
+
+    /// Wakes `waker` whenever the result of [`Client::find`] or [`Client::port_at`] may have changed.
     pub fn watch(&self, waker: Waker) -> Result<Watch> {
         let signals = Signals::new(waker)?;
         registry::add_watch(signals.clone())?;
@@ -104,8 +122,13 @@ impl Client {
     ///
     /// When its device is removed it reports [`rgni_hal::Event::Fatal`], and the
     /// removal waits until it is dropped.
-    pub fn open<H: Host>(&self, options: &Options, waker: Waker) -> Result<Verbs<H>, OpenError> {
-        Verbs::open(self, options, waker)
+    pub fn open<H: Host>(
+        &self,
+        options: &Options,
+        words: Option<Arc<Words>>,
+        waker: Waker,
+    ) -> Result<Verbs<H>, OpenError> {
+        Verbs::open(self, options, words, waker)
     }
 }
 
@@ -206,16 +229,17 @@ impl Attachment {
             agents: KVec::new(),
         };
         let mut attachment = KBox::new(attachment, GFP_KERNEL)?;
-        attachment.listen()?;
+        let agents = attachment.listen()?;
         // SAFETY: `Drop` removes the device before it retires it.
-        unsafe { registry::add_device(attachment.device.clone()) }?;
+        unsafe { registry::add_device(attachment.device.clone(), agents) }?;
         Ok(attachment)
     }
 
-    fn listen(&mut self) -> Result {
+    /// Returns each port that has an agent, with the agent's number.
+    fn listen(&mut self) -> Result<KVec<(u32, u32)>> {
         // SAFETY: By the invariant.
         let hold = || unsafe { crate::device::DeviceRef::new(&self.device) };
-        let device = hold();
+        let (device, mut numbers) = (hold(), KVec::new());
         for port in device.ports().filter(|&port| device.has_datagrams(port)) {
             let agent = Agent::new(hold(), port).inspect_err(|error| {
                 let name = device.name();
@@ -226,9 +250,10 @@ impl Attachment {
                     error
                 );
             })?;
+            numbers.push((port, agent.number()), GFP_KERNEL)?;
             self.agents.push(agent, GFP_KERNEL)?;
         }
-        Ok(())
+        Ok(numbers)
     }
 }
 

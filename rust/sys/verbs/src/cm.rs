@@ -158,6 +158,9 @@ pub(crate) struct Origin {
     pub(crate) interface: Interface,
     pub(crate) port: PortKey,
     pub(crate) tos: Option<u8>,
+    /// These two replace what the route says.
+    pub(crate) service_level: Option<u8>,
+    pub(crate) pkey: Option<u16>,
 }
 
 /// A search for the path to a peer. Its end raises [`Signal::Route`]; dropping it cancels it.
@@ -191,12 +194,12 @@ impl Lookup {
     }
 
     /// The path, for use in `pd`.
-    pub(crate) fn poll(&self, pd: &Arc<Pd>) -> Poll<Result<Path>> {
+    pub(crate) fn poll(&self, origin: &Origin, pd: &Arc<Pd>) -> Poll<Result<Path>> {
         match self.progress.state.load(Acquire) {
             Progress::RUNNING => Poll::Pending,
             Progress::RESOLVED if self.id.port().device == pd.device().key() => {
                 // SAFETY: The route is resolved, on the domain's device.
-                Poll::Ready(unsafe { Path::new(&self.id, pd) })
+                Poll::Ready(unsafe { Path::new(&self.id, origin, pd) })
             }
             _ => Poll::Ready(Err(ENXIO)),
         }
@@ -223,22 +226,16 @@ impl Path {
     /// # Safety
     ///
     /// The id's route must be resolved, and its device be that of `pd`.
-    unsafe fn new(id: &CmId, pd: &Arc<Pd>) -> Result<Self> {
+    unsafe fn new(id: &CmId, origin: &Origin, pd: &Arc<Pd>) -> Result<Self> {
         let (device, port) = (pd.device().as_raw(), id.port().number);
         let raw = id.0.as_ptr();
         let mut attributes = bindings::rdma_ah_attr::default();
-        let mut pkey_index = 0;
         // SAFETY: A resolved id has a path record and a source GID, and changes neither.
-        let mtu = unsafe {
+        let (pkey_index, mtu) = unsafe {
             let record = (*raw).route.path_rec;
             let gid = (*raw).route.addr.dev_addr.sgid_attr;
-            let pkey = u16::from_be((*record).pkey);
-            to_result(bindings::ib_find_cached_pkey(
-                device,
-                port,
-                pkey,
-                &mut pkey_index,
-            ))?;
+            let pkey = origin.pkey.unwrap_or(u16::from_be((*record).pkey));
+            let pkey_index = pd.device().pkey_index(port, pkey)?;
             to_result(bindings::ib_init_ah_attr_from_path(
                 device,
                 port,
@@ -246,8 +243,9 @@ impl Path {
                 &mut attributes,
                 gid,
             ))?;
-            (*record).mtu
+            (pkey_index, (*record).mtu)
         };
+        attributes.sl = origin.service_level.unwrap_or(attributes.sl);
         Ok(Self {
             attributes,
             pkey_index,

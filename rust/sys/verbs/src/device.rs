@@ -11,6 +11,8 @@ use kernel::{
     sync::{Arc, CondVar, Mutex},
     workqueue::Queue,
 };
+use rgni_hal::Atomicity;
+use rgni_mad::Place;
 
 /// Tells registered devices apart.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,12 +35,16 @@ pub(crate) struct PortKey {
 #[derive(Clone, Copy)]
 pub struct DeviceName([u8; 64]);
 
+impl DeviceName {
+    /// Its bytes, without the NUL.
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.split(|&byte| byte == 0).next().unwrap_or_default()
+    }
+}
+
 impl fmt::Display for DeviceName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let bytes = self.0.iter().take_while(|&&byte| byte != 0);
-        bytes
-            .copied()
-            .try_for_each(|byte| write!(f, "{}", char::from(byte)))
+        (self.as_bytes().iter()).try_for_each(|&byte| write!(f, "{}", char::from(byte)))
     }
 }
 
@@ -144,6 +150,20 @@ impl DeviceRef {
         DeviceName(unsafe { (&raw const (*self.as_raw()).name).read_volatile() })
     }
 
+    pub(crate) fn place(&self, port: u32) -> Place {
+        // SAFETY: The device is registered, and the field is constant.
+        let device = unsafe { (*self.as_raw()).index };
+        Place { device, port }
+    }
+
+    pub(crate) fn atomicity(&self) -> Atomicity {
+        match self.attributes().atomic_cap {
+            bindings::IB_ATOMIC_HCA => Atomicity::Device,
+            bindings::IB_ATOMIC_GLOB => Atomicity::Global,
+            _ => Atomicity::None,
+        }
+    }
+
     pub(crate) fn numa_node(&self) -> i32 {
         // SAFETY: The device is registered.
         unsafe { bindings::rgni_ibdev_to_node(self.as_raw()) }
@@ -194,6 +214,19 @@ impl DeviceRef {
         self.has_port(port) && unsafe { bindings::rgni_rdma_protocol_roce(self.as_raw(), port) }
     }
 
+    pub(crate) fn is_iwarp(&self, port: u32) -> bool {
+        // SAFETY: The device is registered and has the port.
+        self.has_port(port) && unsafe { bindings::rgni_rdma_protocol_iwarp(self.as_raw(), port) }
+    }
+
+    /// Where the port's table has this partition, as a full member if it can.
+    pub(crate) fn pkey_index(&self, port: u32, pkey: u16) -> Result<u16> {
+        let mut index = 0;
+        // SAFETY: The device is registered, and the callee checks the port.
+        to_result(unsafe { bindings::ib_find_cached_pkey(self.as_raw(), port, pkey, &mut index) })?;
+        Ok(index)
+    }
+
     /// Whether the port has a QP1.
     pub(crate) fn has_datagrams(&self, port: u32) -> bool {
         // SAFETY: The device is registered and has the port.
@@ -208,11 +241,11 @@ impl DeviceRef {
     }
 
     /// Some drivers take the RTNL to answer.
-    pub(crate) fn active_mtu(&self, port: u32) -> Result<Mtu> {
+    pub(crate) fn query_port(&self, port: u32) -> Result<bindings::ib_port_attr> {
         let mut attributes = bindings::ib_port_attr::default();
         // SAFETY: The device is registered, and the callee checks the port.
         to_result(unsafe { bindings::ib_query_port(self.as_raw(), port, &mut attributes) })?;
-        Mtu::from_raw(attributes.active_mtu).ok_or(EINVAL)
+        Ok(attributes)
     }
 }
 

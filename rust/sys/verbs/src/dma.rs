@@ -7,7 +7,7 @@ use crate::{
     device::Pd,
     platform::{quiet, Buffer},
 };
-use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
+use kernel::{prelude::*, sync::Arc};
 use rgni_base::Pages;
 use rgni_engine::{Error, Rejected, Result};
 use rgni_hal::Direction;
@@ -283,12 +283,6 @@ impl MappedPages {
             // SAFETY: The entry is mapped.
             len: unsafe { bindings::rgni_sg_dma_len(entry) },
         }))
-    }
-
-    /// How many pages the segments touch.
-    pub(crate) fn span(&self) -> usize {
-        let start = self.entries().first().map_or(0, |entry| entry.dma_address);
-        (start as usize % PAGE_SIZE + self.len as usize).div_ceil(PAGE_SIZE)
     }
 
     pub(crate) fn unmap(mut self) -> (Pages, ScatterList) {

@@ -4,7 +4,7 @@
 
 use core::{fmt, ptr::NonNull};
 use kernel::{alloc::AllocError, error::from_err_ptr, prelude::*};
-use rgni_base::errno::{EADDRINUSE, EOPNOTSUPP, EPROTONOSUPPORT};
+use rgni_base::errno::{EADDRINUSE, ENOBUFS, EOPNOTSUPP, EPROTONOSUPPORT, ESHUTDOWN};
 
 /// Why an interface cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,12 +13,16 @@ pub enum OpenError {
     NoInterface,
     /// The interface does not have that address.
     NoAddress,
+    /// No interface has.
+    NotLocal,
     /// No verbs device stands behind the interface.
     NoDevice,
     /// Only an iWARP device does.
     Iwarp,
     /// The device lacks the named feature.
     Unsupported(&'static str),
+    /// The port is not in that partition.
+    NoPartition(u16),
     /// That shard of that service is open on the address.
     InUse,
     /// An option breaks the given rule.
@@ -32,15 +36,20 @@ impl fmt::Display for OpenError {
         match self {
             Self::NoInterface => f.write_str("the network interface does not exist"),
             Self::NoAddress => f.write_str("the network interface does not have that address"),
+            Self::NotLocal => f.write_str("no network interface has that address"),
             Self::NoDevice => f.write_str(
                 "the network interface has no RDMA device; load its adapter's RDMA driver, \
-                 or run `rdma link add NAME type rxe netdev INTERFACE`",
+                 or run `rdma link add NAME type rroce netdev INTERFACE`",
             ),
             Self::Iwarp => f.write_str(
                 "the network interface's RDMA device is iWARP, which has no datagrams; \
-                 use a RoCE or InfiniBand device, such as rxe",
+                 use a RoCE or InfiniBand device, such as rroce",
             ),
             Self::Unsupported(feature) => write!(f, "the RDMA device lacks {feature}"),
+            Self::NoPartition(pkey) => write!(
+                f,
+                "the port does not have P_Key {pkey:#06x}; `rgni devices` lists those that it has"
+            ),
             Self::InUse => f.write_str("the service is already open on that address"),
             Self::Invalid(rule) => f.write_str(rule),
             Self::Failed(error) => write!(f, "setting up the RDMA device failed with {error:?}"),
@@ -63,9 +72,13 @@ impl From<AllocError> for OpenError {
 impl From<OpenError> for Error {
     fn from(error: OpenError) -> Self {
         match error {
-            OpenError::NoInterface | OpenError::NoAddress | OpenError::NoDevice => ENODEV,
+            OpenError::NoInterface
+            | OpenError::NoAddress
+            | OpenError::NotLocal
+            | OpenError::NoDevice => ENODEV,
             OpenError::Iwarp => EPROTONOSUPPORT,
             OpenError::Unsupported(_) => EOPNOTSUPP,
+            OpenError::NoPartition(_) => ENXIO,
             OpenError::InUse => EADDRINUSE,
             OpenError::Invalid(_) => EINVAL,
             OpenError::Failed(error) => error,
@@ -81,6 +94,22 @@ pub(crate) fn engine_error(error: Error) -> rgni_engine::Error {
         rgni_engine::Error::NoResource
     } else {
         rgni_engine::Error::Device
+    }
+}
+
+/// What an engine's error means to the kernel.
+pub fn kernel_error(error: rgni_engine::Error) -> Error {
+    use rgni_engine::Error::*;
+
+    match error {
+        NotYet => EAGAIN,
+        NoMatch => ENOENT,
+        TimedOut => ETIMEDOUT,
+        NoMemory => ENOMEM,
+        NoResource => ENOBUFS,
+        InvalidArgument => EINVAL,
+        InvalidState => ESHUTDOWN,
+        Device => EIO,
     }
 }
 

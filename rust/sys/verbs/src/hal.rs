@@ -7,8 +7,6 @@ mod memory;
 mod options;
 mod pairs;
 mod queues;
-mod routes;
-mod sender;
 pub(crate) mod stock;
 
 pub use options::Options;
@@ -17,26 +15,30 @@ use crate::{
     client::Client,
     cm::Origin,
     cq::BATCH,
-    device::{Mtu, Pd, PortKey},
+    device::{Mtu, Pd},
     dma::Range,
-    envelope,
     error::{engine_error, OpenError},
     interface::{self, Port},
-    mailbox::{Label, Mailbox},
+    mailbox::Label,
     platform::{Buffer, Host, Kernel, Payload},
     qp::Agreement,
     registry::Subscription,
-    signals::{Signal, Signals, Waker},
+    routes::{Answer, Routes},
+    sender::Sender,
+    signals::{Signal, Signals, Wake, Waker},
+    words::{MappedWords, Words},
 };
-use kernel::alloc::{flags::GFP_KERNEL, KBox};
+use kernel::{
+    alloc::{flags::GFP_KERNEL, KBox},
+    sync::{atomic::Full, Arc},
+};
 use queues::Queues;
 use rgni_engine::{Error, Rejected, Result};
 use rgni_hal::{
-    Address, Connection, Datagram, Destination, Direction, Event, Hal, Limits, MappingId,
-    QueuePair, QueuePairId, RegionId, Remote, Work,
+    Address, Atomicity, Connection, Datagram, Destination, Direction, Event, Hal, Limits,
+    MappingId, QueuePair, QueuePairId, RegionId, Remote, Work,
 };
-use routes::{Answer, Routes};
-use sender::Sender;
+use rgni_mad::Mad;
 
 /// Queue pair numbers and packet sequence numbers have 24 bits.
 const MASK_24: u32 = 0xff_ffff;
@@ -72,15 +74,16 @@ impl<H: Host> Verbs<H> {
     pub(crate) fn open(
         client: &Client,
         options: &Options,
+        words: Option<Arc<Words>>,
         waker: Waker,
     ) -> Result<Self, OpenError> {
         options.check()?;
         let interface = options.interface;
-        let Port { device, number, .. } = Port::find(client, interface)?;
-        let port = PortKey {
-            device: device.key(),
-            number,
-        };
+        let found = Port::find(client, interface)?;
+        let (port, number, node, device) = (found.key(), found.number, found.node, found.device);
+        if let Some(pkey) = options.pkey {
+            (device.pkey_index(number, pkey)).map_err(|_| OpenError::NoPartition(pkey))?;
+        }
         let label = Label {
             port,
             ifindex: interface.ifindex,
@@ -95,13 +98,16 @@ impl<H: Host> Verbs<H> {
             interface,
             port,
             tos: options.tos,
+            service_level: options.service_level,
+            pkey: options.pkey,
         };
         let signals = Signals::new(waker)?;
-        let subscription = Subscription::new(Mailbox::new(label, signals.clone())?)?;
+        let subscription = Subscription::new(client, label, signals.clone())?;
         let mtu = interface::mtu(&device, number, interface.ifindex)?;
         let pd = Pd::new(device)?;
+        let words = words.map(|it| MappedWords::new(&pd, it)).transpose()?;
         let state = State {
-            queues: Queues::new(&pd, number, options, &signals)?,
+            queues: Queues::new(&pd, (number, node), options, words, &signals)?,
             routes: Routes::new(origin, pd.clone(), signals.clone()),
             sender: Sender::new(pd, signals),
             subscription,
@@ -116,7 +122,7 @@ impl<H: Host> Verbs<H> {
 
 impl<T> State<T> {
     fn label(&self) -> &Label {
-        &self.subscription.mailbox().label
+        &self.subscription.label
     }
 
     fn mtu(&mut self) -> Result<Mtu> {
@@ -129,15 +135,8 @@ impl<T> State<T> {
         Ok(*self.mtu.insert(mtu))
     }
 
-    fn send(&mut self, datagram: Datagram) -> Result {
-        match self.routes.get(datagram.to.address)? {
-            Answer::Known(path) => {
-                return self.sender.send(path, &datagram, &mut self.queues.batch)
-            }
-            Answer::Searching(waiting) => waiting.datagram = Some(datagram),
-            Answer::Unreachable => {}
-        }
-        Ok(())
+    fn send(&mut self, mad: Mad) -> Result {
+        (self.sender).send(&mut self.routes, mad, &mut self.queues.batch)
     }
 
     fn take_signals(&mut self) {
@@ -167,9 +166,9 @@ impl<T> State<T> {
     fn next_route(&mut self) -> Option<Address> {
         loop {
             let (address, waiting) = self.routes.next_found()?;
-            if let Some(datagram) = waiting.datagram {
+            if let Some(mad) = waiting.mad {
                 // It may be lost like any other.
-                let _ = self.send(datagram);
+                let _ = self.send(mad);
             }
             if waiting.connection {
                 return Some(address);
@@ -216,12 +215,12 @@ impl<H: Host> Hal for Verbs<H> {
     }
 
     fn send_datagram(&mut self, to: Destination, payload: &[u8]) -> Result {
-        let datagram = envelope::datagram(self.0.label().destination, to, payload);
-        self.0.send(datagram.ok_or(Error::InvalidArgument)?)
+        let mad = Mad::connection(self.0.label().destination, to, payload);
+        self.0.send(mad.ok_or(Error::InvalidArgument)?)
     }
 
     fn receive_datagram(&mut self) -> Option<Datagram> {
-        self.0.subscription.mailbox().pop()
+        self.0.subscription.receive()
     }
 
     fn create_queue_pair(&mut self) -> Result<QueuePair> {
@@ -245,6 +244,7 @@ impl<H: Host> Hal for Verbs<H> {
             receive_psn: connection.receive_psn & MASK_24,
             mtu: Mtu::from_bytes(connection.mtu).ok_or(Error::InvalidArgument)?,
             reads: connection.reads,
+            atomics: queues.limits.words > 0 && queues.limits.atomics != Atomicity::None,
         };
         match routes.get(connection.peer)? {
             Answer::Known(path) => return queues.connect(queue_pair, path, &peer),
@@ -293,6 +293,22 @@ impl<H: Host> Hal for Verbs<H> {
 
     fn bind_region(&mut self, region: RegionId, mapping: MappingId) -> Result<Remote> {
         self.0.queues.ledger.memory.bind(region, mapping)
+    }
+
+    fn bind_words(&mut self, region: RegionId) -> Result<Remote> {
+        if self.limits().atomics == Atomicity::None {
+            return Err(Error::InvalidState);
+        }
+        self.0.queues.ledger.memory.bind_words(region)
+    }
+
+    fn swap_word(&self, index: u32, expected: u64, new: u64) -> Option<u64> {
+        let words = self.0.queues.ledger.memory.words();
+        let word = words
+            .get(index as usize)
+            .filter(|_| self.limits().atomics != Atomicity::Device)?;
+        let (Ok(old) | Err(old)) = word.cmpxchg(expected, new, Full);
+        Some(old)
     }
 
     fn destroy_region(&mut self, region: RegionId) -> Result {

@@ -6,13 +6,14 @@ use crate::{
     bindings,
     client::Client,
     cm::{self, Transport},
-    device::{DeviceName, DeviceRef, Mtu},
+    device::{DeviceName, DeviceRef, Mtu, PortKey},
     error::OpenError,
     registry,
 };
 use core::ptr::NonNull;
 use kernel::prelude::*;
 use rgni_hal::Address;
+use rgni_mad::Place;
 
 /// An address on a network interface of the initial namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,15 +24,27 @@ pub struct Interface {
     pub address: Address,
 }
 
+impl Interface {
+    /// The interface that has `address`.
+    pub fn with_address(address: Address) -> Result<Self, OpenError> {
+        // SAFETY: Any address may be looked up.
+        let found = NonNull::new(unsafe { bindings::rgni_ip_dev_find(address.0.to_be()) });
+        let net_device = found.map(NetDevice).ok_or(OpenError::NotLocal)?;
+        // SAFETY: By the invariant of `NetDevice`.
+        let ifindex = unsafe { bindings::rgni_netdev_ifindex(net_device.0.as_ptr()) };
+        Ok(Self { ifindex, address })
+    }
+}
+
 /// The port behind an interface, as it was when asked.
 #[derive(Clone, Copy)]
 pub struct PortInfo {
     /// The device.
     pub device: DeviceName,
-    /// The port's number on that device.
-    pub port: u32,
-    /// The device's NUMA node, or -1.
-    pub numa_node: i32,
+    /// The device's index, and the port's number on it.
+    pub place: Place,
+    /// The device's NUMA node.
+    pub node: Option<u32>,
     /// The port is active, and the interface is up and has a carrier.
     pub up: bool,
 }
@@ -60,6 +73,11 @@ impl NetDevice {
         unsafe { bindings::rgni_netif_running(raw) && bindings::rgni_netif_carrier_ok(raw) }
     }
 
+    fn numa_node(&self) -> i32 {
+        // SAFETY: By the invariant.
+        unsafe { bindings::rgni_netdev_to_node(self.0.as_ptr()) }
+    }
+
     fn roce_mtu(&self) -> Option<Mtu> {
         // SAFETY: By the invariant.
         Mtu::from_raw(unsafe { bindings::rgni_iboe_get_mtu(self.0.as_ptr()) })
@@ -77,6 +95,7 @@ impl Drop for NetDevice {
 pub(crate) struct Port {
     pub(crate) device: DeviceRef,
     pub(crate) number: u32,
+    pub(crate) node: Option<u32>,
     carrier: bool,
 }
 
@@ -96,22 +115,24 @@ impl Port {
             });
         };
         let device = registry::device(port.device).ok_or(OpenError::NoDevice)?;
-        let attributes = device.attributes();
-        let fast_registration = bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64;
-        if !device.has_datagrams(port.number) {
-            return Err(OpenError::Unsupported("management datagrams"));
-        }
-        if attributes.max_srq <= 0 {
-            return Err(OpenError::Unsupported("shared receive queues"));
-        }
-        if attributes.device_cap_flags & fast_registration == 0 {
-            return Err(OpenError::Unsupported("fast memory registration"));
-        }
+        check_features(&device, port.number)?;
         Ok(Self {
+            node: node(&device, Some(interface)),
             device,
             number: port.number,
             carrier,
         })
+    }
+
+    pub(crate) fn key(&self) -> PortKey {
+        PortKey {
+            device: self.device.key(),
+            number: self.number,
+        }
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        self.device.place(self.number)
     }
 
     pub(crate) fn info(&self) -> PortInfo {
@@ -119,16 +140,42 @@ impl Port {
         let active = self.device.is_roce(self.number) || self.device.is_active(self.number);
         PortInfo {
             device: self.device.name(),
-            port: self.number,
-            numa_node: self.device.numa_node(),
+            place: self.place(),
+            node: self.node,
             up: self.carrier && active,
         }
     }
 }
 
+pub(crate) fn check_features(device: &DeviceRef, port: u32) -> Result<(), OpenError> {
+    let attributes = device.attributes();
+    let fast_registration = bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64;
+    if !device.has_datagrams(port) {
+        return Err(OpenError::Unsupported("management datagrams"));
+    }
+    if attributes.max_srq <= 0 {
+        return Err(OpenError::Unsupported("shared receive queues"));
+    }
+    if attributes.device_cap_flags & fast_registration == 0 {
+        return Err(OpenError::Unsupported("fast memory registration"));
+    }
+    Ok(())
+}
+
+/// The device's NUMA node. A software device has none, and takes that of its network adapter.
+pub(crate) fn node(device: &DeviceRef, interface: Option<Interface>) -> Option<u32> {
+    let of_adapter = || {
+        NetDevice::get(interface?.ifindex)?
+            .numa_node()
+            .try_into()
+            .ok()
+    };
+    device.numa_node().try_into().ok().or_else(of_adapter)
+}
+
 /// The largest MTU that fits the port and, on RoCE, the interface, which may be a narrower VLAN.
 pub(crate) fn mtu(device: &DeviceRef, port: u32, ifindex: i32) -> Result<Mtu> {
-    let active = device.active_mtu(port)?;
+    let active = Mtu::from_raw(device.query_port(port)?.active_mtu).ok_or(EINVAL)?;
     if !device.is_roce(port) {
         return Ok(active);
     }

@@ -3,18 +3,18 @@
 //! Receives datagrams on QP1.
 //!
 //! Nothing is sent from QP1: on rxe one failed transmit ends a queue pair for
-//! good, and QP1 cannot be rebuilt. The MAD layer itself answers only the
-//! methods Get and Set, which we do not use.
+//! good, and QP1 cannot be rebuilt. The MAD layer itself answers a Get or a Set
+//! that has no agent, so ours takes those too.
 
 use crate::{
     bindings,
     device::{DeviceKey, DeviceRef, PortKey},
-    envelope::{self, MAD_SIZE},
     error::created,
     registry,
 };
 use core::ptr::{self, NonNull};
 use kernel::prelude::*;
+use rgni_mad::{envelope, Kind, Mad, Place, Record};
 
 /// Passes a port's datagrams to the registry.
 ///
@@ -34,7 +34,8 @@ impl Agent {
             oui: envelope::OUI,
             ..Default::default()
         };
-        request.method_mask[0] = 1 << envelope::METHOD_SEND;
+        request.method_mask[0] =
+            (1 << envelope::GET) | (1 << envelope::SET) | (1 << envelope::SEND);
         // SAFETY: The device is registered, and the request is copied. An agent
         // that does not send needs no send handler.
         let raw = created(unsafe {
@@ -54,6 +55,12 @@ impl Agent {
             raw,
             _device: device,
         })
+    }
+
+    /// The upper half of the transaction ids whose responses it gets.
+    pub(crate) fn number(&self) -> u32 {
+        // SAFETY: The agent is registered, and the field is constant.
+        unsafe { (*self.raw.as_ptr()).hi_tid }
     }
 }
 
@@ -80,15 +87,21 @@ unsafe extern "C" fn received(
     // SAFETY: `arrival` is ours, and has a completion.
     let len = unsafe { (*(*arrival).wc).byte_len };
     // The rest of a short MAD's buffer holds what an earlier one left there.
-    if len as usize >= PREFIX + MAD_SIZE {
-        // SAFETY: `arrival` is ours, and has a buffer of at least `MAD_SIZE` bytes.
+    if len as usize >= PREFIX + envelope::SIZE {
+        // SAFETY: `arrival` is ours, and has a buffer of at least that many bytes.
         let mad = unsafe { &*(*arrival).recv_buf.__bindgen_anon_1.mad.cast() };
-        if let Some(datagram) = envelope::parse(mad) {
+        if let Some(mad) = Mad::parse(mad) {
             let port = PortKey {
                 device: DeviceKey::of(device),
                 number: number.into(),
             };
-            registry::deliver(port, &datagram);
+            let place = Place {
+                // SAFETY: The agent keeps its device registered, and the field is constant.
+                device: unsafe { (*device).index },
+                port: port.number,
+            };
+            let kind = Kind::External;
+            registry::deliver(port, &Record { kind, place, mad });
         }
     }
     // SAFETY: `arrival` is ours, and is not used again.

@@ -1,22 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Where arriving datagrams wait for their hal, and which hal gets each.
+//! Which hal's channel gets each connection datagram.
 
 #![forbid(unsafe_code)]
 
 use crate::{device::PortKey, signals::Signals};
-use kernel::{
-    new_mutex,
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc, Mutex,
-    },
-};
+use kernel::sync::Arc;
 use rgni_hal::{Address, Datagram, Destination};
+use rgni_mad::ChannelId;
 
 /// As many as QP1 itself holds.
-pub(crate) const CAPACITY: usize = 512;
+pub(crate) const CAPACITY: u32 = 512;
 
 /// The shard, of `shards`, that owns `peer`.
 #[inline]
@@ -49,61 +43,19 @@ impl Label {
     }
 }
 
-struct Ring {
-    slots: KVVec<Option<Datagram>>,
-    first: usize,
-}
-
-#[pin_data]
+/// A hal, as the registry knows it.
 pub(crate) struct Mailbox {
     pub(crate) label: Label,
     pub(crate) signals: Arc<Signals>,
-    /// Changes under the lock. Finding the mailbox empty needs no lock.
-    len: Atomic<usize>,
-    #[pin]
-    ring: Mutex<Ring>,
+    pub(crate) channel: ChannelId,
 }
 
-impl Mailbox {
-    pub(crate) fn new(label: Label, signals: Arc<Signals>) -> Result<Arc<Self>> {
-        let slots = KVVec::from_elem(None, CAPACITY, GFP_KERNEL)?;
-        let mailbox = pin_init!(Self {
-            label,
-            signals,
-            len: Atomic::new(0),
-            ring <- new_mutex!(Ring { slots, first: 0 }),
-        });
-        Arc::pin_init(mailbox, GFP_KERNEL)
-    }
-
-    fn push(&self, datagram: &Datagram) {
-        let mut ring = self.ring.lock();
-        let len = self.len.load(Relaxed);
-        if len < CAPACITY {
-            let at = (ring.first + len) % CAPACITY;
-            ring.slots[at] = Some(*datagram);
-            self.len.store(len + 1, Relaxed);
-        }
-        drop(ring);
-        self.signals.wake();
-    }
-
-    pub(crate) fn pop(&self) -> Option<Datagram> {
-        // ORDERING: A datagram that this load misses is followed by a wake-up.
-        if self.len.load(Relaxed) == 0 {
-            return None;
-        }
-        let mut ring = self.ring.lock();
-        let first = ring.first;
-        let datagram = ring.slots[first].take()?;
-        ring.first = (first + 1) % CAPACITY;
-        self.len.store(self.len.load(Relaxed) - 1, Relaxed);
-        Some(datagram)
-    }
-}
-
-/// Queues a datagram that arrived on `port`.
-pub(crate) fn dispatch(mailboxes: &[Arc<Mailbox>], port: PortKey, datagram: &Datagram) {
+/// The channel for a datagram that arrived on `port`.
+pub(crate) fn choose(
+    mailboxes: &[Mailbox],
+    port: PortKey,
+    datagram: &Datagram,
+) -> Option<ChannelId> {
     // A stranger's datagram goes to a hal that can refuse it from the right address.
     // One for a shard that is closed just now is lost, since its service does exist.
     let best = mailboxes
@@ -117,7 +69,8 @@ pub(crate) fn dispatch(mailboxes: &[Arc<Mailbox>], port: PortKey, datagram: &Dat
             ((addressed, same_address, owner), mailbox)
         })
         .max_by_key(|(rank, _)| *rank);
-    if let Some(((false, _, _) | (true, _, true), mailbox)) = best {
-        mailbox.push(datagram);
+    match best? {
+        ((false, _, _) | (true, _, true), mailbox) => Some(mailbox.channel),
+        _ => None,
     }
 }

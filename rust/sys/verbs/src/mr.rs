@@ -2,7 +2,7 @@
 
 //! Memory regions for fast registration.
 
-use crate::{bindings, device::Pd, dma::MappedPages, error::created};
+use crate::{bindings, device::Pd, error::created};
 use core::ptr::{self, NonNull};
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use rgni_hal::Remote;
@@ -54,25 +54,29 @@ impl Mr {
         self.last_key
     }
 
-    /// Prepares the next registration: all of `mapping`, under a fresh key. `None` if
-    /// the mapping has a gap or is too long.
+    /// Prepares the next registration: the `len` bytes of `entries`, under a fresh key. `None` if
+    /// they have a gap or are too long.
     ///
     /// # Safety
     ///
-    /// The region's key must be closed, and the mapping be for the region's device.
-    pub(crate) unsafe fn bind(&mut self, mapping: &MappedPages) -> Option<Remote> {
-        if mapping.span() > self.pages as usize {
+    /// The region's key must be closed, and the entries be mapped for the region's device.
+    pub(crate) unsafe fn bind(
+        &mut self,
+        entries: &[bindings::scatterlist],
+        len: u32,
+    ) -> Option<Remote> {
+        let start = entries.first()?.dma_address as usize % PAGE_SIZE;
+        if (start + len as usize).div_ceil(PAGE_SIZE) > self.pages as usize {
             return None;
         }
         let raw = self.as_raw();
-        let entries = mapping.entries();
         let count = entries.len() as c_int;
         // SAFETY: The device does not use a closed region. The entries are mapped, and only read.
         unsafe {
             let list = entries.as_ptr().cast_mut();
             let taken =
                 bindings::ib_map_mr_sg(raw, list, count, ptr::null_mut(), PAGE_SIZE as c_uint);
-            if taken != count || (*raw).length != u64::from(mapping.len()) {
+            if taken != count || (*raw).length != u64::from(len) {
                 return None;
             }
             self.last_key = (*raw).rkey;

@@ -7,10 +7,7 @@ use core::{
     ops::{Deref, DerefMut},
 };
 use kernel::{
-    alloc::{
-        flags::{__GFP_NOWARN, __GFP_ZERO},
-        Flags,
-    },
+    alloc::{flags::__GFP_NOWARN, Flags},
     prelude::*,
 };
 use rgni_base::Pages;
@@ -39,7 +36,11 @@ impl<H: Host> Platform for Kernel<H> {
     type Payload = Payload<H::Token>;
 
     fn buffer(len: usize) -> Result<Buffer> {
-        Buffer::new(len)
+        Buffer::new(len, None)
+    }
+
+    fn buffer_on(len: usize, node: Option<u32>) -> Result<Buffer> {
+        Buffer::new(len, node)
     }
 
     #[inline]
@@ -107,12 +108,9 @@ impl<T> Storage<T> for Array<T> {
 pub struct Buffer(KVec<u8>);
 
 impl Buffer {
-    pub(crate) fn new(len: usize) -> Result<Self> {
-        let mut bytes =
-            KVec::with_capacity(len, quiet() | __GFP_ZERO).map_err(|_| Error::NoMemory)?;
-        // SAFETY: There is room for `len` bytes, which the allocator zeroed.
-        unsafe { bytes.inc_len(len) };
-        Ok(Self(bytes))
+    pub(crate) fn new(len: usize, node: Option<u32>) -> Result<Self> {
+        let bytes = rgni_base::numa::zeroed(len, node);
+        bytes.map(Self).map_err(|_| Error::NoMemory)
     }
 
     /// The start, without borrowing bytes that a device may be writing.

@@ -66,6 +66,8 @@ pub(crate) struct Agreement {
     pub(crate) receive_psn: u32,
     pub(crate) mtu: Mtu,
     pub(crate) reads: u8,
+    /// The peer may be given a key to our words.
+    pub(crate) atomics: bool,
 }
 
 /// What a queue pair's event handler shares with its owner.
@@ -290,10 +292,15 @@ impl Qp {
     pub(crate) fn connect(&mut self, path: &Path, peer: &Agreement, retries: Retries) -> Result {
         use bindings::*;
 
+        let atomics = if peer.atomics {
+            IB_ACCESS_REMOTE_ATOMIC
+        } else {
+            0
+        };
         let mut attributes = ib_qp_attr {
             port_num: path.port(),
             pkey_index: path.pkey_index(),
-            qp_access_flags: (IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE) as c_int,
+            qp_access_flags: (IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE | atomics) as c_int,
             ah_attr: path.attributes(),
             path_mtu: path.limit(peer.mtu).as_raw(),
             dest_qp_num: peer.number,

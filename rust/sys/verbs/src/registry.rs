@@ -3,21 +3,30 @@
 //! The devices that are present, and who wants to hear of them.
 
 use crate::{
+    channel::{self, Channel, Veto},
+    client::Client,
     device::{Device, DeviceKey, DeviceRef, PortKey},
-    error::OpenError,
-    mailbox::{self, Label, Mailbox},
+    error::{kernel_error, OpenError},
+    mailbox::{self, Label, Mailbox, CAPACITY},
     signals::{Signal, Signals},
 };
 use kernel::{prelude::*, sync::Arc};
 use rgni_base::noio;
 use rgni_hal::Datagram;
+use rgni_mad::{envelope, Filter, Kind, Record, Shape};
+
+/// A device, with the agent's number of each port that has one.
+struct Entry {
+    device: Arc<Device>,
+    agents: KVec<(u32, u32)>,
+}
 
 /// # Invariants
 ///
 /// None of `devices` has been retired.
 struct Registry {
-    devices: KVec<Arc<Device>>,
-    mailboxes: KVec<Arc<Mailbox>>,
+    devices: KVec<Entry>,
+    mailboxes: KVec<Mailbox>,
     watches: KVec<Arc<Signals>>,
 }
 
@@ -34,8 +43,8 @@ impl Registry {
         watches: KVec::new(),
     };
 
-    fn device(&self, key: DeviceKey) -> Option<&Arc<Device>> {
-        self.devices.iter().find(|device| device.key() == key)
+    fn device(&self, key: DeviceKey) -> Option<&Entry> {
+        self.devices.iter().find(|entry| entry.device.key() == key)
     }
 
     fn announce(&self, signal: Signal, concerns: impl Fn(&Label) -> bool) {
@@ -53,20 +62,24 @@ impl Registry {
 /// Call it once, before anything else in this module.
 pub(crate) unsafe fn init() {
     // SAFETY: By the caller's promise.
-    unsafe { REGISTRY.init() };
+    unsafe {
+        REGISTRY.init();
+        channel::init();
+    }
 }
 
 /// Frees the tables, once they are empty.
 pub(crate) fn release() {
     *REGISTRY.lock() = Registry::EMPTY;
+    channel::release();
 }
 
 /// # Safety
 ///
 /// Call [`remove_device`] before retiring the device.
-pub(crate) unsafe fn add_device(device: Arc<Device>) -> Result {
+pub(crate) unsafe fn add_device(device: Arc<Device>, agents: KVec<(u32, u32)>) -> Result {
     let mut registry = REGISTRY.lock();
-    noio::scope(|| registry.devices.push(device, GFP_KERNEL))?;
+    noio::scope(|| registry.devices.push(Entry { device, agents }, GFP_KERNEL))?;
     registry.announce(Signal::Port, |_| false);
     Ok(())
 }
@@ -74,14 +87,33 @@ pub(crate) unsafe fn add_device(device: Arc<Device>) -> Result {
 /// Hides the device, and tells its users to let go of it.
 pub(crate) fn remove_device(key: DeviceKey) {
     let mut registry = REGISTRY.lock();
-    registry.devices.retain(|device| device.key() != key);
+    registry.devices.retain(|entry| entry.device.key() != key);
     registry.announce(Signal::Fatal, |label| label.port.device == key);
 }
 
 pub(crate) fn device(key: DeviceKey) -> Option<DeviceRef> {
     let registry = REGISTRY.lock();
     // SAFETY: By the invariant, and the lock keeps the device listed.
-    Some(unsafe { DeviceRef::new(registry.device(key)?) })
+    Some(unsafe { DeviceRef::new(&registry.device(key)?.device) })
+}
+
+/// The ports of all devices, counted in the order in which those came.
+pub(crate) fn port_at(index: u32) -> Option<(DeviceRef, u32)> {
+    let (registry, mut left) = (REGISTRY.lock(), index as usize);
+    registry.devices.iter().find_map(|entry| {
+        // SAFETY: By the invariant, and the lock keeps the device listed.
+        let device = unsafe { DeviceRef::new(&entry.device) };
+        let port = device.ports().nth(left);
+        left = left.saturating_sub(device.ports().count());
+        Some((device, port?))
+    })
+}
+
+/// See [`Agent::number`](crate::mad::Agent::number).
+pub(crate) fn agent(port: PortKey) -> Option<u32> {
+    let registry = REGISTRY.lock();
+    let mut agents = registry.device(port.device)?.agents.iter();
+    agents.find(|it| it.0 == port.number).map(|it| it.1)
 }
 
 /// Raises `signal` for the hals that it `concerns`, and tells every watch.
@@ -89,8 +121,9 @@ pub(crate) fn announce(signal: Signal, concerns: impl Fn(&Label) -> bool) {
     REGISTRY.lock().announce(signal, concerns);
 }
 
-pub(crate) fn deliver(port: PortKey, datagram: &Datagram) {
-    mailbox::dispatch(&REGISTRY.lock().mailboxes, port, datagram);
+pub(crate) fn deliver(port: PortKey, record: &Record) {
+    let chosen = mailbox::choose(&REGISTRY.lock().mailboxes, port, &record.mad.datagram);
+    channel::dispatch(record, chosen);
 }
 
 pub(crate) fn add_watch(signals: Arc<Signals>) -> Result {
@@ -106,34 +139,70 @@ pub(crate) fn remove_watch(signals: &Arc<Signals>) {
         .retain(|other| !Arc::ptr_eq(other, signals));
 }
 
-/// A mailbox that receives datagrams and news of its device.
-pub(crate) struct Subscription(Arc<Mailbox>);
+/// A hal's channel for connection datagrams, and its news of its device.
+pub(crate) struct Subscription {
+    pub(crate) label: Label,
+    signals: Arc<Signals>,
+    channel: Channel,
+}
 
 impl Subscription {
-    pub(crate) fn new(mailbox: Arc<Mailbox>) -> Result<Self, OpenError> {
+    pub(crate) fn new(
+        client: &Client,
+        label: Label,
+        signals: Arc<Signals>,
+    ) -> Result<Self, OpenError> {
+        let shape = Shape {
+            depth: CAPACITY,
+            reserved: CAPACITY,
+            place: None,
+            takes_unclaimed: false,
+        };
+        let (service, shard) = (label.destination.service, label.shard);
+        let channel = Channel::open(
+            client,
+            fmt!("connect/{service:#x}/{shard}"),
+            shape,
+            signals.clone(),
+        );
+        let channel = channel.map_err(kernel_error)?;
+        let filter = Filter {
+            kind: Some(Kind::External),
+            veto: Some(Veto::Chosen),
+            ..Filter::of(envelope::SEND, envelope::CONNECTION)
+        };
+        channel.add_filter(filter).map_err(kernel_error)?;
+
         let mut registry = REGISTRY.lock();
-        let label = &mailbox.label;
         // A removal that has begun would wait for a hal that it never told.
         if registry.device(label.port.device).is_none() {
             return Err(OpenError::NoDevice);
         }
-        if registry.mailboxes.iter().any(|m| m.label.collides(label)) {
+        if registry.mailboxes.iter().any(|m| m.label.collides(&label)) {
             return Err(OpenError::InUse);
         }
-        noio::scope(|| registry.mailboxes.push(mailbox.clone(), GFP_KERNEL))?;
-        Ok(Self(mailbox))
+        let mailbox = Mailbox {
+            label,
+            signals: signals.clone(),
+            channel: channel.id(),
+        };
+        noio::scope(|| registry.mailboxes.push(mailbox, GFP_KERNEL))?;
+        Ok(Self {
+            label,
+            signals,
+            channel,
+        })
     }
 
-    pub(crate) fn mailbox(&self) -> &Mailbox {
-        &self.0
+    pub(crate) fn receive(&self) -> Option<Datagram> {
+        Some(self.channel.poll()?.mad.datagram)
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        let mut registry = REGISTRY.lock();
-        registry.mailboxes.retain(|m| !Arc::ptr_eq(m, &self.0));
-        drop(registry);
-        self.0.signals.disconnect();
+        let id = self.channel.id();
+        REGISTRY.lock().mailboxes.retain(|m| m.channel != id);
+        self.signals.disconnect();
     }
 }

@@ -76,12 +76,6 @@ impl Signals {
         self.wake();
     }
 
-    pub(crate) fn wake(&self) {
-        if let Some(waker) = &*self.waker.lock() {
-            waker.wake();
-        }
-    }
-
     pub(crate) fn take(&self) -> Raised {
         // ORDERING: A signal that this load misses is followed by a wake-up.
         if self.raised.load(Relaxed) == 0 {
@@ -94,5 +88,13 @@ impl Signals {
     pub(crate) fn disconnect(&self) {
         let waker = self.waker.lock().take();
         drop(waker);
+    }
+}
+
+impl Wake for Signals {
+    fn wake(&self) {
+        if let Some(waker) = &*self.waker.lock() {
+            waker.wake();
+        }
     }
 }

@@ -7,7 +7,7 @@ use crate::history::History;
 use crate::shared::{add, count, Shared, Trouble, PROTOCOL_ERROR};
 use crate::{Cause, Notice, MAX_HEADER, MAX_PAYLOAD};
 use rgni_engine::{Platform, Span};
-use rgni_hal::Hal;
+use rgni_hal::{Hal, Remote};
 use rgni_wire::frame::{self, Header, Record, Records};
 
 /// How long an acknowledgement waits for a frame to ride on.
@@ -15,11 +15,13 @@ const ACK_DELAY: Span = Span::millis(50);
 /// The frames after which it waits no longer.
 const ACK_EVERY: u64 = 16;
 
-/// What a frame has for the owner.
+/// What a frame has for the owner, and for our words.
 #[derive(Default)]
 struct Census {
     immediates: u32,
     requests: u32,
+    errands: u32,
+    counts: u32,
 }
 
 fn census(bytes: &[u8], numbered: bool) -> Result<Census, Trouble> {
@@ -30,6 +32,8 @@ fn census(bytes: &[u8], numbered: bool) -> Result<Census, Trouble> {
             _ if record.is_numbered() && !numbered => return Err(PROTOCOL_ERROR),
             Record::Immediate { header, .. } => (&mut census.immediates, header, 0),
             Record::Request { header, len, .. } => (&mut census.requests, header, len),
+            Record::Errand(..) => (&mut census.errands, &[][..], 0),
+            Record::Count { .. } => (&mut census.counts, &[][..], 0),
             _ => continue,
         };
         if header.len() > MAX_HEADER || len > MAX_PAYLOAD {
@@ -63,9 +67,16 @@ impl<P: Platform> Session<P> {
 
         let census = census(bytes, header.sequence != 0)?;
         self.make_room_for_requests(shared, census.requests)?;
+        self.make_room_for_errands(census.errands)?;
         for record in Records::of_frame(bytes).flatten() {
             if record.is_numbered() || !header.repeated {
                 self.apply(shared, history, record)?;
+            }
+        }
+        // Only now is it sure that the frame will not come again.
+        if census.errands > 0 || census.counts > 0 {
+            for record in Records::of_frame(bytes).flatten() {
+                self.serve(shared, record);
             }
         }
         if header.sequence != 0 {
@@ -114,6 +125,7 @@ impl<P: Platform> Session<P> {
             self.outbox.acknowledge(shared, ack);
             complete_up_to(&mut self.framed, shared, ack);
             complete_up_to(&mut self.confirming, shared, ack);
+            self.counts_acknowledged(shared, ack);
         }
     }
 
@@ -149,7 +161,15 @@ impl<P: Platform> Session<P> {
         record: Record<'_>,
     ) -> Result<(), Trouble> {
         match record {
-            Record::Immediate { .. } => Ok(()),
+            Record::Immediate { .. } | Record::Errand(..) | Record::Count { .. } => Ok(()),
+            Record::Words { address, key } => {
+                self.take_key(Remote { address, key });
+                Ok(())
+            }
+            Record::Answer(number, answer) => {
+                self.take_answer(shared, number, answer);
+                Ok(())
+            }
             Record::Request {
                 transfer,
                 flow,

@@ -60,11 +60,16 @@ impl<P: Platform> Session<P> {
             while let Some(frame) = self.outbox.next_unsent() {
                 self.send_frame(shared, endpoint, frame)?;
             }
+            self.post_atomics(shared)?;
             let messages = self.may_start(shared)
                 && !queue.list().is_empty()
                 && (!gathering || queue.bytes() >= self.terms.frame_size.into());
             let header_due = self.announce || shared.domain()?.credits(endpoint)?.update_due();
-            let records = messages || !self.verdicts.is_empty() || !self.due.is_empty();
+            let records = messages
+                || self.owes_reply()
+                || !self.due.is_empty()
+                || self.owes_key()
+                || self.has_uncounted(shared);
             let close = self.must_announce_close(shared.now);
             if self.closing.is_some_and(|c| c.announced) || !(records || header_due || close) {
                 return blocked;
@@ -74,9 +79,11 @@ impl<P: Platform> Session<P> {
                 self.make_close_frame(shared)?;
                 continue;
             }
-            let verdicts = self.verdicts.len();
+            let (verdicts, atomics) = (self.verdicts.len(), self.atomics.len());
             blocked = self.make_frame(shared, history, queue, endpoint, header_due);
-            let progress = self.outbox.next_unsent().is_some() || self.verdicts.len() > verdicts;
+            let progress = self.outbox.next_unsent().is_some()
+                || self.verdicts.len() > verdicts
+                || self.atomics.len() > atomics;
             match blocked {
                 Err(Trouble::Link(_) | Trouble::Session(_)) => return blocked,
                 _ if progress => {}
@@ -92,7 +99,7 @@ impl<P: Platform> Session<P> {
     }
 
     fn must_announce_close(&self, now: Instant) -> bool {
-        let finished = !self.has_operations() && self.verdicts.is_empty();
+        let finished = !self.has_operations() && !self.owes_reply();
         self.closing.is_some_and(|c| finished || c.deadline <= now)
     }
 
@@ -142,9 +149,12 @@ impl<P: Platform> Session<P> {
         let mut builder = Builder::new(room.ok_or(Error::InvalidArgument)?);
         let mut contents = Contents::default();
 
+        let keyed = self.pack_key(shared, &mut builder).map_err(Trouble::from);
         if result.is_ok() && self.outbox.len() < OUTBOX_LIMIT {
             // Verdicts go first: they make room at the peer for the requests behind them.
             self.pack_verdicts(&mut builder);
+            self.pack_answers(&mut builder);
+            self.pack_counts(shared, &mut builder, &mut contents);
             if self.may_start(shared) && self.verdicts.is_empty() {
                 result = self.pack_messages(shared, queue, &mut builder, &mut contents);
             }
@@ -166,10 +176,13 @@ impl<P: Platform> Session<P> {
         } else {
             self.outbox.push(shared, buffer, contents);
         }
-        stepped.and(result)
+        // What ends the link outranks what only holds work back.
+        let results = [stepped, result, keyed];
+        let grave = |result: &_| matches!(result, Err(Trouble::Link(_) | Trouble::Session(_)));
+        (results.into_iter().find(grave)).unwrap_or(stepped.and(result).and(keyed))
     }
 
-    fn next_sequence(&self) -> u64 {
+    pub(super) fn next_sequence(&self) -> u64 {
         self.sent.saturating_add(1)
     }
 
@@ -189,8 +202,18 @@ impl<P: Platform> Session<P> {
         builder: &mut Builder<'_>,
         contents: &mut Contents,
     ) -> Result<(), Trouble> {
-        while let Some(id) = queue.list().first() {
-            let packed = if self.fits_immediate(shared, id) {
+        while let Some(id) = queue.list().first().filter(|_| !self.is_fenced(shared)) {
+            let atomic = shared
+                .operations
+                .all
+                .get(id)
+                .and_then(|it| match &it.stage {
+                    Stage::Waiting(waiting) => waiting.atomic,
+                    _ => None,
+                });
+            let packed = if let Some(atomic) = atomic {
+                self.start_atomic(shared, queue, (id, atomic), builder)?
+            } else if self.fits_immediate(shared, id) {
                 self.pack_immediate(shared, queue, id, builder, contents)?
             } else {
                 self.pack_request(shared, queue, id, builder)?

@@ -74,7 +74,13 @@ impl<H: Hal> Transport<H> {
                 return Some(event);
             }
         }
-        if let Some((payload, outcome)) = self.shared.operations.take_done() {
+        if let Some(operation) = self.shared.operations.take_done() {
+            let atomics = &mut self.shared.atomic_counters;
+            match operation.outcome {
+                Some(Outcome::Applied(old)) => atomics.local.count(old.is_some()),
+                _ => add(&mut atomics.errors, operation.is_atomic().into()),
+            }
+            let (payload, outcome) = operation.payload.zip(operation.outcome)?;
             if let Outcome::NotSent(cause) | Outcome::Unknown(cause) = outcome {
                 let counters = &mut self.shared.counters;
                 count(&mut counters.failures);
@@ -117,6 +123,17 @@ impl<H: Hal> Transport<H> {
                 payload,
                 result,
             } => self.take_payload(source, Id::from_bits(token), payload, result),
+            Fabric::Fetched {
+                source,
+                token,
+                result,
+            } => {
+                let peer = self.peers.get_mut(Id::from_bits(source.owner));
+                if let Some(session) = peer.and_then(|peer| peer.session.as_mut()) {
+                    session.atomic_fetched(&mut self.shared, Id::from_bits(token), result);
+                }
+                self.take_result(source, result.map(drop), None);
+            }
             Fabric::Ready(source) => self.take_result(source, Ok(()), None),
             Fabric::Broken(source, failure) => self.take_result(source, Err(failure), None),
             Fabric::Route(address) => drop(self.wake(address)),
@@ -207,7 +224,7 @@ impl<H: Hal> Transport<H> {
             _ if !ours => return,
             Body::Request(_) if shared.shutting_down => Err(Refusal::Shutdown),
             Body::Request(hello) | Body::Reply(hello) => {
-                handshake::agree(config.dialect, config.cookie, &hello).map(|_| from.address)
+                handshake::agree(config.dialect, config.keys, &hello).map(|_| from.address)
             }
             Body::Confirm | Body::Disown => Ok(from.address),
         };

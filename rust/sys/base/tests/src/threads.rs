@@ -39,7 +39,13 @@ fn start(nice: i32, body: fn(&Shared, &Current)) -> Result<(Arc<Shared>, Thread)
         answer: Atomic::new(0),
     });
     let shared = Arc::pin_init(shared, GFP_KERNEL)?;
-    let (theirs, options) = (shared.clone(), Options { nice, cpus: None });
+    let (theirs, options) = (
+        shared.clone(),
+        Options {
+            nice,
+            ..Default::default()
+        },
+    );
     let thread = Thread::spawn(fmt!("rgni_kunit"), options, move |me| body(&theirs, me))?;
     Ok((shared, thread))
 }

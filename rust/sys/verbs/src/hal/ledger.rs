@@ -16,12 +16,14 @@ use crate::{
     dma::MappedBuffer,
     platform::{Buffer, Table},
 };
+use rgni_atomic::Verb;
 use rgni_engine::{Id, Linked, Links, List};
-use rgni_hal::{Event, Failure, QueuePairId};
+use rgni_hal::{Event, Failure, QueuePairId, Remote};
 
 pub(super) enum Task {
     InlineSend(Buffer, usize, Option<u32>),
     Send(MappedBuffer, Option<u32>),
+    Atomic(MappedBuffer, Remote, Verb),
     Access(Access),
 }
 
@@ -265,7 +267,7 @@ impl<T> Ledger<T> {
     fn release(&mut self, task: Task, succeeded: bool) -> Option<Buffer> {
         match task {
             Task::InlineSend(buffer, ..) => Some(buffer),
-            Task::Send(buffer, _) => Some(buffer.unmap()),
+            Task::Send(buffer, _) | Task::Atomic(buffer, ..) => Some(buffer.unmap()),
             Task::Access(access) => {
                 self.memory.reported(access, succeeded);
                 None

@@ -3,14 +3,18 @@
 //! Mappings and regions, and the rules that keep them while the device can reach them.
 
 use crate::{
-    chain::Chain,
+    chain::{Chain, Grant},
     device::Pd,
     dma::{MappedPages, Range, ScatterList},
     error::engine_error,
     mr::{key_index, Mr},
     platform::{quiet, Kernel, Payload, Plain, Table},
+    words::MappedWords,
 };
-use kernel::{alloc::KVVec, sync::Arc};
+use kernel::{
+    alloc::KVVec,
+    sync::{atomic::Atomic, Arc},
+};
 use rgni_engine::{Error, Index, Rejected, Result};
 use rgni_hal::{Direction, MappingId, QueuePairId, Rdma, RegionId, Remote};
 
@@ -33,7 +37,8 @@ enum Registration {
 }
 
 struct Binding {
-    mapping: MappingId,
+    /// `None` for the words.
+    mapping: Option<MappingId>,
     registration: Registration,
 }
 
@@ -50,7 +55,7 @@ struct Region {
 /// Work on memory that has been checked, and counts as a user of that memory.
 pub(super) enum Access {
     Rdma(Rdma, Direction),
-    Register(RegionId, u32, Direction),
+    Register(RegionId, u32, Grant),
     Invalidate(RegionId, u32),
 }
 
@@ -58,17 +63,19 @@ pub(super) struct Memory<T> {
     // Dropped first, so that no key is open when the mappings end.
     regions: Table<Region>,
     mappings: Table<Mapping<T>>,
+    words: Option<MappedWords>,
     by_key: Index<Kernel<Plain>>,
     idle_lists: KVVec<ScatterList>,
     pd: Arc<Pd>,
 }
 
 impl<T> Memory<T> {
-    pub(super) fn new(pd: Arc<Pd>) -> Self {
+    pub(super) fn new(pd: Arc<Pd>, words: Option<MappedWords>) -> Self {
         let max_regions = pd.device().attributes().max_mr.unsigned_abs();
         Self {
             regions: Table::new(MAX_REGIONS.min(max_regions)),
             mappings: Table::new(MAX_MAPPINGS),
+            words,
             by_key: Index::default(),
             idle_lists: KVVec::new(),
             pd,
@@ -126,8 +133,8 @@ impl<T> Memory<T> {
         Ok(self.end(mapping))
     }
 
-    fn release(&mut self, mapping: MappingId) {
-        if let Some(mapping) = self.mappings.get_mut(mapping.0) {
+    fn release(&mut self, mapping: Option<MappingId>) {
+        if let Some(mapping) = mapping.and_then(|id| self.mappings.get_mut(id.0)) {
             mapping.users = mapping.users.saturating_sub(1);
         }
     }
@@ -155,10 +162,33 @@ impl<T> Memory<T> {
             return Err(Error::InvalidState);
         }
         // SAFETY: The key is closed by the invariant, and both belong to our domain.
-        let remote = unsafe { region.mr.bind(&mapping.pages) }.ok_or(Error::InvalidArgument)?;
+        let remote = unsafe { region.mr.bind(mapping.pages.entries(), mapping.pages.len()) };
+        let remote = remote.ok_or(Error::InvalidArgument)?;
         mapping.users += 1;
         region.binding = Some(Binding {
-            mapping: id,
+            mapping: Some(id),
+            registration: Registration::NotPosted,
+        });
+        Ok(remote)
+    }
+
+    pub(super) fn words(&self) -> &[Atomic<u64>] {
+        self.words.as_ref().map_or(&[], MappedWords::all)
+    }
+
+    pub(super) fn bind_words(&mut self, region: RegionId) -> Result<Remote> {
+        let region = self.regions.get_mut(region.0).ok_or(Error::NoMatch)?;
+        let words = self.words.as_ref().filter(|_| region.binding.is_none());
+        let words = words.ok_or(Error::InvalidState)?;
+        // SAFETY: The key is closed by the invariant, and both belong to our domain.
+        let remote = unsafe {
+            region
+                .mr
+                .bind(words.entries(), size_of_val(words.all()) as u32)
+        };
+        let remote = remote.ok_or(Error::InvalidArgument)?;
+        region.binding = Some(Binding {
+            mapping: None,
             registration: Registration::NotPosted,
         });
         Ok(remote)
@@ -213,17 +243,16 @@ impl<T> Memory<T> {
     pub(super) fn begin_register(&mut self, id: RegionId, on: QueuePairId) -> Result<Access> {
         let region = self.regions.get_mut(id.0).ok_or(Error::NoMatch)?;
         let binding = region.binding.as_mut().ok_or(Error::InvalidState)?;
-        let mapping = self.mappings.get(binding.mapping.0).ok_or(Error::NoMatch)?;
+        let grant = match binding.mapping.map(|id| self.mappings.get(id.0)) {
+            Some(mapping) => Grant::Bytes(mapping.ok_or(Error::NoMatch)?.pages.direction()),
+            None => Grant::Atomics,
+        };
         if binding.registration != Registration::NotPosted {
             return Err(Error::InvalidState);
         }
         binding.registration = Registration::Running(on);
         region.work += 1;
-        Ok(Access::Register(
-            id,
-            region.mr.key(),
-            mapping.pages.direction(),
-        ))
+        Ok(Access::Register(id, region.mr.key(), grant))
     }
 
     /// An invalidation must surely run after the registration, for the same reason.
@@ -252,14 +281,14 @@ impl<T> Memory<T> {
                     rdma.remote,
                 )
             }
-            Access::Register(region, key, direction) => {
+            Access::Register(region, key, grant) => {
                 let region = self.regions.get(region.0)?;
                 let current = region.binding.is_some() && region.mr.key() == key;
                 let mr = current.then_some(&region.mr)?;
                 if self.pd.device().fences_registrations() {
                     chain.invalidate(id, mr.last_key()).ok()?;
                 }
-                chain.register(id, mr, key, direction)
+                chain.register(id, mr, key, grant)
             }
             Access::Invalidate(_, key) => chain.invalidate(id, key),
         }
@@ -283,7 +312,7 @@ impl<T> Memory<T> {
     /// The caller is told of the work's end.
     pub(super) fn reported(&mut self, access: Access, succeeded: bool) {
         match access {
-            Access::Rdma(rdma, _) => self.release(rdma.mapping),
+            Access::Rdma(rdma, _) => self.release(Some(rdma.mapping)),
             Access::Invalidate(_, key) if succeeded => drop(self.closed(key)),
             Access::Invalidate(..) | Access::Register(..) => {}
         }

@@ -35,6 +35,10 @@ pub struct Options {
     pub queue_entries: u32,
     /// The IP type of service, or the port's default.
     pub tos: Option<u8>,
+    /// The service level, 0 to 15, or that of the route.
+    pub service_level: Option<u8>,
+    /// The partition, or that of the interface.
+    pub pkey: Option<u16>,
     /// Retransmissions before a queue pair fails, 0 to 7.
     pub retry_count: u8,
     /// Likewise when the peer has no buffer; 7 is no limit.
@@ -51,6 +55,10 @@ impl Options {
                 self.queue_entries >= MIN_QUEUE_ENTRIES,
                 "queue_entries must be at least 16",
             ),
+            (
+                self.service_level < Some(16),
+                "service_level must be 0 to 15",
+            ),
             (self.retry_count <= 7, "retry_count must be 0 to 7"),
             (self.rnr_retry_count <= 7, "rnr_retry_count must be 0 to 7"),
             (
@@ -64,7 +72,7 @@ impl Options {
         }
     }
 
-    /// All limits but the inline size, which only creating a queue pair reveals.
+    /// The limits that the device's attributes tell.
     pub(super) fn limits(&self, device: &DeviceRef) -> Result<Limits, OpenError> {
         let attributes = device.attributes();
         let most = |limit: i32| u32::try_from(limit).unwrap_or(0);
@@ -90,6 +98,9 @@ impl Options {
             fragments: FRAGMENTS,
             region_pages: REGION_PAGES.min(attributes.max_fast_reg_page_list_len),
             reads: READS.min(reads) as u8,
+            atomics: device.atomicity(),
+            words: 0,
+            node: None,
         };
         if [
             limits.send_depth,

@@ -18,12 +18,13 @@ use crate::{
     error::{engine_error, OpenError},
     platform::Buffer,
     qp::{Agreement, Qp, Retries, Shape},
-    signals::Signals,
+    signals::{Signals, Wake},
     srq::Srq,
+    words::MappedWords,
 };
-use kernel::{alloc::KBox, sync::Arc};
+use kernel::{alloc::KBox, page::PAGE_SIZE, sync::Arc};
 use rgni_engine::{Error, Rejected, Result};
-use rgni_hal::{Direction, Failure, Limits, QueuePairId, Work};
+use rgni_hal::{Atomicity, Direction, Failure, Limits, QueuePairId, Work};
 
 /// # Invariants
 ///
@@ -53,11 +54,17 @@ fn shape(pd: &Pd, limits: &Limits, inline: u32) -> Shape {
 impl<T> Queues<T> {
     pub(super) fn new(
         pd: &Arc<Pd>,
-        port: u32,
+        (port, node): (u32, Option<u32>),
         options: &Options,
+        words: Option<MappedWords>,
         signals: &Arc<Signals>,
     ) -> Result<Self, OpenError> {
         let mut limits = options.limits(pd.device())?;
+        let all = words.as_ref().map_or(&[][..], MappedWords::all);
+        if size_of_val(all).div_ceil(PAGE_SIZE) > limits.region_pages as usize {
+            return Err(OpenError::Unsupported("regions as large as atomic_bytes"));
+        }
+        (limits.words, limits.node) = (all.len() as u32, node);
         let receives = limits.receives + SPARES;
         let entries = receives + limits.work * pd.device().requests_per_work();
         let cq = Cq::new(pd.clone(), entries, options.shard, signals.clone())?;
@@ -71,7 +78,7 @@ impl<T> Queues<T> {
         let pairs = Pairs::new(pd.device().attributes().max_qp.unsigned_abs());
         let depth = shape(pd, &limits, limits.inline).depth;
         Ok(Self {
-            ledger: Ledger::new(pairs, Memory::new(pd.clone()), entries),
+            ledger: Ledger::new(pairs, Memory::new(pd.clone(), words), entries),
             limits,
             batch: Batch::new()?,
             cq,
@@ -165,7 +172,9 @@ impl<T> Queues<T> {
     }
 
     fn post_spare(&mut self) {
-        if Buffer::new(self.receive_size).is_ok_and(|spare| self.add_receive(spare).is_ok()) {
+        if Buffer::new(self.receive_size, self.limits.node)
+            .is_ok_and(|spare| self.add_receive(spare).is_ok())
+        {
             self.ledger.stock.borrow();
         }
     }
@@ -229,7 +238,15 @@ impl<T> Queues<T> {
 
     fn make_room(&mut self, id: QueuePairId, work: &Work<Buffer>) -> Result {
         let pair = self.ledger.pairs.get(id).ok_or(Error::NoMatch)?;
-        if pair.reads.ok_or(Error::InvalidState)? == 0 && matches!(work, Work::Read(_)) {
+        let reads = pair.reads.ok_or(Error::InvalidState)? > 0;
+        let possible = match work {
+            Work::Read(_) => reads,
+            Work::Atomic { word, .. } => {
+                reads && self.limits.atomics != Atomicity::None && word.address % 8 == 0
+            }
+            _ => true,
+        };
+        if !possible {
             return Err(Error::InvalidArgument);
         }
         if pair.unreported >= self.limits.send_depth || self.ledger.unreported >= self.limits.work {
@@ -264,6 +281,14 @@ impl<T> Queues<T> {
                         },
                     )
                 });
+            }
+            Work::Atomic { buffer, word, verb } => {
+                return match MappedBuffer::new(self.cq.pd(), buffer, 8, Direction::FromDevice) {
+                    Ok(result) => Ok(Task::Atomic(result, word, verb)),
+                    Err(Rejected(error, buffer)) => {
+                        Err(Rejected(error, Work::Atomic { buffer, word, verb }))
+                    }
+                };
             }
             Work::Write(rdma) => {
                 memory.begin_rdma(rdma, Direction::ToDevice, limits.write_segments)
@@ -332,6 +357,9 @@ impl<T> Queues<T> {
                     .ok(),
                 Task::Send(buffer, key) => {
                     chain.send(id, Message::Mapped(buffer.segment()), *key).ok()
+                }
+                Task::Atomic(result, word, verb) => {
+                    chain.atomic(id, result.segment(), *word, *verb).ok()
                 }
                 Task::Access(access) => memory.add_to(chain, id, access),
             }?;

@@ -3,7 +3,10 @@
 //! The conformance suite on a real device, and what that suite cannot know of.
 
 use super::fixture::{Bell, TestHost, TestPort, ADDRESS};
-use crate::{Buffer, Interface, OpenError, Options, Verbs};
+use crate::cm::{Lookup, Origin};
+use crate::{device::Pd, interface::Port, signals::Signals};
+use crate::{Buffer, Channel, Interface, OpenError, Options, Verbs};
+use core::task::Poll;
 use kernel::{
     prelude::*,
     time::{delay::fsleep, Delta},
@@ -52,14 +55,14 @@ fn join(near: &mut TestHal, far: &mut TestHal) -> Result<(QueuePair, QueuePair)>
 }
 
 fn post_receive(hal: &mut TestHal) -> Result {
-    let buffer = Buffer::new(LONG as usize).map_err(|_| ENOMEM)?;
+    let buffer = Buffer::new(LONG as usize, None).map_err(|_| ENOMEM)?;
     hal.post_receive(buffer).map_err(|_| EIO)
 }
 
 /// Sends `len` bytes and waits for the result.
 fn send(hal: &mut TestHal, queue_pair: QueuePair, len: u32) -> Result<Result<(), Failure>> {
     let work = Work::Send {
-        buffer: Buffer::new(len as usize).map_err(|_| ENOMEM)?,
+        buffer: Buffer::new(len as usize, None).map_err(|_| ENOMEM)?,
         len,
         inline: false,
         invalidate: None,
@@ -137,6 +140,47 @@ mod cases {
         assert!(error(port.interface.ifindex, ADDRESS.0 + 99) == Some(OpenError::NoAddress));
         assert!(error(port.interface.ifindex, 0) == Some(OpenError::NoAddress));
         assert!(error(1, 0x7f00_0001) == Some(OpenError::NoDevice));
+        Ok(())
+    }
+
+    #[test]
+    fn each_channel_holds_the_registration_once() -> Result {
+        let port = TestPort::new()?;
+        let shape = rgni_mad::Shape {
+            depth: 1,
+            reserved: 1,
+            place: None,
+            takes_unclaimed: false,
+        };
+        let before = port.client.handles();
+        let channels =
+            [(); 5].map(|()| Channel::open(&port.client, fmt!("kunit"), shape, port.bell.clone()));
+        let during = port.client.handles();
+        drop(channels);
+        assert!(during == before + 5 && port.client.handles() == before);
+        Ok(())
+    }
+
+    #[test]
+    fn a_path_has_the_service_level_and_traffic_class_that_were_asked() -> Result {
+        let port = TestPort::new()?;
+        let found = Port::find(&port.client, port.interface)?;
+        let origin = Origin {
+            interface: port.interface,
+            port: found.key(),
+            tos: Some(0x68),
+            service_level: Some(5),
+            pkey: Some(0x7fff),
+        };
+        let pd = Pd::new(found.device)?;
+        let lookup = Lookup::start(&origin, ADDRESS, Signals::new(port.bell.clone())?)?;
+        let path = until(|| match lookup.poll(&origin, &pd) {
+            Poll::Ready(path) => Some(path),
+            Poll::Pending => None,
+        })??;
+        let got = (path.attributes().sl, path.attributes().grh.traffic_class);
+        drop((path, lookup, pd));
+        assert!(got == (5, 0x68));
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 //! The test port, and payloads for it.
 
-use crate::{Client, Host, Interface, OpenError, Options, Payload, Verbs, Wake, Waker};
+use crate::{Client, Host, Interface, OpenError, Options, Payload, Verbs, Wake, Waker, Words};
 use kernel::{
     bindings::bio_vec,
     page::{Page, PAGE_SIZE},
@@ -92,6 +92,8 @@ impl TestPort {
             shards: 1,
             queue_entries: 1024,
             tos: None,
+            service_level: None,
+            pkey: None,
             retry_count: 2,
             rnr_retry_count: 2,
             ack_timeout: 15,
@@ -100,7 +102,8 @@ impl TestPort {
 
     pub(super) fn open_with(&self, options: &Options) -> Result<Verbs<TestHost>, OpenError> {
         let waker: Waker = self.bell.clone();
-        self.client.open(options, waker)
+        self.client
+            .open(options, Some(Words::new(24, None)?), waker)
     }
 }
 

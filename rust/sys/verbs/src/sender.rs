@@ -8,15 +8,16 @@ use crate::{
     cq::{Batch, Cq, BATCH},
     device::Pd,
     dma::MappedBuffer,
-    envelope::{self, MAD_SIZE},
     error::engine_error,
     platform::{Buffer, Table},
     qp::{Qp, Shape},
+    routes::{Answer, Routes},
     signals::Signals,
 };
 use kernel::sync::Arc;
 use rgni_engine::{Error, Id, Result};
-use rgni_hal::{Datagram, Direction};
+use rgni_hal::Direction;
+use rgni_mad::{envelope, Mad};
 
 const DEPTH: u32 = 255;
 
@@ -28,7 +29,7 @@ struct Flight {
 
 /// Nobody waits for these sends, so the queue is never armed: each send first
 /// collects the completions of those before it.
-struct Channel {
+struct Outbox {
     // Dropped before the flights.
     qp: Qp,
     flights: Table<Flight>,
@@ -37,7 +38,7 @@ struct Channel {
     pkey_index: u16,
 }
 
-impl Channel {
+impl Outbox {
     fn new(pd: &Arc<Pd>, signals: &Arc<Signals>, path: &Path) -> kernel::error::Result<Self> {
         let shape = Shape {
             depth: DEPTH.min(pd.device().attributes().max_qp_wr.unsigned_abs()),
@@ -70,7 +71,7 @@ impl Channel {
         }
     }
 
-    /// After [`Error::Device`] the channel is of no more use.
+    /// After [`Error::Device`] the outbox is of no more use.
     fn post(&mut self, flight: Flight) -> Result {
         let id = self.flights.insert(flight)?;
         let flight = self.flights.get(id).ok_or(Error::Device)?;
@@ -83,37 +84,47 @@ impl Channel {
     }
 }
 
-pub(super) struct Sender {
-    channel: Option<Channel>,
+pub(crate) struct Sender {
+    outbox: Option<Outbox>,
     pd: Arc<Pd>,
     signals: Arc<Signals>,
 }
 
 impl Sender {
-    pub(super) fn new(pd: Arc<Pd>, signals: Arc<Signals>) -> Self {
+    pub(crate) fn new(pd: Arc<Pd>, signals: Arc<Signals>) -> Self {
         Self {
-            channel: None,
+            outbox: None,
             pd,
             signals,
         }
     }
 
-    pub(super) fn send(&mut self, path: &Path, datagram: &Datagram, batch: &mut Batch) -> Result {
-        let mut mad = Buffer::new(MAD_SIZE)?;
-        mad.copy_from_slice(&envelope::emit(datagram));
+    /// Sends now, or leaves the MAD with the look-up of its route.
+    pub(crate) fn send(&mut self, routes: &mut Routes, mad: Mad, batch: &mut Batch) -> Result {
+        match routes.get(mad.datagram.to.address)? {
+            Answer::Known(path) => return self.post(path, &mad, batch),
+            Answer::Searching(waiting) => waiting.mad = Some(mad),
+            Answer::Unreachable => {}
+        }
+        Ok(())
+    }
+
+    fn post(&mut self, path: &Path, mad: &Mad, batch: &mut Batch) -> Result {
+        let mut bytes = Buffer::new(envelope::SIZE, None)?;
+        bytes.copy_from_slice(&mad.emit());
         let flight = Flight {
-            mad: MappedBuffer::new(&self.pd, mad, MAD_SIZE, Direction::ToDevice)?,
+            mad: MappedBuffer::new(&self.pd, bytes, envelope::SIZE, Direction::ToDevice)?,
             to: AddressHandle::new(path).map_err(engine_error)?,
         };
-        let working = self.channel.take().and_then(|mut channel| {
-            (channel.collect(batch) && channel.pkey_index == path.pkey_index()).then_some(channel)
+        let working = self.outbox.take().and_then(|mut outbox| {
+            (outbox.collect(batch) && outbox.pkey_index == path.pkey_index()).then_some(outbox)
         });
-        let mut channel = match working {
-            Some(channel) => channel,
-            None => Channel::new(&self.pd, &self.signals, path).map_err(engine_error)?,
+        let mut outbox = match working {
+            Some(outbox) => outbox,
+            None => Outbox::new(&self.pd, &self.signals, path).map_err(engine_error)?,
         };
-        let posted = channel.post(flight);
-        self.channel = (posted != Err(Error::Device)).then_some(channel);
+        let posted = outbox.post(flight);
+        self.outbox = (posted != Err(Error::Device)).then_some(outbox);
         posted
     }
 }

@@ -17,7 +17,8 @@ use kernel::{
     time::{Instant, Monotonic},
 };
 use rgni_engine::{Error, Id, Index, Linked, Links, List, Result};
-use rgni_hal::{Address, Datagram};
+use rgni_hal::Address;
+use rgni_mad::Mad;
 
 const MAX_ROUTES: u32 = 16384;
 /// Each holds an `rdma_cm` id, and with it a port number.
@@ -54,21 +55,21 @@ impl Linked<BY_STAGE> for Route {
 
 /// What waits for a path.
 #[derive(Default)]
-pub(super) struct Waiting {
+pub(crate) struct Waiting {
     /// The latest one.
-    pub(super) datagram: Option<Datagram>,
-    pub(super) connection: bool,
+    pub(crate) mad: Option<Mad>,
+    pub(crate) connection: bool,
 }
 
 /// What the cache knows of a peer.
-pub(super) enum Answer<'a> {
+pub(crate) enum Answer<'a> {
     Known(&'a Path),
     Searching(&'a mut Waiting),
     /// No look-up could start, as when the interface is down.
     Unreachable,
 }
 
-pub(super) struct Routes {
+pub(crate) struct Routes {
     origin: Origin,
     pd: Arc<Pd>,
     signals: Arc<Signals>,
@@ -81,7 +82,7 @@ pub(super) struct Routes {
 }
 
 impl Routes {
-    pub(super) fn new(origin: Origin, pd: Arc<Pd>, signals: Arc<Signals>) -> Self {
+    pub(crate) fn new(origin: Origin, pd: Arc<Pd>, signals: Arc<Signals>) -> Self {
         Self {
             origin,
             pd,
@@ -95,7 +96,7 @@ impl Routes {
     }
 
     /// Starts a look-up if the path is unknown or old. An old one serves meanwhile.
-    pub(super) fn get(&mut self, address: Address) -> Result<Answer<'_>> {
+    pub(crate) fn get(&mut self, address: Address) -> Result<Answer<'_>> {
         let id = match self.index.get(address.0) {
             Some(id) => id,
             None => self.insert(address)?,
@@ -164,14 +165,18 @@ impl Routes {
     }
 
     /// Takes the results of the look-ups that have ended.
-    pub(super) fn collect(&mut self) {
+    pub(crate) fn collect(&mut self) {
         let mut next = self.searching.first();
         while let Some(id) = next {
             next = self.searching.next(&mut self.routes, id);
             let Some(route) = self.routes.get_mut(id) else {
                 continue;
             };
-            match route.lookup.as_ref().map(|lookup| lookup.poll(&self.pd)) {
+            match route
+                .lookup
+                .as_ref()
+                .map(|lookup| lookup.poll(&self.origin, &self.pd))
+            {
                 Some(Poll::Pending) => {}
                 Some(Poll::Ready(Ok(path))) => {
                     route.path = Some((path, Instant::now()));
@@ -185,14 +190,14 @@ impl Routes {
     }
 
     /// A peer whose look-up succeeded, and what waited for that.
-    pub(super) fn next_found(&mut self) -> Option<(Address, Waiting)> {
+    pub(crate) fn next_found(&mut self) -> Option<(Address, Waiting)> {
         let id = self.found.pop(&mut self.routes)?;
         let route = self.routes.get_mut(id)?;
         Some((route.address, core::mem::take(&mut route.waiting)))
     }
 
     /// Drops every path, since the port's addresses may have changed.
-    pub(super) fn forget(&mut self) {
+    pub(crate) fn forget(&mut self) {
         let mut cursor = 0;
         while let Some(id) = self.routes.advance(&mut cursor) {
             if let Some(route) = self.routes.get_mut(id) {
