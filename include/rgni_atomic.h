@@ -15,7 +15,10 @@
 
 struct rgni_iface;
 
-/* An atomic that both changes and fetches needs both rights, on both sides. */
+/*
+ * An atomic that both changes and fetches needs both rights, on both sides. A device with
+ * RGNI_ATOMICS_DEVICE cannot tell the two apart, so there it is the initiator that checks.
+ */
 enum rgni_atomic_caps {
 	RGNI_CAP_WRITE = 1,		/* we may change a peer's words */
 	RGNI_CAP_READ = 2,		/* we may fetch them */
@@ -90,7 +93,11 @@ struct rgni_atomic_counters {
 	u64 writes;		/* ours that succeeded */
 	u64 reads;
 	u64 errors;
-	u64 remote_writes;	/* of peers, each counted after its effect and before its end */
+	/*
+	 * Those of peers. Each is counted after its effect, and before its end unless the
+	 * session ends or times out in between. Then it may succeed and go uncounted.
+	 */
+	u64 remote_writes;
 	u64 remote_reads;
 };
 

@@ -67,7 +67,7 @@ enum rgni_filter_flags {
 	RGNI_FILTER_DEVICE = 1,	/* test that field */
 	RGNI_FILTER_PORT = 2,
 	RGNI_FILTER_QP = 4,
-	RGNI_FILTER_ONCE = 8,	/* goes away once a record is queued through it */
+	RGNI_FILTER_ONCE = 8,	/* each record that is queued through it takes a user */
 };
 
 /* All tests must pass, and there must be one. */
@@ -128,7 +128,7 @@ int rgni_channel_add_filter(u64 channel, const struct rgni_filter *filter, u64 *
 
 /**
  * rgni_channel_remove_filter() - Take a user from a filter, which goes with its last.
- * @purge: then also drop the waiting records that no other filter of the channel matches
+ * @purge: then also drop the waiting records that it matches and no other filter does
  *
  * Return: 0, -EBADF or -ENOENT.
  */

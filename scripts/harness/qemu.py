@@ -88,9 +88,6 @@ def _memory(plan: Plan) -> list[str]:
         for node, cpus in enumerate([f"0-{half - 1}", f"{half}-{plan.cpus - 1}"]):
             options += ["-object", f"memory-backend-ram,id=ram{node},size={mib // 2}M"]
             options += ["-numa", f"node,nodeid={node},cpus={cpus},memdev=ram{node}"]
-        options += ["-device", "pxb-pcie,id=far,bus_nr=128,numa_node=1"]
-        for rail in RAILS:
-            options += ["-device", f"pcie-root-port,id=slot{rail},bus=far,chassis={rail + 1}"]
     return options
 
 
@@ -100,7 +97,13 @@ def guest_command(plan: Plan, node: int) -> list[str]:
     command = [
         *QEMU,
         *_accelerator(),
-        *("-machine", "q35,sata=off", "-no-reboot", "-smp", str(plan.cpus)),
+        *(
+            "-machine",
+            "q35,sata=off",
+            "-no-reboot",
+            "-smp",
+            f"{plan.cpus},sockets={plan.cpus if plan.numa else 1}",
+        ),
         *_memory(plan),
         *("-kernel", str(plan.folder / "kernel/arch/x86/boot/bzImage")),
         *("-append", _kernel_command_line(plan, node)),
@@ -113,7 +116,11 @@ def guest_command(plan: Plan, node: int) -> list[str]:
     ]
     for index, path in enumerate((files / "usr/lib/harness/shares").read_text().splitlines()):
         command += _share(f"share{index}", Path(path))
+    # Last, since later devices would be put on its bus.
+    command += ["-device", "pxb-pcie,id=far,bus_nr=128,numa_node=1"] if plan.numa else []
     for rail in RAILS:
+        if plan.numa:
+            command += ["-device", f"pcie-root-port,id=slot{rail},bus=far,chassis={rail + 1}"]
         listens = node == 1 and not plan.has_hub
         command += _stream(f"eth{rail}", _link(plan, node, rail), listens=listens)
         command += ["-chardev", f"null,id=void{rail}"]

@@ -40,7 +40,9 @@ def test_the_list_follows_hot_plug(nodes, probes):
 
     node.set_link(up=False)
     wait_until(lambda: re.search(rf"{first} +1 +down", node.run("rgni devices").stdout))
-    node.run(f"rdma link delete {first}; rdma link delete {second}")
+    node.run(f"rdma dev set {first} name renamed")
+    node.wait_for_log("fabric_probe: found renamed")
+    node.run(f"rdma link delete renamed; rdma link delete {second}")
     node.wait_for_log("fabric_probe: 0 ports")
     assert devices(node) == {}
 

@@ -56,7 +56,7 @@ pub struct Filter<V> {
     pub queue_pair: Option<u32>,
     /// Has the last word, through [`Listener::admits`](crate::Listener::admits).
     pub veto: Option<V>,
-    /// The filter goes away once a record is queued through it.
+    /// Each record that is queued through it takes a user, so that it serves once.
     pub once: bool,
 }
 

@@ -171,7 +171,7 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
     }
 
     /// Takes a user from a filter, which goes with its last. With `purge`, so do the waiting
-    /// records that no other filter of the channel matches.
+    /// records that it matches and no other filter of the channel does.
     pub fn remove_filter(
         &mut self,
         id: ChannelId,

@@ -52,6 +52,38 @@ struct Session {
     run: Mutex<Option<Job>>,
 }
 
+// A run is large. Neither function is inlined, so that only one kind is on the stack.
+impl Session {
+    #[inline(never)]
+    fn start_messages(
+        &self,
+        arguments: &Arguments<'_>,
+        reply: &mut dyn Write,
+    ) -> Result<Option<Job>> {
+        let plan = arguments.plan()?;
+        if explain_excess(&plan, reply)? {
+            return Ok(None);
+        }
+        let run = Run::new(self.ports.lease(arguments.location()?)?, plan)?;
+        Ok(Some(Job::Messages(KBox::new(run, GFP_KERNEL)?)))
+    }
+
+    #[inline(never)]
+    fn start_atomics(
+        &self,
+        arguments: &Arguments<'_>,
+        reply: &mut dyn Write,
+    ) -> Result<Option<Job>> {
+        let plan = arguments.atomic_plan()?;
+        if plan.cells.is_empty() {
+            writeln!(reply, "problem there is no such cell; see rgni-perf(8)")?;
+            return Ok(None);
+        }
+        let run = AtomicRun::new(self.ports.lease(arguments.location()?)?, plan)?;
+        Ok(Some(Job::Atomics(KBox::new(run, GFP_KERNEL)?)))
+    }
+}
+
 impl rgni_command::Session for Session {
     fn call(&self, command: &str, reply: &mut dyn Write) -> Result {
         let (verb, arguments) = command.split_once(' ').unwrap_or((command, ""));
@@ -66,24 +98,9 @@ impl rgni_command::Session for Session {
                 print_faults(&totals.faults, reply)?;
             }
             ("run", None) if arguments.text("op")? == "atomic" => {
-                let plan = arguments.atomic_plan()?;
-                if plan.cells.is_empty() {
-                    writeln!(reply, "problem there is no such cell; see rgni-perf(8)")?;
-                } else {
-                    let atomics = AtomicRun::new(self.ports.lease(arguments.location()?)?, plan)?;
-                    *run = Some(Job::Atomics(KBox::new(atomics, GFP_KERNEL)?));
-                }
+                *run = self.start_atomics(&arguments, reply)?;
             }
-            ("run", None) => {
-                let plan = arguments.plan()?;
-                if !explain_excess(&plan, reply)? {
-                    let iface = self.ports.lease(arguments.location()?)?;
-                    *run = Some(Job::Messages(KBox::new(
-                        Run::new(iface, plan)?,
-                        GFP_KERNEL,
-                    )?));
-                }
-            }
+            ("run", None) => *run = self.start_messages(&arguments, reply)?,
             ("drive", Some(Job::Messages(run))) => {
                 run.drive(arguments.turn()?);
                 print_run(run.phase, &run.outcome, reply)?;

@@ -19,7 +19,7 @@ use rgni_transport::{
 use rgni_verbs::{kernel_error, OpenError, Options, Payload, PortInfo, Words};
 
 use crate::config::{self, Name, Settings};
-use crate::device::{self, Link, Supervisor};
+use crate::device::{self, Link};
 use crate::health::Health;
 use crate::node::Node;
 use crate::shard::{Phase, Shard};
@@ -58,42 +58,34 @@ impl Interface {
     pub(crate) fn open(node: Arc<Node>, config: &Config<'_>, client: Client) -> Result<Arc<Self>> {
         let name = Name::new(config.name)?;
         let settings = Settings::new(&name, &config.settings)?;
-        let (
-            found,
-            PortInfo {
-                node: numa_node, ..
-            },
-        ) = ports::locate(node.verbs(), &name, config)?;
+        let (found, port) = ports::locate(node.verbs(), &name, config)?;
         let options = config::device(&name, config, found)?;
         let incarnation = crate::incarnation();
         let engine = config::transport(&name, config, found.address, incarnation)?;
         let words = match config::words(&name, config)? {
             0 => None,
-            count => Some(Words::new(count, numa_node)?),
+            count => Some(Words::new(count, port.node)?),
         };
 
         let mut shards = KVec::new();
         let mut workers = KVec::new();
         for shard in 0..options.shards {
             let (options, seed) = (Options { shard, ..options }, random_u64());
-            let made = numa::run_on(numa_node, || {
-                let engine = rgni_transport::Config { seed, ..engine };
-                let transport = Transport::new(engine, settings.transport).map_err(|error| {
-                    pr_err!(
-                        "{}: cannot create the transport: {error:?}\n",
-                        name.as_str()
-                    );
-                    kernel_error(error)
-                })?;
-                let shard = Shard::new(transport, settings)?;
-                device::attach(node.verbs(), &options, words.as_ref(), &shard).map_err(
-                    |error| {
-                        pr_err!("{}: {}\n", name.as_str(), format_args!("{error}"));
-                        Error::from(error)
-                    },
+            let made = numa::run_on(port.node, || {
+                let shard = Shard::new(rgni_transport::Config { seed, ..engine }, settings)
+                    .inspect_err(|error| {
+                        pr_err!(
+                            "{}: cannot create the transport: {error:?}\n",
+                            name.as_str()
+                        )
+                    })?;
+                device::attach(node.verbs(), &options, words.as_ref(), &shard).inspect_err(
+                    |error| pr_err!("{}: {}\n", name.as_str(), format_args!("{error}")),
                 )?;
-                let supervisor = Supervisor::new(node.verbs(), options, &shard)?;
-                Ok::<_, Error>((Worker::new(client.clone(), supervisor)?, shard))
+                Ok::<_, Error>((
+                    Worker::new(client.clone(), node.verbs(), options, &shard)?,
+                    shard,
+                ))
             });
             let (worker, shard) = made.ok_or(EIO)??;
             workers.push(worker, GFP_KERNEL)?;
@@ -114,7 +106,7 @@ impl Interface {
             cursor <- new_mutex!(Cursor::default()),
         });
         let interface = Arc::pin_init(interface, GFP_KERNEL)?;
-        let threads = Self::spawn(&interface, config, numa_node, workers)?;
+        let threads = Self::spawn(&interface, config, port.node, workers)?;
         interface.node.add(interface.clone())?;
         *interface.threads.lock() = threads;
         Ok(interface)
@@ -124,7 +116,7 @@ impl Interface {
         this: &Arc<Self>,
         config: &Config<'_>,
         node: Option<u32>,
-        workers: KVec<Worker>,
+        workers: KVec<KBox<Worker>>,
     ) -> Result<KVec<Thread>> {
         let mut threads = KVec::with_capacity(workers.len(), GFP_KERNEL)?;
         for (index, (mut worker, &cpus)) in workers.into_iter().zip(config.thread_cpus).enumerate()
@@ -223,10 +215,11 @@ impl Interface {
         let (request, mut result) = (self.resets_asked(), Ok(()));
         for shard in self.shards() {
             shard.wait_until(|state| state.standing.reset >= request);
-            match shard.lock().standing.link {
-                Link::Failed => result = Err(EIO),
-                Link::NoDevice => result = Err(ENODEV),
-                Link::Up | Link::Resetting | Link::Down => {}
+            let standing = shard.lock().standing;
+            match (standing.link, standing.trouble) {
+                (Link::NoDevice, _) => result = Err(ENODEV),
+                (Link::Failed, _) | (Link::Down, Some(_)) => result = Err(EIO),
+                (Link::Up | Link::Resetting | Link::Down, _) => {}
             }
         }
         result

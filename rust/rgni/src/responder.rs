@@ -87,6 +87,8 @@ impl Responder {
         }
     }
 
+    /// Not inlined, to keep its copies off the stack while the device sends.
+    #[inline(never)]
     fn answer(&mut self, question: &Mad) -> Option<Mad> {
         let len = match (question.header.method(), question.header.attribute()) {
             (GET, PING) => VITALS_SIZE,

@@ -8,6 +8,7 @@ use kernel::sync::{new_condvar, new_mutex, Arc, CondVar, Mutex, MutexGuard};
 use kernel::task::Pid;
 use rgni_base::signal::Signal;
 use rgni_engine::Instant;
+use rgni_verbs::kernel_error;
 
 use crate::config::Settings;
 use crate::device::Standing;
@@ -46,7 +47,7 @@ pub(crate) enum Phase {
 }
 
 pub(crate) struct State {
-    pub(crate) transport: Transport,
+    pub(crate) transport: KBox<Transport>,
     pub(crate) settings: Settings,
     pub(crate) phase: Phase,
     /// What the worker last made of the device and of the node's requests.
@@ -66,8 +67,18 @@ pub(crate) struct Shard {
 }
 
 impl Shard {
-    pub(crate) fn new(transport: Transport, settings: Settings) -> Result<Pin<KBox<Self>>> {
+    /// Not inlined, to keep the engine off the stack while the device is opened.
+    #[inline(never)]
+    pub(crate) fn new(
+        engine: rgni_transport::Config,
+        settings: Settings,
+    ) -> Result<Pin<KBox<Self>>> {
         let bell = Bell::new()?;
+        let transport = KBox::new_uninit(GFP_KERNEL)?;
+        let transport = match Transport::new(engine, settings.transport) {
+            Ok(made) => KBox::write(transport, made),
+            Err(error) => return Err(kernel_error(error)),
+        };
         let state = State {
             transport,
             settings,

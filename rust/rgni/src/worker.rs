@@ -27,14 +27,21 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub(crate) fn new(client: Client, supervisor: Supervisor) -> Result<Self> {
-        Ok(Self {
+    /// For a shard that was just attached with `options`.
+    pub(crate) fn new(
+        client: Client,
+        verbs: &rgni_verbs::Client,
+        options: rgni_verbs::Options,
+        shard: &Shard,
+    ) -> Result<KBox<Self>> {
+        let worker = try_init!(Self {
             client,
-            supervisor,
+            supervisor: Supervisor::new(verbs, options, shard)?,
             log: PeerLog::new(),
             events: KVVec::with_capacity(BATCH, GFP_KERNEL)?,
             spent: KVVec::with_capacity(BATCH, GFP_KERNEL)?,
-        })
+        });
+        KBox::init(worker, GFP_KERNEL)
     }
 
     pub(crate) fn run(&mut self, interface: &Interface, shard: &Shard, me: &Current) {

@@ -76,6 +76,11 @@ int rgni_ibdev_to_node(struct ib_device *device)
 	return ibdev_to_node(device);
 }
 
+enum rdma_driver_id rgni_ib_driver_id(const struct ib_device *device)
+{
+	return device->ops.driver_id;
+}
+
 bool rgni_rdma_protocol_roce(const struct ib_device *device, u32 port)
 {
 	return rdma_protocol_roce(device, port);

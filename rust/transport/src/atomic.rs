@@ -50,14 +50,17 @@ impl Capabilities {
     /// What a hello says, on a device with these limits.
     pub(crate) fn offer(self, limits: &Limits) -> Words {
         let open = self.remote.any() && limits.words > 0;
+        let by_cpu = open && limits.atomics != Atomicity::Device;
+        // A key allows every atomic, so the CPU takes over where it can and one right is withheld.
+        let keyed = !by_cpu || self.remote == Rights::ALL;
         Words {
             count: if open { limits.words } else { 0 },
             initiates: self.local.any() && limits.atomics != Atomicity::None,
             writable: self.remote.write,
             readable: self.remote.read,
             counted: self.count_remote,
-            by_device: open && limits.atomics != Atomicity::None,
-            by_cpu: open && limits.atomics != Atomicity::Device,
+            by_device: open && keyed && limits.atomics != Atomicity::None,
+            by_cpu,
             big_endian: ByteOrder::NATIVE == ByteOrder::Big,
         }
     }

@@ -190,7 +190,7 @@ impl<P: Platform> Session<P> {
     ) {
         self.lose_link(shared, history);
         self.outbox.clear(shared);
-        self.fail_atomics(shared, cause, |_, _| true);
+        self.fail_atomics(shared, cause);
         let operations = &mut shared.operations;
         while self.due.pop(&mut operations.all).is_some() {}
         for mut list in [self.framed, self.confirming, self.transfers] {
@@ -344,10 +344,7 @@ impl<P: Platform> Session<P> {
             return Err(Trouble::Session(Cause::TimedOut));
         }
         self.expire_immediates(shared);
-        self.fail_atomics(shared, Cause::TimedOut, |session, shared| {
-            let oldest = shared.operations.oldest(&session.atomics);
-            oldest.is_some_and(|started| session.has_expired(shared, started))
-        });
+        self.expire_atomics(shared);
         self.expire_transfers(shared)
     }
 

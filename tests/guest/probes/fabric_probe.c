@@ -465,14 +465,12 @@ static int follow_ports(void *unused)
 {
 	struct rgni_port port;
 	u64 generation = 0;
-	int count, before = -1;
+	int count, error;
 
 	while (!rgni_wait_ports(&generation, RGNI_FOREVER)) {
-		for (count = 0; rgni_port_at(count, &port) != -ENOENT; count++)
-			;
-		if (count != before)
-			pr_info("fabric_probe: %d ports\n", count);
-		before = count;
+		for (count = 0; (error = rgni_port_at(count, &port)) != -ENOENT; count++)
+			pr_info("fabric_probe: found %s\n", error ? "a dying port" : port.device);
+		pr_info("fabric_probe: %d ports\n", count);
 	}
 	return 0;
 }

@@ -210,9 +210,10 @@ fn the_target_checks_an_errand_itself() {
     // The operation, the type, a misaligned offset and one past the end.
     for (at, byte) in [(2, 11), (3, 6), (4, 1), (6, 1)] {
         let mut cluster = cluster(0, 2, Atomicity::None, |_, _| {});
-        cluster.rewrite_frames(move |_, frame| match &mut frame[32..] {
-            record @ [7, ..] => record[at] = byte,
-            _ => {}
+        cluster.rewrite_frames(move |_, frame| {
+            if let record @ [7, ..] = &mut frame[32..] {
+                record[at] = byte;
+            }
         });
         let outcome = cluster.atomic(A, request(B, BY_LOOP, 0, 1));
         assert_eq!(
@@ -325,6 +326,48 @@ fn a_fence_waits_for_whole_loops_and_bulk_and_holds_back_what_follows() {
     assert_eq!(
         (cluster.ending(fenced), cluster.word(B, 2)),
         (Outcome::Applied(Some(5)), 1)
+    );
+    cluster.finish_clean();
+}
+
+#[test]
+fn a_request_that_is_overdue_is_not_overtaken() {
+    let mut cluster = cluster(0, 2, Atomicity::Global, |_, _| {});
+    let plan = Plan {
+        answer_after: Span::secs(8),
+        ..Plan::put(50_000)
+    };
+    cluster.send(A, B, plan);
+    cluster.run(Span::secs(1));
+    // The fence holds the write back for most of the time-out, and then the target stalls.
+    cluster.post(
+        A,
+        AtomicRequest {
+            fence: true,
+            ..request(B, BY_VERB, 8, 1)
+        },
+    );
+    let write = cluster.post(A, request(B, (Op::Write, Type::U64, true), 0, 5));
+    cluster.run_until(Span::secs(9), |cluster| cluster.word(B, 1) == 1);
+    cluster.nodes[B].busy_until = cluster.now().after(Span::secs(5));
+    cluster.run(Span::secs(4));
+    assert_eq!(
+        cluster.atomic(A, request(B, BY_VERB, 0, 1)),
+        Outcome::Applied(Some(5))
+    );
+    assert_eq!(cluster.ending(write), Outcome::Applied(Some(0)));
+    cluster.finish();
+}
+
+#[test]
+fn words_with_one_right_get_no_key_where_the_cpu_can_serve_them() {
+    let mut cluster = cluster(0, 2, Atomicity::Global, |_, setup| {
+        setup.config.atomics.remote.write = false
+    });
+    let outcome = cluster.atomic(A, request(B, (Op::Read, Type::U64, true), 0, 0));
+    assert_eq!(
+        (outcome, cluster.network.open_keys()),
+        (Outcome::Applied(Some(0)), 0)
     );
     cluster.finish_clean();
 }

@@ -154,7 +154,7 @@ pub struct Filter {
     pub kind: Option<Kind>,
     /// Asked last, under the lock of all channels. It must not call this crate.
     pub admit: Option<fn(&Record) -> bool>,
-    /// The filter goes away once a record is queued through it.
+    /// Each record that is queued through it takes a user, so that it serves once.
     pub once: bool,
 }
 
@@ -248,7 +248,7 @@ impl Channel {
     }
 
     /// Takes a user from a filter, which goes with its last. With `purge`, so do the waiting
-    /// records that no other filter matches.
+    /// records that it matches and no other filter does.
     pub fn remove_filter(&self, filter: FilterId, purge: bool) -> Result {
         // SAFETY: Numbers that are stale are refused.
         to_result(unsafe { bindings::rgni_channel_remove_filter(self.0, filter.0, purge) })

@@ -27,7 +27,7 @@ pub fn ports() -> impl Iterator<Item = Port> {
     };
     let answers = (0..u32::MAX).map(ask);
     answers
-        .take_while(|it| !matches!(it, Err(ENOENT | ENODEV)))
+        .take_while(|it| !matches!(it, Err(ENOENT)))
         .flatten()
 }
 

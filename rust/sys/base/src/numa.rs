@@ -5,6 +5,7 @@
 use kernel::alloc::allocator::Kmalloc;
 use kernel::alloc::flags::{__GFP_NOWARN, __GFP_ZERO};
 use kernel::alloc::{AllocError, Allocator, NumaNode};
+use kernel::cpu::CpuId;
 use kernel::cpumask::Cpumask;
 use kernel::prelude::*;
 
@@ -33,7 +34,9 @@ pub fn zeroed<T: Zeroable>(len: usize, node: Option<u32>) -> Result<KVec<T>, All
     Ok(unsafe { KVec::from_raw_parts(first.as_ptr().cast(), len, len) })
 }
 
-/// Runs `work` on a CPU of `node`, so that what it allocates is there, and with reclaim I/O off.
+/// Runs `work` on a CPU of `node`, so that what it allocates is there.
+///
+/// It has a stack of its own, and reclaim I/O off. Do not call this during reclaim.
 pub fn run_on<R: Send>(node: Option<u32>, work: impl FnOnce() -> R + Send) -> Option<R> {
     type Job<'a> = &'a mut (dyn FnMut() + Send);
 
@@ -46,19 +49,14 @@ pub fn run_on<R: Send>(node: Option<u32>, work: impl FnOnce() -> R + Send) -> Op
         0
     }
 
-    let Some(cpus) = node.and_then(cpus) else {
-        return Some(noio::scope(work));
-    };
+    // SAFETY: The mask is valid.
+    let first = |cpus: &Cpumask| unsafe { bindings::rgni_cpumask_first(cpus.as_raw()) };
+    let cpu = node.and_then(cpus).map(first).and_then(CpuId::from_u32);
+    let cpu = cpu.unwrap_or_else(CpuId::current);
     let (mut work, mut result) = (Some(work), None);
     let mut job: Job<'_> = &mut || result = work.take().map(|work| work());
-    // SAFETY: The mask is valid.
-    let cpu = unsafe { bindings::rgni_cpumask_first(cpus.as_raw()) };
-    if cpu < kernel::cpu::nr_cpu_ids() {
-        // SAFETY: The CPU is possible; if it is offline the job runs on another. The call waits
-        // for the job, which may run on any thread.
-        unsafe { bindings::rgni_work_on_cpu(cpu as c_int, Some(run), (&raw mut job).cast()) };
-    } else {
-        noio::scope(job);
-    }
+    // SAFETY: The CPU is possible; if it is offline the job runs on another. The call waits for the
+    // job, which may run on any thread.
+    unsafe { bindings::rgni_work_on_cpu(cpu.into(), Some(run), (&raw mut job).cast()) };
     result
 }

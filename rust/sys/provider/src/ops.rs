@@ -129,70 +129,77 @@ pub(crate) unsafe fn install<P: Provider>(
     device: *mut ib_device,
     release: unsafe extern "C" fn(*mut ib_device),
 ) {
-    let ops = bindings::ib_device_ops {
-        owner: P::module().as_ptr().cast(),
-        driver_id: bindings::RDMA_DRIVER_RXE,
-        uverbs_abi_ver: USER_ABI,
-        dealloc_driver: Some(release),
+    // A constant, since it is too large for the stack.
+    let ops = &const {
+        bindings::ib_device_ops {
+            driver_id: bindings::RDMA_DRIVER_RXE,
+            uverbs_abi_ver: USER_ABI,
 
-        query_device: Some(device::query::<P>),
-        query_port: Some(device::query_port),
-        get_port_immutable: Some(device::describe_port),
-        get_link_layer: Some(device::link_layer),
-        query_pkey: Some(device::partition_key),
-        alloc_hw_port_stats: Some(device::describe_counters::<P>),
-        get_hw_stats: Some(device::read_counters::<P>),
+            query_device: Some(device::query::<P>),
+            query_port: Some(device::query_port),
+            get_port_immutable: Some(device::describe_port),
+            get_link_layer: Some(device::link_layer),
+            query_pkey: Some(device::partition_key),
+            alloc_hw_port_stats: Some(device::describe_counters::<P>),
+            get_hw_stats: Some(device::read_counters::<P>),
 
-        size_ib_ucontext: ContextObject::<P>::SIZE,
-        alloc_ucontext: Some(user::open::<P>),
-        dealloc_ucontext: Some(ContextObject::<P>::end),
-        disassociate_ucontext: Some(user::disassociate),
-        mmap: Some(user::map::<P>),
+            size_ib_ucontext: ContextObject::<P>::SIZE,
+            alloc_ucontext: Some(user::open::<P>),
+            dealloc_ucontext: Some(ContextObject::<P>::end),
+            disassociate_ucontext: Some(user::disassociate),
+            mmap: Some(user::map::<P>),
 
-        size_ib_pd: DomainObject::<P>::SIZE,
-        alloc_pd: Some(key::create_domain::<P>),
-        dealloc_pd: Some(DomainObject::<P>::end_with::<*mut ib_udata>),
-        get_dma_mr: Some(key::create_for_dma::<P>),
-        reg_user_mr: Some(key::create_pinned::<P>),
-        alloc_mr: Some(key::create_fast::<P>),
-        map_mr_sg: Some(key::map::<P>),
-        dereg_mr: Some(key::destroy_region::<P>),
-        size_ib_mw: WindowObject::<P>::SIZE,
-        alloc_mw: Some(key::create_window::<P>),
-        dealloc_mw: Some(key::destroy_window::<P>),
+            size_ib_pd: DomainObject::<P>::SIZE,
+            alloc_pd: Some(key::create_domain::<P>),
+            dealloc_pd: Some(DomainObject::<P>::end_with::<*mut ib_udata>),
+            get_dma_mr: Some(key::create_for_dma::<P>),
+            reg_user_mr: Some(key::create_pinned::<P>),
+            alloc_mr: Some(key::create_fast::<P>),
+            map_mr_sg: Some(key::map::<P>),
+            dereg_mr: Some(key::destroy_region::<P>),
+            size_ib_mw: WindowObject::<P>::SIZE,
+            alloc_mw: Some(key::create_window::<P>),
+            dealloc_mw: Some(key::destroy_window::<P>),
 
-        size_ib_ah: HandleObject::<P>::SIZE,
-        create_ah: Some(path::create_handle::<P>),
-        create_user_ah: Some(path::create_handle::<P>),
-        query_ah: Some(path::query_handle::<P>),
-        destroy_ah: Some(HandleObject::<P>::end_with::<u32>),
+            size_ib_ah: HandleObject::<P>::SIZE,
+            create_ah: Some(path::create_handle::<P>),
+            create_user_ah: Some(path::create_handle::<P>),
+            query_ah: Some(path::query_handle::<P>),
+            destroy_ah: Some(HandleObject::<P>::end_with::<u32>),
 
-        size_ib_cq: CqObject::<P>::SIZE,
-        create_cq: Some(completion::create::<P>),
-        resize_cq: Some(completion::resize::<P>),
-        poll_cq: Some(completion::poll::<P>),
-        req_notify_cq: Some(completion::arm::<P>),
-        pre_destroy_cq: Some(completion::silence::<P>),
-        destroy_cq: Some(CqObject::<P>::end_with::<*mut ib_udata>),
+            size_ib_cq: CqObject::<P>::SIZE,
+            create_cq: Some(completion::create::<P>),
+            resize_cq: Some(completion::resize::<P>),
+            poll_cq: Some(completion::poll::<P>),
+            req_notify_cq: Some(completion::arm::<P>),
+            pre_destroy_cq: Some(completion::silence::<P>),
+            destroy_cq: Some(CqObject::<P>::end_with::<*mut ib_udata>),
 
-        size_ib_srq: SrqObject::<P>::SIZE,
-        create_srq: Some(shared_queue::create::<P>),
-        modify_srq: Some(shared_queue::modify::<P>),
-        query_srq: Some(shared_queue::query::<P>),
-        post_srq_recv: Some(post::shared_receives::<P>),
-        destroy_srq: Some(SrqObject::<P>::end_with::<*mut ib_udata>),
+            size_ib_srq: SrqObject::<P>::SIZE,
+            create_srq: Some(shared_queue::create::<P>),
+            modify_srq: Some(shared_queue::modify::<P>),
+            query_srq: Some(shared_queue::query::<P>),
+            post_srq_recv: Some(post::shared_receives::<P>),
+            destroy_srq: Some(SrqObject::<P>::end_with::<*mut ib_udata>),
 
-        size_ib_qp: PairObject::<P>::SIZE,
-        create_qp: Some(pair::create::<P>),
-        modify_qp: Some(pair::modify::<P>),
-        query_qp: Some(pair::query::<P>),
-        post_send: Some(post::sends::<P>),
-        post_recv: Some(post::receives::<P>),
-        attach_mcast: Some(pair::attach::<P>),
-        detach_mcast: Some(pair::detach::<P>),
-        destroy_qp: Some(pair::destroy::<P>),
-        ..Default::default()
+            size_ib_qp: PairObject::<P>::SIZE,
+            create_qp: Some(pair::create::<P>),
+            modify_qp: Some(pair::modify::<P>),
+            query_qp: Some(pair::query::<P>),
+            post_send: Some(post::sends::<P>),
+            post_recv: Some(post::receives::<P>),
+            attach_mcast: Some(pair::attach::<P>),
+            detach_mcast: Some(pair::detach::<P>),
+            destroy_qp: Some(pair::destroy::<P>),
+            // SAFETY: Zeroes are no operation, no size and no owner.
+            ..unsafe { core::mem::zeroed() }
+        }
     };
-    // SAFETY: It copies them, and each suits a device of `P`.
-    unsafe { bindings::ib_set_device_ops(device, &ops) }
+    // SAFETY: Nothing else uses the device yet. The call copies the operations, and each suits a
+    // device of `P`.
+    unsafe {
+        (*device).ops.owner = P::module().as_ptr().cast();
+        (*device).ops.dealloc_driver = Some(release);
+        bindings::ib_set_device_ops(device, ops);
+    }
 }

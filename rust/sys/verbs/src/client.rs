@@ -185,6 +185,7 @@ unsafe fn register_callbacks() -> Result {
             name: c"rgni".as_char_ptr(),
             add: Some(device_added),
             remove: Some(device_removed),
+            rename: Some(device_renamed),
             ..Default::default()
         });
         notifier.write(bindings::notifier_block {
@@ -288,6 +289,10 @@ unsafe extern "C" fn device_added(device: *mut bindings::ib_device) -> c_int {
 unsafe extern "C" fn device_removed(_device: *mut bindings::ib_device, data: *mut c_void) {
     // SAFETY: `data` is the box that `device_added` stored, and comes back once.
     drop(unsafe { KBox::from_raw(data.cast::<Attachment>()) });
+}
+
+extern "C" fn device_renamed(_device: *mut bindings::ib_device, _data: *mut c_void) {
+    registry::announce(Signal::Port, |_| false);
 }
 
 /// # Safety

@@ -157,7 +157,11 @@ impl DeviceRef {
     }
 
     pub(crate) fn atomicity(&self) -> Atomicity {
+        // SAFETY: The device is registered, and the field is constant.
+        let driver = unsafe { bindings::rgni_ib_driver_id(self.as_raw()) };
         match self.attributes().atomic_cap {
+            // It has atomics for user space, and refuses them on a kernel queue pair.
+            _ if driver == bindings::RDMA_DRIVER_MLX5 => Atomicity::None,
             bindings::IB_ATOMIC_HCA => Atomicity::Device,
             bindings::IB_ATOMIC_GLOB => Atomicity::Global,
             _ => Atomicity::None,

@@ -27,8 +27,8 @@ enum Step {
     Due,
     /// The verb is with the device.
     Posted,
-    /// The request with this number is in a frame.
-    Asked(u64),
+    /// The request with this number is in the frame with that.
+    Asked(u64, u64),
     /// It took effect, and the peer is to be told.
     Uncounted,
     /// That news is in the frame with this number.
@@ -138,7 +138,7 @@ impl<P: Platform> Session<P> {
             Way::Cpu if builder.push(&errand(self.next_errand, &atomic)).is_err() => {
                 return Ok(false)
             }
-            Way::Cpu => Step::Asked(self.next_errand),
+            Way::Cpu => Step::Asked(self.next_errand, self.next_sequence()),
             Way::Verb | Way::Loop => Step::Due,
         };
         self.next_errand = self.next_errand.wrapping_add(1);
@@ -229,7 +229,10 @@ impl<P: Platform> Session<P> {
         number: u64,
         answer: Answer,
     ) {
-        if let Some((id, asked)) = self.find_atomic(shared, |it| it.step == Step::Asked(number)) {
+        if let Some((id, asked)) = self.find_atomic(
+            shared,
+            |it| matches!(it.step, Step::Asked(own, _) if own == number),
+        ) {
             let outcome = match answer {
                 Answer::Applied(old) => applied(&asked.atomic, old),
                 Answer::Forbidden => Outcome::NotSent(Cause::Forbidden),
@@ -278,18 +281,27 @@ impl<P: Platform> Session<P> {
         }
     }
 
-    /// Gives up the oldest atomics, for as long as `due` holds.
+    pub(super) fn expire_atomics<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
+        while let Some((id, oldest)) = self.find_atomic(shared, |_| true) {
+            // A request that the peer has yet to take in must keep holding back later atomics.
+            // The session's own time-out ends that wait.
+            let pending =
+                matches!(oldest.step, Step::Asked(_, frame) if frame > self.acknowledged.0);
+            let started = shared.operations.oldest(&self.atomics);
+            if pending || !started.is_some_and(|started| self.has_expired(shared, started)) {
+                break;
+            }
+            self.end_atomic(shared, id, oldest.failure(Cause::TimedOut));
+        }
+    }
+
     pub(super) fn fail_atomics<H: Hal<Platform = P>>(
         &mut self,
         shared: &mut Shared<H>,
         cause: Cause,
-        due: impl Fn(&Self, &Shared<H>) -> bool,
     ) {
-        while let Some((id, state)) = self.find_atomic(shared, |_| true) {
-            if !due(self, shared) {
-                break;
-            }
-            self.end_atomic(shared, id, state.failure(cause));
+        while let Some((id, oldest)) = self.find_atomic(shared, |_| true) {
+            self.end_atomic(shared, id, oldest.failure(cause));
         }
     }
 }

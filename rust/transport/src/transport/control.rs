@@ -29,6 +29,8 @@ fn announce<H: Hal>(peer: &mut Peer<H::Platform>, _: &mut Shared<H>) {
 
 impl<H: Hal> Transport<H> {
     /// Starts to use a device, in place of any other. Suspended sessions reconnect.
+    // A domain is large, and must not lie in the frame of whoever opens the device.
+    #[inline(never)]
     pub fn attach(&mut self, hal: H, now: Instant) -> Result {
         self.detach(now);
         let shared = &mut self.shared;
