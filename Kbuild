@@ -13,6 +13,11 @@ ccflags-y += -I$(src)/include
 # Only Rust calls the C helpers, and bindgen reads their definitions.
 ccflags-y += -Wno-missing-prototypes -Wno-missing-declarations
 
+# What kernels after 7.0 have changed; rust/sys/provider/kernels.h bridges it.
+kernel-has = $(shell grep -qF '$2' $(srctree)/include/$1 && echo -DRGNI_HAS_$3)
+provider-cflags := $(call kernel-has,rdma/ib_umem.h,ib_umem_get_va,UMEM_GET_VA) \
+	$(call kernel-has,rdma/ib_verbs.h,resize_user_cq,RESIZE_USER_CQ)
+
 ifeq ($(RGNI_KUNIT),y)
 rustflags-y += --cfg rgni_kunit
 kunit-only = $1
@@ -42,16 +47,18 @@ $(call crate,rgni_base_tests,rust/sys/base/tests,rgni_base)
 $(call crate,rgni_client,rust/sys/api-client,rgni_atomic,bindings.h)
 $(call crate,rgni_command,rust/sys/command)
 $(call crate,rgni_lnet,rust/sys/lnet,rgni_client,bindings.h helpers.c,$(lustre-cflags))
-$(call crate,rgni_provider,rust/sys/provider,rgni_base rgni_roce,bindings.h helpers.c)
+$(call crate,rgni_provider,rust/sys/provider,rgni_base rgni_roce,bindings.h events.c helpers.c, \
+	$(provider-cflags))
 $(call crate,rgni_server,rust/sys/api-server,rgni_atomic rgni_base rgni_hal rgni_mad \
 	rgni_transport,bindings.h exports.c)
+$(call crate,rgni_trace,rust/sys/trace,rgni_base,bindings.h events.c)
 $(call crate,rgni_verbs,rust/sys/verbs,rgni_atomic rgni_base rgni_engine rgni_hal rgni_mad \
 	$(call kunit-only,rgni_conformance),bindings.h helpers.c)
 
 # The modules.
 $(call crate,kgnilnd,rust/kgnilnd,rgni_base rgni_client rgni_lnet)
 $(call crate,rgni,rust/rgni,rgni_base rgni_command rgni_engine rgni_hal rgni_mad rgni_server \
-	rgni_transport rgni_verbs rgni_wire $(call kunit-only,rgni_base_tests))
+	rgni_trace rgni_transport rgni_verbs rgni_wire $(call kunit-only,rgni_base_tests))
 $(call crate,rgni_perf,rust/perf,rgni_base rgni_client rgni_command)
 $(call crate,rdma_rroce,rust/rroce,rgni_base rgni_engine rgni_provider rgni_roce)
 $(call crate,rgni_example_rust,examples/rust,rgni_base rgni_client)

@@ -32,7 +32,7 @@ pub use error::{Class, Error, Rejected, Result};
 pub use fault::Fault;
 pub use index::Index;
 pub use list::{Linked, Links, List};
-pub use platform::{Fragment, Payload, Platform, Storage};
+pub use platform::{Fragment, Payload, Platform, Sample, Storage, TracePoint};
 pub use random::Random;
 pub use slab::{Id, Slab};
 pub use time::{Instant, Span};

@@ -24,6 +24,37 @@ pub trait Platform: Sized + 'static {
 
     /// Whether the failure at `point` is to happen now.
     fn fault(point: Fault) -> bool;
+
+    /// Lets a tracer see how a session stands. `sample` runs only if one is looking.
+    fn trace(_point: TracePoint, _sample: impl FnOnce() -> Sample) {}
+}
+
+/// A moment in the life of a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TracePoint {
+    /// It has had its turn to send.
+    Turn,
+    /// It has a new link, on which it sends its unfinished work again.
+    Resumed,
+}
+
+/// How a session stands.
+#[derive(Clone, Copy, Debug)]
+pub struct Sample {
+    /// Our address.
+    pub local: u32,
+    /// The peer's.
+    pub peer: u32,
+    /// Credits that we can spend.
+    pub credits: u32,
+    /// Receive buffers set aside for the peer.
+    pub window: u32,
+    /// Messages that have not left.
+    pub queued: u32,
+    /// Frames kept for repeating.
+    pub frames: u32,
+    /// Bulk transfers in progress.
+    pub transfers: u32,
 }
 
 /// An array whose growth can fail. The default is empty and owns no memory.

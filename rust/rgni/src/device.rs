@@ -172,7 +172,20 @@ impl Supervisor {
     fn detach(&mut self, shard: &Shard) {
         if self.attached_at.take().is_some() {
             shard.lock().transport.detach(now());
+            self.trace_reset();
         }
+    }
+
+    fn trace_reset(&self) {
+        let (options, attached) = (&self.options, self.attached_at.is_some());
+        rgni_trace::rgni_reset(|| {
+            (
+                options.interface.address.0,
+                options.service,
+                options.shard,
+                attached,
+            )
+        });
     }
 
     fn schedule_retry(&mut self, now: Instant) {
@@ -203,6 +216,7 @@ impl Supervisor {
                 self.schedule_retry(now());
             } else {
                 (self.attached_at, self.failed_attempts) = (Some(now()), 0);
+                self.trace_reset();
             }
         }
 
@@ -235,7 +249,9 @@ impl Supervisor {
         if was_quiesced == current.is_some() || !self.speaks() {
             return;
         }
-        let name = interface.name();
+        let (name, local) = (interface.name(), interface.local());
+        let left = current.map_or(0, |ends| ends.since(now).0.div_ceil(1000));
+        rgni_trace::rgni_quiesce(|| (local.address.0, local.service, left));
         if let Some(ends) = current {
             let seconds = ends.since(now).as_millis().div_ceil(1000);
             limited!(pr_info!("{name}: quiesced for up to {seconds} s\n"));

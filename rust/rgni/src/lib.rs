@@ -29,6 +29,7 @@ mod worker;
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_base::{procfs, thread::Thread};
+use rgni_engine::{Sample, TracePoint};
 
 use node::Node;
 
@@ -56,6 +57,20 @@ impl rgni_verbs::Host for Host {
     #[inline]
     fn fault(point: rgni_engine::Fault) -> bool {
         fault::POINTS.hit(point)
+    }
+
+    #[inline]
+    fn trace(point: TracePoint, sample: impl FnOnce() -> Sample) {
+        match point {
+            TracePoint::Turn => rgni_trace::rgni_credits(|| {
+                let it = sample();
+                (it.local, it.peer, it.credits, it.window, it.queued)
+            }),
+            TracePoint::Resumed => rgni_trace::rgni_retransmit(|| {
+                let it = sample();
+                (it.local, it.peer, it.frames, it.transfers)
+            }),
+        }
     }
 }
 

@@ -113,6 +113,7 @@ impl Worker {
                     client.complete(payload.pages, payload.token, errors::completion(outcome));
                 }
                 Event::Notice(peer, notice) => {
+                    rgni_trace::rgni_connection(interface.local().address.0, peer.0, &notice);
                     self.log.record(interface.name(), peer, notice);
                     match notice {
                         Notice::Up => client.event(rgni_server::Event::PeerUp(peer)),

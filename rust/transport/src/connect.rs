@@ -7,7 +7,7 @@ use crate::peer::Peer;
 use crate::session::{Exchange, Session, Terms};
 use crate::shared::{count, Shared};
 use crate::{Cause, Notice, Refusal};
-use rgni_engine::{Error, Fault, Id, Instant, Platform, Result, Span};
+use rgni_engine::{Error, Fault, Id, Instant, Platform, Result, Span, TracePoint};
 use rgni_fabric::{Endpoint, EndpointId, PostId, Retry};
 use rgni_hal::{Address, Connection, Destination, Failure, Hal};
 use rgni_wire::datagram::{Body, Handshake, Hello};
@@ -277,6 +277,9 @@ impl<P: Platform> Peer<P> {
         self.history.note(shared.now, notice);
         session.hear(shared, &mut self.history, hello.timeout, hello.pause);
 
+        if suspended.is_some() {
+            P::trace(TracePoint::Resumed, || self.sample(shared));
+        }
         self.incarnation = hello.incarnation;
         self.backoff = Span::ZERO;
         self.retry_at = self.retry_at.min(shared.now.after(PACE));

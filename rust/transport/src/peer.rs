@@ -8,7 +8,7 @@ use crate::operation::Queue;
 use crate::session::{Session, TICK};
 use crate::shared::{count, Shared, Trouble};
 use crate::{Cause, Command, Notice, Outcome, PeerInfo, PeerState};
-use rgni_engine::{Id, Instant, Linked, Links, Platform, Span};
+use rgni_engine::{Id, Instant, Linked, Links, Platform, Sample, Span, TracePoint};
 use rgni_fabric::EndpointId;
 use rgni_hal::{Address, Failure, Hal};
 
@@ -119,6 +119,7 @@ impl<P: Platform> Peer<P> {
             let result = session.transmit(shared, &mut self.history, &mut self.queue);
             starved |= result == Err(Trouble::Starved);
             self.cope(shared, result);
+            P::trace(TracePoint::Turn, || self.sample(shared));
         }
         if self.queue.has_fail_fast() && self.endpoint().is_none() && shared.quiesce.is_none() {
             self.fail_fast(shared);
@@ -311,6 +312,20 @@ impl<P: Platform> Peer<P> {
             None if self.retry_at > now && self.backoff > Span::ZERO => PeerState::BackingOff,
             None if self.is_unused() => PeerState::Idle,
             None => PeerState::Connecting,
+        }
+    }
+
+    #[cold]
+    pub(crate) fn sample<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> Sample {
+        let info = self.describe(shared);
+        Sample {
+            local: shared.config.local.address.0,
+            peer: info.address.0,
+            credits: info.credits.into(),
+            window: info.window.into(),
+            queued: info.queued,
+            frames: info.unacknowledged,
+            transfers: info.transfers,
         }
     }
 

@@ -194,6 +194,11 @@ impl Host for View<'_> {
     }
 
     fn count(&self, counter: Counter) {
+        use Counter::*;
+
         self.queues.port.count(counter);
+        if let Retransmitted | SequenceNak | RnrNak | Probe | Timeout | RetriesExceeded = counter {
+            rgni_provider::trace_recovery(self.queues.number, counter);
+        }
     }
 }

@@ -16,6 +16,7 @@ pub mod signal;
 pub mod sysctl;
 pub mod thread;
 pub mod time;
+mod trace;
 
 pub use pages::Pages;
 

@@ -18,4 +18,6 @@
     unsafe_op_in_unsafe_fn
 )]
 
+use kernel::bindings::tracepoint;
+
 include!(concat!(env!("RGNI_BINDINGS"), "/bindings.rs"));

@@ -16,6 +16,7 @@ mod registration;
 mod revocable;
 mod shared;
 mod table;
+mod trace;
 mod trigger;
 
 pub use consumer::{CqConsumer, PairConsumer, SrqConsumer};
@@ -27,6 +28,7 @@ pub use registration::Registration;
 pub use revocable::{Readers, Revocable};
 pub use shared::SharedMemory;
 pub use table::{Entry, Table};
+pub use trace::trace_recovery;
 pub use trigger::{Run, Runner, Trigger};
 
 const __LOG_PREFIX: &[u8] = b"rdma_rroce\0";

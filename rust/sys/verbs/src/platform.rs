@@ -11,7 +11,9 @@ use kernel::{
     prelude::*,
 };
 use rgni_base::Pages;
-use rgni_engine::{Error, Fault, Fragment, Platform, Rejected, Result, Slab, Storage};
+use rgni_engine::{
+    Error, Fault, Fragment, Platform, Rejected, Result, Sample, Slab, Storage, TracePoint,
+};
 
 /// For allocations whose failure the caller handles.
 pub(crate) fn quiet() -> Flags {
@@ -25,6 +27,9 @@ pub trait Host: 'static {
 
     /// Whether the failure at `point` is to happen now.
     fn fault(point: Fault) -> bool;
+
+    /// See [`Platform::trace`].
+    fn trace(_point: TracePoint, _sample: impl FnOnce() -> Sample) {}
 }
 
 /// The kernel's [`Platform`].
@@ -46,6 +51,11 @@ impl<H: Host> Platform for Kernel<H> {
     #[inline]
     fn fault(point: Fault) -> bool {
         H::fault(point)
+    }
+
+    #[inline]
+    fn trace(point: TracePoint, sample: impl FnOnce() -> Sample) {
+        H::trace(point, sample);
     }
 }
 

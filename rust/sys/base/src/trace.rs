@@ -1,0 +1,26 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Tracepoints of a module. The `kernel` crate's macro only knows the kernel's own.
+
+/// Whether the tracepoint of that name in the caller's `bindings` is enabled.
+///
+/// It is a branch that the kernel patches in, and costs nothing while it is off.
+#[macro_export]
+macro_rules! is_traced {
+    ($name:ident) => {{
+        #[cfg(CONFIG_TRACEPOINTS)]
+        // SAFETY: C gives that name to a `struct tracepoint` alone.
+        let enabled = unsafe {
+            ::kernel::macros::paste! {
+                ::kernel::static_branch_unlikely!(
+                    bindings::[<__tracepoint_ $name>],
+                    ::kernel::bindings::tracepoint,
+                    key
+                )
+            }
+        };
+        #[cfg(not(CONFIG_TRACEPOINTS))]
+        let enabled = false;
+        enabled
+    }};
+}
