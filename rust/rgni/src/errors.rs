@@ -3,7 +3,10 @@
 //! The transport's results as error codes.
 
 use kernel::prelude::*;
-use rgni_base::errno::*;
+use rgni_base::errno::{
+    EBADMSG, ECANCELED, ECONNABORTED, ECONNREFUSED, ECONNRESET, EHOSTDOWN, EHOSTUNREACH, ENETDOWN,
+    EOPNOTSUPP, EPROTO, EREMOTEIO, ESHUTDOWN,
+};
 use rgni_hal::Failure;
 use rgni_server::{Completion, Fate};
 use rgni_transport::{Cause, Outcome};

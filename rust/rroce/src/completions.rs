@@ -27,7 +27,7 @@ impl Store {
             return Ok(Self::Kernel(Fifo::new(size as usize)?));
         };
         let ring = Ring::new(size, abi::COMPLETION, caller)?;
-        user.respond(ring.location().as_bytes())?;
+        user.respond(AsBytes::as_bytes(&ring.location()))?;
         Ok(Self::User(ring))
     }
 

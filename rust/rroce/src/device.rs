@@ -90,10 +90,6 @@ impl Provider for Device {
     type Region = keys::Handle;
     type Window = keys::Handle;
 
-    fn module() -> &'static ThisModule {
-        &crate::THIS_MODULE
-    }
-
     fn new(port: Interface) -> Result<Self> {
         let (port, lanes) = Port::start(port)?;
         Ok(Self {

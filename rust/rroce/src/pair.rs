@@ -89,7 +89,7 @@ impl Pair {
             }
         };
         if let Some(user) = caller {
-            user.respond([location, sends.location()].as_bytes())?;
+            user.respond(AsBytes::as_bytes(&[location, sends.location()]))?;
         }
 
         let mut entry = Entry::reserve(

@@ -93,7 +93,7 @@ impl SharedQueue {
         if let Some(user) = caller {
             // The queue's number, which follows, is only for XRC.
             let [offset, size] = ring.location();
-            user.respond([offset, size, [0; 8]].as_bytes())?;
+            user.respond(AsBytes::as_bytes(&[offset, size, [0; 8]]))?;
         }
         let receives = pin_init!(SharedReceives {
             state <- new_irq_lock!(State { ring, limit: 0 }),
@@ -128,7 +128,7 @@ impl SharedQueue {
             );
             UserSlice::new(to, size_of_val(&location))
                 .writer()
-                .write_slice(location.as_bytes())?;
+                .write_slice(AsBytes::as_bytes(&location))?;
         }
         Ok(ring)
     }

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Inline functions and macros, as functions that Rust can call. */
 
+#include "kernels.h"
+
 #include <linux/crc32.h>
 #include <linux/if_arp.h>
 #include <linux/if_vlan.h>
@@ -106,6 +108,11 @@ unsigned long rgni_xa_lock_irqsave(struct xarray *xa)
 void rgni_xa_unlock_irqrestore(struct xarray *xa, unsigned long flags)
 {
 	xa_unlock_irqrestore(xa, flags);
+}
+
+struct module *rgni_this_module(void)
+{
+	return THIS_MODULE;
 }
 
 const char *rgni_module_name(const struct module *module)
@@ -327,6 +334,21 @@ int rgni_dev_queue_xmit(struct sk_buff *skb)
 int rgni_udp_sock_create(struct net *net, struct udp_port_cfg *config, struct socket **socket)
 {
 	return udp_sock_create(net, config, socket);
+}
+
+void rgni_setup_udp_tunnel(struct net *net, struct socket *socket, struct udp_tunnel_sock_cfg *config)
+{
+	setup_udp_tunnel_sock(net, tunnel_of(socket), config);
+}
+
+void rgni_release_udp_tunnel(struct socket *socket)
+{
+	udp_tunnel_sock_release(tunnel_of(socket));
+}
+
+struct ib_umem *rgni_umem_get(struct ib_device *device, unsigned long start, size_t size, int access)
+{
+	return ib_umem_get_va(device, start, size, access);
 }
 
 int rgni_setsockopt(struct socket *socket, int level, int name, void *value, unsigned int len)

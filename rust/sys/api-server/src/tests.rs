@@ -7,7 +7,7 @@ use core::ptr;
 use kernel::prelude::*;
 use kernel::sync::atomic::{Acquire, Atomic, Full, Release};
 use kernel::time::{delay::fsleep, Delta};
-use rgni_base::errno::*;
+use rgni_base::errno::{EADDRINUSE, EDEADLK, ESHUTDOWN, ESTALE};
 use rgni_base::time::now_us;
 
 use crate::bindings::*;

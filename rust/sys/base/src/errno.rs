@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The error codes that `kernel::error::code` lacks.
+//! The error codes that `kernel::error::code` lacks in Linux 7.0. Later kernels have them, so
+//! import them by name.
 
 use kernel::bindings;
 use kernel::error::Error;

@@ -185,7 +185,7 @@ impl PinnedMemory {
     ) -> Result<Self> {
         // SAFETY: The device is valid, and the core checks the rest.
         let umem = from_err_ptr(unsafe {
-            bindings::ib_umem_get(device, start as usize, length as usize, access)
+            bindings::rgni_umem_get(device, start as usize, length as usize, access)
         })?;
         let pin = Pin(NonNull::new(umem).ok_or(EINVAL)?);
         // SAFETY: It is ours, and nothing changes it.

@@ -169,7 +169,7 @@ pub(crate) unsafe fn install<P: Provider>(
 
             size_ib_cq: CqObject::<P>::SIZE,
             create_cq: Some(completion::create::<P>),
-            resize_cq: Some(completion::resize::<P>),
+            resize_user_cq: Some(completion::resize::<P, _>),
             poll_cq: Some(completion::poll::<P>),
             req_notify_cq: Some(completion::arm::<P>),
             pre_destroy_cq: Some(completion::silence::<P>),
@@ -198,7 +198,7 @@ pub(crate) unsafe fn install<P: Provider>(
     // SAFETY: Nothing else uses the device yet. The call copies the operations, and each suits a
     // device of `P`.
     unsafe {
-        (*device).ops.owner = P::module().as_ptr().cast();
+        (*device).ops.owner = bindings::rgni_this_module();
         (*device).ops.dealloc_driver = Some(release);
         bindings::ib_set_device_ops(device, ops);
     }

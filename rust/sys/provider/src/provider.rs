@@ -113,8 +113,6 @@ pub trait Provider: Sized + Send + Sync + 'static {
     /// A memory window.
     type Window: Keyed;
 
-    /// The module that this is in.
-    fn module() -> &'static ThisModule;
     /// A device on that Ethernet port.
     fn new(port: Interface) -> Result<Self>;
     /// Where the packets of its Ethernet port go.

@@ -107,7 +107,7 @@ impl<P: Provider> Registration<P> {
                 on_module,
             )
         }?;
-        if is_rxe_loaded(P::module()) {
+        if is_rxe_loaded() {
             pr_err!("unload rdma_rxe first: {WHY}\n");
             return Err(EBUSY);
         }
@@ -162,11 +162,11 @@ impl<P: Provider> Drop for Registration<P> {
     }
 }
 
-fn is_rxe_loaded(ours: &ThisModule) -> bool {
+fn is_rxe_loaded() -> bool {
     // SAFETY: Our module is in sysfs by now, in the set of all. The put takes null too.
     unsafe {
         let found = bindings::kset_find_obj(
-            bindings::rgni_module_kset(ours.as_ptr().cast()),
+            bindings::rgni_module_kset(bindings::rgni_this_module()),
             RXE.as_char_ptr(),
         );
         bindings::kobject_put(found);

@@ -14,6 +14,11 @@ use kernel::{
 use rgni_hal::Atomicity;
 use rgni_mad::Place;
 
+/// One of a device's limits, which have a sign in some kernels.
+pub(crate) fn most(limit: impl TryInto<u32>) -> u32 {
+    limit.try_into().unwrap_or(0)
+}
+
 /// Tells registered devices apart.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct DeviceKey(pub(crate) usize);

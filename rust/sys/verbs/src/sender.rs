@@ -6,7 +6,7 @@ use crate::{
     chain::Chain,
     cm::{AddressHandle, Path},
     cq::{Batch, Cq, BATCH},
-    device::Pd,
+    device::{most, Pd},
     dma::MappedBuffer,
     error::engine_error,
     platform::{Buffer, Table},
@@ -41,7 +41,7 @@ struct Outbox {
 impl Outbox {
     fn new(pd: &Arc<Pd>, signals: &Arc<Signals>, path: &Path) -> kernel::error::Result<Self> {
         let shape = Shape {
-            depth: DEPTH.min(pd.device().attributes().max_qp_wr.unsigned_abs()),
+            depth: DEPTH.min(most(pd.device().attributes().max_qp_wr)),
             segments: 1,
             inline: 0,
         };

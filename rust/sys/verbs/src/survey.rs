@@ -4,7 +4,7 @@
 
 use crate::{
     bindings,
-    device::{DeviceName, DeviceRef, Mtu},
+    device::{most, DeviceName, DeviceRef, Mtu},
     error::OpenError,
     interface::{self, Interface},
     registry,
@@ -80,9 +80,7 @@ impl Survey {
         let gid = with_address.or_else(|| gids().next());
         let interface = address_in(gid).and_then(|it| Interface::with_address(it).ok());
         let mut valid = (0..state.pkey_tbl_len).filter_map(|index| pkey(&device, port, index));
-        let (limits, most) = (device.attributes(), |limit: i32| {
-            limit.max(0).unsigned_abs()
-        });
+        let limits = device.attributes();
         Ok(Self {
             device: device.name(),
             place: device.place(port),

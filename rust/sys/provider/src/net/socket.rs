@@ -48,7 +48,7 @@ impl Socket {
                 &mut socket,
             ))?;
             (!socket.is_null()).then_some(()).ok_or(ENODEV)?;
-            bindings::setup_udp_tunnel_sock(initial_namespace(), socket, &mut hook);
+            bindings::rgni_setup_udp_tunnel(initial_namespace(), socket, &mut hook);
         }
         Ok(Self(socket))
     }
@@ -59,7 +59,7 @@ impl Drop for Socket {
         // SAFETY: It is ours. Calls of the hook that have begun end with the grace period, after
         // which the module may go.
         unsafe {
-            bindings::udp_tunnel_sock_release(self.0);
+            bindings::rgni_release_udp_tunnel(self.0);
             bindings::synchronize_net();
         }
     }

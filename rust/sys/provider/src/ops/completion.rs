@@ -89,15 +89,15 @@ pub(super) unsafe extern "C" fn create<P: Provider>(
     })
 }
 
-pub(super) unsafe extern "C" fn resize<P: Provider>(
+pub(super) unsafe extern "C" fn resize<P: Provider, Size: Into<i64>>(
     queue: *mut ib_cq,
-    size: c_int,
+    size: Size,
     udata: *mut bindings::ib_udata,
 ) -> c_int {
     // SAFETY: By the core's contract.
     status(|| unsafe {
         let state = &CqObject::<P>::state(queue).1;
-        state.resize(size.try_into()?, User::new(udata).as_ref())?;
+        state.resize(size.into().try_into()?, User::new(udata).as_ref())?;
         (*queue).cqe = state.capacity() as c_int;
         Ok(())
     })

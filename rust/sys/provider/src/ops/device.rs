@@ -23,8 +23,11 @@ pub(super) unsafe extern "C" fn query<P: Provider>(
     to: *mut bindings::ib_device_attr,
     _: *mut ib_udata,
 ) -> c_int {
-    let (limits, reads) = (P::LIMITS, c_int::from(MAX_READS));
-    let int = |limit: u32| c_int::try_from(limit).unwrap_or(c_int::MAX);
+    /// The limits have a sign in some kernels.
+    fn int<T: TryFrom<u32> + Default>(limit: u32) -> T {
+        T::try_from(limit.min(c_int::MAX as u32)).unwrap_or_default()
+    }
+    let (limits, reads) = (P::LIMITS, u32::from(MAX_READS));
     let attributes = bindings::ib_device_attr {
         // SAFETY: By the core's contract.
         sys_image_guid: unsafe { (*device).node_guid },
@@ -48,9 +51,9 @@ pub(super) unsafe extern "C" fn query<P: Provider>(
         max_send_sge: int(limits.segments),
         max_recv_sge: int(limits.segments),
         max_sge_rd: int(limits.segments),
-        max_qp_rd_atom: reads,
-        max_qp_init_rd_atom: reads,
-        max_res_rd_atom: int(limits.pairs).saturating_mul(reads),
+        max_qp_rd_atom: int(reads),
+        max_qp_init_rd_atom: int(reads),
+        max_res_rd_atom: int(limits.pairs.saturating_mul(reads)),
         max_cq: int(limits.completion_queues),
         max_cqe: int(limits.completions),
         max_srq: int(limits.shared_queues),

@@ -95,7 +95,7 @@ pub(super) unsafe extern "C" fn create_handle<P: Provider>(
         );
         let made = provider::<P>((*handle).device).address_handle(domain, path, flags)?;
         if let Some(user) = User::<P>::new(udata) {
-            user.respond([made.number(), 0].as_bytes())?;
+            user.respond(AsBytes::as_bytes(&[made.number(), 0]))?;
         }
         HandleObject::<P>::install(handle, made);
         Ok(())

@@ -4,7 +4,7 @@
 
 use crate::{
     chain::{Chain, Grant},
-    device::Pd,
+    device::{most, Pd},
     dma::{MappedPages, Range, ScatterList},
     error::engine_error,
     mr::{key_index, Mr},
@@ -71,7 +71,7 @@ pub(super) struct Memory<T> {
 
 impl<T> Memory<T> {
     pub(super) fn new(pd: Arc<Pd>, words: Option<MappedWords>) -> Self {
-        let max_regions = pd.device().attributes().max_mr.unsigned_abs();
+        let max_regions = most(pd.device().attributes().max_mr);
         Self {
             regions: Table::new(MAX_REGIONS.min(max_regions)),
             mappings: Table::new(MAX_MAPPINGS),

@@ -5,7 +5,11 @@
 #![forbid(unsafe_code)]
 
 use super::stock::SPARES;
-use crate::{device::DeviceRef, error::OpenError, interface::Interface};
+use crate::{
+    device::{most, DeviceRef},
+    error::OpenError,
+    interface::Interface,
+};
 use rgni_hal::Limits;
 
 /// Drivers round a queue up to a power of two, some after adding one.
@@ -75,7 +79,6 @@ impl Options {
     /// The limits that the device's attributes tell.
     pub(super) fn limits(&self, device: &DeviceRef) -> Result<Limits, OpenError> {
         let attributes = device.attributes();
-        let most = |limit: i32| u32::try_from(limit).unwrap_or(0);
         let entries = self
             .queue_entries
             .min(most(attributes.max_cqe).saturating_sub(SPARES));

@@ -13,7 +13,7 @@ use crate::{
     chain::{Chain, Message},
     cm::Path,
     cq::{Batch, Cq, BATCH},
-    device::Pd,
+    device::{most, Pd},
     dma::MappedBuffer,
     error::{engine_error, OpenError},
     platform::Buffer,
@@ -75,7 +75,7 @@ impl<T> Queues<T> {
             .into_iter()
             .fold(probe(first), |qp, size| qp.or_else(|_| probe(size)));
         limits.inline = granted?.inline();
-        let pairs = Pairs::new(pd.device().attributes().max_qp.unsigned_abs());
+        let pairs = Pairs::new(most(pd.device().attributes().max_qp));
         let depth = shape(pd, &limits, limits.inline).depth;
         Ok(Self {
             ledger: Ledger::new(pairs, Memory::new(pd.clone(), words), entries),
