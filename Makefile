@@ -19,10 +19,12 @@ In guests, with their own toolchain (as root; the first run sets everything up):
 For your own kernel:
   make [KDIR=...] [LUSTRE=...]    build the modules
   make install [DESTDIR=...]      install them, with the commands and their manual pages
+  make deb [KERNEL=RELEASE]       Debian packages: DKMS, the tools, and modules for that kernel
+  make dist                       a tarball of the source
   make clean
 endef
 
-.PHONY: modules install clean help demo test guest-test lint bench soak guest-modules rustdoc kernel-dir shell
+.PHONY: modules install install-tools deb dist clean help demo test guest-test lint bench soak guest-modules rustdoc kernel-dir shell
 
 # The ordinary out-of-tree build. `make install` remembers what `make` was given.
 
@@ -33,18 +35,35 @@ KBUILD = $(MAKE) -C $(KDIR) M=$(CURDIR) MO=$(NATIVE) \
 	$(shell grep -qs '^CONFIG_CC_IS_CLANG=y' $(KDIR)/.config && echo LLVM=$(or $(LLVM),1))
 
 modules:
-	@grep -qs '^CONFIG_RUST=y' $(KDIR)/.config && test -e $(KDIR)/rust/libkernel.rmeta || { \
-		echo "rgni: $(KDIR) is not a kernel built with CONFIG_RUST: set KDIR to one, or try make demo" >&2; exit 1; }
+	@scripts/check-kernel $(KDIR)
+	@test -e $(KDIR)/rust/libkernel.rmeta || { echo "rgni: $(KDIR) lacks the kernel's Rust crates:" \
+		"set KDIR to its whole build folder, or on Debian use make deb or packaging/build-modules" >&2; exit 1; }
 	@mkdir -p $(NATIVE)
 	+lustre=$$(scripts/find-lustre $(KDIR) '$(or $(LUSTRE),$(call remembered,lustre))') && \
 		$(KBUILD) LUSTRE="$$lustre" modules && echo "$$lustre" >$(NATIVE)/lustre
 	@echo $(abspath $(KDIR)) >$(NATIVE)/kdir
 
 # Does not build, since root seldom has the user's rustc on its PATH.
-install: | $(if $(filter-out $(call remembered,kdir),$(abspath $(KDIR))),modules)
+install: install-tools | $(if $(filter-out $(call remembered,kdir),$(abspath $(KDIR))),modules)
 	+$(KBUILD) LUSTRE='$(file <$(NATIVE)/lustre)' $(if $(DESTDIR),INSTALL_MOD_PATH=$(abspath $(DESTDIR))) modules_install
+
+install-tools:
 	install -D -t $(DESTDIR)$(PREFIX)/sbin $(shell find tools -maxdepth 1 -type f -executable)
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/man/man8 $(wildcard tools/*.8)
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/rgni tools/rgni.lua packaging/{modprobe,lnet}.conf
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/doc/rgni README.md $(wildcard Documentation/*)
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/include/rgni $(wildcard include/*.h)
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/lib/systemd/system packaging/rroce@.service
+
+deb:
+	@packaging/build-debs $(KERNEL)
+
+DIST ?= build
+dist:
+	@mkdir -p $(DIST)
+	@. scripts/cache.sh && tar --sort=name --owner=0 --group=0 --transform "s,^\./,rgni-$$VERSION/," \
+		-czf $(DIST)/rgni-$$VERSION.tar.gz --exclude=__pycache__ $(addprefix ./,$(filter-out build target,$(wildcard *)) .ci) && \
+		echo "rgni: made $(DIST)/rgni-$$VERSION.tar.gz"
 
 clean:
 	rm -rf build
@@ -76,7 +95,7 @@ bench:
 	@$(IN_ROOT) scripts/bench $(ARGS)
 
 soak:
-	@scripts/setup base debug
+	@scripts/setup base debug stock
 	@$(IN_ROOT) scripts/run-tests --soak
 
 guest-modules:

@@ -6,6 +6,7 @@
 
 TOP=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 CACHE=${RGNI_CACHE:-/var/cache/rgni}
+VERSION=$(sed -n 's/^version = "\(.*\)"/\1/p' "$TOP/Cargo.toml")
 SUITE=trixie
 LINUX_VERSION=7.0.13
 LINUX_SOURCE=$CACHE/linux-$LINUX_VERSION
@@ -24,6 +25,7 @@ words() { sed 's/^#.*//' "$@" | xargs -n 1; }
 digest() { sort | sha256sum | cut -c 1-12; }
 
 ROOT=$CACHE/root-$SUITE-$(words "$TOP/scripts/packages.txt" | digest)
+STOCK_ROOT=$CACHE/stock-$SUITE-$(words "$TOP/scripts/stock-packages.txt" | digest)
 
 # kernel_config base|debug
 kernel_config() {

@@ -43,11 +43,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--cpus", type=integer(1, 8), default=1, metavar="C", help="CPUs in each (default 1)")
     add("--numa", action="store_true", help="two NUMA nodes, with the NICs on the second")
     add("--debug", action="store_true", help="with KASAN, lockdep, kmemleak and fault injection")
+    add("--root", type=Path, help="boot this Debian root and its kernel, with none of our builds")
     add("--append", action="append", default=[], metavar="ARGS", help="for the kernel")
     add("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a program and its arguments")
     args = parser.parse_args()
     if args.numa and args.cpus < 2:
         parser.error("--numa needs --cpus 2 or more")
+    if args.root and not (args.root / "vmlinuz").exists():
+        parser.error(f"{args.root} has no /vmlinuz")
     if args.script:
         name = args.script[0]
         # SCRIPT is a file first, and only then a command.
@@ -132,9 +135,10 @@ def main() -> int:
     flavour = "debug" if args.debug else "base"
     # Not under TMPDIR, since a socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="rgni-", dir="/tmp") as folder:
+        source = str(args.root.resolve()) if args.root else flavour
         for step in (
-            [f"{qemu.SCRIPTS}/setup", flavour],
-            [f"{qemu.SCRIPTS}/enter", f"{qemu.SCRIPTS}/harness/stage", flavour, folder],
+            [f"{qemu.SCRIPTS}/setup", "root" if args.root else flavour],
+            [f"{qemu.SCRIPTS}/enter", f"{qemu.SCRIPTS}/harness/stage", source, folder],
         ):
             if subprocess.call(step, stdin=subprocess.DEVNULL):
                 return 1

@@ -73,7 +73,7 @@ def _share(tag: str, path: Path) -> list[str]:
 def _kernel_command_line(plan: Plan, node: int) -> str:
     return (
         "console=ttyS0 ignore_loglevel printk.devkmsg=on log_buf_len=4M "
-        "oops=panic panic=-1 unknown_nmi_panic no_timer_check tsc=reliable "
+        "oops=panic panic=-1 unknown_nmi_panic no_timer_check tsc=reliable net.ifnames=0 "
         f"root=root rootfstype=9p rootflags={MOUNT_OPTIONS} ro "
         f"node={node} mtu={plan.mtu} init=/bin/sh {plan.append} "
         f'-- -c "mount -t 9p -o ro,{MOUNT_OPTIONS} files /mnt && exec /mnt/usr/lib/harness/init"'
@@ -94,6 +94,7 @@ def _memory(plan: Plan) -> list[str]:
 def guest_command(plan: Plan, node: int) -> list[str]:
     files = plan.folder / "files"
     prefix = plan.folder / f"node{node}"
+    initrd = plan.folder / "initrd.img"
     command = [
         *QEMU,
         *_accelerator(),
@@ -105,7 +106,8 @@ def guest_command(plan: Plan, node: int) -> list[str]:
             f"{plan.cpus},sockets={plan.cpus if plan.numa else 1}",
         ),
         *_memory(plan),
-        *("-kernel", str(plan.folder / "kernel/arch/x86/boot/bzImage")),
+        *("-kernel", str(plan.folder / "vmlinuz")),
+        *(["-initrd", str(initrd)] if initrd.exists() else []),
         *("-append", _kernel_command_line(plan, node)),
         *("-chardev", f"file,id=console,append=on,path={prefix}.log", "-serial", "chardev:console"),
         *("-monitor", f"unix:{prefix}-monitor.sock,server=on,wait=off"),

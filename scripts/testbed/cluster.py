@@ -11,6 +11,12 @@ from testbed.node import Node
 TOP = Path(__file__).resolve().parents[2]
 
 
+def cache_variable(name: str) -> Path:
+    """A path that scripts/cache.sh defines."""
+    script = f'. scripts/cache.sh; printf %s "${name}"'
+    return Path(subprocess.check_output(["bash", "-c", script], cwd=TOP, text=True))
+
+
 class ClusterError(Exception):
     """The cluster did not start, or one of its kernels failed; it has printed why."""
 
@@ -29,11 +35,17 @@ class Cluster:
 
 @contextmanager
 def boot(
-    nodes: int = 2, cpus: int = 1, numa: bool = False, *, debug: bool = False
+    nodes: int = 2,
+    cpus: int = 1,
+    numa: bool = False,
+    *,
+    debug: bool = False,
+    root: Path | None = None,
 ) -> Iterator[Cluster]:
     command = [
         *(f"{TOP}/scripts/cluster", f"--nodes={nodes}", f"--cpus={cpus}"),
         *(["--numa"] if numa else []),
+        *([f"--root={root}"] if root else []),
         # No test scans for leaks, and tracking them unwinds the stack at every allocation.
         *(["--debug", "--append=kmemleak=off"] if debug else []),
         *("/bin/sh", "-c", 'echo "$RGNI_CLUSTER"; exec cat'),

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from testbed.cluster import TOP
+from testbed.cluster import TOP, cache_variable
 
 
 def run(script, *arguments, **environment):
@@ -23,10 +23,7 @@ def test_cluster_refuses_bad_arguments(arguments):
 
 @pytest.mark.parametrize("content", [None, b"not a tarball"])
 def test_setup_refuses_a_bad_kernel_tarball(tmp_path, content):
-    root = subprocess.check_output(
-        ["bash", "-c", ". scripts/cache.sh; echo $ROOT"], cwd=TOP, text=True
-    )
-    (tmp_path / os.path.basename(root.strip())).mkdir()
+    (tmp_path / cache_variable("ROOT").name).mkdir()
     tarball = tmp_path / "linux.tar.xz"
     if content:
         tarball.write_bytes(content)
