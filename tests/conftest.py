@@ -12,3 +12,7 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("soak") and not item.config.getoption("--soak"):
         pytest.skip("long guest test; run by make soak")
+    if (marker := item.get_closest_marker("no_lockdep")) and item.config.getoption(
+        "--debug-kernel"
+    ):
+        pytest.skip(*marker.args)

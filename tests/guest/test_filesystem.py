@@ -8,11 +8,10 @@ from testbed import filesystem, kgnilnd, lnet
 pytestmark = pytest.mark.lustre
 
 
+@pytest.mark.no_lockdep("Lustre's osd_wbcfs takes sb_writers twice at mount")
 @pytest.mark.parametrize("seconds", [2, pytest.param(30, marks=pytest.mark.soak)])
-def test_io_survives_quiesce_reset_and_link_outage(nodes, seconds, pytestconfig):
+def test_io_survives_quiesce_reset_and_link_outage(nodes, seconds):
     client, server = nodes
-    if pytestconfig.getoption("--debug-kernel"):
-        pytest.skip("Lustre's osd_wbcfs takes sb_writers twice at mount, which lockdep reports")
     if not filesystem.can_serve(server):
         pytest.skip("the Lustre tree was built without --enable-server")
     _, server_nid = lnet.up(nodes)

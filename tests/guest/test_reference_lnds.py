@@ -7,8 +7,12 @@ from testbed import lnet, lst
 
 pytestmark = pytest.mark.lustre
 
+O2IB = pytest.param(
+    "o2ib", marks=pytest.mark.no_lockdep("ko2iblnd sleeps under its global lock as it starts")
+)
 
-@pytest.mark.parametrize("net", ["tcp", "o2ib"])
+
+@pytest.mark.parametrize("net", ["tcp", O2IB])
 def test_bulk_runs_clean(nodes, net):
     client, server = lnet.up(nodes, net, options={"peer_credits": 16})
     assert nodes[0].read(f"/sys/module/{lnet.lnd(net)}/parameters/peer_credits") == "16"

@@ -64,6 +64,7 @@ def test_nfs_over_rdma(nodes, drivers):
 
 
 @pytest.mark.lustre
+@pytest.mark.no_lockdep("ko2iblnd sleeps under its global lock as it starts")
 @PAIRS
 def test_ko2iblnd(nodes, drivers):
     verbs.add_devices(nodes, drivers)
