@@ -93,8 +93,10 @@ def test_a_full_queue_and_a_link_flap_kill_no_queue_pair(nodes):
     for count in 40, 1:
         verbs.rping(far, near, far.address(), count)
         assert not flap.running
-    counted = verbs.counters(near)
-    assert counted["retransmitted_pkts"] and counted["retry_exceeded_err"] == 0
+    # Only requests are sent again, and the flap may catch either end's.
+    counted = [verbs.counters(node) for node in nodes]
+    assert any(end["retransmitted_pkts"] for end in counted)
+    assert not any(end["retry_exceeded_err"] for end in counted)
 
 
 @pytest.mark.soak(debug=True)
