@@ -5,19 +5,20 @@
 /// Whether the tracepoint of that name in the caller's `bindings` is enabled.
 ///
 /// It is a branch that the kernel patches in, and costs nothing while it is off.
+///
+/// # Safety
+///
+/// `bindings::__tracepoint_NAME` must be a `struct tracepoint` that C has defined.
 #[macro_export]
 macro_rules! is_traced {
     ($name:ident) => {{
         #[cfg(CONFIG_TRACEPOINTS)]
-        // SAFETY: C gives that name to a `struct tracepoint` alone.
-        let enabled = unsafe {
-            ::kernel::macros::paste! {
-                ::kernel::static_branch_unlikely!(
-                    bindings::[<__tracepoint_ $name>],
-                    ::kernel::bindings::tracepoint,
-                    key
-                )
-            }
+        let enabled = ::kernel::macros::paste! {
+            ::kernel::static_branch_unlikely!(
+                bindings::[<__tracepoint_ $name>],
+                ::kernel::bindings::tracepoint,
+                key
+            )
         };
         #[cfg(not(CONFIG_TRACEPOINTS))]
         let enabled = false;

@@ -13,7 +13,8 @@ use crate::bindings;
 #[inline]
 pub fn trace_recovery(pair: u32, step: Counter) {
     let name = || CStr::from_bytes_with_nul(Counter::NAMES.get(step as usize)?.as_bytes()).ok();
-    if !rgni_base::is_traced!(rroce_recovery) {
+    // SAFETY: `events.h` defines it.
+    if !unsafe { rgni_base::is_traced!(rroce_recovery) } {
         return;
     }
     if let Some(name) = name() {

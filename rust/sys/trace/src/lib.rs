@@ -28,7 +28,8 @@ macro_rules! tracepoints {
         $(#[$doc])*
         #[inline(always)]
         pub fn $name(sample: impl FnOnce() -> ($($type,)*)) {
-            if is_traced!($name) {
+            // SAFETY: `events.h` defines it.
+            if unsafe { is_traced!($name) } {
                 let ($($argument,)*) = sample();
                 // SAFETY: It takes only numbers.
                 unsafe { kernel::macros::paste!(bindings::[<rust_do_trace_ $name>])($($argument),*) };
@@ -60,7 +61,8 @@ pub fn rgni_connection(local: u32, peer: u32, change: &dyn Display) {
         unsafe { bindings::rust_do_trace_rgni_connection(local, peer, text.as_ptr()) };
     }
 
-    if is_traced!(rgni_connection) {
+    // SAFETY: `events.h` defines it.
+    if unsafe { is_traced!(rgni_connection) } {
         emit(local, peer, change);
     }
 }
