@@ -127,6 +127,7 @@ impl<H: Hal> Domain<H> {
     /// between fragments, or to the device's limit.
     ///
     /// The key is open by the time that any later message on `endpoint` arrives.
+    /// When keys run short, an endpoint that has one open gets `NotYet`.
     /// An error gives the payload back, unless the device refuses to let go of it.
     pub fn register(
         &mut self,
@@ -137,6 +138,7 @@ impl<H: Hal> Domain<H> {
     ) -> Result<Registration, Rejected<Option<PayloadOf<H>>>> {
         let admitted = self.room(endpoint).and_then(|source| {
             range.check(&payload)?;
+            self.leave_keys_for_others(endpoint)?;
             self.registrations.reserve(1)?;
             Ok((source, self.regions.take(&mut self.hal)?))
         });
@@ -163,6 +165,18 @@ impl<H: Hal> Domain<H> {
                 Err(Rejected(error, self.hal.unmap(mapping).ok()))
             }
         }
+    }
+
+    /// Keeps one key back for each endpoint, so that peers that sit on theirs stop nobody else.
+    fn leave_keys_for_others(&self, endpoint: EndpointId) -> Result {
+        let state = self.endpoints.get(endpoint.0).ok_or(Error::NoMatch)?;
+        let (limit, used) = (self.config.regions, self.registrations.len());
+        let others = self.endpoints.len().saturating_sub(1);
+        let common = limit.saturating_sub(others).max(limit / 4);
+        if (common..limit).contains(&used) && !state.open_keys.is_empty() {
+            return Err(Error::NotYet);
+        }
+        Ok(())
     }
 
     fn open_key(

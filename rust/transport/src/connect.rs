@@ -12,7 +12,7 @@ use rgni_fabric::{Endpoint, EndpointId, PostId, Retry};
 use rgni_hal::{Address, Connection, Destination, Failure, Hal};
 use rgni_wire::datagram::{Body, Handshake, Hello};
 
-/// The least time between two attempts of ours, so that no fault can make a storm of them.
+/// The least time between two attempts, so that no fault and no peer can make a storm of them.
 const PACE: Span = Span::millis(10);
 /// The first wait for an answer.
 const FIRST_RETRY: Span = Span::millis(50);
@@ -281,7 +281,7 @@ impl<P: Platform> Peer<P> {
             P::trace(TracePoint::Resumed, || self.sample(shared));
         }
         self.incarnation = hello.incarnation;
-        self.backoff = Span::ZERO;
+        (self.backoff, self.listen_at) = (Span::ZERO, Instant(0));
         self.retry_at = self.retry_at.min(shared.now.after(PACE));
         (self.eager, self.doubtful, self.marked_down) = (false, false, false);
         if P::fault(Fault::BreakAtConnect) {
@@ -305,9 +305,11 @@ impl<P: Platform> Peer<P> {
                 let crowded = self.session.is_none()
                     && self.attempt.is_none()
                     && shared.strangers >= shared.config.handshakes;
-                if crowded || self.begin(shared, id, true).is_err() {
+                let hasty = shared.now < self.listen_at;
+                if crowded || hasty || self.begin(shared, id, true).is_err() {
                     return count(&mut shared.counters.handshakes_deferred);
                 }
+                self.listen_at = shared.now.after(PACE);
                 self.bind(shared, datagram.nonce, hello, false);
             }
             Reaction::Reply(hello) => self.bind(shared, datagram.nonce, hello, false),

@@ -18,6 +18,8 @@ pub(crate) const READY: u8 = 0;
 pub(crate) const STARVED: u8 = 1;
 /// Of peers with notices for the owner.
 pub(crate) const NEWS: u8 = 2;
+/// Of peers that called us, and of which the owner has never heard.
+pub(crate) const STRANGER: u8 = 3;
 
 /// How long a peer without a session stays listed.
 const LINGER: Span = Span::secs(600);
@@ -35,6 +37,8 @@ pub(crate) struct Peer<P: Platform> {
     pub(crate) history: History,
     /// No attempt of ours starts before this.
     pub(crate) retry_at: Instant,
+    /// No request of the peer's starts an attempt before this.
+    pub(crate) listen_at: Instant,
     /// The wait after the next failure to start a session.
     pub(crate) backoff: Span,
     /// Start a session even with nothing to send.
@@ -47,6 +51,7 @@ pub(crate) struct Peer<P: Platform> {
     ready: Links,
     starved: Links,
     news: Links,
+    stranger: Links,
 }
 
 macro_rules! linked {
@@ -58,7 +63,7 @@ macro_rules! linked {
         }
     )*};
 }
-linked!(READY: ready, STARVED: starved, NEWS: news);
+linked!(READY: ready, STARVED: starved, NEWS: news, STRANGER: stranger);
 
 impl<P: Platform> Peer<P> {
     pub(crate) fn new<H: Hal<Platform = P>>(shared: &mut Shared<H>, address: Address) -> Self {
@@ -71,6 +76,7 @@ impl<P: Platform> Peer<P> {
             queue: Queue::default(),
             history: History::default(),
             retry_at: Instant(0),
+            listen_at: Instant(0),
             backoff: Span::ZERO,
             eager: false,
             doubtful: false,
@@ -79,6 +85,7 @@ impl<P: Platform> Peer<P> {
             ready: Links::default(),
             starved: Links::default(),
             news: Links::default(),
+            stranger: Links::default(),
         }
     }
 
@@ -91,7 +98,7 @@ impl<P: Platform> Peer<P> {
         Some(self.session.as_ref()?.link.as_ref()?.endpoint)
     }
 
-    fn is_unused(&self) -> bool {
+    pub(crate) fn is_unused(&self) -> bool {
         self.session.is_none()
             && self.attempt.is_none()
             && self.queue.list().is_empty()

@@ -263,7 +263,7 @@ named_numbers! {
         protocol_errors,
         /// Handshakes begun, by either side.
         handshakes,
-        /// Connection requests ignored since too many were in progress.
+        /// Connection requests ignored since too many were in progress, or came too fast.
         handshakes_deferred,
         /// Connection requests that we refused.
         refusals_sent,

@@ -4,9 +4,10 @@
 
 mod control;
 mod dispatch;
+mod strangers;
 
 use crate::operation::Waiting;
-use crate::peer::{Peer, NEWS, READY, STARVED};
+use crate::peer::{Peer, NEWS, READY, STARVED, STRANGER};
 use crate::shared::{count, Shared};
 use crate::{
     AtomicCounters, AtomicRequest, Cause, Config, Counters, Delivery, Objects, Outcome, PeerInfo,
@@ -15,6 +16,7 @@ use crate::{
 use rgni_engine::{Error, Id, Index, Instant, List, Payload, Rejected, Result, Slab, Span, Timers};
 use rgni_fabric::Domain;
 use rgni_hal::{Address, Hal, PayloadOf};
+use strangers::Allowance;
 
 /// The most peers of one transport.
 const PEER_LIMIT: u32 = 1 << 16;
@@ -35,6 +37,8 @@ pub struct Transport<H: Hal> {
     starved: List<STARVED>,
     starved_retry: Instant,
     news: List<NEWS>,
+    strangers: List<STRANGER>,
+    allowance: Allowance,
     /// A refusal of ours that the owner has not heard of. Its sender need not be a peer.
     refusal: Option<(Address, Refusal)>,
     device_failed: bool,
@@ -63,6 +67,8 @@ impl<H: Hal> Transport<H> {
             starved: List::default(),
             starved_retry: Instant::NEVER,
             news: List::default(),
+            strangers: List::default(),
+            allowance: Allowance::default(),
             refusal: None,
             device_failed: false,
             attachment: 0,
@@ -319,6 +325,7 @@ impl<H: Hal> Transport<H> {
 
     fn find_or_add(&mut self, address: Address) -> Result<Id> {
         if let Some(id) = self.by_address.get(address.0) {
+            self.acquaint(id);
             return Ok(id);
         }
         let id = self.peers.insert(Peer::new(&mut self.shared, address))?;
@@ -333,6 +340,7 @@ impl<H: Hal> Transport<H> {
         self.ready.remove(&mut self.peers, id);
         self.starved.remove(&mut self.peers, id);
         self.news.remove(&mut self.peers, id);
+        self.strangers.remove(&mut self.peers, id);
         self.timers.remove(id);
         if let Some(peer) = self.peers.remove(id) {
             self.by_address.remove(peer.address.0);

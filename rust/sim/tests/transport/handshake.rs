@@ -2,7 +2,7 @@
 
 //! Making links out of datagrams that cannot be trusted to arrive.
 
-use crate::cluster::{address, Cluster, Setup, A, B, C, KEYS, TIMEOUT};
+use crate::cluster::{address, Cluster, Setup, A, B, KEYS, TIMEOUT};
 use crate::ledger::Plan;
 use rgni_engine::{Random, Span};
 use rgni_hal::{Address, Datagram};
@@ -11,7 +11,7 @@ use rgni_transport::handshake::{agree, react, Nonces, Reaction, MIN_FRAME};
 use rgni_transport::{Cause, Dialect, Notice, Outcome, PeerState, Refusal};
 use rgni_wire::datagram::{self, Body, Handshake, Hello, Words};
 
-const HELLO: Hello = Hello {
+pub(crate) const HELLO: Hello = Hello {
     oldest: 1,
     newest: 1,
     features: 0,
@@ -48,7 +48,12 @@ fn dialect(oldest: u8, newest: u8, features: u32) -> Dialect {
 }
 
 /// A datagram from the service of node `to` on the address `from`.
-fn datagram(cluster: &Cluster, from: Address, to: usize, handshake: Handshake) -> Datagram {
+pub(crate) fn datagram(
+    cluster: &Cluster,
+    from: Address,
+    to: usize,
+    handshake: Handshake,
+) -> Datagram {
     let to = cluster.nodes[to].setup.config.local;
     let mut datagram = Datagram {
         from: to,
@@ -316,26 +321,6 @@ fn a_rebooted_peer_is_accepted_at_once() {
         assert_eq!(cluster.saw(A, |n| matches!(n, Notice::Down(_))), 0);
         cluster.finish();
     }
-}
-
-#[test]
-fn requests_that_lead_nowhere_take_bounded_room() {
-    let mut cluster = Cluster::new(0, 3, |_, _| {});
-    cluster.ping(A, B);
-    for n in 0..2000 {
-        let stray = datagram(&cluster, Address(n), B, request(n.into()));
-        cluster.network.deliver(stray);
-        cluster.run(Span(10));
-    }
-    let objects = cluster.transport(B).objects();
-    assert_eq!((objects.peers, objects.endpoints), (17, 17));
-    assert!(cluster.counters(B).handshakes_deferred > 0);
-    assert!(cluster.ping(A, B) < Span::millis(1));
-    assert!(cluster.ping(C, B) < TIMEOUT);
-    cluster.run(Span::secs(700));
-    cluster.check_idle();
-    assert_eq!(cluster.transport(B).objects().peers, 2);
-    cluster.finish_clean();
 }
 
 #[test]

@@ -9,5 +9,7 @@ mod faults;
 mod flows;
 mod handshake;
 mod ledger;
+mod mute_peers;
 mod operator;
 mod outages;
+mod request_floods;

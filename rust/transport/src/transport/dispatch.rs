@@ -66,6 +66,7 @@ impl<H: Hal> Transport<H> {
 
     fn take_event(&mut self) -> Option<Event<H::Platform>> {
         while let Some(id) = self.news.pop(&mut self.peers) {
+            self.acquaint(id);
             let news = self.with_peer(id, |peer, _| {
                 let notice = peer.history.take_news()?;
                 Some(Event::Notice(peer.address, notice))
@@ -230,8 +231,11 @@ impl<H: Hal> Transport<H> {
         };
         let address = match checked {
             Ok(address) => address,
+            Err(_) if !self.may_answer(from.address) => {
+                return count(&mut self.shared.counters.handshakes_deferred);
+            }
             Err(reason) => {
-                let subject = datagram.to.address.0;
+                let (shared, subject) = (&mut self.shared, datagram.to.address.0);
                 shared.answer(from, &handshake, Body::Refuse { reason, subject });
                 count(&mut shared.counters.refusals_sent);
                 self.refusal = (reason != Refusal::Shutdown).then_some((from.address, reason));
@@ -241,7 +245,7 @@ impl<H: Hal> Transport<H> {
         let id = match (self.by_address.get(address.0), handshake.body) {
             (Some(id), _) => Some(id),
             (None, Body::Request(_)) => self.admit_stranger(address),
-            (None, Body::Reply(_) | Body::Confirm) => {
+            (None, Body::Reply(_) | Body::Confirm) if self.may_answer(address) => {
                 return self.shared.answer(from, &handshake, Body::Disown);
             }
             (None, _) => None,
@@ -251,15 +255,5 @@ impl<H: Hal> Transport<H> {
                 peer.take_datagram(shared, id, &handshake)
             });
         }
-    }
-
-    fn admit_stranger(&mut self, address: Address) -> Option<Id> {
-        let room = self.shared.strangers < self.shared.config.handshakes;
-        let id = room.then(|| self.find_or_add(address).ok()).flatten();
-        add(
-            &mut self.shared.counters.handshakes_deferred,
-            id.is_none().into(),
-        );
-        id
     }
 }
