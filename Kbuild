@@ -33,6 +33,7 @@ endif
 # The engines.
 $(call crate,rgni_engine,rust/engine)
 $(call crate,rgni_atomic,rust/atomic)
+$(call crate,rgni_control,rust/control)
 $(call crate,rgni_hal,rust/hal,rgni_atomic rgni_engine)
 $(call crate,rgni_mad,rust/mad,rgni_engine rgni_hal)
 $(call crate,rgni_wire,rust/wire)
@@ -56,9 +57,9 @@ $(call crate,rgni_verbs,rust/sys/verbs,rgni_atomic rgni_base rgni_engine rgni_ha
 	$(call kunit-only,rgni_conformance),bindings.h helpers.c)
 
 # The modules.
-$(call crate,kgnilnd,rust/kgnilnd,rgni_base rgni_client rgni_lnet)
-$(call crate,rgni,rust/rgni,rgni_base rgni_command rgni_engine rgni_hal rgni_mad rgni_server \
-	rgni_trace rgni_transport rgni_verbs rgni_wire $(call kunit-only,rgni_base_tests))
+$(call crate,kgnilnd,rust/kgnilnd,rgni_base rgni_client rgni_control rgni_lnet)
+$(call crate,rgni,rust/rgni,rgni_base rgni_command rgni_control rgni_engine rgni_hal rgni_mad \
+	rgni_server rgni_trace rgni_transport rgni_verbs rgni_wire $(call kunit-only,rgni_base_tests))
 $(call crate,rgni_perf,rust/perf,rgni_base rgni_client rgni_command)
 $(call crate,rdma_rroce,rust/rroce,rgni_base rgni_engine rgni_provider rgni_roce)
 $(call crate,rgni_example_rust,examples/rust,rgni_base rgni_client)

@@ -3,10 +3,8 @@
 //! Between the addresses in NIDs and those of IPv4.
 
 use core::net::Ipv4Addr;
-use core::str::FromStr;
 
-use kernel::fmt;
-use kernel::prelude::*;
+use rgni_control::PeerName;
 use rgni_lnet::{Inet, NetType};
 
 /// How one interface names its peers.
@@ -75,49 +73,6 @@ fn is_unicast(ip: u32) -> bool {
     !(ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast())
 }
 
-/// A peer, as an operator writes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum PeerName {
-    /// The host part of its address, such as `7`.
-    Host(u32),
-    /// All of its address, such as `192.0.2.7`.
-    Ip(u32),
-}
-
-impl FromStr for PeerName {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        if let Ok(host) = text.parse() {
-            return Ok(Self::Host(host));
-        }
-        let mut parts = text.split('.');
-        let mut octets = [0; 4];
-        for octet in &mut octets {
-            *octet = parts
-                .next()
-                .and_then(|part| part.parse().ok())
-                .ok_or(EINVAL)?;
-        }
-        match parts.next() {
-            None => Ok(Self::Ip(u32::from_be_bytes(octets))),
-            Some(_) => Err(EINVAL),
-        }
-    }
-}
-
-impl fmt::Display for PeerName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Host(host) => f.write_fmt(fmt!("{host}")),
-            Self::Ip(ip) => {
-                let [a, b, c, d] = ip.to_be_bytes();
-                f.write_fmt(fmt!("{a}.{b}.{c}.{d}"))
-            }
-        }
-    }
-}
-
 #[cfg(rgni_kunit)]
 #[kernel::macros::kunit_tests(kgnilnd_address)]
 mod tests {
@@ -150,23 +105,6 @@ mod tests {
         assert_eq!(gip.ip_of(0xc000_0202), Some(0xc000_0202));
         for ip in [0, 0xe000_0001, u32::MAX] {
             assert_eq!(gip.ip_of(ip), None);
-        }
-    }
-
-    #[test]
-    fn peer_names_parse() {
-        assert_eq!("7".parse().ok(), Some(PeerName::Host(7)));
-        assert_eq!("10.1.2.7".parse().ok(), Some(PeerName::Ip(OWN)));
-        for text in [
-            "",
-            "-1",
-            "x",
-            "1.2.3",
-            "1.2.3.4.5",
-            "1.2.3.256",
-            "4294967296",
-        ] {
-            assert!(text.parse::<PeerName>().is_err());
         }
     }
 }

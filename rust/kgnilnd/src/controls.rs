@@ -10,8 +10,8 @@ use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{new_mutex, Arc, Mutex};
 use rgni_base::sysctl::{File, Folder};
 use rgni_client::PeerCommand;
+use rgni_control::Mark;
 
-use crate::address::PeerName;
 use crate::nets::Nets;
 
 /// The highest limit on bulk, in MiB/s.
@@ -24,7 +24,7 @@ pub(crate) struct Controls {
     quiesce_seconds: Atomic<u32>,
     /// The last line that `peer_state` took.
     #[pin]
-    last_mark: Mutex<Option<(bool, PeerName)>>,
+    last_mark: Mutex<Option<Mark>>,
 }
 
 static FILES: [File<Controls>; 6] = [
@@ -69,7 +69,7 @@ static FILES: [File<Controls>; 6] = [
     File {
         name: c"peer_state",
         show: |this, out| match *this.last_mark.lock() {
-            Some((up, peer)) => out.write_fmt(fmt!("{} {}", if up { "up" } else { "down" }, peer)),
+            Some(mark) => out.write_fmt(format_args!("{mark}")),
             None => Ok(()),
         },
         store: Some(Controls::mark_peer),
@@ -103,17 +103,20 @@ impl Controls {
     }
 
     fn mark_peer(&self, text: &str) -> Result {
-        let (up, peer) = parse_mark(text).ok_or(EINVAL).inspect_err(|_| {
+        let mark = Mark::parse(text).ok_or(EINVAL).inspect_err(|_| {
             pr_err!("peer_state takes \"up\" or \"down\", then an IPv4 address or its host part\n");
         })?;
-        let mut interfaces = self.nets.reaching(peer).peekable();
+        let mut interfaces = self.nets.reaching(mark.peer).peekable();
         if interfaces.peek().is_none() {
-            pr_err!("peer_state: {peer} can be on none of the nets\n");
+            pr_err!(
+                "peer_state: {} can be on none of the nets\n",
+                format_args!("{}", mark.peer)
+            );
             return Err(EINVAL);
         }
         for (interface, ip) in interfaces {
             let control = |command| interface.transport().peer_control(Some(ip), command);
-            match up {
+            match mark.up {
                 // A peer that was never heard of is not down.
                 true => control(PeerCommand::MarkUp).or_else(|error| match error {
                     ENOENT => Ok(()),
@@ -122,20 +125,9 @@ impl Controls {
                 false => control(PeerCommand::Add).and_then(|()| control(PeerCommand::MarkDown))?,
             }
         }
-        *self.last_mark.lock() = Some((up, peer));
+        *self.last_mark.lock() = Some(mark);
         Ok(())
     }
-}
-
-fn parse_mark(text: &str) -> Option<(bool, PeerName)> {
-    let mut words = text.split_ascii_whitespace();
-    let up = match words.next()? {
-        "up" => true,
-        "down" => false,
-        _ => return None,
-    };
-    let peer = words.next()?.parse().ok()?;
-    words.next().is_none().then_some((up, peer))
 }
 
 fn show(out: &mut dyn Write, value: u32) -> fmt::Result {
@@ -143,7 +135,7 @@ fn show(out: &mut dyn Write, value: u32) -> fmt::Result {
 }
 
 fn number(file: &str, text: &str, range: RangeInclusive<u32>) -> Result<u32> {
-    let value = text.parse().ok().filter(|value| range.contains(value));
+    let value = rgni_control::number(text, range.clone());
     value.ok_or(EINVAL).inspect_err(|_| {
         let (least, most) = (*range.start(), *range.end());
         pr_err!("a write to {file} is refused: the range is {least} to {most}\n");

@@ -10,9 +10,10 @@ use rgni_client::{
     Body, Completion, Config, Event, Handler, Op, OpenInterface, Rejected, Request, Settings,
     Ticket,
 };
+use rgni_control::PeerName;
 use rgni_lnet::{Health, Inet, InetList, Loss, Message, NetId, Ni, Outgoing, Setup};
 
-use crate::address::{Addressing, PeerName};
+use crate::address::Addressing;
 use crate::nets::Nets;
 use crate::{health, params, threads};
 

@@ -10,8 +10,8 @@ use rgni_base::signal::Signal;
 use rgni_base::thread::{self, Thread};
 use rgni_base::time::now_us;
 use rgni_client::Settings;
+use rgni_control::PeerName;
 
-use crate::address::PeerName;
 use crate::interface::Interface;
 use crate::params;
 

@@ -10,9 +10,9 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 use rgni_base::limited;
 use rgni_base::procfs::{File, Folder};
 use rgni_client::Report;
+use rgni_control::PeerName;
 use rgni_lnet::Loss;
 
-use crate::address::PeerName;
 use crate::nets::Nets;
 
 static DROPPED: Atomic<u64> = Atomic::new(0);
@@ -28,7 +28,10 @@ pub(crate) fn record(loss: Loss, from: Option<PeerName>) {
         Loss::DeviceMemory => "it is immediate and its buffer is a GPU's; lower max_immediate",
     };
     match from {
-        Some(peer) => limited!(pr_warn!("dropped a message from {peer}: {reason}\n")),
+        Some(peer) => limited!(pr_warn!(
+            "dropped a message from {}: {reason}\n",
+            format_args!("{peer}")
+        )),
         None => limited!(pr_warn!("dropped a message: {reason}\n")),
     }
 }
@@ -107,7 +110,7 @@ impl Status {
     }
 
     fn choose(&self, text: &str) -> Result {
-        let peer = text.parse().inspect_err(|_| {
+        let peer = PeerName::parse(text).ok_or(EINVAL).inspect_err(|_| {
             pr_err!("peer_conns takes an IPv4 address or its host part\n");
         })?;
         *self.chosen.lock() = Some(peer);

@@ -7,6 +7,7 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Acquire, Atomic, Full, Relaxed};
 use kernel::uaccess::UserSliceReader;
 use rgni_base::random_u64;
+use rgni_control::{FaultLine, Rule};
 use rgni_engine::Fault;
 use rgni_server::fault_hook;
 
@@ -14,50 +15,10 @@ use rgni_server::fault_hook;
 const SLOTS: usize = 64;
 const HOOKED: u64 = 1;
 const LONGEST_LINE: usize = 128;
-const FOREVER: u64 = u64::MAX;
 
 static_assert!(Fault::ALL.len() < SLOTS);
 
 pub(crate) static POINTS: Points = Points::new();
-
-/// When an armed point fails.
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Rule {
-    skip: u64,
-    times: u64,
-    one_in: u64,
-}
-
-impl Rule {
-    /// `None` is "off".
-    fn parse<'a>(mut words: impl Iterator<Item = &'a str>) -> Result<Option<Self>> {
-        let mut rule = Self {
-            skip: 0,
-            times: FOREVER,
-            one_in: 1,
-        };
-        let mut word = Some(words.next().ok_or(EINVAL)?);
-        if word == Some("off") {
-            return words.next().map_or(Ok(None), |_| Err(EINVAL));
-        }
-        while let Some(key) = word {
-            let mut number = || words.next().and_then(|it| it.parse().ok()).ok_or(EINVAL);
-            match key {
-                "always" => rule.times = FOREVER,
-                "once" => rule.times = 1,
-                "times" => rule.times = number()?,
-                "skip" => rule.skip = number()?,
-                "one_in" => rule.one_in = number()?,
-                _ => return Err(EINVAL),
-            }
-            word = words.next();
-        }
-        if rule.times == 0 || rule.one_in == 0 {
-            return Err(EINVAL);
-        }
-        Ok(Some(rule))
-    }
-}
 
 /// What is left of a [`Rule`], and how often the point failed.
 struct Point {
@@ -133,7 +94,7 @@ impl Points {
     fn follow_rule(&self, fault: Fault) -> bool {
         let point = self.point(fault);
         let count_down = |left: u64| match left {
-            FOREVER => FOREVER,
+            Rule::FOREVER => left,
             _ => left.saturating_sub(1),
         };
         if update(&point.skip, count_down) != 0
@@ -161,14 +122,12 @@ impl Points {
     }
 
     fn command(&self, line: &str) -> Result {
-        let mut words = line.split_ascii_whitespace();
-        let name = words.next().ok_or(EINVAL)?;
-        let rule = Rule::parse(words)?;
-        if name == "all" && rule.is_none() {
+        let FaultLine { point, rule } = FaultLine::parse(line).ok_or(EINVAL)?;
+        if point == "all" && rule.is_none() {
             Fault::ALL.iter().for_each(|&fault| self.arm(fault, None));
             return Ok(());
         }
-        let fault = Fault::ALL.iter().find(|fault| fault.name() == name);
+        let fault = Fault::ALL.iter().find(|fault| fault.name() == point);
         self.arm(*fault.ok_or(EINVAL)?, rule);
         Ok(())
     }
@@ -183,7 +142,7 @@ impl Points {
                 let (skip, one_in) = (point.skip.load(Relaxed), point.one_in.load(Relaxed));
                 write!(out, " skip={skip} one_in={one_in}")?;
                 match point.times.load(Relaxed) {
-                    FOREVER => {}
+                    Rule::FOREVER => {}
                     times => write!(out, " times={times}")?,
                 }
             }

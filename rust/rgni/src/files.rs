@@ -7,6 +7,7 @@ use kernel::seq_file::{seq_print, SeqFile};
 use kernel::sync::Arc;
 use rgni_base::procfs::{File, Folder};
 use rgni_base::{limited, noio};
+use rgni_control::Command;
 use rgni_server::{Interface as _, Service};
 
 use crate::interface::Interface;
@@ -54,31 +55,8 @@ fn each(node: &Node, action: impl Fn(&Interface)) {
     noio::scope(|| node.interfaces().for_each(|interface| action(&interface)));
 }
 
-#[derive(Debug, PartialEq)]
-enum Command<'a> {
-    Quiesce(Option<u32>),
-    Resume,
-    Reset,
-    ResetInterface(&'a str),
-    Clear,
-}
-
-fn parse(line: &str) -> Option<Command<'_>> {
-    let mut words = line.split_ascii_whitespace();
-    let command = match (words.next()?, words.next()) {
-        ("quiesce", None) => Command::Quiesce(None),
-        ("quiesce", Some(seconds)) => Command::Quiesce(Some(seconds.parse().ok()?)),
-        ("resume", None) => Command::Resume,
-        ("reset", None) => Command::Reset,
-        ("reset-interface", Some(name)) => Command::ResetInterface(name),
-        ("clear", None) => Command::Clear,
-        _ => return None,
-    };
-    words.next().is_none().then_some(command)
-}
-
 fn control(node: &Node, line: &str) -> Result {
-    let Some(command) = parse(line) else {
+    let Some(command) = Command::parse(line) else {
         limited!(pr_err!("control takes one of: {}\n", COMMANDS));
         return Err(EINVAL);
     };
@@ -96,22 +74,4 @@ fn control(node: &Node, line: &str) -> Result {
         }
         Ok(())
     })
-}
-
-#[cfg(rgni_kunit)]
-#[kunit_tests(rgni_control)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_whole_commands_parse() {
-        assert_eq!(parse("quiesce"), Some(Command::Quiesce(None)));
-        assert_eq!(parse(" quiesce  25\n"), Some(Command::Quiesce(Some(25))));
-        assert_eq!(parse("reset"), Some(Command::Reset));
-        for bad in "|reset 1|reset-interface|quiesce x|quiesce -1|quiesce 1 2|quiesce 4294967296"
-            .split('|')
-        {
-            assert_eq!(parse(bad), None);
-        }
-    }
 }

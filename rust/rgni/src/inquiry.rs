@@ -12,6 +12,7 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_base::errno::{EBADMSG, EOPNOTSUPP};
 use rgni_base::{noio, random_u64};
+use rgni_control::Inquiry;
 use rgni_engine::Span;
 use rgni_hal::{Address, Destination};
 use rgni_mad::envelope::{GET, GET_RESPONSE, INFO, PING};
@@ -33,7 +34,9 @@ impl rgni_command::Service for Desk {
 
 impl rgni_command::Session for Desk {
     fn call(&self, command: &str, reply: &mut dyn Write) -> Result {
-        let (question, patience) = parse(command).ok_or(EINVAL)?;
+        let inquiry = Inquiry::parse(command).ok_or(EINVAL)?;
+        let question = question(&inquiry).ok_or(EINVAL)?;
+        let patience = Span::millis(inquiry.patience_ms.into());
         let (answer, took) = noio::scope(|| self.ask(question, patience))?;
         if answer.header.status() != 0 {
             return Err(EOPNOTSUPP);
@@ -83,43 +86,12 @@ impl Desk {
     }
 }
 
-fn parse(command: &str) -> Option<(Mad, Span)> {
-    let mut words = command.split(' ');
-    let attribute = match words.next()? {
-        "ping" => PING,
-        "info" => INFO,
-        _ => return None,
+fn question(inquiry: &Inquiry) -> Option<Mad> {
+    let end = |address: Ipv4Addr| Destination {
+        address: Address(address.into()),
+        service: 0,
     };
-    let mut end = || {
-        let address = Address(words.next()?.parse::<Ipv4Addr>().ok()?.into());
-        Some(Destination {
-            address,
-            service: 0,
-        })
-    };
+    let attribute = if inquiry.wants_counters { INFO } else { PING };
     let header = Header::default().with_method(GET).with_attribute(attribute);
-    let question = Mad::new(header, end()?, end()?, &[])?;
-    let patience = Span::millis(words.next()?.parse::<u32>().ok()?.into());
-    words.next().is_none().then_some((question, patience))
-}
-
-#[cfg(rgni_kunit)]
-#[kunit_tests(rgni_inquiry)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_whole_commands_parse() {
-        let gist = |(mad, patience): (Mad, Span)| {
-            (mad.header.attribute(), mad.datagram.to.address, patience)
-        };
-        let parsed = parse("info 192.0.2.1 192.0.2.2 250").map(gist);
-        assert_eq!(
-            parsed,
-            Some((INFO, Address(0xc000_0202), Span::millis(250)))
-        );
-        for bad in "|ping|pong 1.1.1.1 2.2.2.2 1|ping 1.1.1 2.2.2.2 1|ping 1.1.1.1 2.2.2.2 -1|ping 1.1.1.1 2.2.2.2 1 1".split('|') {
-            assert!(parse(bad).is_none());
-        }
-    }
+    Mad::new(header, end(inquiry.from), end(inquiry.to), &[])
 }

@@ -1,0 +1,35 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `/proc/rgni/control`.
+
+/// What the operator wants of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command<'a> {
+    /// Pause for at most so many seconds, or else for as long as is allowed.
+    Quiesce(Option<u32>),
+    /// End the pause.
+    Resume,
+    /// Rebuild the verbs objects of all interfaces.
+    Reset,
+    /// The same for those with this name.
+    ResetInterface(&'a str),
+    /// Set the counters to zero.
+    Clear,
+}
+
+impl<'a> Command<'a> {
+    /// Reads a whole line.
+    pub fn parse(line: &'a str) -> Option<Self> {
+        let mut words = line.split_ascii_whitespace();
+        let command = match (words.next()?, words.next()) {
+            ("quiesce", None) => Self::Quiesce(None),
+            ("quiesce", Some(seconds)) => Self::Quiesce(Some(seconds.parse().ok()?)),
+            ("resume", None) => Self::Resume,
+            ("reset", None) => Self::Reset,
+            ("reset-interface", Some(name)) => Self::ResetInterface(name),
+            ("clear", None) => Self::Clear,
+            _ => return None,
+        };
+        words.next().is_none().then_some(command)
+    }
+}

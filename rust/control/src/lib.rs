@@ -1,0 +1,33 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The lines of text that an operator writes to the modules' files.
+//!
+//! Parsing never panics, whatever the text. `None` refuses a line.
+
+#![no_std]
+#![forbid(unsafe_code)]
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::arithmetic_side_effects,
+        clippy::expect_used,
+        clippy::indexing_slicing,
+        clippy::panic,
+        clippy::unwrap_used
+    )
+)]
+
+mod command;
+mod fault;
+mod inquiry;
+mod peer;
+
+pub use command::Command;
+pub use fault::{FaultLine, Rule};
+pub use inquiry::Inquiry;
+pub use peer::{Mark, PeerName};
+
+/// A decimal number in `range`, as the files in `/proc/sys/kgnilnd` take it.
+pub fn number(text: &str, range: core::ops::RangeInclusive<u32>) -> Option<u32> {
+    text.parse().ok().filter(|value| range.contains(value))
+}

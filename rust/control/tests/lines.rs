@@ -1,0 +1,74 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What each file takes, and what it refuses.
+
+use rgni_control::{number, Command, FaultLine, Inquiry, Mark, PeerName, Rule};
+
+#[track_caller]
+fn assert_refuses<T>(parse: impl Fn(&'static str) -> Option<T>, lines: &'static str) {
+    for line in lines.split('|') {
+        assert!(parse(line).is_none(), "{line:?}");
+    }
+}
+
+#[test]
+fn only_whole_commands_parse() {
+    assert_eq!(Command::parse("quiesce"), Some(Command::Quiesce(None)));
+    let timed = Command::parse(" quiesce  25\n");
+    assert_eq!(timed, Some(Command::Quiesce(Some(25))));
+    assert_eq!(Command::parse("reset"), Some(Command::Reset));
+    let bad = "|reset 1|reset-interface|quiesce x|quiesce -1|quiesce 1 2|quiesce 4294967296";
+    assert_refuses(Command::parse, bad);
+}
+
+#[test]
+fn a_fault_line_has_a_rule_or_is_off() {
+    let rule = |line| FaultLine::parse(line).map(|it| (it.point, it.rule));
+    let (skip, times, one_in) = (2, 3, 1);
+    let burst = Rule {
+        skip,
+        times,
+        one_in,
+    };
+    assert_eq!(rule("send skip 2 times 3\n"), Some(("send", Some(burst))));
+    assert_eq!(rule("all off"), Some(("all", None)));
+    let bad = "|send|send times|send times 0|send one_in 0|send skip -1|send off once|\
+               send once off|send once more";
+    assert_refuses(FaultLine::parse, bad);
+}
+
+#[test]
+fn only_whole_inquiries_parse() {
+    let info = Inquiry {
+        wants_counters: true,
+        from: [192, 0, 2, 1].into(),
+        to: [192, 0, 2, 2].into(),
+        patience_ms: 250,
+    };
+    assert_eq!(Inquiry::parse("info 192.0.2.1 192.0.2.2 250"), Some(info));
+    let bad = "|ping|pong 1.1.1.1 2.2.2.2 1|ping 1.1.1 2.2.2.2 1|ping 1.1.1.1 2.2.2.2 -1|\
+               ping 1.1.1.1 2.2.2.2 1 1";
+    assert_refuses(Inquiry::parse, bad);
+}
+
+#[test]
+fn a_peer_is_a_host_part_or_an_address() {
+    assert_eq!(PeerName::parse("7"), Some(PeerName::Host(7)));
+    assert_eq!(PeerName::parse("10.1.02.7"), Some(PeerName::Ip(0x0a010207)));
+    let bad = "|-1|x|1.2.3|1.2.3.4.5|1.2.3.256|4294967296";
+    assert_refuses(PeerName::parse, bad);
+}
+
+#[test]
+fn a_mark_reads_back_as_written() {
+    for line in ["up 7", "down 192.0.2.7"] {
+        assert_eq!(Mark::parse(line).unwrap().to_string(), line);
+    }
+    assert_refuses(Mark::parse, "|up|7|sideways 7|up 7 8|down x");
+}
+
+#[test]
+fn a_number_is_within_its_range() {
+    assert_eq!(number("9", 1..=9), Some(9));
+    assert_refuses(|text| number(text, 1..=9), "|0|10|-1|1 |0x1");
+}
