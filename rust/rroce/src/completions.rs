@@ -31,12 +31,14 @@ impl Store {
         Ok(Self::User(ring))
     }
 
-    fn move_to(&mut self, new: &mut Self) -> Result {
+    /// As [`Ring::copy_step`].
+    fn move_step(&mut self, new: &mut Self, first: &mut Option<u32>) -> Result<bool> {
         match (self, new) {
-            (Self::User(old), Self::User(new)) => old.copy_to(new),
+            (Self::User(old), Self::User(new)) => old.copy_step(new, first),
             (Self::Kernel(old), Self::Kernel(new)) if old.len() <= new.capacity() => {
                 core::iter::from_fn(|| old.pop())
-                    .try_for_each(|entry| new.push(entry).map_err(|_| EINVAL))
+                    .try_for_each(|entry| new.push(entry).map_err(|_| EINVAL))?;
+                Ok(true)
             }
             _ => Err(EINVAL),
         }
@@ -155,11 +157,14 @@ impl rgni_provider::CompletionQueue<Device> for CompletionQueue {
 
     fn resize(&self, size: u32, caller: Caller<'_, '_>) -> Result {
         // Whichever store is left over is freed after the lock.
-        let mut store = Store::new(size, caller)?;
-        let mut state = self.completions.state.lock();
-        state.store.move_to(&mut store)?;
-        core::mem::swap(&mut state.store, &mut store);
-        Ok(())
+        let (mut store, mut first) = (Store::new(size, caller)?, None);
+        loop {
+            let mut state = self.completions.state.lock();
+            if state.store.move_step(&mut store, &mut first)? {
+                core::mem::swap(&mut state.store, &mut store);
+                return Ok(());
+            }
+        }
     }
 
     fn poll(&self, to: &mut Polled<'_>) {

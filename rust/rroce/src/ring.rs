@@ -21,6 +21,9 @@ const SLOTS: usize = 384;
 /// Room for the longest receive request, and for a completion.
 const LONGEST_MOVED: usize = abi::RECEIVE_HEADER + LIMITS.segments as usize * abi::SEGMENT;
 
+/// The most items of a process that a resize copies while interrupts are off.
+const STEP: u32 = 64;
+
 /// The rings that one process may map.
 pub(crate) struct Context(Arc<Table<SharedMemory>>);
 
@@ -171,24 +174,34 @@ impl Ring {
         self.consume(self.waiting());
     }
 
-    /// Copies all items to a new ring, in order. The process's own side must be at rest.
-    pub(crate) fn copy_to(&self, new: &Self) -> Result {
-        let first = self.memory.word::<CONSUMED>().load(Acquire);
-        let count = self
-            .memory
-            .word::<PRODUCED>()
-            .load(Acquire)
-            .wrapping_sub(first)
-            & self.mask;
+    /// Copies more items to a new ring, in order, and returns whether that can now take over.
+    /// `first` is `None` at the first step. The process's own side must be at rest throughout.
+    pub(crate) fn copy_step(&self, new: &Self, first: &mut Option<u32>) -> Result<bool> {
+        // A kernel client's ring moves at both ends, and could lap `first` between two steps.
+        let most = if self.is_offered() { STEP } else { u32::MAX };
+        self.copy_some(new, first, most)
+    }
+
+    fn copy_some(&self, new: &Self, first: &mut Option<u32>, most: u32) -> Result<bool> {
+        let consumed = self.memory.word::<CONSUMED>().load(Acquire);
+        let first = *first.get_or_insert(consumed);
+        let since_first = |index: u32| index.wrapping_sub(first) & self.mask;
+        let count = since_first(self.memory.word::<PRODUCED>().load(Acquire));
         require(count <= new.capacity(), EINVAL)?;
+        let copied = new.produced.load(Relaxed);
+        let end = count.min(copied.saturating_add(most));
         let mut scratch = [0; LONGEST_MOVED];
         let item = scratch.get_mut(..self.item).ok_or(EINVAL)?;
-        (0..count).try_for_each(|ahead| {
+        (copied..end).try_for_each(|ahead| {
             self.memory
                 .read(self.slot(first.wrapping_add(ahead)), item)
                 .ok_or(EINVAL)?;
             new.push(item)
-        })
+        })?;
+        if end == count {
+            new.consume(since_first(consumed));
+        }
+        Ok(end == count)
     }
 }
 
@@ -203,14 +216,33 @@ mod tests {
         for round in 0..5 {
             (0..3).try_for_each(|step| ring.push(&[round + step]))?;
             assert!(ring.push(&[0]) == Err(ENOMEM));
-            assert!(ring.copy_to(&Ring::new(1, 1, None)?).is_err());
+            assert!(ring.copy_step(&Ring::new(1, 1, None)?, &mut None).is_err());
             let larger = Ring::new(4, 1, None)?;
-            ring.copy_to(&larger)?;
+            assert!(ring.copy_step(&larger, &mut None)?);
             for queue in [&ring, &larger] {
                 assert!((0..3).all(|step| queue.pop(&mut item) && item == [round + step]));
                 assert!(!queue.pop(&mut item));
             }
         }
+        Ok(())
+    }
+
+    #[test]
+    fn a_resize_in_steps_follows_what_comes_and_goes_between_them() -> Result {
+        let (ring, new) = (Ring::new(7, 1, None)?, Ring::new(7, 1, None)?);
+        let (mut first, mut item) = (None, [0]);
+        // So that the items lie across the wrap.
+        (0..6).try_for_each(|_| ring.push(&[0xff]))?;
+        ring.clear();
+        (0..4).try_for_each(|value| ring.push(&[value]))?;
+
+        assert!(!ring.copy_some(&new, &mut first, 2)? && new.waiting() == 2);
+        ring.consume(3);
+        ring.push(&[4])?;
+        assert!(!ring.copy_some(&new, &mut first, 2)?);
+        assert!(ring.copy_some(&new, &mut first, 2)?);
+        assert!((3..5).all(|value| new.pop(&mut item) && item == [value]));
+        assert!(!new.pop(&mut item));
         Ok(())
     }
 

@@ -151,18 +151,23 @@ impl rgni_provider::SharedQueue<Device> for SharedQueue {
         let mut ring = depth
             .map(|depth| self.new_ring(depth, caller))
             .transpose()?;
-        let mut state = self.receives.state.lock();
-        let limit = limit.unwrap_or(state.limit);
-        require(
-            limit <= ring.as_ref().unwrap_or(&state.ring).capacity(),
-            EINVAL,
-        )?;
-        if let Some(ring) = &mut ring {
-            state.ring.copy_to(ring)?;
-            core::mem::swap(&mut state.ring, ring);
+        let mut first = None;
+        loop {
+            let mut state = self.receives.state.lock();
+            let limit = limit.unwrap_or(state.limit);
+            require(
+                limit <= ring.as_ref().unwrap_or(&state.ring).capacity(),
+                EINVAL,
+            )?;
+            if let Some(ring) = &mut ring {
+                if !state.ring.copy_step(ring, &mut first)? {
+                    continue;
+                }
+                core::mem::swap(&mut state.ring, ring);
+            }
+            state.limit = limit;
+            return Ok(());
         }
-        state.limit = limit;
-        Ok(())
     }
 
     fn post(&self, chain: &mut Receives<'_>) -> Result {

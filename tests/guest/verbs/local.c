@@ -55,6 +55,8 @@ static void resize(void)
 	CHECK(!ibv_resize_cq(device.cq, 1000) && device.cq->cqe >= 1000);
 	for (uint64_t id = 20; id < 1000; id++)
 		write_remotely(id);
+	/* So many move in several steps. */
+	CHECK(!ibv_resize_cq(device.cq, 2000) && device.cq->cqe >= 2000);
 	for (uint64_t id = 1; id < 1000; id++)
 		CHECK(expect(device.cq, IBV_WC_SUCCESS).wr_id == id);
 }
