@@ -363,6 +363,11 @@ struct ib_device *rgni_ib_alloc_device(size_t size)
 	return _ib_alloc_device(size, &init_net);
 }
 
+struct device *rgni_ib_device_dev(struct ib_device *device)
+{
+	return &device->dev;
+}
+
 void rgni_ib_mark_name_assigned_by_user(struct ib_device *device)
 {
 	ib_mark_name_assigned_by_user(device);

@@ -6,9 +6,11 @@ use core::ops::{Deref, Range};
 use core::ptr::NonNull;
 
 use kernel::alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_NOWARN};
+use kernel::device::Device;
 use kernel::error::from_err_ptr;
 use kernel::page::{PAGE_SHIFT, PAGE_SIZE};
 use kernel::prelude::*;
+use kernel::sync::aref::ARef;
 use kernel::sync::atomic::{Atomic, Full, Relaxed};
 use rgni_roce::Denied;
 
@@ -166,6 +168,8 @@ impl Drop for Pin {
 pub struct PinnedMemory {
     pages: PageList,
     _pin: Pin,
+    /// Unpinning reads the device, so this goes last.
+    _device: ARef<Device>,
 }
 
 // SAFETY: Any thread may release it.
@@ -213,7 +217,12 @@ impl PinnedMemory {
         }
         // SAFETY: They are pinned until the list is dropped, for writing if the core says so.
         unsafe { pages.open(PAGE_SHIFT as u32, offset, length, umem.writable() != 0) };
-        Ok(Self { pages, _pin: pin })
+        Ok(Self {
+            pages,
+            _pin: pin,
+            // SAFETY: It is valid, so it has a reference already.
+            _device: unsafe { Device::get_device(bindings::rgni_ib_device_dev(device).cast()) },
+        })
     }
 }
 
