@@ -132,7 +132,7 @@ impl Pair {
     }
 
     fn encode(&self, posted: &Posted<'_>, slot: &mut [u8]) -> Option<()> {
-        let (request, segments) = (&posted.request, posted.segments());
+        let (request, segments) = (posted.request(), posted.segments());
         let length = segments
             .iter()
             .try_fold(0u32, |sum, segment| sum.checked_add(segment.length))?;

@@ -96,13 +96,21 @@ pub(super) unsafe extern "C" fn shared_receives<P: Provider>(
 }
 
 /// A kernel client's send request.
+///
+/// # Invariants
+///
+/// Both are as the client posted them. So if it is inline, its segments are kernel addresses.
 pub struct Posted<'a> {
-    /// What it asks for.
-    pub request: Request,
+    request: Request,
     segments: &'a [Segment],
 }
 
 impl Posted<'_> {
+    /// What it asks for.
+    pub fn request(&self) -> &Request {
+        &self.request
+    }
+
     /// Its segments.
     pub fn segments(&self) -> &[Segment] {
         self.segments
