@@ -12,15 +12,16 @@ use super::NetDevice;
 use crate::lock::interrupts_are_on;
 use crate::{bindings, Backlog, Frame, Interface};
 
+const UDP: u8 = 17;
 const UDP_HEADER: usize = 8;
 const MOST_BYTES: usize = 1 << 16;
 
-/// That of the IP header, if the packet can be one of UDP.
+/// That of the IP header, if UDP and a payload follow it. The stack splits a batch by its headers.
 #[inline]
 fn header_size(packet: &[u8]) -> Option<usize> {
-    let size = match packet.first()? {
-        0x45 => 20,
-        0x60..=0x6f => 40,
+    let size = match packet {
+        [0x45, _, _, _, _, _, _, _, _, UDP, ..] => 20,
+        [0x60..=0x6f, _, _, _, _, _, UDP, ..] => 40,
         _ => return None,
     };
     (packet.len() > size + UDP_HEADER).then_some(size)
@@ -116,7 +117,8 @@ impl Batch {
     }
 
     /// Sends it to a neighbour, past routing and the firewall, as an adapter would. It counts in
-    /// `backlog` until the device is done with it. It takes the transmit queue of `sender`.
+    /// `backlog` until the device is done with its first packet, which keeps the whole charge when
+    /// the list is split. It takes the transmit queue of `sender`.
     pub fn send(
         self,
         interface: Interface,
@@ -165,5 +167,35 @@ impl Batch {
             Some(Ok(_)) => Transmitted::Queued,
             _ => Transmitted::Refused,
         }
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kernel::macros::kunit_tests(rroce_batch)]
+mod tests {
+    use super::*;
+    use kernel::prelude::*;
+
+    const IPV4: [u8; 10] = [0x45, 0, 0, 0, 0, 0, 0, 0, 0, UDP];
+    const IPV6: [u8; 7] = [0x60, 0, 0, 0, 0, 0, UDP];
+    const IPV6_WITH_OPTIONS: [u8; 7] = [0x60, 0, 0, 0, 0, 0, 0];
+
+    fn frame(start: &[u8], zeros: usize) -> Result<Frame> {
+        let mut frame = Frame::with_capacity(64).ok_or(ENOMEM)?;
+        frame.append(start).ok_or(EINVAL)?;
+        frame.append_zeros(zeros).ok_or(EINVAL)?;
+        Ok(frame)
+    }
+
+    #[test]
+    fn it_takes_only_udp_with_a_payload_and_of_one_version() -> Result {
+        assert!(Batch::new(frame(&[0x45], 50)?).is_none());
+        assert!(Batch::new(frame(&IPV4, 18)?).is_none());
+        assert!(Batch::new(frame(&IPV4, 19)?).is_some());
+        let mut batch = Batch::new(frame(&IPV6, 50)?).ok_or(EINVAL)?;
+        assert!(batch.push(frame(&IPV6_WITH_OPTIONS, 50)?).is_none());
+        assert!(batch.push(frame(&IPV4, 50)?).is_none());
+        assert!(batch.push(frame(&IPV6, 50)?).is_some() && batch.count() == 2);
+        Ok(())
     }
 }
