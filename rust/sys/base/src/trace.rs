@@ -4,24 +4,21 @@
 
 /// Whether the tracepoint of that name in the caller's `bindings` is enabled.
 ///
-/// It is a branch that the kernel patches in, and costs nothing while it is off.
+/// It is a branch that the kernel patches in, and costs nothing while it is off. Use it, and the
+/// tracepoint, only under `#[cfg(CONFIG_TRACEPOINTS)]`: without that C defines neither.
 ///
 /// # Safety
 ///
 /// `bindings::__tracepoint_NAME` must be a `struct tracepoint` that C has defined.
 #[macro_export]
 macro_rules! is_traced {
-    ($name:ident) => {{
-        #[cfg(CONFIG_TRACEPOINTS)]
-        let enabled = ::kernel::macros::paste! {
+    ($name:ident) => {
+        ::kernel::macros::paste! {
             ::kernel::static_branch_unlikely!(
                 bindings::[<__tracepoint_ $name>],
                 ::kernel::bindings::tracepoint,
                 key
             )
-        };
-        #[cfg(not(CONFIG_TRACEPOINTS))]
-        let enabled = false;
-        enabled
-    }};
+        }
+    };
 }

@@ -18,6 +18,7 @@
     unsafe_op_in_unsafe_fn
 )]
 
+#[cfg(CONFIG_TRACEPOINTS)]
 use kernel::bindings::tracepoint;
 
 include!(concat!(env!("RGNI_BINDINGS"), "/bindings.rs"));
