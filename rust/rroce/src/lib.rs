@@ -3,7 +3,8 @@
 //! A software RoCEv2 device on an Ethernet port, for stock rdma-core and kernel clients.
 //!
 //! Locks nest in this order: a port's groups, a queue pair's engine, and then one of a posting
-//! lock, a queue's lock, a lane's or a key's. A window's comes before its region's.
+//! lock, a queue's lock, a lane's or a key's. A window's comes before its region's. Packets are sent
+//! under the engine's lock alone, and an owner's handlers are called under none of these.
 
 #![forbid(unsafe_code)]
 

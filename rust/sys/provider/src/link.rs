@@ -29,7 +29,7 @@ pub(crate) struct Link<P: Provider> {
 
 /// # Safety
 ///
-/// `device` is one of `P`, and stays registered or in registration for `'a`.
+/// `device` is one of `P`, and is not released during `'a`.
 pub(crate) unsafe fn of<'a, P: Provider>(device: *mut ib_device) -> &'a Link<P> {
     // SAFETY: `add` installed it, and `release` takes it only after the removal.
     unsafe { Object::state(device) }
