@@ -37,3 +37,14 @@ def test_each_example_visits_the_other(nodes, pytestconfig):
             host.wait_for_log(f"visitor {before + 1} says hello from {visiting}$")
             guest.run(f"rmmod {modules[visiting].stem}")
         host.run(f"rmmod {modules[served].stem}")
+
+
+def test_an_open_debug_file_keeps_the_module(nodes):
+    node = nodes[0]
+    node.modprobe("rgni")
+    folder = "/sys/kernel/debug/rgni"
+    assert "channel name=ping " in node.run(f"cat {folder}/channels").stdout
+    armed = node.run(f"echo 'send once' >{folder}/faults; grep '^send ' {folder}/faults").stdout
+    assert "armed=1" in armed
+    assert "in use" in node.run(f"rmmod rgni 3<{folder}/faults", check=False).stderr
+    node.run("rmmod rgni")

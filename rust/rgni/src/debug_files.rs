@@ -2,34 +2,42 @@
 
 //! `rgni` in debugfs.
 
-use kernel::debugfs::{Dir, File};
+use core::fmt::{self, Display};
+
 use kernel::prelude::*;
+use kernel::uaccess::UserSliceReader;
+use rgni_base::debugfs::{Content, Folder};
 use rgni_verbs::Client;
 
 use crate::fault;
 
-/// The files, which go when this is dropped.
-pub(crate) struct Files {
-    _faults: Pin<KBox<File<()>>>,
-    _channels: Pin<KBox<File<Client>>>,
+struct Faults;
+
+impl Display for Faults {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fault::POINTS.show(out)
+    }
 }
 
-impl Files {
-    pub(crate) fn create(verbs: &Client) -> Result<Self> {
-        let folder = Dir::new(c"rgni");
-        let faults = folder.read_write_callback_file(
-            c"faults",
-            (),
-            &|(), out| fault::POINTS.show(out),
-            &|(), reader| fault::store(reader),
-        );
-        let channels =
-            folder.read_callback_file(c"channels", verbs.clone(), &|verbs: &Client, out| {
-                verbs.show_channels(out)
-            });
-        Ok(Self {
-            _faults: KBox::pin_init(faults, GFP_KERNEL)?,
-            _channels: KBox::pin_init(channels, GFP_KERNEL)?,
-        })
+impl Content for Faults {
+    fn store(&self, text: &mut UserSliceReader) -> Result {
+        fault::store(text)
     }
+}
+
+struct Channels(Client);
+
+impl Display for Channels {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.show_channels(out)
+    }
+}
+
+impl Content for Channels {}
+
+pub(crate) fn create(verbs: &Client) -> Result<Folder> {
+    let mut folder = Folder::create(c"rgni");
+    folder.add(c"faults", 0o600, Faults)?;
+    folder.add(c"channels", 0o400, Channels(verbs.clone()))?;
+    Ok(folder)
 }

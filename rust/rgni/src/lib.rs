@@ -28,7 +28,7 @@ mod worker;
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
-use rgni_base::{procfs, thread::Thread};
+use rgni_base::{debugfs, procfs, thread::Thread};
 use rgni_engine::{Sample, TracePoint};
 
 use node::Node;
@@ -90,7 +90,7 @@ fn incarnation() -> u64 {
 struct Rgni {
     _exports: rgni_server::Registration,
     _files: procfs::Folder<Node>,
-    _debug_files: debug_files::Files,
+    _debug_files: debugfs::Folder,
     _device: rgni_command::Device,
     // Dropped last, since a device cannot be removed without it while anything can still send.
     _responder: Thread,
@@ -103,9 +103,10 @@ impl kernel::Module for Rgni {
         Ok(Self {
             _responder: responder::spawn(node.clone())?,
             _exports: rgni_server::Registration::new(node.clone())?,
-            _debug_files: debug_files::Files::create(node.verbs())?,
+            _files: files::create(node.clone())?,
+            // Last, since a module whose start fails is freed even if these are open.
+            _debug_files: debug_files::create(node.verbs())?,
             _device: rgni_command::Device::register(c"rgni", desk)?,
-            _files: files::create(node)?,
         })
     }
 }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Inline functions and macros, as functions that Rust can call. */
 
+#include <linux/debugfs.h>
 #include <linux/highmem.h>
 #include <linux/hrtimer.h>
 #include <linux/kthread.h>
@@ -82,4 +83,20 @@ void rgni_memcpy_from_page(void *to, struct page *page, size_t offset, size_t le
 void rgni_memcpy_to_page(struct page *page, size_t offset, const void *from, size_t len)
 {
 	memcpy_to_page(page, offset, from, len);
+}
+
+struct dentry *rgni_debugfs_create_dir(const char *name)
+{
+	return debugfs_create_dir(name, NULL);
+}
+
+void rgni_debugfs_create_file(const char *name, umode_t mode, struct dentry *parent, void *data,
+			      const struct file_operations *fops)
+{
+	debugfs_create_file(name, mode, parent, data, fops);
+}
+
+void rgni_debugfs_remove(struct dentry *dentry)
+{
+	debugfs_remove(dentry);
 }

@@ -3,6 +3,7 @@
 //! What the modules need and the `kernel` crate lacks.
 
 mod bindings;
+pub mod debugfs;
 pub mod errno;
 pub mod generation;
 pub mod lock;
