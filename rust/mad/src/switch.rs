@@ -309,4 +309,10 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
         let entries = self.channels.get(id.0).map_or(&[][..], |it| &it.filters);
         (entries.iter()).map(|entry| (entry.id, entry.users, entry.matches))
     }
+
+    /// The vetoes of a channel's filters.
+    pub fn vetoes(&self, id: ChannelId) -> impl Iterator<Item = &V> {
+        let entries = self.channels.get(id.0).map_or(&[][..], |it| &it.filters);
+        (entries.iter()).filter_map(|entry| entry.filter.veto.as_ref())
+    }
 }

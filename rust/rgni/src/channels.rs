@@ -176,6 +176,19 @@ impl rgni_server::Channels for Channels {
         Ok(())
     }
 
+    fn close_calling(&self, gone: &dyn Fn(usize) -> bool) -> usize {
+        let stations = &mut self.table.lock().stations;
+        let before = stations.len();
+        stations.retain(|(_, station)| {
+            let stale = station.channel.has_predicate(|[code, _]| gone(code));
+            if stale {
+                station.channel.close();
+            }
+            !stale
+        });
+        before.saturating_sub(stations.len())
+    }
+
     fn add_filter(&self, channel: u64, filter: Filter<Admit>) -> Result<u64> {
         let station = self.station(channel)?;
         let veto = filter.veto.map(|it| Arc::new(Callback(it), GFP_KERNEL));

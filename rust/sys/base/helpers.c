@@ -5,6 +5,7 @@
 #include <linux/highmem.h>
 #include <linux/hrtimer.h>
 #include <linux/kthread.h>
+#include <linux/module.h>
 #include <linux/random.h>
 #include <linux/sched.h>
 #include <linux/sched/mm.h>
@@ -99,4 +100,9 @@ void rgni_debugfs_create_file(const char *name, umode_t mode, struct dentry *par
 void rgni_debugfs_remove(struct dentry *dentry)
 {
 	debugfs_remove(dentry);
+}
+
+bool rgni_within_module(unsigned long address, const struct module *module)
+{
+	return within_module(address, module);
 }

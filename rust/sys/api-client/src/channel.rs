@@ -241,8 +241,8 @@ impl Channel {
             ..Default::default()
         };
         let mut id = 0;
-        // SAFETY: The context is what `admit` expects. Both are code of this module, which drops
-        // the channel before it is unloaded.
+        // SAFETY: The context is what `admit` expects. Both are code of this module, at whose
+        // unloading rgni closes the channel if it was forgotten.
         to_result(unsafe { bindings::rgni_channel_add_filter(self.0, &raw, &mut id) })?;
         Ok(FilterId(id))
     }

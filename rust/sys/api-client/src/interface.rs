@@ -178,7 +178,8 @@ impl<H: Handler> Interface<H> {
 
 /// Owns an [`Interface`]. Dropping it closes that, and waits for every completion.
 ///
-/// A callback cannot wait for that, so a drop there leaves the interface open, and logs an error.
+/// A callback cannot wait for that, so a drop there logs an error, and leaves the interface open
+/// until the module is unloaded.
 ///
 /// # Invariants
 ///

@@ -61,8 +61,7 @@ impl FaultHook {
     ///
     /// # Safety
     ///
-    /// `armed` must stay readable until the result is dropped, which must be before the module
-    /// is unloaded.
+    /// `armed` must stay readable until the result is dropped or the module is unloaded.
     pub unsafe fn install<F: FaultSource>(armed: *const c_ulong) -> Self {
         extern "C" fn hit<F: FaultSource>(point: u32) -> bool {
             F::hit(point)

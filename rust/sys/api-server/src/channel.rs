@@ -21,6 +21,8 @@ pub trait Channels {
     fn open(&self, name: &CStr, address: Address, depth: u32, reserved: u32) -> Result<u64>;
     /// `rgni_channel_close()`.
     fn close(&self, channel: u64) -> Result;
+    /// Closes each channel that has a filter whose function is `gone`, and counts them.
+    fn close_calling(&self, gone: &dyn Fn(usize) -> bool) -> usize;
     /// `rgni_channel_add_filter()`.
     fn add_filter(&self, channel: u64, filter: Filter<Admit>) -> Result<u64>;
     /// `rgni_channel_remove_filter()`.
@@ -57,7 +59,7 @@ impl Admit {
         unsafe { (self.function)(self.context, &record(found)) }
     }
 
-    /// The same for the same function and context.
+    /// The addresses of its function and its context.
     pub fn identity(&self) -> [usize; 2] {
         [self.function as usize, self.context as usize]
     }

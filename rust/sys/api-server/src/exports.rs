@@ -18,6 +18,7 @@ use crate::bindings::{
 };
 use crate::client::{Purpose, Trace};
 use crate::fault_hook::{Hook, HOOK};
+use crate::leftovers::Listing;
 use crate::{convert, Client, Interface, Service, Token, SERVICE};
 
 /// What a `struct rgni_iface` is.
@@ -25,6 +26,7 @@ struct Handle {
     interface: Arc<dyn Interface>,
     trace: Arc<Trace>,
     hears_atomics: bool,
+    _listing: Listing,
 }
 
 /// # Safety
@@ -115,7 +117,7 @@ exports! {
     ) -> c_int {
         errno(|| {
             let service = service()?;
-            let handle = KBox::new_uninit(GFP_KERNEL)?;
+            let handle = KBox::<Handle>::new_uninit(GFP_KERNEL)?;
             // SAFETY: Both are valid during the call.
             let (config, ops) = unsafe { (argument(config)?, argument(ops)?) };
             let iface = NonNull::new(iface).ok_or(EINVAL)?;
@@ -129,6 +131,9 @@ exports! {
                     pr_err!("an interface needs a name, CPU masks, receive(), complete() and known flags\n");
                 }
             })?;
+            let code = ops.receive.map_or(0, |receive| receive as usize);
+            // SAFETY: There is a service. The listing goes with an error below, or with the handle.
+            let _listing = unsafe { Listing::new(handle.as_ptr().cast(), code) }?;
             let interface = service
                 .open(&config, client)
                 .inspect_err(|_| trace.released.wait_for_completion())?;
@@ -136,6 +141,7 @@ exports! {
                 interface: interface.clone(),
                 trace,
                 hears_atomics: ops.atomic.is_some(),
+                _listing,
             });
             // SAFETY: The caller gives a place for the result.
             unsafe { iface.as_ptr().write(KBox::into_raw(handle).cast()) };

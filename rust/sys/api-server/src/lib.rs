@@ -11,6 +11,7 @@ mod client;
 mod convert;
 mod exports;
 pub mod fault_hook;
+mod leftovers;
 mod published;
 #[cfg(rgni_kunit)]
 mod tests;
@@ -22,8 +23,9 @@ pub use client::{Client, Completion, Event, Fate, Token};
 use kernel::cpumask::Cpumask;
 use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
-use kernel::sync::{atomic::Atomic, Arc};
-use rgni_base::Pages;
+use kernel::sync::atomic::{Atomic, Relaxed};
+use kernel::sync::Arc;
+use rgni_base::{unload, Pages};
 use rgni_hal::Address;
 use rgni_transport::{
     AtomicCounters, AtomicRequest, Capabilities, Command, PeerInfo, Request, Ticket,
@@ -159,12 +161,22 @@ pub trait Interface: Send + Sync {
 static SERVICE: Published<Arc<dyn Service>> = Published::new();
 
 /// Puts a [`Service`] behind the exported functions, until it is dropped.
-pub struct Registration(());
+pub struct Registration {
+    _unloads: unload::Watch,
+}
 
 impl Registration {
-    /// `EBUSY` if there is one already.
+    /// `EBUSY` if there has been one before.
     pub fn new(service: Arc<dyn Service>) -> Result<Self> {
-        SERVICE.publish(service).map(|()| Self(()))
+        static MADE: Atomic<u32> = Atomic::new(0);
+
+        if MADE.xchg(1, Relaxed) != 0 {
+            return Err(EBUSY);
+        }
+        // SAFETY: One caller gets here, and the list is not used until there is a service.
+        unsafe { leftovers::init() };
+        let _unloads = unload::Watch::new(leftovers::close_those_of)?;
+        SERVICE.publish(service).map(|()| Self { _unloads })
     }
 }
 

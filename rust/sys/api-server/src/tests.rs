@@ -58,6 +58,31 @@ unsafe extern "C" fn event(context: *mut c_void, event: rgni_event, _: u32, _: c
     unsafe { &*context.cast::<Seen>() }.events[event as usize].fetch_add(1, Full);
 }
 
+extern "C" fn admit(_: *mut c_void, _: *const rgni_record) -> bool {
+    true
+}
+
+/// A channel with one filter.
+fn channel(admit: Option<unsafe extern "C" fn(*mut c_void, *const rgni_record) -> bool>) -> u64 {
+    let config = rgni_channel_config {
+        name: c"kunit".as_char_ptr(),
+        address: ADDRESS,
+        ..Default::default()
+    };
+    let mut filter = rgni_filter {
+        admit,
+        ..Default::default()
+    };
+    (filter.value.method, filter.mask.method) = (RGNI_MAD_SEND as u8, u8::MAX);
+    let mut channel = 0;
+    // SAFETY: The arguments are valid, and the callback needs no context.
+    unsafe {
+        rgni_channel_open(&config, &mut channel);
+        rgni_channel_add_filter(channel, &filter, &mut 0);
+    }
+    channel
+}
+
 /// An interface with three threads.
 struct Open(KBox<Seen>);
 
@@ -268,6 +293,22 @@ mod cases {
         ensure(open.control(ADDRESS, RGNI_DISCONNECT) == Err(ENOENT))?;
         open.control(RGNI_ALL_PEERS, RGNI_DELETE_PEER)?;
         ensure(open.peer_at(0).is_none())
+    }
+
+    #[test]
+    fn what_a_module_leaves_open_is_closed() -> Result {
+        let open = Open::new(|_| ())?;
+        open.submit(NOBODY, |_| ())?;
+        let (calling, plain) = (channel(Some(admit)), channel(None));
+        open.0.iface.store(0, Release);
+        let ours = [receive as *const () as usize, admit as *const () as usize];
+        // SAFETY: The interface is forgotten.
+        unsafe { crate::leftovers::close(&|code| ours.contains(&code)) };
+        // SAFETY: A number that is stale is refused.
+        let closed = unsafe { [rgni_channel_close(calling), rgni_channel_close(plain)] };
+        ensure(closed == [EBADF.to_errno(), 0])?;
+        ensure(open.0.completed[RGNI_NOT_SENT as usize].load(Acquire) == 1)?;
+        Open::new(|_| ()).map(drop)
     }
 
     #[test]

@@ -18,6 +18,7 @@ pub mod sysctl;
 pub mod thread;
 pub mod time;
 mod trace;
+pub mod unload;
 
 pub use pages::Pages;
 

@@ -235,6 +235,12 @@ impl Channel {
         with(|switch| switch.remove_filter(self.id, filter, purge, &Host(None)))
     }
 
+    /// Whether a filter has a predicate whose [identity](Predicate::identity) passes `test`.
+    pub fn has_predicate(&self, test: impl Fn([usize; 2]) -> bool) -> bool {
+        let passes = |veto: &Veto| matches!(veto, Veto::Custom(it) if test(it.identity()));
+        with(|switch| switch.vetoes(self.id).any(passes))
+    }
+
     /// See [`rgni_mad::Switch::receive`].
     pub fn receive(&self, deadline: Instant) -> Result<Record> {
         with(|switch| {
