@@ -3,12 +3,12 @@
 //! Wakes any number of tasks from any context.
 
 use kernel::prelude::*;
-use kernel::sync::{new_condvar, CondVar, CondVarTimeoutResult};
+use kernel::sync::{CondVar, CondVarTimeoutResult};
 use kernel::time::msecs_to_jiffies;
 
 use crate::lock::IrqLock;
-use crate::new_irq_lock;
 use crate::time::now_us;
+use crate::{lock_class_name, new_irq_lock};
 
 /// A number that grows whenever there is news. It is never zero.
 ///
@@ -26,7 +26,7 @@ impl Generation {
     pub fn new() -> impl PinInit<Self> {
         pin_init!(Self {
             value <- new_irq_lock!(1),
-            changed <- new_condvar!(),
+            changed <- CondVar::new(lock_class_name!(), kernel::static_lock_class!()),
         })
     }
 

@@ -91,6 +91,12 @@ unsafe impl Send for Payload {}
 /// The cookie that `lnet_parse` takes and `lnd_recv` gets back, as an `Arc`.
 type Slot = Mutex<Payload>;
 
+/// Not inlined, since lockdep compares the address of the name, which each crate would copy.
+#[inline(never)]
+fn new_slot() -> Option<Arc<Slot>> {
+    Arc::pin_init(new_mutex!(Payload::Taken), GFP_KERNEL).ok()
+}
+
 /// Unused slots, about one for each CPU.
 ///
 /// # Invariants
@@ -155,8 +161,7 @@ impl<D: Driver> Ni<D> {
             return Err(payload.unparsed(Loss::Inactive));
         };
         let spare = self.spares.local();
-        let fresh = || Arc::pin_init(new_mutex!(Payload::Taken), GFP_KERNEL).ok();
-        let Some(slot) = spare.swap(None).or_else(fresh) else {
+        let Some(slot) = spare.swap(None).or_else(new_slot) else {
             return Err(payload.unparsed(Loss::NoMemory));
         };
         *slot.lock() = payload;

@@ -18,11 +18,11 @@ use crate::{
     signals::{Signal, Signals, Waker},
 };
 use kernel::{
-    new_mutex,
     prelude::*,
+    static_lock_class,
     sync::{Arc, Mutex},
 };
-use rgni_base::time::now_us;
+use rgni_base::{lock_class_name, time::now_us};
 use rgni_engine::{Instant, Span};
 use rgni_hal::Address;
 use rgni_mad::{Kind, Mad, Place, Record};
@@ -100,7 +100,7 @@ impl Courier {
     /// A courier that holds nothing of any device yet.
     pub fn new(client: &Client, waker: Waker) -> impl PinInit<Self, Error> + '_ {
         try_pin_init!(Self {
-            outlets <- new_mutex!(KVec::new()),
+            outlets <- Mutex::new(KVec::new(), lock_class_name!(), static_lock_class!()),
             watch: client.watch(waker.clone())?,
             waker,
             client: client.clone(),
