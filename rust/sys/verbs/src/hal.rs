@@ -18,7 +18,7 @@ use crate::{
     device::{Mtu, Pd},
     dma::Range,
     error::{engine_error, OpenError},
-    interface::{self, Port},
+    interface::{MtuGauge, Port},
     mailbox::Label,
     platform::{Buffer, Host, Kernel, Payload},
     qp::Agreement,
@@ -57,6 +57,7 @@ struct State<T> {
     sender: Sender,
     subscription: Subscription,
     need: Need,
+    gauge: MtuGauge,
     /// Forgotten when the port changes.
     mtu: Option<Mtu>,
     fatal: bool,
@@ -103,7 +104,8 @@ impl<H: Host> Verbs<H> {
         };
         let signals = Signals::new(waker)?;
         let subscription = Subscription::new(client, label, signals.clone())?;
-        let mtu = interface::mtu(&device, number, interface.ifindex)?;
+        let gauge = MtuGauge::new(&device, number, interface.ifindex)?;
+        let mtu = gauge.read(&device)?;
         let pd = Pd::new(device)?;
         let words = words.map(|it| MappedWords::new(&pd, it)).transpose()?;
         let state = State {
@@ -112,6 +114,7 @@ impl<H: Host> Verbs<H> {
             sender: Sender::new(pd, signals),
             subscription,
             need: Need::Arm,
+            gauge,
             mtu: Some(mtu),
             fatal: false,
             _client: client.clone(),
@@ -126,11 +129,10 @@ impl<T> State<T> {
     }
 
     fn mtu(&mut self) -> Result<Mtu> {
-        let Label { port, ifindex, .. } = *self.label();
+        let device = self.queues.cq.pd().device();
         let mtu = match self.mtu {
             Some(mtu) => mtu,
-            None => interface::mtu(self.queues.cq.pd().device(), port.number, ifindex)
-                .map_err(engine_error)?,
+            None => self.gauge.read(device).map_err(engine_error)?,
         };
         Ok(*self.mtu.insert(mtu))
     }

@@ -173,12 +173,42 @@ pub(crate) fn node(device: &DeviceRef, interface: Option<Interface>) -> Option<u
     device.numa_node().try_into().ok().or_else(of_adapter)
 }
 
-/// The largest MTU that fits the port and, on RoCE, the interface, which may be a narrower VLAN.
-pub(crate) fn mtu(device: &DeviceRef, port: u32, ifindex: i32) -> Result<Mtu> {
-    let active = Mtu::from_raw(device.query_port(port)?.active_mtu).ok_or(EINVAL)?;
-    if !device.is_roce(port) {
-        return Ok(active);
+/// Finds the largest MTU that fits a port and, on RoCE, its interface, which may be a narrower VLAN.
+///
+/// RoCE drivers take the RTNL to describe a port, and its holder may be waiting for write-back.
+/// So they are asked once, and from then on the interface tells.
+#[derive(Clone, Copy)]
+pub(crate) enum MtuGauge {
+    InfiniBand { port: u32 },
+    Roce { ifindex: i32, ceiling: Mtu },
+}
+
+impl MtuGauge {
+    pub(crate) fn new(device: &DeviceRef, port: u32, ifindex: i32) -> Result<Self> {
+        if !device.is_roce(port) {
+            return Ok(Self::InfiniBand { port });
+        }
+        let (before, state) = (roce_mtu(ifindex)?, device.query_port(port)?);
+        let active = Mtu::from_raw(state.active_mtu).ok_or(EINVAL)?;
+        // A port that stays below its interface has a limit of its own.
+        let ceiling = match active < before.min(roce_mtu(ifindex)?) {
+            true => active,
+            false => Mtu::from_raw(state.max_mtu).unwrap_or(active),
+        };
+        Ok(Self::Roce { ifindex, ceiling })
     }
+
+    pub(crate) fn read(self, device: &DeviceRef) -> Result<Mtu> {
+        match self {
+            Self::InfiniBand { port } => {
+                Mtu::from_raw(device.query_port(port)?.active_mtu).ok_or(EINVAL)
+            }
+            Self::Roce { ifindex, ceiling } => Ok(roce_mtu(ifindex)?.min(ceiling)),
+        }
+    }
+}
+
+fn roce_mtu(ifindex: i32) -> Result<Mtu> {
     let net_device = NetDevice::get(ifindex).ok_or(ENODEV)?;
-    Ok(active.min(net_device.roce_mtu().ok_or(EINVAL)?))
+    net_device.roce_mtu().ok_or(EINVAL)
 }
