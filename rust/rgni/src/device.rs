@@ -6,8 +6,9 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_base::limited;
 use rgni_engine::{Instant, Span};
+use rgni_mad::Place;
 use rgni_server::{Client, Event};
-use rgni_verbs::{kernel_error, OpenError, Options, Watch, Words};
+use rgni_verbs::{kernel_error, OpenError, Options, PortInfo, Watch, Words};
 
 use crate::interface::Interface;
 use crate::shard::Shard;
@@ -73,6 +74,8 @@ pub(crate) struct Supervisor {
     standing: Standing,
     /// The port's state, or `None` without a device.
     port_up: Option<bool>,
+    /// Where the address was last found.
+    place: Option<Place>,
     attached_at: Option<Instant>,
     retry_at: Instant,
     retry_delay: Span,
@@ -92,6 +95,7 @@ impl Supervisor {
             watch: verbs.watch(shard.bell.clone())?,
             standing: Standing::default(),
             port_up: Some(true),
+            place: None,
             attached_at: Some(Instant(0)),
             retry_at: Instant::NEVER,
             retry_delay: Span::ZERO,
@@ -196,28 +200,24 @@ impl Supervisor {
 
     /// Looks at the device afresh, and attaches or detaches to match.
     fn restore(&mut self, interface: &Interface, shard: &Shard, client: &Client) {
-        let port = interface.port();
-        self.port_up = port.as_ref().ok().map(|port| port.up);
         self.retry_at = Instant::NEVER;
-        let mut trouble = port.err();
-        if trouble.is_some() {
-            self.detach(shard);
-            (self.retry_delay, self.failed_attempts) = (Span::ZERO, 0);
-        } else if self.attached_at.is_none() {
-            trouble = attach(
-                interface.verbs(),
-                &self.options,
-                interface.shared_words(),
-                shard,
-            )
-            .err();
-            if trouble.is_some() {
-                self.failed_attempts = self.failed_attempts.saturating_add(1);
-                self.schedule_retry(now());
-            } else {
-                (self.attached_at, self.failed_attempts) = (Some(now()), 0);
-                self.trace_reset();
+        let trouble = match interface.port() {
+            Ok(port) => self.settle_on(&port, interface, shard).err(),
+            // That says nothing of the port, so what works is left alone.
+            Err(error @ OpenError::Failed(ENOMEM)) => Some(error),
+            Err(error) => {
+                self.port_up = None;
+                self.detach(shard);
+                (self.retry_delay, self.failed_attempts) = (Span::ZERO, 0);
+                // Not every cure is announced: an address that returns to IPoIB is not.
+                self.retry_at = now().after(LONGEST_RETRY);
+                Some(error)
             }
+        };
+        if trouble.is_some() && self.retry_at == Instant::NEVER {
+            let failed = u32::from(self.attached_at.is_none());
+            self.failed_attempts = self.failed_attempts.saturating_add(failed);
+            self.schedule_retry(now());
         }
 
         let link = match self.port_up {
@@ -228,7 +228,7 @@ impl Supervisor {
             Some(true) if self.standing.link.is_usable() => Link::Resetting,
             Some(true) => self.standing.link,
         };
-        self.standing.trouble = trouble;
+        self.standing.trouble = trouble.filter(|_| self.attached_at.is_none());
         let usable = link.is_usable();
         if usable != core::mem::replace(&mut self.standing.link, link).is_usable() {
             shard.lock().transport.set_link(usable, now());
@@ -239,6 +239,27 @@ impl Supervisor {
         if self.attached_at.is_some() && core::mem::take(&mut self.recovering) {
             client.event(Event::ResetDone);
         }
+    }
+
+    /// Sees to it that the shard is attached to `port`.
+    fn settle_on(
+        &mut self,
+        port: &PortInfo,
+        interface: &Interface,
+        shard: &Shard,
+    ) -> Result<(), OpenError> {
+        self.port_up = Some(port.up);
+        // A bond takes its address along when it fails over to another adapter.
+        if self.place.replace(port.place).unwrap_or(port.place) != port.place {
+            self.detach(shard);
+        }
+        if self.attached_at.is_none() {
+            let words = interface.shared_words();
+            attach(interface.verbs(), &self.options, words, shard)?;
+            (self.attached_at, self.failed_attempts) = (Some(now()), 0);
+            self.trace_reset();
+        }
+        Ok(())
     }
 
     fn follow_quiesce(&mut self, interface: &Interface, client: &Client, now: Instant) {
