@@ -7,7 +7,9 @@ use core::ptr::addr_of_mut;
 
 use kernel::error::{from_result, to_result};
 use kernel::prelude::*;
+use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{Arc, Completion};
+use kernel::time::{delay::fsleep, Delta};
 use kernel::types::ScopeGuard;
 use rgni_client::{PeerCommand, PeerInfo, Ticket};
 
@@ -64,6 +66,8 @@ struct Table<D> {
     lnd: bindings::lnet_lnd,
     kind: NetType,
     driver: Arc<D>,
+    /// Those that have started and not shut down. LNet's mutex over its LNDs guards it.
+    interfaces: Atomic<i32>,
 }
 
 /// The `ni_data` of an interface.
@@ -74,7 +78,7 @@ struct Started<D: Driver> {
 
 /// Serves a type of net, for which there must be no other driver.
 ///
-/// Each interface pins the module, and this must be dropped only when the module leaves.
+/// Each interface pins the module. Dropping this any earlier waits until they have been removed.
 ///
 /// # Invariants
 ///
@@ -106,7 +110,13 @@ impl<D: Driver> Registration<D> {
         };
         // SAFETY: It may be called any number of times.
         to_result(unsafe { bindings::libcfs_setup() })?;
-        let table = KBox::new(Table { lnd, kind, driver }, GFP_KERNEL)?;
+        let table = Table {
+            lnd,
+            kind,
+            driver,
+            interfaces: Atomic::new(0),
+        };
+        let table = KBox::new(table, GFP_KERNEL)?;
         // SAFETY: The table starts with the entry, and stays until `drop` has unregistered it.
         unsafe { bindings::lnet_register_lnd(core::ptr::from_ref(&*table).cast()) };
         Ok(Self(table))
@@ -117,6 +127,19 @@ impl<D> Drop for Registration<D> {
     fn drop(&mut self) {
         // SAFETY: It is registered, by the type's invariant.
         unsafe { bindings::lnet_unregister_lnd(&self.0.lnd) };
+        let in_use = || {
+            // SAFETY: The mutex is LNet's for as long as that is loaded, and is released at once.
+            unsafe {
+                bindings::rgni_lnet_lnds_lock();
+                let interfaces = self.0.interfaces.load(Relaxed);
+                bindings::rgni_lnet_lnds_unlock();
+                interfaces != 0
+            }
+        };
+        // A net keeps its pointer to the table, registered or not.
+        while in_use() {
+            fsleep(Delta::from_millis(100));
+        }
     }
 }
 
@@ -179,6 +202,7 @@ impl<D: Driver> Table<D> {
             };
             // SAFETY: The field is ours, and is not read before the interface becomes active.
             unsafe { (*ni).ni_data = KBox::into_raw(KBox::write(room, started)).cast() };
+            table.interfaces.add(1, Relaxed);
             pin.dismiss();
             Ok(0)
         })
@@ -203,10 +227,11 @@ impl<D: Driver> Table<D> {
         table.driver.stop(started.interface);
         started.released.wait_for_completion();
         drop(started.released);
-        // SAFETY: `startup` took the reference. Unregistering needs the mutex, which LNet
-        // releases, so the module stays until we have returned.
+        // SAFETY: `startup` took the reference. Dropping the registration needs the mutex, which
+        // LNet releases, so the table and the module stay until we have returned.
         unsafe {
             bindings::rgni_lnet_lnds_lock();
+            table.interfaces.add(-1, Relaxed);
             kernel::bindings::module_put(this_module());
         }
     }
