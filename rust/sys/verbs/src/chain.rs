@@ -2,7 +2,7 @@
 
 //! Work requests, gathered for one post.
 
-use crate::{bindings, cm::AddressHandle, dma::Segment, mr::Mr};
+use crate::{bindings, cm::AddressHandle, dma::Segment, mr::Mr, platform::quiet};
 use core::ptr;
 use kernel::prelude::*;
 use rgni_atomic::Verb;
@@ -52,8 +52,8 @@ impl Chain {
     pub(crate) fn new(requests: u32, elements_each: u32, local_key: u32) -> Result<Self> {
         let elements = requests as usize * elements_each as usize;
         Ok(Self {
-            requests: KVVec::with_capacity(requests as usize, GFP_KERNEL)?,
-            elements: KVVec::with_capacity(elements, GFP_KERNEL)?,
+            requests: KVVec::with_capacity(requests as usize, quiet())?,
+            elements: KVVec::with_capacity(elements, quiet())?,
             local_key,
         })
     }
