@@ -10,6 +10,7 @@ use rgni_hal::Atomicity;
 use rgni_sim::host::{self, Trigger};
 use rgni_sim::{for_seeds, Dice, Weather, ROOMY, SMALL};
 use rgni_transport::{AtomicRequest, Capabilities, Cause, Outcome, Rights, Tally, ATOMIC_LIMIT};
+use rgni_wire::frame::{Builder, Record, Records};
 
 const DEVICES: [Atomicity; 3] = [Atomicity::Device, Atomicity::Global, Atomicity::None];
 
@@ -489,4 +490,21 @@ fn the_cpu_applies_each_exactly_once_whatever_happens_to_the_link() {
             cluster.finish();
         });
     }
+}
+
+#[test]
+fn misaligned_words_end_the_session_and_reach_no_device() {
+    let mut cluster = cluster(0, 2, Atomicity::Device, |_, _| {});
+    cluster.rewrite_frames(|from, frame| {
+        let first = Records::of_frame(frame).next();
+        if let (B, Some(Ok(Record::Words { address, key }))) = (from, first) {
+            let address = address + 4;
+            let misaligned = Record::Words { address, key };
+            Builder::new(frame).push(&misaligned).unwrap();
+        }
+    });
+    let outcome = cluster.atomic(A, request(B, BY_VERB, 0, 1));
+    assert_eq!(outcome, Outcome::NotSent(Cause::Protocol));
+    assert_eq!(cluster.network.stats().atomics, 0);
+    cluster.finish();
 }

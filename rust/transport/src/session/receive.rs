@@ -30,6 +30,8 @@ fn census(bytes: &[u8], numbered: bool) -> Result<Census, Trouble> {
         let record = record.map_err(|_| PROTOCOL_ERROR)?;
         let (counter, header, len) = match record {
             _ if record.is_numbered() && !numbered => return Err(PROTOCOL_ERROR),
+            // Our own device would refuse each verb, and seem to be at fault.
+            Record::Words { address, .. } if address % 8 != 0 => return Err(PROTOCOL_ERROR),
             Record::Immediate { header, .. } => (&mut census.immediates, header, 0),
             Record::Request { header, len, .. } => (&mut census.requests, header, len),
             Record::Errand(..) => (&mut census.errands, &[][..], 0),
