@@ -12,6 +12,7 @@ In guests, with their own toolchain (as root; the first run sets everything up):
   make lint                       the linters alone
   make bench [ARGS=...]           rroce and kgnilnd beside their peers; try ARGS=--help
   make soak                       the guest tests on the debug kernel, and the long tests
+  make fuzz [ARGS=...]            fuzz the parsers and state machines; try ARGS=--help
   make guest-modules [DEBUG=1]    build the modules for the guests' kernel
   make rustdoc                    write the pages of the Rust interface for other modules
   make kernel-dir [DEBUG=1]       print that kernel's source and build folders
@@ -24,7 +25,7 @@ For your own kernel:
   make clean
 endef
 
-.PHONY: modules install install-tools deb dist clean help demo test guest-test lint bench soak guest-modules rustdoc kernel-dir shell
+.PHONY: modules install install-tools deb dist clean help demo test guest-test lint bench soak fuzz guest-modules rustdoc kernel-dir shell
 
 # The ordinary out-of-tree build. `make install` remembers what `make` was given.
 
@@ -95,8 +96,12 @@ bench:
 	@$(IN_ROOT) scripts/bench $(ARGS)
 
 soak:
-	@scripts/setup base debug stock
+	@scripts/setup base debug stock fuzzer
 	@$(IN_ROOT) scripts/run-tests --soak
+
+fuzz:
+	@scripts/setup fuzzer
+	@$(IN_ROOT) scripts/fuzz $(ARGS)
 
 guest-modules:
 	@scripts/build $(FLAVOUR)

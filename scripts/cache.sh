@@ -39,6 +39,9 @@ kernel_build() { echo "$LINUX_SOURCE-$SUITE-$1-$(kernel_config "$1" | digest)"; 
 # Python tools that Debian lacks.
 VENV=$CACHE/venv-$SUITE-$(words "$TOP/scripts/requirements.txt" | digest)
 
+# Only `make fuzz` needs it, so it is no part of the root.
+LIBFUZZER=$CACHE/libfuzzer-$SUITE/libFuzzer.a
+
 # lustre_tree base|debug
 lustre_tree() {
 	local named=${LUSTRE:-}

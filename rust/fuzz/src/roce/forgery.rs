@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Packets that the peer never sent, with sequence numbers that are about right.
+
+use super::end::End;
+use super::host::{QUEUE_KEY, WINDOW_KEY};
+use super::requests::{any_length, any_remote};
+use super::wire::{mark_if, path, transport_bytes, wrap};
+use crate::Input;
+use rgni_roce::packet::{Body, Header, Place, Range, Syndrome};
+use rgni_roce::{envelope, Atomic, Extra, Psn, Service, PARTITION_KEY};
+
+fn any_range(input: &mut Input<'_>) -> Range {
+    Range {
+        remote: any_remote(input),
+        length: any_length(input),
+    }
+}
+
+fn any_body(input: &mut Input<'_>, service: Service) -> Body {
+    use Syndrome::*;
+    let [first, last, immediate, invalidate] = input.flags();
+    let (place, immediate, messages) = (Place { first, last }, immediate.then_some([3; 4]), 0);
+    match input.below(if service == Service::Unreliable {
+        4
+    } else {
+        18
+    }) {
+        _ if service == Service::Datagram => Body::Datagram {
+            queue_key: input.near(QUEUE_KEY) as u32,
+            source: 9,
+            immediate,
+        },
+        0 | 1 => Body::Send {
+            place,
+            extra: match invalidate {
+                true => Extra::Invalidate(input.near(WINDOW_KEY) as u32),
+                false => immediate.map_or(Extra::None, Extra::Immediate),
+            },
+        },
+        2 | 3 => Body::Write {
+            range: first.then(|| any_range(input)),
+            last,
+            immediate,
+        },
+        4 | 5 => Body::Read(any_range(input)),
+        6 if last => Body::Atomic(any_remote(input), Atomic::FetchAdd(1)),
+        6 => Body::Atomic(
+            any_remote(input),
+            Atomic::CompareSwap {
+                compare: 0,
+                swap: 1,
+            },
+        ),
+        7 => Body::AtomicWrite(any_range(input)),
+        8 => Body::Flush {
+            range: any_range(input),
+            selector: input.byte() & 0x33,
+        },
+        9..=11 => Body::ReadResponse { place, messages },
+        12 => Body::AtomicResponse {
+            original: 0,
+            messages,
+        },
+        13 => Body::Congestion,
+        _ => {
+            let fatal = input.pick(&[InvalidRequest, AccessViolation, Failed]);
+            let not_ready = NotReady(input.byte() % 32);
+            let syndrome = input.pick(&[Ack, Ack, Ack, Gap, Gap, not_ready, not_ready, fatal]);
+            Body::Acknowledge { syndrome, messages }
+        }
+    }
+}
+
+pub(crate) fn any_header(input: &mut Input<'_>, service: Service) -> Header {
+    let [solicited, wants_ack] = input.flags();
+    Header {
+        service,
+        solicited,
+        partition: input.near(PARTITION_KEY) as u16,
+        destination: 2,
+        wants_ack,
+        psn: Psn::default(),
+        body: any_body(input, service),
+    }
+}
+
+fn made_up(input: &mut Input<'_>, to: &End) -> Vec<u8> {
+    let (mut header, attributes) = (any_header(input, to.shape.service), to.attributes());
+    let distance: i32 = input.pick(&[0, 0, 0, 0, 1, 1, 2, 3, 4, 7, 15, 16, -1, -1, -2, -5]);
+    let psn = match header.body.is_response() {
+        true => attributes.send_psn.previous().plus(-distance as u32),
+        false => attributes.receive_psn.plus(distance as u32),
+    };
+    header.psn = Psn::new(input.near(psn.get()) as u32);
+    let mtu = attributes.mtu.bytes();
+    let usual = match header.body {
+        Body::Write {
+            range: Some(range), ..
+        } => range.length.min(mtu),
+        Body::Send { place, .. } | Body::ReadResponse { place, .. } if !place.last => mtu,
+        Body::Write { last: false, .. } => mtu,
+        Body::Send { .. } | Body::Write { .. } | Body::ReadResponse { .. } => {
+            any_length(input).min(mtu)
+        }
+        Body::Datagram { .. } => any_length(input),
+        Body::AtomicWrite(_) => 8,
+        _ => 0,
+    };
+    transport_bytes(&header, input.near(usual) as usize % 8192)
+}
+
+pub(super) fn packet(input: &mut Input<'_>, to: &End, peer: &End) -> Vec<u8> {
+    let mut path = path(peer.shape.number, to.shape.number, to.agreed.ipv6);
+    let (model, damage) = (input.below(4 * peer.sent.len().min(8)), input.below(16));
+    let real =
+        (peer.sent.get(model)).and_then(|it| it.get(envelope::size_before(&path)..it.len() - 4));
+    let mut bytes = real.map_or_else(|| made_up(input, to), <[u8]>::to_vec);
+    if real.is_some() || damage == 15 {
+        let headers = bytes.len().min(40);
+        input.spoil(&mut bytes[..headers]);
+    }
+    match damage {
+        14 => bytes.truncate(input.below(64)),
+        13 => path = envelope::markable(&path),
+        _ => {}
+    }
+    wrap(&path, &bytes, |packet| {
+        mark_if(damage == 13, packet);
+        if damage == 12 {
+            input.spoil(&mut packet[..envelope::size_before(&path)]);
+        }
+    })
+}

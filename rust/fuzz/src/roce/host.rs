@@ -1,0 +1,351 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The queues and keys around a queue pair.
+//!
+//! It has no memory behind the keys. Instead it checks each access as it is made: for the rights
+//! that are asked, and that local memory belongs to a request that has not completed.
+
+use super::wire;
+use rgni_roce::{abi, Access, Bind, Completion, Counter, Denied, Event, Grant, Heap, Host, Kind};
+use rgni_roce::{Mtu, Overrun, Path, Remote, Segment, Shape, Status};
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
+
+pub(super) const ROOM: usize = 3 * abi::SEGMENT;
+pub(super) const BASE: u64 = 0x7000_0000;
+pub(super) const REGION: u32 = 40_000;
+pub(super) const KEY: u32 = 0x100;
+/// A window, which starts as valid, and which a peer may invalidate.
+pub(super) const WINDOW_KEY: u32 = 0x200;
+pub(super) const READ_ONLY_KEY: u32 = 0x300;
+/// It gives a peer no right.
+pub(super) const PRIVATE_KEY: u32 = 0x400;
+pub(super) const HANDLE: u32 = 7;
+pub(super) const QUEUE_KEY: u32 = 0x1111;
+pub(super) const ALL_RIGHTS: Access = Access(Access::REMOTE.0 | Access::LOCAL_WRITE.0);
+
+const SPARE_LIMIT: usize = 40;
+
+thread_local! {
+    static SPARES: Cell<usize> = const { Cell::new(0) };
+}
+
+pub(super) fn spares_in_use() -> usize {
+    SPARES.get()
+}
+
+pub(super) struct Spare(Vec<u8>);
+
+impl Deref for Spare {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for Spare {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
+
+impl Drop for Spare {
+    fn drop(&mut self) {
+        SPARES.set(SPARES.get() - 1);
+    }
+}
+
+pub(super) enum CountedHeap {}
+
+impl Heap for CountedHeap {
+    type Array<T> = Vec<T>;
+    type Spare = Spare;
+
+    fn array<T: Clone>(len: usize, value: T) -> Option<Vec<T>> {
+        Some(vec![value; len])
+    }
+
+    fn vacancies<T>(len: usize) -> Option<Vec<Option<T>>> {
+        Some(Vec::from_iter((0..len).map(|_| None)))
+    }
+
+    fn spare(len: usize) -> Option<Spare> {
+        (SPARES.get() < SPARE_LIMIT).then(|| {
+            SPARES.set(SPARES.get() + 1);
+            Spare(vec![0; len])
+        })
+    }
+}
+
+/// A queue in memory that the process shares, with a power of two of slots.
+pub(super) struct Ring {
+    pub(super) bytes: Vec<u8>,
+    pub(super) slot: usize,
+    pub(super) produced: usize,
+    pub(super) consumed: usize,
+}
+
+impl Ring {
+    fn new(depth: u32, slot: usize) -> Self {
+        Self {
+            bytes: vec![0; (depth as usize + 1) * slot],
+            slot,
+            produced: 0,
+            consumed: 0,
+        }
+    }
+
+    fn mask(&self) -> usize {
+        self.bytes.len() / self.slot - 1
+    }
+
+    pub(super) fn waiting(&self) -> usize {
+        self.produced.wrapping_sub(self.consumed) & self.mask()
+    }
+
+    pub(super) fn at(&mut self, index: usize) -> &mut [u8] {
+        let start = (index & self.mask()) * self.slot;
+        &mut self.bytes[start..][..self.slot]
+    }
+
+    pub(super) fn push(&mut self, item: &[u8]) -> bool {
+        let fits = self.waiting() < self.mask();
+        if fits {
+            self.at(self.produced).copy_from_slice(item);
+            self.produced = self.produced.wrapping_add(1);
+        }
+        fits
+    }
+
+    fn peek(&mut self, ahead: usize, to: &mut [u8]) -> bool {
+        let found = ahead < self.waiting();
+        if found {
+            to.copy_from_slice(&self.at(self.consumed.wrapping_add(ahead))[..to.len()]);
+        }
+        found
+    }
+}
+
+/// A request that has not completed, as an honest process remembers it.
+#[derive(Clone)]
+pub(super) struct Posted {
+    pub(super) id: u64,
+    pub(super) segments: Vec<Segment>,
+    pub(super) signalled: bool,
+    /// The engine may write its segments.
+    pub(super) is_sink: bool,
+}
+
+pub(super) struct Machine {
+    pub(super) shape: Shape,
+    pub(super) ipv6: bool,
+    pub(super) sends: Ring,
+    pub(super) receives: Ring,
+    /// The queues may hold other requests than the two lists below.
+    pub(super) scribbled: bool,
+    pub(super) posted_sends: VecDeque<Posted>,
+    pub(super) posted_receives: VecDeque<Posted>,
+    /// The send whose slot was freed last, until it has completed.
+    retired: Option<Posted>,
+    pub(super) peer_rights: Access,
+    pub(super) completions_are_full: bool,
+    grants: Vec<Grant>,
+}
+
+impl Machine {
+    pub(super) fn new(shape: Shape, ipv6: bool) -> Self {
+        let grant = |(key, access)| Grant {
+            key,
+            access,
+            start: BASE,
+            length: REGION.into(),
+        };
+        let keys = [
+            (KEY, ALL_RIGHTS),
+            (WINDOW_KEY, ALL_RIGHTS),
+            (READ_ONLY_KEY, Access::REMOTE_READ),
+            (PRIVATE_KEY, Access::LOCAL_WRITE),
+        ];
+        Self {
+            shape,
+            ipv6,
+            sends: Ring::new(shape.send_depth, abi::SEND_HEADER + ROOM),
+            receives: Ring::new(127, abi::RECEIVE_HEADER + ROOM),
+            scribbled: false,
+            posted_sends: VecDeque::new(),
+            posted_receives: VecDeque::new(),
+            retired: None,
+            peer_rights: Access::default(),
+            completions_are_full: false,
+            grants: keys.map(grant).into(),
+        }
+    }
+
+    pub(super) fn path(&self) -> Path {
+        wire::path(self.shape.number, self.shape.number ^ 1, self.ipv6)
+    }
+
+    pub(super) fn empty_queues(&mut self) {
+        self.sends.consumed = self.sends.produced;
+        self.posted_sends.clear();
+        if !self.shape.shared_receives {
+            self.receives.consumed = self.receives.produced;
+            self.posted_receives.clear();
+        }
+    }
+
+    pub(super) fn assert_no_completion_is_owed(&self) {
+        let owed = self.retired.as_ref().is_some_and(|send| send.signalled);
+        assert!(!owed || self.scribbled, "a send ended without a completion");
+    }
+
+    fn allows(&self, at: Remote, wanted: Access, len: usize) -> Result<(), Denied> {
+        let grant = self.grants.iter().find(|grant| grant.key == at.key);
+        (grant
+            .ok_or(Denied)?
+            .offset(at.key, wanted, at.address, len as u64))
+        .map(drop)
+    }
+
+    fn assert_lent<'a>(&self, at: Remote, len: usize, by: impl IntoIterator<Item = &'a Posted>) {
+        let holds = |segment: &Segment| {
+            let end = at
+                .address
+                .wrapping_sub(segment.address)
+                .checked_add(len as u64);
+            segment.key == at.key && end.is_some_and(|end| end <= segment.length.into())
+        };
+        let lent = self.scribbled || by.into_iter().flat_map(|it| &it.segments).any(holds);
+        assert!(lent, "{len} bytes at {at:x?} are no open request's");
+    }
+
+    pub(super) fn read(&self, from: Remote, wanted: Access, len: usize) -> Result<(), Denied> {
+        if wanted != Access::REMOTE_READ {
+            self.assert_lent(from, len, &self.posted_sends);
+        }
+        self.allows(from, wanted, len)
+    }
+
+    fn write(&self, to: Remote, wanted: Access, len: usize) -> Result<(), Denied> {
+        if wanted == Access::LOCAL_WRITE {
+            self.assert_lent(to, len, self.posted_sends.iter().filter(|it| it.is_sink));
+        } else {
+            let allowed = wanted.lets_peers_write() && self.peer_rights.allows(wanted);
+            assert!(allowed, "a write with {wanted:?}");
+        }
+        self.allows(to, wanted, len)
+    }
+
+    fn check_completion(&mut self, done: &Completion) {
+        let posted = match done.kind.is_receive() {
+            true => self.posted_receives.pop_front(),
+            false => self.retired.take(),
+        };
+        let posted = posted.expect("a completion without a request");
+        assert_eq!(posted.id, done.id, "a completion out of order");
+        let room: u64 = posted.segments.iter().map(|it| u64::from(it.length)).sum();
+        let filled = done.kind == Kind::Receive && done.status == Status::Success;
+        assert!(!filled || u64::from(done.length) <= room, "{done:?}");
+    }
+}
+
+pub(super) struct CheckedHost(pub(super) RefCell<Machine>);
+
+impl Host for CheckedHost {
+    fn peek_send(&self, ahead: u32, to: &mut [u8]) -> bool {
+        self.0.borrow_mut().sends.peek(ahead as usize, to)
+    }
+
+    fn retire_send(&self) {
+        let machine = &mut *self.0.borrow_mut();
+        machine.assert_no_completion_is_owed();
+        machine.retired = machine.posted_sends.pop_front();
+        assert!(machine.retired.is_some() || machine.scribbled);
+        machine.sends.consumed = machine.sends.consumed.wrapping_add(1);
+    }
+
+    fn take_receive(&self, to: &mut [u8]) -> bool {
+        let ring = &mut self.0.borrow_mut().receives;
+        let found = ring.peek(0, to);
+        ring.consumed = ring.consumed.wrapping_add(found.into());
+        found
+    }
+
+    fn complete(&self, completion: &Completion) -> Result<(), Overrun> {
+        let machine = &mut *self.0.borrow_mut();
+        if !machine.scribbled {
+            machine.check_completion(completion);
+        }
+        let slot = abi::encode_completion(completion, machine.shape.number);
+        assert_eq!(abi::id(&slot), completion.id);
+        (!machine.completions_are_full).then_some(()).ok_or(Overrun)
+    }
+
+    fn check(&self, range: Segment, wanted: Access) -> Result<(), Denied> {
+        let Segment { address, key, .. } = range;
+        (self.0.borrow()).allows(Remote { address, key }, wanted, range.length as usize)
+    }
+
+    fn write(&self, to: Remote, wanted: Access, from: &[u8]) -> Result<(), Denied> {
+        self.0.borrow().write(to, wanted, from.len())
+    }
+
+    fn write_received(&self, to: Remote, from: &[u8]) -> Result<(), Denied> {
+        let machine = self.0.borrow();
+        machine.assert_lent(to, from.len(), machine.posted_receives.front());
+        machine.allows(to, Access::LOCAL_WRITE, from.len())
+    }
+
+    fn update(
+        &self,
+        at: Remote,
+        wanted: Access,
+        change: impl Fn(u64) -> u64,
+    ) -> Result<u64, Denied> {
+        assert_eq!(at.address % 8, 0, "an atomic is not aligned");
+        self.0.borrow().write(at, wanted, 8).map(|()| change(0))
+    }
+
+    fn invalidate(&self, key: u32, _: bool) -> Result<(), Denied> {
+        let grants = &mut self.0.borrow_mut().grants;
+        let found = grants.iter().position(|grant| grant.key == key);
+        grants.remove(found.filter(|_| key == WINDOW_KEY).ok_or(Denied)?);
+        Ok(())
+    }
+
+    fn bind(&self, bind: &Bind) -> Result<(), Denied> {
+        let grants = &mut self.0.borrow_mut().grants;
+        if bind.grant.key != WINDOW_KEY || bind.grant.length > REGION.into() {
+            return Err(Denied);
+        }
+        grants.retain(|grant| grant.key != WINDOW_KEY);
+        grants.push(bind.grant);
+        Ok(())
+    }
+
+    fn register(&self, &grant: &Grant) -> Result<(), Denied> {
+        let privileged = self.0.borrow().shape.privileged;
+        assert!(privileged, "a process has registered memory");
+        self.bind(&Bind {
+            window: grant.key,
+            region: KEY,
+            grant,
+        })
+    }
+
+    fn path(&self, handle: u32) -> Option<Path> {
+        (handle == HANDLE).then(|| self.0.borrow().path())
+    }
+
+    fn mtu(&self) -> Mtu {
+        Mtu::MAX
+    }
+
+    fn raise(&self, _: Event) {}
+
+    fn count(&self, counter: Counter) {
+        assert!((counter as usize) < Counter::NAMES.len());
+    }
+}
