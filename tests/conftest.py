@@ -12,7 +12,8 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("soak") and not item.config.getoption("--soak"):
         pytest.skip("long guest test; run by make soak")
-    if (marker := item.get_closest_marker("no_lockdep")) and item.config.getoption(
-        "--debug-kernel"
-    ):
+    on_debug = item.config.getoption("--debug-kernel")
+    if on_debug and (marker := item.get_closest_marker("no_lockdep")):
         pytest.skip(*marker.args)
+    if not on_debug and item.get_closest_marker("abuse"):
+        pytest.skip("needs the debug kernel; run by make soak")

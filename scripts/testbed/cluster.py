@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from testbed.memory import KMEMLEAK
 from testbed.node import Node
 
 TOP = Path(__file__).resolve().parents[2]
@@ -38,6 +39,7 @@ def boot(
     nodes: int = 2,
     cpus: int = 1,
     numa: bool = False,
+    leaks: bool = False,
     *,
     debug: bool = False,
     root: Path | None = None,
@@ -46,8 +48,9 @@ def boot(
         *(f"{TOP}/scripts/cluster", f"--nodes={nodes}", f"--cpus={cpus}"),
         *(["--numa"] if numa else []),
         *([f"--root={root}"] if root else []),
-        # No test scans for leaks, and tracking them unwinds the stack at every allocation.
-        *(["--debug", "--append=kmemleak=off"] if debug else []),
+        *(["--debug"] if debug else []),
+        # Tracking leaks unwinds the stack at every allocation.
+        *(["--append=kmemleak=off"] if debug and not leaks else []),
         *("/bin/sh", "-c", 'echo "$RGNI_CLUSTER"; exec cat'),
     ]
     # The script, and with it the cluster, ends when its input is closed.
@@ -58,6 +61,11 @@ def boot(
         folder = process.stdout.readline().strip()
         if not folder:
             raise ClusterError("the cluster did not start")
-        yield Cluster(Path(folder), nodes)
+        cluster = Cluster(Path(folder), nodes)
+        if debug and leaks:
+            # Only the first node is watched, since that slows it so much.
+            for node in cluster.nodes[1:]:
+                node.write(KMEMLEAK, "off")
+        yield cluster
     if process.returncode:
         raise ClusterError("a guest hung, or its kernel reported a fault")

@@ -51,7 +51,7 @@ class Load:
             self.session.start(*tests, concurrency=LST_CONCURRENCY, both_ways=True)
         self.wait_until_flowing()
 
-    def wait_until_flowing(self, timeout: float = 60) -> None:
+    def wait_until_flowing(self, timeout: float = 60, nodes: Sequence[Node] = ()) -> None:
         """Waits until each kind of traffic has moved on further than it could without replies."""
 
         def watch(node: Node) -> None:
@@ -68,7 +68,7 @@ class Load:
 
             wait_until(has_moved, timeout, f"traffic on {node}")
 
-        each(self.nodes, watch)
+        each(nodes or self.nodes, watch)
 
     def wait_until_revived(self) -> None:
         """Like `wait_until_flowing`, when failed RPCs may have ended lst's loops."""

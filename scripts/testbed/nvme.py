@@ -11,11 +11,11 @@ DISK = "/dev/nvme0n1"
 
 
 @contextmanager
-def connected(host: Node, target: Node) -> Iterator[str]:
-    """Gives the host's name for a disk of 16 MiB. Both nodes need a verbs device."""
+def connected(host: Node, target: Node, mib: int = 16) -> Iterator[str]:
+    """Gives the host's name for a disk. Both nodes need a verbs device."""
     target.run(
         f"""set -e
-        modprobe brd rd_nr=1 rd_size=16384
+        modprobe brd rd_nr=1 rd_size={mib << 10}
         modprobe nvmet_rdma
         cd {TARGET}
         mkdir -p subsystems/disk/namespaces/1 ports/1

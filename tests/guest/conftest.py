@@ -13,10 +13,11 @@ from testbed.node import CommandError, each
 
 
 def shape(item):
-    """The (nodes, cpus, numa) that a test asks for."""
+    """The (nodes, cpus, numa, leaks) that a test asks for."""
     marker = item.get_closest_marker("cluster")
     wanted = marker.kwargs if marker else {}
-    return wanted.get("nodes", 2), wanted.get("cpus", 1), wanted.get("numa", False)
+    usual = {"nodes": 2, "cpus": 1, "numa": False, "leaks": False}
+    return tuple((usual | wanted).values())
 
 
 def pytest_collection_modifyitems(items):
@@ -52,6 +53,15 @@ def cluster(request, get_cluster):
     if request.node.get_closest_marker("lustre") and not cluster.lustre:
         pytest.skip("no Lustre tree built for the guests' kernel; set LUSTRE or LUSTRE_DEBUG")
     return cluster
+
+
+@pytest.fixture
+def lustre(request, cluster):
+    """Whether the guests have Lustre. If not, that half of the test counts as skipped."""
+    if not cluster.lustre:
+        reason = "the LNet half of a test: no Lustre tree built for the guests' kernel"
+        request.node.user_properties.append(("skipped", reason))
+    return bool(cluster.lustre)
 
 
 def restore(node, offset):

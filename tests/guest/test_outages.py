@@ -12,12 +12,6 @@ soak = pytest.mark.soak
 SHORT_TIMEOUT = 5
 
 
-def note_missing_lst(request, cluster):
-    if not cluster.lustre:
-        reason = "the lst half of a test: no Lustre tree built for the guests' kernel"
-        request.node.user_properties.append(("skipped", reason))
-
-
 def totals(nodes, name):
     return [fabric.total(counters, name) for counters in each(nodes, fabric.counters)]
 
@@ -56,8 +50,7 @@ class SharedLoad:
         return shared_nodes
 
     @pytest.fixture
-    def traffic(self, request, shared_cluster, prepared):
-        note_missing_lst(request, shared_cluster)
+    def traffic(self, lustre, prepared):
         yield prepared
         if prepared.runs:
             # The test failed half way, and the next should not suffer.
@@ -325,11 +318,9 @@ def assert_failed_once(results):
 @pytest.mark.parametrize(
     "in_quiesce", [pytest.param(True, marks=soak(debug=True)), pytest.param(False, marks=soak)]
 )
-def test_the_quiesce_limit_and_a_peer_that_dies_and_reboots(request, cluster, nodes, in_quiesce):
+def test_the_quiesce_limit_and_a_peer_that_dies_and_reboots(lustre, nodes, in_quiesce):
     near, far = nodes
-    note_missing_lst(request, cluster)
     each(nodes, lambda node: node.modprobe("rgni", quiesce_limit=3))
-    lustre = bool(cluster.lustre)
     with load.prepare(nodes, lustre=lustre, timeout=SHORT_TIMEOUT) as traffic:
         traffic.expire_rpcs_after(3 * SHORT_TIMEOUT)
         traffic.start("--confirm")
@@ -378,11 +369,10 @@ def test_net_del_in_a_quiesce_with_a_stalled_peer(nodes):
 
 @soak(debug=True)
 @pytest.mark.cluster(nodes=3)
-def test_a_dead_peer_beside_a_live_one(request, cluster, nodes):
+def test_a_dead_peer_beside_a_live_one(lustre, nodes):
     near, far, victim = nodes
-    note_missing_lst(request, cluster)
     perf.serve([victim], timeout=SHORT_TIMEOUT)
-    with load.prepare([near, far], lustre=bool(cluster.lustre)) as traffic:
+    with load.prepare([near, far], lustre=lustre) as traffic:
         # Their messages wait for all of the longer time-out, and hold what they hold.
         options = "--depth 64 --seconds 3600"
         doomed = perf.Runs(near, [perf.command(victim, f"{run} {options}") for run in load.RUNS])

@@ -321,6 +321,16 @@ static bool is_odd(void *context, const struct rgni_record *record)
 	return record->mad.data[0] & 1;
 }
 
+/* Makes each allocation that a channel can need. */
+static void open_picky_channel(void)
+{
+	struct rgni_filter odd = filter_of(RGNI_MAD_SEND);
+
+	odd.admit = is_odd;
+	open_channel(0, 8, odd);
+	rgni_channel_close(channels[0]);
+}
+
 static void local_channels(void)
 {
 	struct rgni_filter odd = filter_of(RGNI_MAD_SEND), bad = odd;
@@ -489,7 +499,7 @@ static const struct {
 	CASE(atomics), CASE(too_many_atomics), CASE(wrong_calls), CASE(local_channels),
 	CASE(unanswered_questions), CASE(block_reader), CASE(open_deaf_channel), CASE(flood),
 	CASE(open_by_device), CASE(open_two), CASE(greet_both), CASE(shut_first),
-	CASE(watch_ports), CASE(clean_up),
+	CASE(watch_ports), CASE(open_picky_channel), CASE(clean_up),
 };
 
 static int run(const char *name, const struct kernel_param *parameter)

@@ -9,7 +9,9 @@
  *   check OFFSET LEN             Fails unless the pattern is there, and guard bytes all around.
  *   offer                        Lets a peer put to the buffer or get from it, once.
  *   wait                         Waits for that.
+ *   serve                        Lets peers put to a copy of the buffer and get from it, for good.
  *   put|send|get NID OFFSET      Moves the buffer, and waits. Only "send" needs no answer.
+ *   stray NID OFFSET             Like "send", but no offer matches it.
  *
  * The portal is lazy, so a PUT may come before its offer.
  */
@@ -33,6 +35,10 @@ static bool linked;
 static DECLARE_COMPLETION(unlinked);
 static int status;
 
+static u8 *served;
+static struct lnet_handle_md served_handle;
+static DECLARE_COMPLETION(served_unlinked);
+
 static unsigned int moved;
 module_param(moved, uint, 0444);
 
@@ -47,6 +53,12 @@ static void on_event(struct lnet_event *event)
 		moved = event->mlength;
 	if (event->unlinked)
 		complete(&unlinked);
+}
+
+static void on_served_event(struct lnet_event *event)
+{
+	if (event->unlinked)
+		complete(&served_unlinked);
 }
 
 /* The bytes of the region that matter: the buffer, and a page on either side. */
@@ -105,35 +117,59 @@ static struct lnet_md describe(int threshold, unsigned int options)
 	return md;
 }
 
-/* Waits for the descriptor's last event, and unlinks it if that takes too long. */
+/* Waits for the descriptor's last event, and unlinks it after a time-out or a signal. */
 static int finish(unsigned long timeout)
 {
 	if (!linked)
 		return -EINVAL;
 	linked = false;
-	if (wait_for_completion_timeout(&unlinked, timeout))
+	if (wait_for_completion_interruptible_timeout(&unlinked, timeout) > 0)
 		return status;
 	LNetMDUnlink(handle);
 	wait_for_completion(&unlinked);
 	return -ETIME;
 }
 
-static int offer(void)
+static int attach(struct lnet_md *md, struct lnet_handle_md *attached)
 {
-	struct lnet_md md = describe(1, LNET_MD_OP_PUT | LNET_MD_OP_GET | LNET_MD_MANAGE_REMOTE |
-				     LNET_MD_TRUNCATE);
 	struct lnet_processid anyone = { .nid = LNET_ANY_NID, .pid = LNET_PID_ANY };
 	struct lnet_me *me = LNetMEAttach(PORTAL, &anyone, 0, 0, LNET_UNLINK, LNET_INS_AFTER);
-	int error = PTR_ERR_OR_ZERO(me) ?: LNetMDAttach(me, &md, LNET_UNLINK, &handle);
+
+	md->umd_options |= LNET_MD_OP_PUT | LNET_MD_OP_GET | LNET_MD_MANAGE_REMOTE |
+			   LNET_MD_TRUNCATE;
+	return PTR_ERR_OR_ZERO(me) ?: LNetMDAttach(me, md, LNET_UNLINK, attached);
+}
+
+static int offer(void)
+{
+	struct lnet_md md = describe(1, 0);
+	int error = attach(&md, &handle);
 
 	linked = !error;
+	return error;
+}
+
+static int serve(void)
+{
+	struct lnet_md md = describe(LNET_MD_THRESH_INF, 0);
+	int error;
+
+	if (served || piece)
+		return -EINVAL;
+	md.umd_start = kvmemdup(md.umd_start, size, GFP_KERNEL);
+	md.umd_handler = on_served_event;
+	error = md.umd_start ? attach(&md, &served_handle) : -ENOMEM;
+	if (error)
+		kvfree(md.umd_start);
+	else
+		served = md.umd_start;
 	return error;
 }
 
 static int transfer(const char *verb, const char *nid, u32 offset)
 {
 	struct lnet_processid peer = { .pid = LNET_PID_LUSTRE };
-	bool answered = strcmp(verb, "send");
+	bool stray = !strcmp(verb, "stray"), answered = !stray && strcmp(verb, "send");
 	struct lnet_md md = describe(1 + answered, 0);
 	int error = libcfs_strnid(&peer.nid, nid) ?: LNetMDBind(&md, LNET_UNLINK, &handle);
 
@@ -144,7 +180,7 @@ static int transfer(const char *verb, const char *nid, u32 offset)
 		error = LNetGet(NULL, handle, &peer, PORTAL, 0, offset, false);
 	else
 		error = LNetPut(NULL, handle, answered ? LNET_ACK_REQ : LNET_NOACK_REQ, &peer,
-				PORTAL, 0, offset, 0);
+				PORTAL, stray, offset, 0);
 	if (!error)
 		return finish(patience * HZ);
 	finish(0);
@@ -166,6 +202,8 @@ static int run(const char *text, const struct kernel_param *param)
 		return -EBUSY;
 	if (sysfs_streq(text, "offer"))
 		return offer();
+	if (sysfs_streq(text, "serve"))
+		return serve();
 	if (sscanf(text, "layout %u %u %u %u", &n[0], &n[1], &n[2], &n[3]) == 4)
 		return set_layout(n);
 	if (sscanf(text, "fill %u %u", &n[0], &n[1]) == 2)
@@ -194,6 +232,12 @@ static int __init probe_init(void)
 static void __exit probe_exit(void)
 {
 	finish(0);
+	if (served) {
+		LNetMDUnlink(served_handle);
+		wait_for_completion(&served_unlinked);
+		lnet_assert_handler_unused(on_served_event);
+		kvfree(served);
+	}
 	LNetClearLazyPortal(PORTAL);
 	lnet_assert_handler_unused(on_event);
 	LNetNIFini();

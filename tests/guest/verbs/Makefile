@@ -4,7 +4,7 @@
 VPATH := $(dir $(MAKEFILE_LIST))
 CFLAGS := -O1 -Wall -Werror
 LDLIBS := -libverbs
-PROGRAMS := exchange local scribble target
+PROGRAMS := exchange local objects scribble target
 
 all: $(PROGRAMS)
 $(PROGRAMS): common.o

@@ -1,0 +1,46 @@
+# SPDX-License-Identifier: GPL-2.0
+"""How much memory a guest's kernel holds, and what kmemleak says it has lost."""
+
+import re
+import time
+
+from testbed.node import Node
+
+KMEMLEAK = "/sys/kernel/debug/kmemleak"
+# kmemleak keeps quiet about younger objects.
+LEAK_AGE_SECONDS = 5
+
+# Shrinking a cache also empties KASAN's quarantine of it.
+SETTLE = """echo 3 >/proc/sys/vm/drop_caches
+    for cache in /sys/kernel/slab/{kmalloc-*,skbuff*,dentry}/shrink; do echo 1 >$cache; done
+    echo 1 >/proc/sys/vm/stat_refresh"""
+# Free pages that a CPU keeps at hand, and that MemFree leaves out.
+FREE_LISTS = "awk '/count:/ { n += $2 } END { print \"Lists:\", n * 4 }' /proc/zoneinfo"
+# What the debug kernel keeps of each stack that it has seen. It never frees that.
+DEPOT = "/sys/kernel/debug/stackdepot/stats"
+DEPOT_POOL_KIB = 16
+
+
+def _kib(text: str, *names: str) -> int:
+    fields = dict(re.findall(r"^(\S+):\s+(\d+)", text, re.MULTILINE))
+    return sum(int(fields.get(name, 0)) for name in names)
+
+
+def kernel_kib(node: Node) -> int:
+    """All that is neither free, nor a cache that can go, nor a process's or a file's."""
+    text = node.run(f"{SETTLE}; cat /proc/meminfo {DEPOT}; {FREE_LISTS}", timeout=600).stdout
+    others = ["MemFree", "Lists", "Buffers", "Cached", "AnonPages", "PageTables", "SReclaimable"]
+    return _kib(text, "MemTotal") - _kib(text, *others) - DEPOT_POOL_KIB * _kib(text, "pools")
+
+
+def forget_leaks(node: Node) -> None:
+    leaks(node)
+    node.write(KMEMLEAK, "clear")
+
+
+def leaks(node: Node) -> str:
+    """kmemleak's report. The guest must have been booted with `leaks=True`."""
+    time.sleep(LEAK_AGE_SECONDS)
+    # An object is reported once it has not changed between two scans.
+    scan = f"echo scan >{KMEMLEAK}"
+    return node.run(f"{scan} && {scan} && cat {KMEMLEAK}", timeout=900).stdout

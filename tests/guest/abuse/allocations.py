@@ -1,0 +1,82 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Runs in a guest. Usage: allocations.py PEER [COMMAND]...
+
+Goes through rgni's life while alloc_probe fails allocations, until no new one fails. Whatever
+fails is tried again, and has to succeed in the end. The commands run while all is up.
+"""
+
+import itertools
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+from argparse import Namespace
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from random import Random
+
+import stack
+import traffic
+
+PROBE = Path("/sys/module/alloc_probe/parameters")
+# An attempt that fails with no allocation failing may still suffer from an earlier one.
+FRUITLESS_ATTEMPTS = 5
+UNDO = {"add device": "delete device", "load rgni": "unload rgni"}
+
+peer, *commands = sys.argv[1:]
+errors = Counter()
+RGNI = runpy.run_path(shutil.which("rgni"))
+
+
+def failures():
+    return int((PROBE / "failures").read_text())
+
+
+def insist(name, action):
+    print(f"{failures()} failures so far; next: {name}", file=sys.stderr)
+    fruitless = 0
+    while True:
+        before = failures()
+        try:
+            return action()
+        except (OSError, traffic.Problem, RGNI["Problem"], subprocess.CalledProcessError):
+            errors[name] += 1
+            fruitless = fruitless + 1 if failures() == before else 0
+            if fruitless == FRUITLESS_ATTEMPTS:
+                raise
+
+
+def take(step):
+    """ib_core carries on without a client that failed to attach to a device, so that is redone."""
+    before = failures()
+    stack.take(step)
+    if step in UNDO and failures() > before:
+        stack.take(UNDO[step])
+        raise OSError
+
+
+def live(random):
+    for step in stack.shuffled(stack.UP, random):
+        insist(step, partial(take, step))
+    kinds = [k if k == "lnet" else f"verified {k}" for k in traffic.start(peer, count=20)]
+    traffic.wait_for(kinds, seconds=600)
+    insist("info", partial(RGNI["ask"], "info", Namespace(peer=peer, timeout=60)))
+    for command in commands:
+        shell = ["bash", "-ec", command]
+        insist(command, partial(subprocess.run, shell, check=True, stdout=subprocess.DEVNULL))
+    traffic.wait_for(kinds, seconds=600)
+    for step in stack.shuffled(stack.DOWN, random):
+        insist(step, partial(take, step))
+    traffic.stop()
+
+
+(PROBE / "armed").write_text("1")
+for lives in itertools.count(1):
+    known = failures()
+    live(Random(lives))
+    if failures() == known:
+        break
+(PROBE / "armed").write_text("0")
+print(json.dumps({"lives": lives, "errors": errors.total(), **traffic.tally}))
