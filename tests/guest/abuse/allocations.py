@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """Runs in a guest. Usage: allocations.py PEER [COMMAND]...
 
-Goes through rgni's life while alloc_probe fails allocations, until no new one fails. Whatever
+Goes through rgni's life while alloc_probe fails allocations, until no new call fails. Whatever
 fails is tried again, and has to succeed in the end. The commands run while all is up.
 """
 
@@ -21,6 +21,7 @@ import stack
 import traffic
 
 PROBE = Path("/sys/module/alloc_probe/parameters")
+PATHS = Path("/sys/kernel/debug/alloc_probe")
 # An attempt that fails with no allocation failing may still suffer from an earlier one.
 FRUITLESS_ATTEMPTS = 5
 UNDO = {"add device": "delete device", "load rgni": "unload rgni"}
@@ -32,6 +33,11 @@ RGNI = runpy.run_path(shutil.which("rgni"))
 
 def failures():
     return int((PROBE / "failures").read_text())
+
+
+def failed_calls():
+    """Races keep leading to them by new paths, long after the last new one is found."""
+    return {path.split()[0] for path in PATHS.read_text().splitlines()}
 
 
 def insist(name, action):
@@ -74,9 +80,9 @@ def live(random):
 
 (PROBE / "armed").write_text("1")
 for lives in itertools.count(1):
-    known = failures()
+    known = failed_calls()
     live(Random(lives))
-    if failures() == known:
+    if failed_calls() == known:
         break
 (PROBE / "armed").write_text("0")
 print(json.dumps({"lives": lives, "errors": errors.total(), **traffic.tally}))
