@@ -1,31 +1,42 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Finds the calls of the kernel's allocators in a module, named as alloc_probe names them."""
+"""Finds the calls of the kernel's allocators in modules, named as alloc_probe names them."""
 
 import re
 import subprocess
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-ALLOCATOR = re.compile(r"rust_helper_\w*realloc\w*|rgni_alloc_skb|rgni_vzalloc_accounted")
-RELOCATION = re.compile(r"\s+([0-9a-f]+):\s+R_X86_64_PLT32\s+(\w+)")
 FUNCTION = re.compile(r"[0-9a-f]{16} <(.*)>:")
-# Rust frees with the same call, but with a size and flags of zero.
-NO_SIZE, NO_FLAGS = "xorl\t%esi, %esi", "xorl\t%ecx, %ecx"
-ARGUMENT_LINES = 12
-# In these, the compiler sets those arguments further from the call.
-ONLY_FREES = re.compile(r"drop_in_place|::(release|deliver)$")
+CALL = re.compile(r"\s+([0-9a-f]+):\s+R_X86_64_PLT32\s+(\w+)")
+# The argument with the GFP flags. Rust frees with the same call, and with none.
+SETS_FLAGS, NO_FLAGS = re.compile(r", %[er]cx( +#.*)?$"), "xorl\t%ecx, %ecx"
+RUST_ALLOCATOR = re.compile(r"rust_helper_\w*realloc\w*")
+# Each is one site, which jumps to its allocator. So it shows only as a call of its own.
+C_HELPERS = {"rgni_alloc_skb", "rgni_vzalloc_accounted"}
 
 
-def sites(module: Path) -> Iterator[tuple[str, str]]:
-    """The place that each call returns to, and the function that it is in."""
+def _calls(module: Path) -> Iterator[tuple[str, int]]:
     command = ["llvm-objdump", "-drC", "--no-show-raw-insn", "-j", ".text", str(module)]
-    lines = subprocess.check_output(command, text=True).splitlines()
-    function = ""
-    for index, line in enumerate(lines):
+    function, frees, seen = "", False, Counter[str]()
+    for line in subprocess.check_output(command, text=True).splitlines():
         if start := FUNCTION.fullmatch(line):
             function = start[1]
-        elif (call := RELOCATION.match(line)) and ALLOCATOR.fullmatch(call[2]):
-            arguments = "\n".join(lines[index - ARGUMENT_LINES : index])
-            frees = NO_SIZE in arguments and NO_FLAGS in arguments
-            if not frees and not ONLY_FREES.search(function):
-                yield f"{module.stem}:.text:{int(call[1], 16) + 4}", function
+        elif SETS_FLAGS.search(line):
+            frees = NO_FLAGS in line
+        elif call := CALL.match(line):
+            returns_to = int(call[1], 16) + 4
+            if call[2] in C_HELPERS:
+                yield call[2], returns_to
+            elif RUST_ALLOCATOR.fullmatch(call[2]) and not frees:
+                seen[function] += 1
+                yield f"{function}, call {seen[function]}", returns_to
+
+
+def sites(modules: Iterable[Path]) -> dict[str, set[str]]:
+    """For each site, the places that it returns to. Each module has a copy of a shared crate."""
+    found = defaultdict(set)
+    for module in modules:
+        for name, offset in _calls(module):
+            found[name].add(f"{module.stem}:.text:{offset}")
+    return found

@@ -24,7 +24,7 @@ def victim(lustre, nodes, probes):
     memory.forget_leaks(node)
     # They are not ours, and slow to load.
     node.run("modprobe -a rdma_cm ib_uverbs udp_tunnel ip6_udp_tunnel")
-    perf.serve([peer])
+    perf.serve([peer], reverse_rdma=1)
     if lustre:
         node.run("modprobe lnet && lnetctl lnet configure")
         lnet.up([peer], options={"sched_nice": 0})
@@ -70,10 +70,8 @@ def test_each_allocation_fails_in_turn(lustre, nodes, victim, probes):
 
     paths = victim.read("/sys/kernel/debug/alloc_probe").splitlines()
     failed = {path.split()[0] for path in paths}
-    modules = victim.folder.glob("files/usr/lib/modules/*/rgni/*.ko")
-    sites = {
-        site: function for module in modules for site, function in allocation_sites.sites(module)
-    }
+    sites = allocation_sites.sites(victim.folder.glob("files/usr/lib/modules/*/rgni/*.ko"))
     print(f"{len(sites)} sites; {len(failed)} calls failed, on {len(paths)} paths: {result}")
     assert len(sites) > 100 and result["errors"]
-    assert [function for site, function in sites.items() if site not in failed] == []
+    missed = [name for name, places in sites.items() if not places & failed]
+    assert not missed, "\n".join(missed)

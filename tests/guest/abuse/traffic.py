@@ -50,11 +50,11 @@ class Stream(threading.Thread):
                 self.ending.wait(5 * PAUSE)
 
 
-def perf_run(stream, peer, op, count):
+def perf_run(stream, peer, op, count, shared):
     """Closing the module abandons the run, with its messages in flight."""
     with Module() as module:
-        shape = {"op": op, "size": SIZES[op], "depth": 2, "gaps": int(op == "get"), "cell": "all"}
-        unused = dict.fromkeys(["offset", "peer_offset", "keep_going", "shared"], 0)
+        shape = {"op": op, "size": SIZES[op], "depth": 2, "gaps": int(op == "get")}
+        unused = dict.fromkeys(["offset", "peer_offset", "keep_going"], 0)
         module.call_on(
             "eth0",
             "run",
@@ -63,6 +63,8 @@ def perf_run(stream, peer, op, count):
             count=count,
             confirm=int(op == "smsg"),
             inject="none",
+            shared=int(shared),
+            cell="sum:u64" if shared else "all",
             **shape,
             **unused,
         )
@@ -103,12 +105,13 @@ def lnet_transfers(stream, peer, stray):
     stream.ending.wait(PAUSE)
 
 
-def start(peer, count, ops=SIZES, stray=False):
+def start(peer, count, ops=SIZES, peer_restarts=False):
     """Each of rgni-perf's runs has `count` messages. Returns the kinds of traffic."""
-    _runs.extend(Stream(perf_run, peer, op, count) for op in ops)
+    # A restart clears the peer's words, so then no run can predict them.
+    _runs.extend(Stream(perf_run, peer, op, count, op == "atomic" and peer_restarts) for op in ops)
     if not os.path.exists(PROBE):
         return [*ops]
-    _streams.append(Stream(lnet_transfers, peer, stray))
+    _streams.append(Stream(lnet_transfers, peer, peer_restarts))
     return [*ops, "lnet"]
 
 
@@ -146,7 +149,7 @@ def stop():
 if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     PAUSE = float(sys.argv[2]) if sys.argv[2:] else PAUSE
-    start(sys.argv[1], count=50, stray=True)
+    start(sys.argv[1], count=50, peer_restarts=True)
     signal.sigwait([signal.SIGTERM])
     stop()
     print(json.dumps(tally))
