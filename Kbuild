@@ -25,9 +25,8 @@ endif
 
 ifneq ($(LUSTRE),)
 lustre-only = $1
-lustre-cflags := -include $(LUSTRE)/config.h \
-	$(addprefix -I$(LUSTRE)/,lnet/include lustre/include include/uapi include)
-override KBUILD_EXTRA_SYMBOLS += $(LUSTRE)/Module.symvers
+include $(src)/rust/sys/lnet/releases.mk
+RUSTFLAGS_crates/rgni_lnet.o := $(lustre-rustflags)
 endif
 
 # The engines.

@@ -7,7 +7,7 @@
 
 #include <linux/libcfs/libcfs.h>
 #include <linux/libcfs/libcfs_fail.h>
-#include <linux/lnet/lib-lnet.h>
+#include <lnet/lib-lnet.h>
 
 int rgni_lnet_lock_current(void)
 {

@@ -20,7 +20,7 @@
 #include <linux/vmalloc.h>
 
 #include <linux/libcfs/libcfs.h>
-#include <linux/lnet/lib-lnet.h>
+#include <lnet/lib-lnet.h>
 
 #define PORTAL		49
 #define REGION_SIZE	(SZ_4M + 2 * PAGE_SIZE)

@@ -62,7 +62,7 @@ pub trait Driver: Send + Sync + Sized + 'static {
 
 /// An LND's entry in LNet, followed by what its callbacks need.
 #[repr(C)]
-struct Table<D> {
+pub(crate) struct Table<D> {
     lnd: bindings::lnet_lnd,
     kind: NetType,
     driver: Arc<D>,
@@ -99,14 +99,13 @@ impl<D: Driver> Registration<D> {
             lnd_shutdown: Some(Table::<D>::shutdown),
             lnd_ctl: Some(Table::<D>::ctl),
             lnd_send: Some(Table::<D>::send),
-            lnd_recv: Some(Table::<D>::recv),
             lnd_eager_recv: Some(Table::<D>::eager_recv),
             lnd_get_timeout: Some(Table::<D>::get_timeout),
             lnd_tun_defaults: Some(Table::<D>::tun_defaults),
             lnd_nl_get: Some(Table::<D>::nl_get),
             // SAFETY: It only returns the address of a constant.
             lnd_keys: unsafe { bindings::rgni_lnet_keys() },
-            ..Default::default()
+            ..Table::<D>::recv_only()
         };
         // SAFETY: It may be called any number of times.
         to_result(unsafe { bindings::libcfs_setup() })?;
@@ -279,7 +278,7 @@ impl<D: Driver> Table<D> {
     /// # Safety
     ///
     /// Only LNet may call this, as the `lnd_recv` of a registered table.
-    unsafe extern "C" fn recv(
+    pub(crate) unsafe extern "C" fn recv(
         ni: *mut lnet_ni,
         cookie: *mut c_void,
         raw: *mut lnet_msg,

@@ -18,6 +18,7 @@ mod ni;
 mod nid;
 mod rails;
 mod receive;
+mod releases;
 mod setup;
 
 pub use driver::{default_timeout, Driver, Registration};

@@ -8,8 +8,9 @@ use core::ptr::addr_of_mut;
 use crate::bindings::{self, list_head, lnet_msg, lnet_net, lnet_ni, lnet_peer_net, lnet_peer_ni};
 use crate::ni::NetLock;
 use crate::nid;
+use crate::releases;
 
-const NANOS_PER_SECOND: i64 = 1_000_000_000;
+pub(crate) const NANOS_PER_SECOND: i64 = 1_000_000_000;
 
 /// Whether LNet would resend `message`, and has a working pair of other interfaces for it.
 ///
@@ -61,10 +62,12 @@ unsafe fn would_be_resent(message: *mut lnet_msg) -> bool {
         }
         let lnd = (*(*(*message).msg_txni).ni_net).net_lnd;
         let timeout = (*lnd).lnd_get_timeout.map_or(0, |timeout| timeout());
+        let timeout = i64::from(timeout) * NANOS_PER_SECOND;
         // LNet does not export its retry count, but gives a message one time-out for each attempt.
-        let life = (*message).msg_deadline.wrapping_sub((*message).msg_t_start);
+        let start = releases::start_time(message, timeout);
+        let life = (*message).msg_deadline.wrapping_sub(start);
         let attempts = i64::from((*message).msg_retry_count) + 2;
-        life >= (i64::from(timeout) * NANOS_PER_SECOND).saturating_mul(attempts)
+        life >= timeout.saturating_mul(attempts)
     }
 }
 

@@ -12,6 +12,7 @@ use kernel::prelude::*;
 use crate::bindings;
 use crate::ni::{Claim, Ni};
 use crate::nid::NetId;
+use crate::releases;
 
 /// The defaults of the tunables that all nets have.
 #[derive(Clone, Copy)]
@@ -181,7 +182,7 @@ impl<D> Setup<'_, D> {
             }
             addr_of_mut!((*raw).ni_nid).write(self.net.nid(address));
             (*raw).ni_dev_cpt = bindings::rgni_lnet_cpt_of_node(numa_node);
-            to_result(bindings::lnet_ni_set_default_cpts(raw))?;
+            releases::set_default_partitions(raw)?;
             Ni::new(raw, self.net, self.claim)
         }
     }
