@@ -113,5 +113,9 @@ pub(super) fn forge(scene: &mut Scene, input: &mut Input<'_>) {
     }
     keep_off_real_pairs(&mut datagram.bytes, rogue.hello.reads);
     let copies = if input.one_in(32) { 300 } else { 1 };
-    (0..copies).for_each(|_| scene.network.deliver(datagram));
+    let stride = input.pick(&[0, 256]);
+    for _ in 0..copies {
+        scene.network.deliver(datagram);
+        datagram.from.address.0 += stride;
+    }
 }

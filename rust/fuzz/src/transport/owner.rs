@@ -69,7 +69,7 @@ pub(super) fn send(scene: &mut Scene, input: &mut Input<'_>) {
     let (verb, shape) = (if get { Verb::Get } else { Verb::Put }, any_shape(input));
     let (count, len) = match input.below(16) {
         15 => (70, 8),
-        14 => (10, 2048),
+        14 => (10, input.pick(&[2048, 2048, 20_000])),
         13 => (3, any_length(input)),
         _ => (1, any_length(input)),
     };
@@ -147,7 +147,7 @@ pub(super) fn disturb(scene: &mut Scene, input: &mut Input<'_>) {
             scene.excused |= may_fail_messages(point);
             host::arm(point, input.burst());
         }
-        13 => scene.rogue.is_deaf ^= true,
+        13 => [scene.rogue.is_deaf, scene.rogue.is_restless] = input.flags(),
         _ => {
             use Command::*;
             let command = input.pick(&[Add, Disconnect, Delete, ClearBackoff, MarkDown, MarkUp]);

@@ -7,7 +7,9 @@ use super::scene::MTU;
 use rgni_atomic::Verb;
 use rgni_engine::{Fault, Platform};
 use rgni_fabric::credits::{self, Credits};
-use rgni_hal::{Connection, Direction, Event, Hal, MappingId, QueuePair, Rdma, Remote, Work};
+use rgni_hal::{
+    Connection, Direction, Event, Hal, MappingId, QueuePair, Rdma, Remote, Waiter, Work,
+};
 use rgni_sim::{host, Network, Pages, Shape, Sim, SimHal, ROOMY};
 use rgni_wire::datagram::{Body, Handshake, Hello};
 use rgni_wire::frame::{self, Flow, Header, Offer, Record, Records, Report, TransferId};
@@ -85,6 +87,8 @@ pub(super) struct Rogue {
     pub(super) heard: Option<(Handshake, Hello)>,
     /// It posts no more receives.
     pub(super) is_deaf: bool,
+    /// It keeps changing its first word, so that no compare-swap finds what it expects.
+    pub(super) is_restless: bool,
     receives: usize,
     /// The frames that a fault point spoiled in earlier runs.
     spoiled_before: u64,
@@ -117,6 +121,7 @@ impl Rogue {
             session: Session::default(),
             heard: None,
             is_deaf: false,
+            is_restless: false,
             receives: 0,
             spoiled_before: host::hits(Fault::SpoilFrame),
         };
@@ -246,6 +251,9 @@ impl Rogue {
 
     /// Takes in what has arrived, and checks that it is well-formed.
     pub(super) fn serve(&mut self) {
+        if self.is_restless {
+            self.network.words(ROGUE)[0].set(self.network.now().0);
+        }
         if !self.network.take_wake_up(destination(ROGUE))
             && (self.is_deaf || self.receives == RECEIVES)
         {
