@@ -20,6 +20,7 @@ In guests, with their own toolchain (as root; the first run sets everything up):
 For your own kernel:
   make [KDIR=...] [LUSTRE=...]    build the modules
   make install [DESTDIR=...]      install them, with the commands and their manual pages
+  make install-tools [PREFIX=...] install only the commands and the manual
   make deb [KERNEL=RELEASE]       Debian packages: DKMS, the tools, and modules for that kernel
   make dist                       a tarball of the source
   make clean
@@ -52,7 +53,8 @@ install-tools:
 	install -D -t $(DESTDIR)$(PREFIX)/sbin $(shell find tools -maxdepth 1 -type f -executable)
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/man/man8 $(wildcard tools/*.8)
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/rgni tools/rgni.lua packaging/{modprobe,lnet}.conf
-	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/doc/rgni README.md $(wildcard Documentation/*)
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/doc/rgni README.md
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/doc/rgni/Documentation $(wildcard Documentation/*)
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/include/rgni $(wildcard include/*.h)
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/lib/systemd/system packaging/rroce@.service
 

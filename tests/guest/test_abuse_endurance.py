@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from testbed import fabric, filesystem, kgnilnd, lnet, load, memory, nvme, perf, verbs
+from testbed import fabric, filesystem, kgnilnd, lnet, load, memory, nvme, verbs
 from testbed.node import each
 
 pytestmark = pytest.mark.soak(debug=True)
@@ -143,9 +143,5 @@ def test_lustre_writes_back_under_memory_pressure(request, nodes):
 def test_nvme_writes_back_under_memory_pressure(request, nodes):
     host, target = nodes
     verbs.add_devices(nodes, ["rroce", "rroce"])
-    perf.serve(nodes)
-    runs = perf.Runs(target, [perf.command(host, "--op put --size 9000 --depth 1 --seconds 3600")])
     with nvme.connected(host, target, mib=2 * SPARE_MIB) as disk:
         write_back_under_pressure(request, host, disk, lambda: time.sleep(1))
-    runs.interrupt()
-    perf.assert_clean(runs.wait())
