@@ -22,6 +22,9 @@ pub trait Platform: Sized + 'static {
         Self::buffer(len)
     }
 
+    /// Hears that nobody needs the contents of a buffer any more.
+    fn discard_contents(_buffer: &mut Self::Buffer) {}
+
     /// Whether the failure at `point` is to happen now.
     fn fault(point: Fault) -> bool;
 

@@ -70,7 +70,8 @@ impl<H: Hal> Receives<H> {
         }
     }
 
-    pub(crate) fn give(&mut self, buffer: BufferOf<H>) {
+    pub(crate) fn give(&mut self, mut buffer: BufferOf<H>) {
+        H::Platform::discard_contents(&mut buffer);
         if self.spare.len() < SPARE_LIMIT && buffer.len() == self.size {
             // A buffer that finds no room is freed.
             let _ = self.spare.push(buffer);
@@ -101,10 +102,11 @@ impl<H: Hal> Receives<H> {
         self.reserved = replace(self.reserved, Credits::window);
     }
 
-    /// Whether windows may grow. Half the queue stays free for new endpoints.
+    /// Whether windows may grow. Half of what the minimum windows leave stays free for new endpoints.
     pub(crate) fn may_grow(&self, credits: u16, minimum_windows: u32) -> bool {
         let wanted = self.reserved.saturating_add(credits.into());
-        wanted <= self.capacity / 2 && wanted.saturating_sub(minimum_windows) <= GROWTH_LIMIT
+        let room = self.capacity.saturating_sub(minimum_windows) / 2;
+        wanted.saturating_sub(minimum_windows) <= room.min(GROWTH_LIMIT)
     }
 
     /// Posts buffers for all promises, and for `extra` that are about to be made.

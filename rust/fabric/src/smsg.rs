@@ -40,7 +40,7 @@ pub struct Outgoing {
 }
 
 impl<H: Hal> Domain<H> {
-    /// A buffer of [`Config::message_size`](crate::Config::message_size) bytes, with old contents.
+    /// A buffer of [`Config::message_size`](crate::Config::message_size) bytes, with any contents.
     pub fn buffer(&mut self) -> Result<BufferOf<H>> {
         self.receives.take(LAST_RESERVE)
     }

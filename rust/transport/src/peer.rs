@@ -299,7 +299,9 @@ impl<P: Platform> Peer<P> {
             None if self.is_unused() => self.forget_at,
             None => Instant::NEVER,
         };
-        if self.attempt.is_some() || !self.queue.list().is_empty() {
+        // No message times out in a quiesce, and its end looks at every peer.
+        let ageing = !self.queue.list().is_empty() && shared.quiesce.is_none();
+        if self.attempt.is_some() || ageing {
             next = next.min(shared.now.after(TICK));
         }
         if self.wants_attempt(shared) {

@@ -287,13 +287,18 @@ impl<P: Platform> Session<P> {
         !self.verdicts.is_empty() || !self.answers.is_empty()
     }
 
-    /// Whether all work is done, and the peer has all that we had to say.
-    pub(crate) fn is_quiet(&self) -> bool {
+    /// Whether it has a link, and nothing that could time out or is still to be posted.
+    fn is_at_rest(&self) -> bool {
         !self.has_operations()
             && !self.announce
             && !self.owes_reply()
             && self.outbox.len() == 0
-            && self.link.as_ref().is_some_and(|link| link.in_flight == 0)
+            && self.link.is_some()
+    }
+
+    /// Whether all work is done, and the peer has all that we had to say.
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.is_at_rest() && self.link.as_ref().is_some_and(|link| link.in_flight == 0)
     }
 
     /// When [`Session::tick`] must run next.
@@ -301,9 +306,12 @@ impl<P: Platform> Session<P> {
         let soon = shared.now.after(TICK);
         let routine = match self.closing {
             Some(closing) if closing.deadline > shared.now => soon.min(closing.deadline),
-            None if self.is_quiet() && !self.peer_quiesced => {
+            None if self.is_at_rest() => {
                 let silence_ends = self.last_heard.after(self.timeout(shared));
-                self.keepalive_due(shared).min(silence_ends.max(soon))
+                let pause_ends = self.peer_quiesced.then_some(self.clock_floor);
+                self.keepalive_due(shared)
+                    .min(silence_ends.max(soon))
+                    .min(pause_ends.unwrap_or(Instant::NEVER))
             }
             _ => soon,
         };
