@@ -84,7 +84,8 @@ impl<H: Hal> Receives<H> {
     }
 
     /// Posts a used buffer again, unless the queue has enough.
-    pub(crate) fn restock(&mut self, hal: &mut H, buffer: BufferOf<H>) {
+    pub(crate) fn restock(&mut self, hal: &mut H, mut buffer: BufferOf<H>) {
+        H::Platform::discard_contents(&mut buffer);
         if self.posted >= self.promised.saturating_add(self.slack) {
             self.give(buffer);
         } else if hal.post_receive(buffer).is_ok() {

@@ -2,22 +2,22 @@
 
 //! The state of one open back end.
 
-use crate::host::Array;
 use crate::payload::Dma;
 use crate::table::Table;
-use crate::Pages;
+use crate::{Buffer, Pages};
 use rgni_atomic::Verb;
 use rgni_engine::{Id, Instant};
 use rgni_hal::{
     Address, Connection, Datagram, Destination, Direction, Event, Failure, Limits, MappingId,
     QueuePairId, RegionId, Remote,
 };
-use std::cell::Cell;
-use std::collections::{BTreeSet, VecDeque};
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
-pub(crate) type Buffer = Array<u8>;
 pub(crate) type Words = Rc<Vec<Cell<u64>>>;
+/// The address and service of each back end that has news.
+pub(crate) type Woken = Rc<RefCell<BTreeSet<(Address, u32)>>>;
 
 pub(crate) struct Mapping {
     pub(crate) payload: Pages,
@@ -118,6 +118,7 @@ pub(crate) struct Device {
     pub(crate) limits: Limits,
     pub(crate) words: Words,
     pub(crate) queue_pairs: Table<QueuePair>,
+    pub(crate) by_number: BTreeMap<u32, Id>,
     pub(crate) mappings: Table<Mapping>,
     pub(crate) regions: Table<Region>,
     pub(crate) receives: VecDeque<Buffer>,
@@ -128,17 +129,22 @@ pub(crate) struct Device {
     /// The events that a fatal error took with it, if there was one.
     pub(crate) lost: Option<Vec<(Event<Buffer>, Hold)>>,
     pub(crate) datagrams: VecDeque<Datagram>,
+    /// It hands out no datagram before this.
+    pub(crate) next_datagram: Instant,
+    /// It will be woken then.
+    pub(crate) backlogged: bool,
     pub(crate) routes: BTreeSet<Address>,
-    pub(crate) woken: bool,
+    woken: Woken,
 }
 
 impl Device {
-    pub(crate) fn new(local: Destination, limits: Limits, words: Words) -> Self {
+    pub(crate) fn new(local: Destination, limits: Limits, words: Words, woken: Woken) -> Self {
         Self {
             local,
             limits,
             words,
             queue_pairs: Table::default(),
+            by_number: BTreeMap::new(),
             mappings: Table::default(),
             regions: Table::default(),
             receives: VecDeque::new(),
@@ -148,8 +154,20 @@ impl Device {
             lost: None,
             datagrams: VecDeque::new(),
             routes: BTreeSet::new(),
-            woken: false,
+            next_datagram: Instant(0),
+            backlogged: false,
+            woken,
         }
+    }
+
+    pub(crate) fn wake(&self) {
+        let Destination { address, service } = self.local;
+        self.woken.borrow_mut().insert((address, service));
+    }
+
+    pub(crate) fn take_wake_up(&self) -> bool {
+        let Destination { address, service } = self.local;
+        self.woken.borrow_mut().remove(&(address, service))
     }
 
     pub(crate) fn report(&mut self, event: Event<Buffer>, hold: Hold) {
@@ -157,7 +175,7 @@ impl Device {
             Some(lost) => lost.push((event, hold)),
             None => {
                 self.events.push_back((event, hold));
-                self.woken = true;
+                self.wake();
             }
         }
     }
@@ -209,10 +227,11 @@ impl Device {
     }
 
     pub(crate) fn destroy_queue_pair(&mut self, id: QueuePairId) -> rgni_engine::Result {
-        let woken = self.woken;
+        let woken = self.take_wake_up();
         let swallowed = self.queue_pairs.get(id.0)?.filling.take();
         while self.complete(id.0, Err(Failure::Flushed)).is_some() {}
-        self.queue_pairs.remove(id.0)?;
+        self.by_number
+            .remove(&self.queue_pairs.remove(id.0)?.number);
 
         for (event, hold) in std::mem::take(&mut self.events) {
             match event {
@@ -240,7 +259,10 @@ impl Device {
             self.report(Event::Unused(buffer), Hold::Nothing);
         }
         // The caller knows to poll, and is promised no wake-up.
-        self.woken = woken;
+        self.take_wake_up();
+        if woken {
+            self.wake();
+        }
         Ok(())
     }
 

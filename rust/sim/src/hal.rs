@@ -2,10 +2,10 @@
 
 //! The simulated [`Hal`], and the rules that it holds its caller to.
 
-use crate::device::{self, Buffer, Device, Hold, Mapping, Operation, Region, Request, Window};
+use crate::device::{self, Device, Hold, Mapping, Operation, Region, Request, Window};
 use crate::requester::packets_for;
 use crate::world::{Action, Place, World, PSN_MASK};
-use crate::{host, Dice, Network, Pages, Sim};
+use crate::{host, Buffer, Dice, Network, Pages, Sim};
 use rgni_engine::{Class, Error, Id, Payload, Rejected, Result, Span};
 use rgni_hal::{
     Atomicity, Connection, Datagram, Destination, Direction, Event, Hal, Limits, MappingId,
@@ -122,6 +122,10 @@ impl Device {
             queue_pair.posted += packets_for(request.len, mtu);
         }
         request.packets = first..queue_pair.posted;
+        // Most queue pairs of a large network never have a second.
+        if queue_pair.requests.is_empty() {
+            queue_pair.requests.reserve_exact(1);
+        }
         queue_pair.requests.push_back(request);
         queue_pair.unreported += 1;
         self.unreported += 1;
@@ -152,7 +156,7 @@ impl Hal for SimHal {
     }
 
     fn receive_datagram(&mut self) -> Option<Datagram> {
-        self.with(|device| Ok(device.datagrams.pop_front())).ok()?
+        self.network.0.borrow_mut().take_datagram(self.id)
     }
 
     fn create_queue_pair(&mut self) -> Result<QueuePair> {
@@ -168,8 +172,10 @@ impl Hal for SimHal {
                 number: port.last_number,
                 ..Default::default()
             };
+            let id = device.queue_pairs.insert(serial, queue_pair);
+            device.by_number.insert(port.last_number, id);
             Ok(QueuePair {
-                id: QueuePairId(device.queue_pairs.insert(serial, queue_pair)),
+                id: QueuePairId(id),
                 number: port.last_number,
                 mtu: port.mtu,
             })
@@ -374,9 +380,12 @@ impl Hal for SimHal {
         };
         let operation = match work {
             Work::Send {
-                buffer, invalidate, ..
+                mut buffer,
+                invalidate,
+                ..
             } => {
                 let mut message = buffer[..len as usize].to_vec();
+                buffer.shrink(len as usize);
                 if let Some(tamper) = &mut world.tamper {
                     tamper(device.local.address, &mut message);
                 }
@@ -423,7 +432,10 @@ impl Hal for SimHal {
 
 impl Drop for SimHal {
     fn drop(&mut self) {
-        if let Ok(device) = self.network.0.borrow_mut().devices.remove(self.id) {
+        let mut world = self.network.0.borrow_mut();
+        if let Ok(device) = world.devices.remove(self.id) {
+            device.take_wake_up();
+            (world.port(device.local.address).devices).retain(|id| *id != self.id);
             (device.mappings.iter()).for_each(|(_, mapping)| mapping.payload.unmap());
         }
     }

@@ -4,8 +4,8 @@
 //!
 //! A platform has no instance, so its state belongs to the thread, which is to say the test.
 
-use crate::{Dice, Pages};
-use rgni_engine::{Error, Fault, Platform, Random, Rejected, Result, Storage};
+use crate::{Buffer, Dice, Pages};
+use rgni_engine::{Error, Fault, Platform, Random, Rejected, Result, Sample, Storage, TracePoint};
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 
@@ -67,6 +67,7 @@ struct Host {
     hits: [u64; POINTS],
     shortage: Trigger,
     memory: Memory,
+    turns: u64,
 }
 
 thread_local! {
@@ -76,6 +77,7 @@ thread_local! {
         hits: [0; POINTS],
         shortage: Trigger::Never,
         memory: Memory::default(),
+        turns: 0,
     });
 }
 
@@ -111,6 +113,11 @@ pub fn memory() -> Memory {
     HOST.with_borrow(|host| host.memory)
 }
 
+/// How often any session has had a turn to send, which is a measure of the engines' work.
+pub fn turns() -> u64 {
+    HOST.with_borrow(|host| host.turns)
+}
+
 pub(crate) fn allocate(bytes: usize) -> Result {
     HOST.with_borrow_mut(|host| {
         if host.shortage.fires(&mut host.random) {
@@ -123,7 +130,7 @@ pub(crate) fn allocate(bytes: usize) -> Result {
     })
 }
 
-fn free(bytes: usize) {
+pub(crate) fn free(bytes: usize) {
     HOST.with_borrow_mut(|host| host.memory.bytes -= bytes);
 }
 
@@ -132,16 +139,19 @@ pub struct Sim;
 
 impl Platform for Sim {
     type Vec<T> = Array<T>;
-    type Buffer = Array<u8>;
+    type Buffer = Buffer;
     type Payload = Pages;
 
-    fn buffer(len: usize) -> Result<Array<u8>> {
-        allocate(len)?;
-        Ok(Array {
-            // Not zeroes, which the platform does not promise.
-            values: vec![0xa5; len],
-            capacity: len,
-        })
+    fn buffer(len: usize) -> Result<Buffer> {
+        Buffer::new(len)
+    }
+
+    fn discard_contents(buffer: &mut Buffer) {
+        buffer.blank();
+    }
+
+    fn trace(point: TracePoint, _: impl FnOnce() -> Sample) {
+        HOST.with_borrow_mut(|host| host.turns += u64::from(point == TracePoint::Turn));
     }
 
     fn fault(point: Fault) -> bool {

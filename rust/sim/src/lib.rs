@@ -5,6 +5,7 @@
 //! The back end is as strict as an adapter, and a call that breaks a rule of
 //! [`Hal`](rgni_hal::Hal) fails the test. All that is random comes from one seed.
 
+mod buffer;
 mod device;
 mod hal;
 pub mod host;
@@ -16,6 +17,7 @@ mod seeds;
 mod table;
 mod world;
 
+pub use buffer::Buffer;
 pub use hal::SimHal;
 pub use host::Sim;
 pub use network::{Network, Stats, Weather, ROOMY, SMALL};

@@ -5,7 +5,7 @@
 use crate::device::{Device, Words};
 use crate::world::{Port, World};
 use crate::{host, Dice, SimHal};
-use rgni_engine::{Id, Instant, Span};
+use rgni_engine::{Instant, Span};
 use rgni_hal::{Address, Atomicity, Datagram, Destination, Failure, Limits, Waiter};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -132,8 +132,8 @@ impl Network {
     /// Adds a port. Doing it again is a reboot: queue pair numbers start over.
     pub fn add_port(&self, address: Address, limits: Limits, mtu: u16) {
         let mut world = self.0.borrow_mut();
-        let user = world.devices.find(|device| device.local.address == address);
-        assert!(user.is_none(), "{address} is in use");
+        let used = (world.ports.get(&address)).is_some_and(|port| !port.devices.is_empty());
+        assert!(!used, "{address} is in use");
         let port = Port {
             limits,
             mtu,
@@ -141,6 +141,8 @@ impl Network {
             last_number: 1,
             busy_until: Instant(0),
             words: Words::new(vec![Cell::new(0); limits.words as usize]),
+            datagram_time: Span::ZERO,
+            devices: Vec::new(),
         };
         world.ports.insert(address, port);
     }
@@ -148,15 +150,22 @@ impl Network {
     /// Opens a back end.
     pub fn open(&self, local: Destination) -> SimHal {
         let mut world = self.0.borrow_mut();
-        let twin = world.devices.find(|device| device.local == local);
-        assert!(twin.is_none(), "{local:?} is open already");
+        assert!(
+            world.device_of(local).is_none(),
+            "{local:?} is open already"
+        );
+        let (serial, woken) = (world.serial(), world.woken.clone());
         let port = world.port(local.address);
-        let device = Device::new(local, port.limits, port.words.clone());
-        let serial = world.serial();
-        SimHal {
-            network: self.clone(),
-            id: world.devices.insert(serial, device),
-        }
+        let device = Device::new(local, port.limits, port.words.clone(), woken);
+        let id = world.devices.insert(serial, device);
+        world.port(local.address).devices.push(id);
+        let network = self.clone();
+        SimHal { network, id }
+    }
+
+    /// Makes each back end of a port take so long for a datagram, while the others queue up.
+    pub fn set_datagram_time(&self, address: Address, time: Span) {
+        self.0.borrow_mut().port(address).datagram_time = time;
     }
 
     /// The words that all back ends of a port open to atomics.
@@ -197,12 +206,10 @@ impl Network {
 
     fn each_device(&self, address: Address, mut act: impl FnMut(&mut Device, bool)) {
         let world = &mut *self.0.borrow_mut();
-        let ids: Vec<Id> = world.devices.iter().map(|(id, _)| id).collect();
-        for id in ids {
-            let device = world.devices.get(id).expect("it was just listed");
-            if device.local.address == address {
-                act(device, world.random.chance(50));
-            }
+        let ids = world.ports.get(&address).map(|port| port.devices.clone());
+        for id in ids.unwrap_or_default() {
+            let device = world.devices.get(id).expect("it is listed");
+            act(device, world.random.chance(50));
         }
     }
 
@@ -250,10 +257,15 @@ impl Network {
 
     /// Whether a back end has had news since the last call.
     pub fn take_wake_up(&self, local: Destination) -> bool {
-        let devices = &mut self.0.borrow_mut().devices;
-        let id = devices.find(|device| device.local == local);
-        let device = id.and_then(|id| devices.get(id).ok());
-        device.is_some_and(|device| std::mem::take(&mut device.woken))
+        let world = self.0.borrow();
+        let mut woken = world.woken.borrow_mut();
+        woken.remove(&(local.address, local.service))
+    }
+
+    /// Any back end for which [`Network::take_wake_up`] is true, and is so no more.
+    pub fn next_wake_up(&self) -> Option<Destination> {
+        let (address, service) = self.0.borrow().woken.borrow_mut().pop_first()?;
+        Some(Destination { address, service })
     }
 
     /// The counts so far.

@@ -98,7 +98,7 @@ impl Pages {
     /// A payload that holds `content`, with a guard pattern in the rest of its pages.
     pub fn new(tag: u64, shape: Shape, content: &[u8]) -> Self {
         let mut memory = Memory {
-            bytes: Vec::with_capacity(content.len() + 2 * PAGE),
+            bytes: Vec::with_capacity(content.len().next_multiple_of(PAGE)),
             pieces: Vec::new(),
             len: 0,
             mapped: false,

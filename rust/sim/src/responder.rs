@@ -70,8 +70,7 @@ impl Device {
             return Some(Answer::NotReady);
         };
         let end = slice.offset + slice.len;
-        let place = buffer.get_mut(slice.offset as usize..end as usize)?;
-        place.copy_from_slice(&bytes);
+        buffer.write(slice.offset as usize, &bytes)?;
         if end == slice.total {
             let invalidated = match key {
                 Some(key) => {

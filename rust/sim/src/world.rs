@@ -2,12 +2,12 @@
 
 //! The clock, the ports and the wire between them.
 
-use crate::device::{Device, Hold, Words};
+use crate::device::{Device, Hold, Woken, Words};
 use crate::table::Table;
 use crate::{Dice, Stats, Weather};
 use rgni_atomic::Verb;
 use rgni_engine::{Id, Instant, Random, Span};
-use rgni_hal::{Address, Datagram, Event, Failure, Limits, Remote};
+use rgni_hal::{Address, Datagram, Destination, Event, Failure, Limits, Remote};
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) const PSN_MASK: u32 = (1 << 24) - 1;
@@ -23,6 +23,9 @@ pub(crate) struct Port {
     pub(crate) last_number: u32,
     pub(crate) busy_until: Instant,
     pub(crate) words: Words,
+    /// The time that each of its back ends takes for a datagram.
+    pub(crate) datagram_time: Span,
+    pub(crate) devices: Vec<Id>,
 }
 
 /// Part of a request.
@@ -75,6 +78,7 @@ pub(crate) struct Place {
 pub(crate) enum Action {
     Packet(Packet),
     Datagram(Datagram),
+    NextDatagram(Id),
     Route(Id, Address),
     Start(Place),
     Retry(Place),
@@ -87,6 +91,7 @@ pub(crate) struct World {
     pub(crate) stats: Stats,
     pub(crate) ports: BTreeMap<Address, Port>,
     pub(crate) devices: Table<Device>,
+    pub(crate) woken: Woken,
     /// The paths, from and to, on which everything is lost.
     pub(crate) cuts: BTreeSet<(Address, Address)>,
     pub(crate) held: Option<Vec<Datagram>>,
@@ -105,6 +110,7 @@ impl World {
             stats: Stats::default(),
             ports: BTreeMap::new(),
             devices: Table::default(),
+            woken: Woken::default(),
             cuts: BTreeSet::new(),
             held: None,
             tamper: None,
@@ -121,6 +127,11 @@ impl World {
 
     pub(crate) fn port(&mut self, address: Address) -> &mut Port {
         self.ports.get_mut(&address).expect("no such port")
+    }
+
+    pub(crate) fn device_of(&mut self, local: Destination) -> Option<Id> {
+        let mut ids = self.ports.get(&local.address)?.devices.iter().copied();
+        ids.find(|id| self.devices.get(*id).is_ok_and(|it| it.local == local))
     }
 
     pub(crate) fn schedule(&mut self, delay: Span, action: Action) {
@@ -143,6 +154,12 @@ impl World {
         match self.agenda.pop_first().expect("it is due").1 {
             Action::Packet(packet) => drop(self.receive(packet)),
             Action::Datagram(datagram) => self.receive_datagram(datagram),
+            Action::NextDatagram(device) => {
+                if let Ok(device) = self.devices.get(device) {
+                    device.backlogged = false;
+                    device.wake();
+                }
+            }
             Action::Route(device, peer) => self.find_route(device, peer),
             Action::Start(place) => drop(self.transmit(place)),
             Action::Retry(place) => drop(self.retry(place)),
@@ -176,19 +193,15 @@ impl World {
 
     fn receive(&mut self, packet: Packet) -> Option<()> {
         self.reaches(packet.from, packet.to).then_some(())?;
-        let mut devices = self.devices.iter();
-        let place = devices.find_map(|(id, device)| {
-            (device.local.address == packet.to).then_some(())?;
-            let queue_pair = device.queue_pairs.find(|found| {
-                let peer = found.connection.map(|connection| connection.peer);
-                found.number == packet.number && peer == Some(packet.from) && !found.broken
-            })?;
-            Some(Place {
+        let place = self.ports[&packet.to].devices.iter().find_map(|&id| {
+            let device = self.devices.get(id).ok()?;
+            let queue_pair = *device.by_number.get(&packet.number)?;
+            let found = device.queue_pairs.get(queue_pair).ok()?;
+            (found.connection?.peer == packet.from && !found.broken).then_some(Place {
                 device: id,
                 queue_pair,
             })
         })?;
-        drop(devices);
         match packet.body {
             Body::Ask(slice, ask) => self.respond(place, packet.psn, &slice, ask),
             Body::Answer(answer) => self.hear(place, packet.psn, answer),
@@ -219,8 +232,8 @@ impl World {
 
     pub(crate) fn receive_datagram(&mut self, datagram: Datagram) {
         let Datagram { to, .. } = datagram;
-        let addressee = self.devices.find(|device| device.local == to);
-        let neighbour = || (self.devices).find(|device| device.local.address == to.address);
+        let addressee = self.device_of(to);
+        let neighbour = || self.ports.get(&to.address)?.devices.first().copied();
         let Some(id) = addressee.or_else(neighbour) else {
             return;
         };
@@ -229,8 +242,26 @@ impl World {
             self.stats.datagram_overflows += 1;
         } else if self.ports[&to.address].up {
             device.datagrams.push_back(datagram);
-            device.woken = true;
+            if !device.backlogged {
+                device.wake();
+            }
         }
+    }
+
+    /// The oldest datagram of a back end, unless it is still busy with the last.
+    pub(crate) fn take_datagram(&mut self, id: Id) -> Option<Datagram> {
+        let device = self.devices.get(id).ok()?;
+        device.datagrams.front()?;
+        if device.next_datagram <= self.now {
+            device.next_datagram =
+                (self.now).after(self.ports[&device.local.address].datagram_time);
+            return device.datagrams.pop_front();
+        }
+        if !std::mem::replace(&mut device.backlogged, true) {
+            let delay = device.next_datagram.since(self.now);
+            self.schedule(delay, Action::NextDatagram(id));
+        }
+        None
     }
 
     fn find_route(&mut self, id: Id, peer: Address) {
