@@ -8,7 +8,6 @@ from testbed import filesystem, kgnilnd, lnet
 pytestmark = pytest.mark.lustre
 
 
-@pytest.mark.no_lockdep("Lustre's osd_wbcfs takes sb_writers twice at mount")
 @pytest.mark.parametrize("seconds", [2, pytest.param(30, marks=pytest.mark.soak)])
 def test_io_survives_quiesce_reset_and_link_outage(nodes, seconds):
     client, server = nodes
