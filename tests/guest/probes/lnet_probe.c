@@ -126,7 +126,8 @@ static int finish(unsigned long timeout)
 	if (wait_for_completion_interruptible_timeout(&unlinked, timeout) > 0)
 		return status;
 	LNetMDUnlink(handle);
-	wait_for_completion(&unlinked);
+	/* LNet can hold a message for minutes, as when a peer's discovery gets no answer. */
+	wait_for_completion_state(&unlinked, TASK_IDLE);
 	return -ETIME;
 }
 
