@@ -55,6 +55,7 @@ def test_each_allocation_fails_in_turn(lustre, nodes, victim, probes):
         trap 'rmmod fabric_probe' EXIT"""
     commands = [
         "cat /proc/rgni/{status,peers,stats,devices} /sys/kernel/debug/rgni/*",
+        f"echo send_result once >{fabric.FAULTS}",
         *(f"echo {line} >{fabric.CONTROL}" for line in ("reset", "quiesce", "resume")),
         f"{with_probe}; until echo open_picky_channel >{api.PARAMETERS}/run; do :; done",
         f"{verbs.program('objects')} 1",
@@ -66,7 +67,7 @@ def test_each_allocation_fails_in_turn(lustre, nodes, victim, probes):
     # The library would load each of them at every start.
     victim.run("find /etc/libibverbs.d -type f ! -name rxe.driver -delete")
     victim.run(f"insmod {probes}/alloc_probe.ko")
-    result = abuse.run(victim, "allocations.py", peer, *commands)
+    result = abuse.run(victim, "allocations.py", victim.address(), peer, *commands)
 
     paths = victim.read("/sys/kernel/debug/alloc_probe").splitlines()
     failed = {path.split()[0] for path in paths}

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Runs in a guest. Usage: allocations.py PEER [COMMAND]...
+"""Runs in a guest. Usage: allocations.py OWN_ADDRESS PEER [COMMAND]...
 
 Goes through rgni's life while alloc_probe fails allocations, until no new call fails. Whatever
 fails is tried again, and has to succeed in the end. The commands run while all is up.
@@ -26,7 +26,7 @@ PATHS = Path("/sys/kernel/debug/alloc_probe")
 FRUITLESS_ATTEMPTS = 5
 UNDO = {"add device": "delete device", "load rgni": "unload rgni"}
 
-peer, *commands = sys.argv[1:]
+own_address, peer, *commands = sys.argv[1:]
 errors = Counter()
 RGNI = runpy.run_path(shutil.which("rgni"))
 
@@ -68,7 +68,9 @@ def live(random):
         insist(step, partial(take, step))
     kinds = [k if k == "lnet" else f"verified {k}" for k in traffic.start(peer, count=20)]
     traffic.wait_for(kinds, seconds=600)
-    insist("info", partial(RGNI["ask"], "info", Namespace(peer=peer, timeout=60)))
+    # The node's packets to itself are queued apart.
+    for asked in peer, own_address:
+        insist("info", partial(RGNI["ask"], "info", Namespace(peer=asked, timeout=60)))
     for command in commands:
         shell = ["bash", "-ec", command]
         insist(command, partial(subprocess.run, shell, check=True, stdout=subprocess.DEVNULL))

@@ -50,11 +50,11 @@ class Stream(threading.Thread):
                 self.ending.wait(5 * PAUSE)
 
 
-def perf_run(stream, peer, op, count, shared):
+def perf_run(stream, peer, op, count, is_judged):
     """Closing the module abandons the run, with its messages in flight."""
     with Module() as module:
         shape = {"op": op, "size": SIZES[op], "depth": 2, "gaps": int(op == "get")}
-        unused = dict.fromkeys(["offset", "peer_offset", "keep_going"], 0)
+        unused = dict.fromkeys(["offset", "peer_offset", "keep_going", "shared"], 0)
         module.call_on(
             "eth0",
             "run",
@@ -63,8 +63,7 @@ def perf_run(stream, peer, op, count, shared):
             count=count,
             confirm=int(op == "smsg"),
             inject="none",
-            shared=int(shared),
-            cell="sum:u64" if shared else "all",
+            cell="all",
             **shape,
             **unused,
         )
@@ -73,7 +72,7 @@ def perf_run(stream, peer, op, count, shared):
             state = module.call("drive", milliseconds=1)
             tally[op] += state["fate.delivered"] - counted
             counted = state["fate.delivered"]
-            if any(TOOL["group"](state, "fault.").values()):
+            if is_judged and any(TOOL["group"](state, "fault.").values()):
                 faults.append(state)
             if state["data_error"] or state["control_error"]:
                 raise Problem
@@ -108,7 +107,9 @@ def lnet_transfers(stream, peer, stray):
 def start(peer, count, ops=SIZES, peer_restarts=False):
     """Each of rgni-perf's runs has `count` messages. Returns the kinds of traffic."""
     # A restart clears the peer's words, so then no run can predict them.
-    _runs.extend(Stream(perf_run, peer, op, count, op == "atomic" and peer_restarts) for op in ops)
+    _runs.extend(
+        Stream(perf_run, peer, op, count, op != "atomic" or not peer_restarts) for op in ops
+    )
     if not os.path.exists(PROBE):
         return [*ops]
     _streams.append(Stream(lnet_transfers, peer, peer_restarts))

@@ -325,9 +325,11 @@ static bool is_odd(void *context, const struct rgni_record *record)
 static void open_picky_channel(void)
 {
 	struct rgni_filter odd = filter_of(RGNI_MAD_SEND);
+	struct rgni_mad question = mad_of(RGNI_MAD_GET, address, 1);
 
 	odd.admit = is_odd;
 	open_channel(0, 8, odd);
+	CHECK(rgni_channel_send(channels[0], &question, 100) == 0);
 	rgni_channel_close(channels[0]);
 }
 
