@@ -66,9 +66,8 @@ def test_mutated_packets(request, lustre, nodes, probes):
     counted = fabric.counters(server)
     print({name: fabric.total(counted, name) for name in ("protocol_errors", "refusals_sent")})
     assert len(spoiled) == 4 and fabric.total(counted, "refusals_sent")
-    if server.provider == "rroce":
-        print(counted := verbs.counters(server))
-        assert counted["malformed_pkts"] and not counted["icrc_errors"]
+    print(counted := verbs.counters(server))
+    assert counted["malformed_pkts"] and not counted["icrc_errors"]
 
 
 def test_a_flood_of_connection_requests(nodes):
