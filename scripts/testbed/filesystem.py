@@ -56,6 +56,7 @@ def mounted(server: Node, client: Node, server_nid: str) -> Iterator[None]:
     modules = {server: " ".join(SERVER_MODULES), client: "lustre"}
     each(modules, lambda node: node.run(f"modprobe -a {modules[node]}"))
     # osd_wbcfs takes sb_writers twice at mount, and one report would end lockdep for good.
+    # The guest's reset turns it on again.
     server.run(f"[ ! -e {PROVE_LOCKING} ] || echo 0 >{PROVE_LOCKING}")
     for target in "MDT", "OST":
         server.run(
@@ -72,7 +73,6 @@ def mounted(server: Node, client: Node, server_nid: str) -> Iterator[None]:
     yield
     client.run(f"umount {MOUNT}")
     server.run("umount -f /mnt/MDT /mnt/OST")
-    server.run(f"[ ! -e {PROVE_LOCKING} ] || echo 1 >{PROVE_LOCKING}")
 
 
 def evictions(server: Node, client: Node) -> list[str]:
