@@ -135,12 +135,14 @@ impl Scene {
 
     /// Checks that all that waits for a silent rogue ends, unless it has asked for a long time-out.
     pub(super) fn outwait_rogue(&mut self) {
-        let peer = self.victim.transport.peer(ROGUE, self.network.now());
-        if peer.is_some_and(|peer| peer.timeout < TIMEOUT.plus(TIMEOUT)) {
-            host::calm();
-            let idle = |it: &mut Self| it.victim.transport.objects().operations == 0;
-            assert!(self.run_until(Span(4 * TIMEOUT.0), idle), "work never ends");
-        }
+        host::calm();
+        // Its last frames, which may ask for that, are still on their way.
+        let over = |it: &mut Self| {
+            let peer = it.victim.transport.peer(ROGUE, it.network.now());
+            peer.is_some_and(|peer| peer.timeout >= TIMEOUT.plus(TIMEOUT))
+                || it.victim.transport.objects().operations == 0
+        };
+        assert!(self.run_until(Span(4 * TIMEOUT.0), over), "work never ends");
     }
 
     /// Checks that the honest peer has been served, and that a shutdown leaves nothing.
