@@ -86,6 +86,12 @@ class Runs:
     def interrupt(self) -> None:
         self._node.run(f"kill -INT $(<{self._pid_file})", check=False)
 
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        self._node.run(f"pkill -STOP --parent $(<{self._pid_file})")
+        yield
+        self._node.run(f"pkill -CONT --parent $(<{self._pid_file})")
+
     def wait(self, timeout: float = TIMEOUT) -> list[Result]:
         return _parse(self._job.wait(timeout).stdout, self._commands)
 

@@ -82,6 +82,18 @@ def test_nothing_is_applied_twice_across_resets(nodes, provider):
     assert shared["ops"] <= shared["total"] <= shared["ops"] + shared["fates"]["unknown"]
 
 
+def test_a_restart_of_the_peer_is_not_taken_for_wrong_data(nodes):
+    serve(nodes, "rroce")
+    client, server = nodes
+    runs = perf.Runs(client, [atomic(server, "--seconds 600 --keep-going")])
+    wait_until(lambda: fabric.total(fabric.counters(client), "atomic_verbs") > 100, 90)
+    # With nothing in flight, no atomic fails.
+    with runs.stopped():
+        server.run("sleep 1; rgni-perf stop eth0 && rmmod rgni_perf && rgni-perf serve eth0")
+    (result,) = runs.wait()
+    assert not any(result["faults"].values()) and "it has restarted" in result["stderr"], result
+
+
 @both_providers
 def test_flags_rights_counters_and_limits(nodes, probes, monkeypatch, provider):
     monkeypatch.setattr(nodes[0], "provider", provider)

@@ -7,7 +7,7 @@
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
-use rgni_base::errno::ECANCELED;
+use rgni_base::errno::{ECANCELED, ESTALE};
 use rgni_base::{random_u64, time::now_us};
 use rgni_client::{Atomic, AtomicFailure, AtomicOp, ByteOrder, Cell, Type, MAX_WORDS};
 
@@ -64,6 +64,8 @@ pub(crate) struct AtomicRun {
     flights: KVec<Option<Flight>>,
     /// The places in `flights` that are free.
     free: KVec<u32>,
+    /// The peer's, when it handed out the block.
+    incarnation: Option<u64>,
     first_word: u32,
     words: [Word; BLOCK as usize],
     /// The words that the closing check has asked for.
@@ -102,6 +104,7 @@ impl AtomicRun {
             mailbox,
             endings,
             free,
+            incarnation: None,
             first_word: SHARED_WORD,
             words: Default::default(),
             checked: 0,
@@ -130,6 +133,20 @@ impl AtomicRun {
     fn give_up(&mut self, error: Error) {
         self.outcome.control_error.get_or_insert(error);
         self.phase = Phase::Done;
+    }
+
+    fn peer_incarnation(&self) -> Option<u64> {
+        let mut peers = (0..u32::MAX).map_while(|index| self.iface.peer_at(index));
+        Some(peers.find(|it| it.address == self.plan.peer)?.incarnation)
+    }
+
+    /// A word is not as it should be. That is no fault if a restart has cleared it.
+    fn mismatch(&mut self, fault: Fault) {
+        if self.peer_incarnation() != self.incarnation {
+            self.give_up(ESTALE);
+        } else {
+            self.outcome.claims.faults.add(fault, 1);
+        }
     }
 
     /// Works until the run is done, the time is up or the task has a signal.
@@ -266,7 +283,7 @@ impl AtomicRun {
         };
         let doubts = self.model(flight.atomic.word()).map(|word| word.doubts);
         if doubts == Some(flight.doubts) && flight.expected.is_some_and(|it| it != old) {
-            self.outcome.claims.faults.add(Fault::Content, 1);
+            self.mismatch(Fault::Content);
         }
         let (now, outcome) = (now_us(), &mut self.outcome);
         match (
@@ -291,11 +308,12 @@ impl AtomicRun {
                 }
                 (self.started, self.last_delivery) = (now, now);
                 (outcome.began, self.phase) = (true, Phase::Streaming);
+                self.incarnation = self.peer_incarnation();
             }
             (None, Phase::Reporting) if self.plan.shared => {
                 self.total = old;
                 if old < outcome.claims.delivered {
-                    outcome.claims.faults.add(Fault::Loss, 1);
+                    self.mismatch(Fault::Loss);
                 }
             }
             (None, _) => {}

@@ -50,7 +50,7 @@ class Stream(threading.Thread):
                 self.ending.wait(5 * PAUSE)
 
 
-def perf_run(stream, peer, op, count, is_judged):
+def perf_run(stream, peer, op, count):
     """Closing the module abandons the run, with its messages in flight."""
     with Module() as module:
         shape = {"op": op, "size": SIZES[op], "depth": 2, "gaps": int(op == "get")}
@@ -72,7 +72,7 @@ def perf_run(stream, peer, op, count, is_judged):
             state = module.call("drive", milliseconds=1)
             tally[op] += state["fate.delivered"] - counted
             counted = state["fate.delivered"]
-            if is_judged and any(TOOL["group"](state, "fault.").values()):
+            if any(TOOL["group"](state, "fault.").values()):
                 faults.append(state)
             if state["data_error"] or state["control_error"]:
                 raise Problem
@@ -106,10 +106,7 @@ def lnet_transfers(stream, peer, stray):
 
 def start(peer, count, ops=SIZES, peer_restarts=False):
     """Each of rgni-perf's runs has `count` messages. Returns the kinds of traffic."""
-    # A restart clears the peer's words, so then no run can predict them.
-    _runs.extend(
-        Stream(perf_run, peer, op, count, op != "atomic" or not peer_restarts) for op in ops
-    )
+    _runs.extend(Stream(perf_run, peer, op, count) for op in ops)
     if not os.path.exists(PROBE):
         return [*ops]
     _streams.append(Stream(lnet_transfers, peer, peer_restarts))
