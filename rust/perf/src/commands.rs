@@ -274,3 +274,52 @@ fn print_run(phase: Phase, outcome: &Outcome, reply: &mut dyn Write) -> Result {
     }
     print_faults(&claims.faults, reply)
 }
+
+#[cfg(rgni_kunit)]
+#[kunit_tests(rgni_perf_commands)]
+mod tests {
+    use super::*;
+    use crate::protocol::MAX_DEPTH;
+    use kernel::str::Formatter;
+    use rgni_engine::Random;
+
+    const GOOD: &str =
+        "op=smsg size=9 offset=1 gaps=1 depth=4 peer=7 peer_offset=2 microseconds=5 \
+        count=3 confirm=0 keep_going=1 inject=none cell=all shared=0";
+    const ODD: &str = "|0|-1|+1|256|1025|1048576|1048577|4294967296|18446744073709551615|\
+        18446744073709551616|put|get|loss|sum:u64|:|=|\u{e9}";
+
+    #[test]
+    fn fuzzed_runs_are_refused_or_within_the_limits() -> Result {
+        let (mut random, mut outcomes) = (Random::new(1), [0; 4]);
+        let odd_values = ODD.split('|').count() as u64;
+        for _ in 0..2000 {
+            let mut bytes = [0; 512];
+            let mut line = Formatter::new(&mut bytes);
+            for (name, good) in GOOD.split(' ').filter_map(|pair| pair.split_once('=')) {
+                let odd = ODD.split('|').nth(random.below(8 * odd_values) as usize);
+                write!(line, "{name}={} ", odd.unwrap_or(good))?;
+            }
+            let arguments = Arguments(core::str::from_utf8(&bytes).map_err(|_| EINVAL)?);
+            if let Ok(plan) = arguments.atomic_plan() {
+                assert!((1..=MAX_DEPTH).contains(&plan.depth.into()));
+                outcomes[0] += 1;
+            }
+            let mut reply = [0; 256];
+            let mut reply = Formatter::new(&mut reply);
+            match arguments
+                .plan()
+                .and_then(|plan| Ok((explain_excess(&plan, &mut reply)?, plan)))
+            {
+                Ok((false, plan)) => {
+                    assert!(plan.layout.footprint() * plan.depth <= MAX_MEMORY);
+                    outcomes[1] += 1;
+                }
+                Ok((true, _)) => outcomes[2] += usize::from(reply.bytes_written() > 0),
+                Err(error) => outcomes[3] += usize::from(error == EINVAL),
+            }
+        }
+        assert!(!outcomes.contains(&0) && outcomes[1..].iter().sum::<usize>() == 2000);
+        Ok(())
+    }
+}

@@ -148,6 +148,9 @@ pub(crate) fn parse_report(bytes: &[u8]) -> Result<Arrivals> {
 #[kernel::macros::kunit_tests(rgni_perf_protocol)]
 mod tests {
     use super::*;
+    use crate::ledger::Claims;
+    use rgni_client::Fate;
+    use rgni_engine::Random;
 
     #[test]
     fn headers_parse_only_when_whole() {
@@ -180,5 +183,57 @@ mod tests {
         assert!(got.seen.as_slice() == [0..2, 5..6] && got.dropped.count() == 1);
         assert!((0..bytes.len()).all(|len| parse_report(&bytes[..len]).is_err()));
         Ok(())
+    }
+
+    /// Words that are small or at an edge, as those that matter are.
+    fn fuzzed<'a>(random: &mut Random, bytes: &'a mut [u8], smallest: u64) -> &'a [u8] {
+        let mut word = || match random.below(16) {
+            0 => random.bits() >> random.below(64),
+            1 => u64::MAX - random.below(3),
+            _ => random.below(smallest),
+        };
+        store(bytes, core::iter::repeat_with(&mut word));
+        let words = random.below(bytes.len() as u64 / 8 + 1) as usize;
+        &bytes[..(8 * words).saturating_sub((random.below(16) == 0).into())]
+    }
+
+    #[test]
+    fn fuzzed_headers_mean_the_same_when_emitted_and_shape_sound_buffers() {
+        let (mut random, mut served) = (Random::new(1), 0);
+        for _ in 0..20_000 {
+            let Some(header) = Header::parse(fuzzed(&mut random, &mut [0; 56], 5)) else {
+                continue;
+            };
+            assert!(Header::parse(header.emit(&mut [0; 48])) == Some(header));
+            let Verb::Begin(shape) = header.verb else {
+                continue;
+            };
+            if let Some((layout, _)) = shape.check() {
+                assert!(layout.pieces().all(|piece| piece.end < layout.footprint()));
+                assert!(layout.pieces().map(|it| it.len() as u64).sum::<u64>() == shape.size);
+                served += 1;
+            }
+        }
+        assert!(served > 100);
+    }
+
+    #[test]
+    fn fuzzed_reports_account_for_every_message() {
+        let (mut random, mut with_ranges) = (Random::new(1), 0);
+        for _ in 0..20_000 {
+            let Ok(mut arrivals) = parse_report(fuzzed(&mut random, &mut [0; 256], 3)) else {
+                continue;
+            };
+            let mut claims = Claims::default();
+            claims.note(1, Fate::Delivered);
+            arrivals.faults = Default::default();
+            claims.reconcile(&arrivals);
+            let has_it = |set: &Ranges| u64::from(set.as_slice().iter().any(|it| it.contains(&1)));
+            let (seen, dropped) = (has_it(&arrivals.seen), has_it(&arrivals.dropped));
+            assert!(claims.faults.count(Fault::Loss) == 1 - seen + dropped);
+            assert!(claims.faults.count(Fault::Phantom) == arrivals.seen.count() - seen);
+            with_ranges += seen;
+        }
+        assert!(with_ranges > 100);
     }
 }

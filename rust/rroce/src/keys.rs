@@ -360,6 +360,7 @@ impl rgni_provider::Region for Handle {
 #[kunit_tests(rroce_keys)]
 mod tests {
     use super::*;
+    use rgni_engine::Random;
 
     #[test]
     fn a_fast_key_opens_only_its_range_in_its_domain_until_it_is_invalid() -> Result {
@@ -408,6 +409,62 @@ mod tests {
         ));
         assert!(keys.invalidate(key ^ 1, true).is_err() && keys.invalidate(key, true).is_ok());
         assert!(!opens(&keys, key, 100, Access::REMOTE_READ));
+        Ok(())
+    }
+
+    #[test]
+    fn fuzzed_requests_open_what_a_model_of_a_fast_key_does() -> Result {
+        let (table, readers, domain) = (Table::new(1..=9, 1)?, Readers::new()?, DomainId(1));
+        let region = Handle::region(&table, &readers, domain, Backing::Fast(1), Access(0))?;
+        let (table, pair) = (&*table, 2);
+        let keys = Keys {
+            table,
+            domain,
+            pair,
+        };
+        let (mut random, mut model, mut opened) = (Random::new(1), None::<Grant>, 0);
+        for _ in 0..20_000 {
+            let key = region.key() ^ [0, 0, 0, 0, 1, 1 << TAG_BITS][random.below(6) as usize];
+            let exists = key >> TAG_BITS == region.key() >> TAG_BITS;
+            // On both sides of zero, where sums wrap.
+            let [start, length] = [(); 2].map(|()| random.below(8).wrapping_sub(2));
+            let access = Access((random.bits() & random.bits()) as u32 & 0b1111);
+            match random.below(8) {
+                0 => {
+                    let access = Access(access.0 ^ 0b1111);
+                    let grant = Grant {
+                        key,
+                        access,
+                        start,
+                        length,
+                    };
+                    assert!(keys.register(&grant).is_ok() == (exists && model.is_none()));
+                    model = model.or(exists.then_some(grant));
+                }
+                1 => {
+                    let by_peer = random.below(2) == 0;
+                    let known = model.is_some_and(|it| it.key == key && it.access.0 > 1);
+                    let allowed = exists && (known || !by_peer);
+                    assert!(keys.invalidate(key, by_peer).is_ok() == allowed);
+                    model = model.filter(|_| !allowed);
+                }
+                _ => {
+                    let end = |start, length| u128::from(start) + u128::from(length);
+                    let allowed = model.is_some_and(|it| {
+                        let inside =
+                            it.start <= start && end(start, length) <= end(it.start, it.length);
+                        it.key == key && it.access.allows(access) && (inside || length == 0)
+                    });
+                    let at = Remote {
+                        address: start,
+                        key,
+                    };
+                    assert!(keys.open(at, access, length as usize, |_| Ok(())).is_ok() == allowed);
+                    opened += usize::from(allowed);
+                }
+            }
+        }
+        assert!(opened > 100);
         Ok(())
     }
 }

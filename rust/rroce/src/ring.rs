@@ -209,6 +209,7 @@ impl Ring {
 #[kunit_tests(rroce_ring)]
 mod tests {
     use super::*;
+    use rgni_engine::Random;
 
     #[test]
     fn it_keeps_order_and_capacity_across_the_wrap_and_a_resize() -> Result {
@@ -254,6 +255,44 @@ mod tests {
         ring.push(&[7])?;
         let mut item = [0];
         assert!(ring.pop(&mut item) && item == [7]);
+        Ok(())
+    }
+
+    #[test]
+    fn fuzzed_indices_keep_every_access_in_the_ring_and_every_resize_short() -> Result {
+        let (mut random, mut ring) = (Random::new(1), Ring::new(7, 8, None)?);
+        let (mut item, mut resizes) = ([0; 8], [0; 2]);
+        let scribble = |ring: &Ring, random: &mut Random| {
+            let word = [SLOT_SHIFT, MASK, PRODUCED, CONSUMED][random.below(4) as usize];
+            let value = random.bits() as u32;
+            ring.memory.write(word, &value.to_ne_bytes()).ok_or(EINVAL)
+        };
+        for _ in 0..5000 {
+            scribble(&ring, &mut random)?;
+            let (room, waiting) = (ring.unconsumed() < ring.capacity(), ring.waiting());
+            assert!(waiting <= ring.capacity());
+            match random.below(16) {
+                0 => {
+                    let new = Ring::new(random.below(40) as u32, 8, None)?;
+                    let (mut first, mut steps) = (None, 0);
+                    let mut done = Ok(false);
+                    while done == Ok(false) {
+                        assert!(steps <= new.capacity());
+                        scribble(&ring, &mut random)?;
+                        scribble(&new, &mut random)?;
+                        (done, steps) = (ring.copy_some(&new, &mut first, 2), steps + 1);
+                    }
+                    resizes[usize::from(done.is_ok())] += 1;
+                    if done.is_ok() {
+                        ring = new;
+                    }
+                }
+                1 => ring.clear(),
+                2..8 => assert!(ring.pop(&mut item) == (waiting > 0)),
+                _ => assert!(ring.push(&item).is_ok() == room),
+            }
+        }
+        assert!(!resizes.contains(&0));
         Ok(())
     }
 }

@@ -112,6 +112,8 @@ fn is_remote(nid: bindings::lnet_nid) -> bool {
 mod tests {
     use super::*;
     use crate::{NetId, NetType};
+    use kernel::prelude::{Error, KVec, GFP_KERNEL};
+    use rgni_engine::Random;
 
     const NET: NetId = NetId {
         kind: NetType::Gip,
@@ -193,5 +195,41 @@ mod tests {
         }
         let hello = header(bindings::LNET_MSG_HELLO, 0);
         assert!(!accepts(&hello, Shape::Immediate(0)));
+    }
+
+    #[test]
+    fn fuzzed_headers_get_every_verdict_and_mean_the_same_when_passed_on() -> Result<(), Error> {
+        let (mut random, mut verdicts) = (Random::new(1), KVec::new());
+        for _ in 0..20_000 {
+            let [len, size] = [(); 2].map(|()| random.below(2) as u32);
+            let mut sent = header(random.below(5) as u32, len);
+            sent.src_nid.nid_size = LARGEST_NID * random.below(2) as u8;
+            let mut wire = WireHeader::encode(&sent);
+            for _ in 0..random.below(8) {
+                wire.bytes[random.below(LONG as u64) as usize] = random.bits() as u8;
+            }
+            wire.len -= usize::from(random.below(50) == 0);
+            let shapes = [
+                Shape::Immediate(size as usize),
+                Shape::Put(size),
+                Shape::Get(size),
+            ];
+            let form = random.below(3) as usize;
+
+            let taken = decode(wire.as_bytes(), shapes[form]);
+            if let Ok(taken) = &taken {
+                let passed_on = WireHeader::encode(taken);
+                let again = decode(passed_on.as_bytes(), shapes[form]);
+                assert!(again.is_ok_and(|it| WireHeader::encode(&it).bytes == passed_on.bytes));
+                assert!(taken.payload_length <= size);
+            }
+            let verdict = taken.map(|it| (it.type_, form));
+            if !verdicts.contains(&verdict) {
+                verdicts.push(verdict, GFP_KERNEL)?;
+            }
+        }
+        // Seven pairs of type and payload, and four reasons to refuse.
+        assert_eq!(verdicts.len(), 7 + 4);
+        Ok(())
     }
 }
