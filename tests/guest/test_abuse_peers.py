@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """A node keeps serving one peer while another sends it nonsense, or floods it."""
 
+import math
 import time
 
 import pytest
@@ -15,6 +16,9 @@ SECONDS = 120
 HANDSHAKES, TRANSFERS = 64, 32
 FAILED_CALLERS = 1024
 FORGED, FORGED_COUNT = "198.18.0.0", 1 << 17
+# Requests a second: five times what is admitted. Some hundreds of any UDP packets leave an
+# emulated debug kernel no time for anything else.
+DEBUG_RATE = 100
 
 
 def put_behind_a_veth(node):
@@ -70,8 +74,9 @@ def test_mutated_packets(request, lustre, nodes, probes):
     assert counted["malformed_pkts"] and not counted["icrc_errors"]
 
 
-def test_a_flood_of_connection_requests(nodes):
+def test_a_flood_of_connection_requests(nodes, pytestconfig):
     server, honest, hostile = nodes
+    rate = DEBUG_RATE if pytestconfig.getoption("--debug-kernel") else math.inf
     # The forged nodes seem to lie behind the hostile one, so they are answered.
     server.run(f"ip route add {FORGED}/15 via {hostile.address()}")
     hostile.add_verbs_device()
@@ -80,7 +85,7 @@ def test_a_flood_of_connection_requests(nodes):
         traffic.start()
         before = memory.kernel_kib(server)
         most = dict.fromkeys(["endpoints", "peers", "kib"], 0)
-        with abuse.running(hostile, "flood.py", FORGED, FORGED_COUNT) as flood:
+        with abuse.running(hostile, "flood.py", FORGED, FORGED_COUNT, rate) as flood:
             wait_until(lambda: hostile.succeeds("rm /run/flood.listening"), 120)
             hostile.background(f"rgni-perf {greet[0]}")
             wait_until(lambda: fabric.total(fabric.counters(server), "handshakes_deferred"), 120)
