@@ -7,7 +7,8 @@ use super::scene::Scene;
 use crate::Input;
 use rgni_atomic::{Atomic, Cell, Op, Type};
 use rgni_engine::{Fault, Span};
-use rgni_sim::{host, Shape};
+use rgni_sim::host::{self, Trigger};
+use rgni_sim::Shape;
 use rgni_transport::{AtomicRequest, Checksum, Command, Options, Settings, Transport, Verb};
 
 pub(super) fn any_settings(input: &mut Input<'_>) -> Settings {
@@ -109,8 +110,12 @@ pub(super) fn answer(scene: &mut Scene, input: &mut Input<'_>) {
     }
 }
 
-fn may_fail_messages(point: Fault) -> bool {
+fn may_fail_messages(point: Fault, trigger: Trigger) -> bool {
     use Fault::*;
+    if matches!(point, DatagramSend | DatagramReceive) {
+        // Requests are repeated about once a second, so this many can outlast the time-out.
+        return matches!(trigger, Trigger::Burst { times: 16.., .. });
+    }
     matches!(
         point,
         SpoilVersion
@@ -143,9 +148,9 @@ pub(super) fn disturb(scene: &mut Scene, input: &mut Input<'_>) {
         7 => scene.network.forget_routes(VICTIM),
         8 | 9 => host::fail_allocations(input.burst()),
         10..=12 => {
-            let point = input.pick(Fault::ALL);
-            scene.excused |= may_fail_messages(point);
-            host::arm(point, input.burst());
+            let (point, trigger) = (input.pick(Fault::ALL), input.burst());
+            scene.excused |= may_fail_messages(point, trigger);
+            host::arm(point, trigger);
         }
         13 => [scene.rogue.is_deaf, scene.rogue.is_restless] = input.flags(),
         _ => {
