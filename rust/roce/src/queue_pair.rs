@@ -135,6 +135,9 @@ impl<M: Heap> QueuePair<M> {
             self.requester.flush(&mut context, shape.send_depth);
         }
         self.attributes.apply(changes);
+        if changes.timeout.is_some() {
+            self.requester.retime();
+        }
         if let Some(psn) = changes.send_psn {
             self.requester.start(psn);
         }

@@ -225,10 +225,10 @@ impl End {
         (self.busy, self.crowded) = (false, false);
     }
 
-    /// For a pair at rest. Without a time-out, or leave to read, it may rightly wait for ever.
+    /// For a pair at rest. Without a time-out it may rightly wait for ever.
     pub(super) fn assert_nothing_is_stuck(&self) {
         let (attributes, machine) = (self.attributes(), self.machine());
-        let patient = attributes.timeout == 0 || attributes.reads == 0;
+        let patient = attributes.timeout == 0;
         if machine.scribbled || (self.shape.service == Service::Reliable && patient) {
             return;
         }

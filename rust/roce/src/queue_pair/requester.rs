@@ -40,6 +40,8 @@ struct Progress {
     not_ready: u8,
     /// When the wait for an answer ends.
     timeout: Option<Instant>,
+    /// Its length has been changed, so that wait starts again.
+    retimed: bool,
     /// When the wait for the peer to post a receive ends.
     paused: Option<Instant>,
     recovery: Recovery,
@@ -76,6 +78,10 @@ impl<M: Heap> Requester<M> {
             unsent: psn,
             ..Progress::default()
         };
+    }
+
+    pub(super) fn retime(&mut self) {
+        self.at.retimed = true;
     }
 
     pub(super) fn next_psn(&self) -> Psn {
@@ -117,6 +123,9 @@ impl<M: Heap> Requester<M> {
         context: &mut Context<'_, H>,
         outlet: &mut Outlet<'_, impl Link>,
     ) {
+        if core::mem::take(&mut self.at.retimed) {
+            self.restart_timer(context);
+        }
         let is_due = |timer: Option<Instant>| timer.is_some_and(|at| context.now >= at);
         let probe_is_due = is_due(self.at.recovery.deadline());
         if is_due(self.at.paused.or(self.at.timeout)) {

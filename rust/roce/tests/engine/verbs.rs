@@ -309,6 +309,24 @@ fn a_drain_finishes_what_was_begun_and_holds_the_rest() {
 }
 
 #[test]
+fn a_time_out_that_is_set_in_a_drain_holds_for_what_is_in_flight() {
+    let with_timeout = |state, timeout| Changes {
+        state: Some(state),
+        timeout: Some(timeout),
+        ..Changes::default()
+    };
+    let mut wire = Wire::new(Service::Reliable);
+    wire.ends[1].enter(State::Reset);
+    wire.ends[0].modify(with_timeout(State::ReadyToSend, 0));
+    wire.ends[0].post(request(0, WRITE), &[]);
+    wire.settle();
+    assert_eq!(wire.ends[0].outcomes(), []);
+    wire.ends[0].modify(with_timeout(State::SendDrain, 14));
+    wire.settle();
+    assert_eq!(wire.ends[0].outcomes(), [(0, Status::RetriesExceeded)]);
+}
+
+#[test]
 fn the_error_state_flushes_own_queues_and_leaves_a_shared_one() {
     for shared_receives in [false, true] {
         let mut wire = Wire::new(Service::Reliable);
