@@ -19,6 +19,7 @@ FREE_LISTS = "awk '/count:/ { n += $2 } END { print \"Lists:\", n * 4 }' /proc/z
 # What the debug kernel keeps of each stack that it has seen. It never frees that.
 DEPOT = "/sys/kernel/debug/stackdepot/stats"
 DEPOT_POOL_KIB = 16
+MOST_READINGS, STEADY_KIB = 20, 256
 
 
 def _kib(text: str, *names: str) -> int:
@@ -26,11 +27,20 @@ def _kib(text: str, *names: str) -> int:
     return sum(int(fields.get(name, 0)) for name in names)
 
 
-def kernel_kib(node: Node) -> int:
-    """All that is neither free, nor a cache that can go, nor a process's or a file's."""
+def _reading(node: Node) -> int:
     text = node.run(f"{SETTLE}; cat /proc/meminfo {DEPOT}; {FREE_LISTS}", timeout=600).stdout
     others = ["MemFree", "Lists", "Buffers", "Cached", "AnonPages", "PageTables", "SReclaimable"]
     return _kib(text, "MemTotal") - _kib(text, *others) - DEPOT_POOL_KIB * _kib(text, "pools")
+
+
+def kernel_kib(node: Node) -> int:
+    """All that is neither free, nor a cache that can go, nor a process's or a file's."""
+    # What one round frees waits for RCU and in the quarantine, and frees more in the next.
+    readings = [_reading(node), _reading(node)]
+    while readings[-1] < readings[-2] - STEADY_KIB and len(readings) < MOST_READINGS:
+        readings.append(_reading(node))
+    print(f"{node}: the kernel holds {readings} KiB")
+    return min(readings)
 
 
 def forget_leaks(node: Node) -> None:
