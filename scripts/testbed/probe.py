@@ -22,7 +22,9 @@ def build_module(name: str, source: Path, *options: str, debug: bool) -> Path:
     folders = ["make", "-sC", str(TOP), "kernel-dir", f"DEBUG={int(debug)}"]
     kernel = subprocess.check_output(folders, text=True).splitlines()[1]
     symbols = f"KBUILD_EXTRA_SYMBOLS={ours}/Module.symvers"
-    options = (f"M={source}", f"MO={output}", symbols, "LLVM=1", "LUSTRE=", *options)
+    # Kbuild would take these two from the environment.
+    plain = "LUSTRE=", "RGNI_KUNIT=n"
+    options = (f"M={source}", f"MO={output}", symbols, "LLVM=1", *plain, *options)
     subprocess.run([TOP / "scripts/enter", "make", "-sC", kernel, *options], check=True)
     return output
 
