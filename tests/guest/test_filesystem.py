@@ -5,18 +5,19 @@ import pytest
 
 from testbed import filesystem, kgnilnd, lnet
 
-pytestmark = pytest.mark.lustre
+pytestmark = [pytest.mark.lustre, pytest.mark.soak]
+
+OUTAGE_SECONDS = 30
 
 
-@pytest.mark.parametrize("seconds", [2, pytest.param(30, marks=pytest.mark.soak)])
-def test_io_survives_quiesce_reset_and_link_outage(nodes, seconds):
+def test_io_survives_quiesce_reset_and_link_outage(nodes):
     client, server = nodes
     if not filesystem.can_serve(server):
         pytest.skip("the Lustre tree was built without --enable-server")
     _, server_nid = lnet.up(nodes)
     with filesystem.mounted(server, client, server_nid):
         workload = filesystem.Workload(client)
-        for event in filesystem.disturb(workload, server, client, seconds):
+        for event in filesystem.disturb(workload, server, client, OUTAGE_SECONDS):
             print(f"came through {event}")
         print(workload.finish())
         assert filesystem.evictions(server, client) == []

@@ -12,7 +12,8 @@ pytestmark = [pytest.mark.lustre, pytest.mark.cluster(nodes=3)]
 ROUTER_BUFFERS = {"large_router_buffers": 64, "small_router_buffers": 256}
 
 
-@pytest.mark.parametrize("old_net", ["tcp", pytest.param("o2ib", marks=pytest.mark.soak)])
+@pytest.mark.soak
+@pytest.mark.parametrize("old_net", ["tcp", "o2ib"])
 def test_bulk_crosses_a_router_both_ways(nodes, old_net):
     new, router, old = nodes
     sides = {new: ("gip", "eth0"), old: (old_net, "eth1")}
