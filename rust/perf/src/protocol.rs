@@ -185,12 +185,12 @@ mod tests {
         Ok(())
     }
 
-    /// Words that are small or at an edge, as those that matter are.
-    fn fuzzed<'a>(random: &mut Random, bytes: &'a mut [u8], smallest: u64) -> &'a [u8] {
+    /// Words that are mostly below `bound`, or else at an edge.
+    fn fuzzed<'a>(random: &mut Random, bytes: &'a mut [u8], bound: u64) -> &'a [u8] {
         let mut word = || match random.below(16) {
             0 => random.bits() >> random.below(64),
             1 => u64::MAX - random.below(3),
-            _ => random.below(smallest),
+            _ => random.below(bound),
         };
         store(bytes, core::iter::repeat_with(&mut word));
         let words = random.below(bytes.len() as u64 / 8 + 1) as usize;

@@ -85,14 +85,14 @@ impl Ranges {
 #[kernel::macros::kunit_tests(rgni_perf_ranges)]
 mod tests {
     use super::*;
+    use rgni_engine::Random;
 
     #[test]
     fn agrees_with_a_bit_mask() -> Result {
         let (mut sets, mut masks) = ([Ranges::default(), Ranges::default()], [0u64; 2]);
-        let mut random = 1u64;
+        let mut random = Random::new(1);
         for step in 0..600 {
-            random = random.wrapping_mul(6364136223846793005).wrapping_add(1);
-            let (number, set, mask) = (random >> 58, &mut sets[step % 2], &mut masks[step % 2]);
+            let (number, set, mask) = (random.below(64), &mut sets[step % 2], &mut masks[step % 2]);
             assert!(set.insert(number)? == (*mask & (1 << number) == 0));
             *mask |= 1 << number;
             assert!(set.count() == u64::from(mask.count_ones()));
