@@ -18,9 +18,16 @@
     )
 )]
 
+// Only to warn of a broken invariant.
+#[cfg(MODULE)]
+extern crate kernel;
+#[cfg(MODULE)]
+const __LOG_PREFIX: &[u8] = b"rgni\0";
+
 mod error;
 mod fault;
 mod index;
+pub mod invariant;
 mod list;
 mod platform;
 mod random;
