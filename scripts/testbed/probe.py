@@ -25,7 +25,9 @@ def build_module(name: str, source: Path, *options: str, debug: bool) -> Path:
     # Kbuild would take these two from the environment.
     plain = "LUSTRE=", "RGNI_KUNIT=n"
     options = (f"M={source}", f"MO={output}", symbols, "LLVM=1", *plain, *options)
-    subprocess.run([TOP / "scripts/enter", "make", "-sC", kernel, *options], check=True)
+    # Another run of the tests may be building the same.
+    make = ["flock", f"{output}.lock", f"{TOP}/scripts/enter", "make", "-sC", kernel]
+    subprocess.run([*make, *options], check=True)
     return output
 
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from harness import kernel_log
-from testbed import probe
+from testbed import probe, release
 from testbed.cluster import ClusterError, boot
 from testbed.node import CommandError, each
 
@@ -116,3 +116,12 @@ def shared_probes(shared_cluster, pytestconfig):
 def probes(cluster, pytestconfig):
     """The folder of the modules in tests/guest/probes, built for the guests."""
     return probe.build(cluster, debug=pytestconfig.getoption("--debug-kernel"))
+
+
+@pytest.fixture
+def released(cluster, pytestconfig):
+    """The folder of the previous release's modules, for `release.install`."""
+    try:
+        return release.build(cluster, debug=pytestconfig.getoption("--debug-kernel"))
+    except release.NoHistoryError as error:
+        pytest.skip(str(error))
