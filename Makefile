@@ -11,7 +11,8 @@ In guests, with their own toolchain (as root; the first run sets everything up):
   make guest-test [ARGS=...]      selected tests; ARGS are pytest's
   make lint                       the linters alone
   make bench [ARGS=...]           rroce and kgnilnd beside their peers; try ARGS=--help
-  make soak                       the guest tests on the debug kernel, and the long tests
+  make soak                       the guest tests on the debug kernel, and the long tests;
+       [RESUME=1] [PART=...] [ARGS=...]   carries on; selects parts; selects tests
   make fuzz [ARGS=...]            fuzz the parsers and state machines; try ARGS=--help
   make guest-modules [DEBUG=1]    build the modules for the guests' kernel
   make rustdoc                    write the pages of the Rust interface for other modules
@@ -97,9 +98,11 @@ bench:
 	@scripts/setup base
 	@$(IN_ROOT) scripts/bench $(ARGS)
 
+RESUMES = $(filter-out 0 n no N NO No,$(RESUME))
+SOAK = $(IN_ROOT) scripts/run-tests --soak --part='$(PART)' $(if $(RESUMES),--resume)
 soak:
-	@scripts/setup base debug stock fuzzer
-	@$(IN_ROOT) scripts/run-tests --soak
+	@needs=$$($(SOAK) --needs -- $(ARGS)) && scripts/setup $$needs
+	@$(SOAK) -- $(ARGS)
 
 fuzz:
 	@scripts/setup fuzzer

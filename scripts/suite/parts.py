@@ -1,0 +1,67 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The parts of `make test` and `make soak`, and which of pytest's tests belong to each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import pytest
+
+PACKAGES = "tests/guest/test_packages.py::*"
+# These name their verbs providers, or use none, so on rxe they would only be repeated.
+OWN_PROVIDER = [
+    PACKAGES,
+    *(f"tests/guest/test_{name}*" for name in ("rroce_", "abuse_", "many_peers.", "atomics.")),
+    *(f"tests/guest/test_{name}.py::*" for name in ("insmod", "observe")),
+    "*::test_bulk_runs_clean[[]tcp]",
+    "*::test_damaged_bulk_is_counted",
+    "*::test_an_open_debug_file_keeps_the_module",
+    "*::test_defaults_and_ranges_are_those_of_the_manual",
+]
+
+
+@dataclass(frozen=True)
+class Part:
+    # The steps of scripts/setup.
+    needs: tuple[str, ...]
+    # Only for a part that pytest runs.
+    has: Callable[[pytest.Item], bool] | None = None
+    options: tuple[str, ...] = ()
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+def _is(item: pytest.Item, *patterns: str) -> bool:
+    return any(fnmatchcase(item.nodeid, pattern) for pattern in patterns)
+
+
+def _on_debug(item: pytest.Item) -> bool:
+    soak = item.get_closest_marker("soak")
+    return _is(item, "tests/guest/*") and (not soak or bool(soak.kwargs.get("debug")))
+
+
+def _long(item: pytest.Item) -> bool:
+    soak, abuse = map(item.get_closest_marker, ("soak", "abuse"))
+    return bool(soak) and not abuse and not _is(item, PACKAGES)
+
+
+def _on_rxe(item: pytest.Item) -> bool:
+    abuse = item.get_closest_marker("abuse")
+    return _is(item, "tests/guest/*") and not abuse and not _is(item, *OWN_PROVIDER)
+
+
+RROCE, RXE = {"RGNI_PROVIDER": "rroce"}, {"RGNI_PROVIDER": "rxe"}
+
+TEST = {
+    "linters": Part(("linters", "base")),
+    "cargo": Part(("root",)),
+    "pytest": Part(("base",), lambda _: True),
+}
+SOAK = {
+    "host": Part(("root",)),
+    "fuzz": Part(("fuzzer",)),
+    "debug": Part(("debug",), _on_debug, ("--soak", "--debug-kernel"), RROCE),
+    "long": Part(("base",), _long, ("--soak",), RROCE),
+    "packages": Part(("stock",), lambda item: _is(item, PACKAGES), ("--soak",), RROCE),
+    "rxe": Part(("base",), _on_rxe, ("--soak",), RXE),
+}
+ALL = TEST | SOAK
