@@ -94,9 +94,9 @@ def exchange(server: Node, client: Node, leave_out: str = "") -> None:
 
 
 @contextmanager
-def capture(node: Node, path: Path) -> Iterator[Path]:
-    """Records the node's RoCE packets, for a file on the host that is there afterwards."""
-    dump = "tcpdump -i eth0 -B 65536 --immediate-mode -s 4300 -Z root -w /tmp/capture udp port 4791"
+def capture(node: Node, path: Path, only: str = "udp port 4791") -> Iterator[Path]:
+    """Records the node's packets, for a file on the host that is there afterwards."""
+    dump = f"tcpdump -i eth0 -B 65536 --immediate-mode -s 4300 -Z root -w /tmp/capture {only}"
     node.run(f"{dump} &>/tmp/tcpdump & until grep -qs listening /tmp/tcpdump; do sleep 0.1; done")
     yield path
     stop = "sleep 0.5; killall --wait tcpdump; rm /tmp/tcpdump; base64 /tmp/capture"

@@ -17,6 +17,9 @@ BOTH_WAYS = pytest.mark.parametrize("on", [True, False], ids=["on", "off"])
 def start(nodes, **options):
     each(nodes, lambda node: node.modprobe("rdma_rroce", **options))
     verbs.add_devices(nodes, ["rroce"] * len(nodes))
+    # The core asks for a neighbour only once, so that must come before any loss.
+    for peer in nodes[1:]:
+        nodes[0].run(f"echo >/dev/udp/{peer.address()}/9")
 
 
 @BOTH_WAYS

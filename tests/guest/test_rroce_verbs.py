@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
 """The verbs of rroce, as a kernel client and the programs in tests/guest/verbs see them."""
 
+import re
+
 import pytest
 
 from testbed import kunit, verbs
@@ -12,6 +14,23 @@ RXE_FAULTS = [
     "atomic write from rxe under loss, since it repeats that with the address 0",
     "UC writes to rxe under loss, since it drops all after one whose end was lost",
 ]
+# The device's limits, less what the program starts with.
+LEFT_TO_THE_HOG = {
+    "ah": 65536,
+    "group": 256,
+    "pd": 65535,
+    "cq": 131071,
+    "srq": 65536,
+    "qp": 65535,
+    "key": 1048575,
+}
+
+
+def run_kernel_client(node, gid, probes):
+    try:
+        return kunit.run(node, f"insmod {probes}/verbs_probe.ko gid_index={gid}")
+    finally:
+        node.run("rmmod verbs_probe", check=False)
 
 
 def leftovers(node):
@@ -31,19 +50,66 @@ class TestOneNode:
         return verbs.gid_index(node)
 
     def test_a_kernel_client(self, request, node, gid, shared_probes):
-        outcomes = kunit.run(node, f"insmod {shared_probes}/verbs_probe.ko gid_index={gid}")
+        outcomes = run_kernel_client(node, gid, shared_probes)
         request.node.user_properties += [("kunit", outcome) for outcome in outcomes]
+
+    @pytest.mark.parametrize(
+        "kinds",
+        [
+            "ah group",
+            *(
+                pytest.param(kind, marks=pytest.mark.soak)
+                for kind in ("pd", "cq", "srq", "qp", "key")
+            ),
+        ],
+    )
+    def test_a_process_cannot_starve_a_kernel_client(self, node, gid, shared_probes, kinds):
+        # Each ring is a mapping.
+        node.run("rm -f /tmp/hog; echo 200000 >/proc/sys/vm/max_map_count")
+        hog = node.background(f"exec {verbs.program('hog')} {gid} {kinds} >/tmp/hog")
+        try:
+            wait_until(lambda: not hog.running or node.succeeds("grep -q full /tmp/hog"), 900)
+            taken = dict(re.findall(r"(\w+) (\d+)", node.read("/tmp/hog")))
+            assert taken == {kind: str(LEFT_TO_THE_HOG[kind]) for kind in kinds.split()}
+            run_kernel_client(node, gid, shared_probes)
+        finally:
+            node.run("killall --wait hog", timeout=900, check=False)
 
     @pytest.mark.parametrize(
         "case",
         [
             *("resize", "overrun", "shared_queue", "multicast", "deregistration"),
-            *("locked_memory", "sizes"),
+            *("locked_memory", "sizes", "ring_memory", "late_receives", "long_datagram"),
             pytest.param("counts", marks=pytest.mark.soak),
         ],
     )
     def test_a_process(self, node, gid, case):
         node.run(f"{verbs.program('local')} {gid} {case}", timeout=300)
+
+    @pytest.mark.parametrize(
+        "case",
+        [
+            *("another_pair", "wrong_key", "second_invalidation"),
+            *("bound_region", "long_atomic", "unpredictable"),
+        ],
+    )
+    def test_keys(self, node, gid, case):
+        node.run(f"{verbs.program('keys')} {gid} {case}")
+
+    @pytest.mark.parametrize(
+        ("kib", "program"),
+        [
+            (64, "ibv_rc_pingpong -n 5 -g {gid}"),
+            (8192, "ib_send_bw -N -F -q 4 -n 5 -x {gid}"),
+            pytest.param(8192, "ibv_srq_pingpong -n 20 -g {gid}", marks=pytest.mark.soak),
+            pytest.param(8192, "ib_write_bw -N -F -q 16 -n 5 -x {gid}", marks=pytest.mark.soak),
+        ],
+    )
+    def test_stock_programs_run_at_the_usual_limits(self, node, gid, kib, program):
+        user = "setpriv --reuid=nobody --regid=nogroup --clear-groups"
+        command = f"ulimit -l {kib}; {user} {program.format(gid=gid)}"
+        node.run("chmod a+rw /dev/infiniband/*")
+        verbs.meet(node, command, node, f"{command} localhost")
 
     @pytest.mark.parametrize("lives", [16, pytest.param(200, marks=pytest.mark.soak)])
     def test_a_process_that_spoils_its_rings_and_is_killed(self, node, gid, lives):
@@ -54,6 +120,14 @@ class TestOneNode:
         watcher.kill()
         wait_until(lambda: not leftovers(node), what="the processes' objects to go")
         assert verbs.counters(node)["rcvd_pkts"] > before["rcvd_pkts"] + 100 * lives
+
+
+@pytest.mark.soak
+@pytest.mark.cluster(cpus=2)
+def test_the_last_byte_of_a_message_lands_last(nodes):
+    node = nodes[0]
+    node.add_verbs_device(driver="rroce")
+    node.run(f"{verbs.program('local')} {verbs.gid_index(node)} last_byte", timeout=600)
 
 
 @pytest.mark.parametrize(

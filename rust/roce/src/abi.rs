@@ -9,6 +9,7 @@ use crate::{
     Access, Atomic, Bind, Completion, Destination, Extra, Grant, Operation, Path, Remote, Request,
     Segment, Status, MAX_MESSAGE,
 };
+use rgni_engine::{add, must};
 
 /// The bytes of a send request before its segments or inline data.
 pub const SEND_HEADER: usize = 208;
@@ -69,7 +70,7 @@ fn set_long(slot: &mut [u8], offset: usize, value: u64) -> Option<()> {
 /// The caller's name for a request of either kind.
 #[inline]
 pub fn id(slot: &[u8]) -> u64 {
-    long(slot, 0).unwrap_or(0)
+    must!(long(slot, 0)).unwrap_or(0)
 }
 
 /// The segments in `list`.
@@ -86,7 +87,7 @@ pub(crate) fn segments(list: &[u8]) -> impl Iterator<Item = Segment> + '_ {
 
 /// The sum of the segments' lengths. The sum in the slot is wrong in some releases of rdma-core.
 pub(crate) fn total(list: &[u8]) -> u64 {
-    segments(list).fold(0, |sum, segment| sum.saturating_add(segment.length.into()))
+    segments(list).fold(0u64, |sum, segment| add!(sum, u64::from(segment.length)))
 }
 
 fn list(slot: &[u8], count_at: usize, start: usize) -> Option<&[u8]> {
@@ -180,7 +181,7 @@ pub(crate) fn send_data<'a>(slot: &'a [u8], request: &Request) -> Option<&'a [u8
 pub(crate) fn length(request: &Request, data: &[u8]) -> Result<u32, Status> {
     let length = match request.operation {
         Operation::AtomicWrite(_) => 8,
-        Operation::Atomic(..) if total(data) < 8 => return Err(Status::LocalLength),
+        Operation::Atomic(..) if total(data) != 8 => return Err(Status::LocalLength),
         Operation::Atomic(..) => 8,
         _ if request.inline => data.len() as u64,
         _ => total(data),

@@ -4,6 +4,7 @@
 
 use crate::{Access, Psn, MAX_READS, MULTICAST_QP};
 use core::net::Ipv6Addr;
+use rgni_engine::{add, must};
 
 /// A transport service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,7 +113,7 @@ impl Mtu {
 
     /// As a value of `ibv_mtu`.
     pub fn code(self) -> u32 {
-        u32::from(self.0).saturating_add(1)
+        add!(u32::from(self.0), 1)
     }
 
     /// In bytes.
@@ -124,13 +125,13 @@ impl Mtu {
     /// The packets of a message. An empty one has one too.
     #[inline]
     pub(crate) fn packets(self, length: u32) -> u32 {
-        ((length.saturating_sub(1) >> 8) >> self.0).saturating_add(1)
+        add!((length.saturating_sub(1) >> 8) >> self.0, 1)
     }
 
     /// The bytes in so many full packets.
     #[inline]
     pub(crate) fn span(self, packets: u32) -> u32 {
-        packets.saturating_mul(self.bytes())
+        must!(packets.checked_mul(self.bytes())).unwrap_or(u32::MAX)
     }
 }
 
@@ -143,7 +144,7 @@ pub struct Path {
     pub destination: Ipv6Addr,
     /// The index of the network device to send on.
     pub interface: u32,
-    /// The next hop.
+    /// The next hop as the RDMA core resolved it, which is only reported back.
     pub mac: [u8; 6],
     /// The place of `source` in the GID table.
     pub source_index: u8,

@@ -2,6 +2,8 @@
 
 //! A packet's bytes, in the pieces that a network device left them in.
 
+use rgni_engine::{add, must};
+
 /// Bytes in several pieces, of which any may be empty.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Bytes<'a> {
@@ -24,7 +26,7 @@ impl<'a> Bytes<'a> {
     pub fn new(first: &'a [u8], rest: &'a [&'a [u8]]) -> Self {
         let len = rest
             .iter()
-            .fold(first.len(), |sum, piece| sum.saturating_add(piece.len()));
+            .fold(first.len(), |sum, piece| add!(sum, piece.len()));
         Self { first, rest, len }
     }
 
@@ -57,13 +59,13 @@ impl<'a> Bytes<'a> {
         &self,
         mut visit: impl FnMut(u32, &'a [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (mut piece, mut rest, mut done) = (self.first, self.rest.iter(), 0);
+        let (mut piece, mut rest, mut done) = (self.first, self.rest.iter(), 0usize);
         loop {
             piece = piece.get(..self.len.saturating_sub(done)).unwrap_or(piece);
             if !piece.is_empty() {
                 visit(done as u32, piece)?;
             }
-            done = done.saturating_add(piece.len());
+            done = add!(done, piece.len());
             let Some(next) = rest.next() else {
                 return Ok(());
             };
@@ -88,6 +90,6 @@ impl<'a> Bytes<'a> {
                 .copy_from_slice(from.get(..common).ok_or(())?);
             Ok::<(), ()>(())
         });
-        copied.ok()
+        must!(copied.ok())
     }
 }

@@ -36,7 +36,7 @@ counters! {
     Timeout "ack_timeouts" "Times that the peer did not answer in time.",
     RetriesExceeded "retry_exceeded_err" "Queue pairs that ran out of retries, of either kind.",
     Busy "send_busy" "Packets that a full local queue turned back.",
-    Lost "send_err" "Packets that could not leave.",
+    Lost "send_err" "Packets that could not leave, or that the host's network refused.",
     Congestion "rcvd_cnp" "Congestion notifications from peers.",
     Marked "rcvd_ecn_marks" "Packets that the network marked for congestion.",
     Notified "sent_cnp" "Congestion notifications to peers.",
@@ -44,4 +44,5 @@ counters! {
     Retransmitted "retransmitted_pkts" "Request packets that were sent again.",
     Batch "sent_batches" "Calls of the network device, each with one or more packets.",
     Deferred "send_deferred" "Times that a queue pair waited for its turn to send.",
+    ReceiveError "rcvd_err" "Packets that arrived, and were dropped for lack of memory.",
 }

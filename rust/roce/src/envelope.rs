@@ -7,13 +7,14 @@
 use crate::cursor::{get, put, set};
 use crate::{Bytes, Path, PORT};
 use core::net::{Ipv4Addr, Ipv6Addr};
+use rgni_engine::add;
 
 const IPV4: usize = 20;
 const IPV6: usize = 40;
 const UDP: usize = 8;
 const ICRC: usize = 4;
 /// The bits of the traffic class that are ECN's.
-const ECN: u8 = 3;
+pub const ECN: u8 = 3;
 const PROTOCOL_UDP: u8 = 17;
 /// The CRC's state after the eight bytes of ones that stand for InfiniBand's link header.
 const SEED: u32 = 0xdebb_20e3;
@@ -74,9 +75,7 @@ pub fn size_before(path: &Path) -> usize {
 /// The size of an IP packet with `transport` bytes between its UDP header and its ICRC.
 #[inline]
 pub fn size(path: &Path, transport: usize) -> usize {
-    transport
-        .saturating_add(size_before(path))
-        .saturating_add(ICRC)
+    add!(add!(transport, size_before(path)), ICRC)
 }
 
 /// The UDP source port of a flow, as the RDMA core and adapters derive it.
@@ -245,7 +244,7 @@ impl<'a> Opened<'a> {
         Some(Self {
             source,
             destination,
-            transport: all.trim(size.saturating_add(UDP), ICRC)?,
+            transport: all.trim(add!(size, UDP), ICRC)?,
             ip: packet.get(..size)?,
         })
     }

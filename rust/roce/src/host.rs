@@ -76,14 +76,15 @@ pub trait Host {
     fn peek_send(&self, ahead: u32, to: &mut [u8]) -> bool;
     /// Frees the slot of the oldest send request.
     fn retire_send(&self);
-    /// Moves the oldest receive request out of its queue, if there is one.
-    fn take_receive(&self, to: &mut [u8]) -> bool;
+    /// Copies the oldest receive request, and takes it out of its queue if `suits` agrees.
+    /// Returns that answer, or `None` if the queue is empty.
+    fn take_receive(&self, to: &mut [u8], suits: impl FnOnce(&[u8]) -> bool) -> Option<bool>;
     /// Adds to the completion queue for that kind.
     fn complete(&self, completion: &Completion) -> Result<(), Overrun>;
 
     /// Whether all of `range` may be used as `wanted`. Remote rights need a remote key.
     fn check(&self, range: Segment, wanted: Access) -> Result<(), Denied>;
-    /// Copies `from` to memory.
+    /// Copies `from` to memory. Its last bytes land last, since programs poll them.
     fn write(&self, to: Remote, wanted: Access, from: &[u8]) -> Result<(), Denied>;
     /// Copies `from` into a receive request's memory. A shared queue has its own domain for that.
     fn write_received(&self, to: Remote, from: &[u8]) -> Result<(), Denied> {
@@ -101,8 +102,8 @@ pub trait Host {
     fn invalidate(&self, key: u32, by_peer: bool) -> Result<(), Denied>;
     /// Binds a window.
     fn bind(&self, bind: &Bind) -> Result<(), Denied>;
-    /// Makes a fast-registration region valid.
-    fn register(&self, grant: &Grant) -> Result<(), Denied>;
+    /// Makes a fast-registration region valid, for the request with `ahead` others before it.
+    fn register(&self, ahead: u32, grant: &Grant) -> Result<(), Denied>;
 
     /// What an address handle stands for.
     fn path(&self, handle: u32) -> Option<Path>;

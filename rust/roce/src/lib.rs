@@ -2,7 +2,7 @@
 
 //! RoCEv2 as an engine: the packets, the queue pair, and the layout of its work requests.
 //!
-//! Nothing here panics, whatever a peer sends or a program leaves in its queues.
+//! Nothing here panics or warns, whatever a peer sends or a program leaves in its queues.
 
 #![no_std]
 #![forbid(unsafe_code)]

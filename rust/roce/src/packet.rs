@@ -4,6 +4,7 @@
 
 use crate::cursor::{put, take, Room};
 use crate::{Atomic, Bytes, Extra, Psn, Remote, Service, MULTICAST_QP};
+use rgni_engine::add;
 
 const BTH: usize = 12;
 const CONGESTION_NOTIFICATION: u8 = 0x81;
@@ -425,14 +426,14 @@ impl Header {
     /// The bytes before the payload.
     #[inline]
     pub fn size_alone(&self) -> usize {
-        self.body.layout().1.saturating_add(BTH)
+        add!(self.body.layout().1, BTH)
     }
 
     /// The bytes of the headers, the payload and its padding.
     #[inline]
     pub fn size(&self, payload: usize) -> usize {
-        let padded = payload.saturating_add(3) & !3;
-        padded.saturating_add(self.size_alone())
+        let padded = add!(payload, 3) & !3;
+        add!(padded, self.size_alone())
     }
 
     /// Writes the headers and the padding into [`Header::size`] bytes. Returns the payload's room.

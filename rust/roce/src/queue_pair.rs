@@ -20,7 +20,7 @@ use crate::{
 use outlet::{Outlet, Pressure};
 use requester::Requester;
 use responder::Responder;
-use rgni_engine::Instant;
+use rgni_engine::{add, Instant};
 
 /// The most packets, and the most requests, that one call of [`QueuePair::run`] handles.
 const BUDGET: u32 = 64;
@@ -86,6 +86,11 @@ impl<M: Heap> QueuePair<M> {
             established: false,
             left_shared_queue: false,
         })
+    }
+
+    /// The bytes of its arrays.
+    pub fn footprint(&self) -> usize {
+        add!(self.requester.footprint(), self.responder.footprint())
     }
 
     /// Its state.

@@ -118,7 +118,7 @@ impl Operation {
 
     /// Whether it sends nothing.
     #[inline]
-    pub(crate) fn is_local(&self) -> bool {
+    pub fn is_local(&self) -> bool {
         matches!(
             self,
             Self::Invalidate(_) | Self::Bind(_) | Self::Register(_)

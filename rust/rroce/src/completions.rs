@@ -2,13 +2,17 @@
 
 //! Completion queues.
 
+use core::mem::{swap, take};
+
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use kernel::transmute::AsBytes;
 use rgni_base::{lock::IrqLock, new_irq_lock};
-use rgni_provider::{CqConsumer, PairConsumer, Polled, Run, Runner, Trigger};
+use rgni_engine::must;
+use rgni_provider::{CqConsumer, Cqe, Polled, Run, Runner, Trigger};
 use rgni_roce::{abi, Completion, Overrun, Status};
 
+use crate::account::Offer;
 use crate::device::{Caller, Device, LIMITS};
 use crate::fifo::Fifo;
 use crate::quota::Share;
@@ -17,18 +21,18 @@ use crate::ring::Ring;
 
 enum Store {
     User(Ring),
-    Kernel(Fifo<(Completion, PairConsumer)>),
+    Kernel(Fifo<Cqe>),
 }
 
 impl Store {
-    fn new(size: u32, caller: Caller<'_, '_>) -> Result<Self> {
+    fn new(size: u32, caller: Caller<'_, '_>) -> Result<(Self, Option<Offer>)> {
         require((1..=LIMITS.completions).contains(&size), EINVAL)?;
         let Some(user) = caller else {
-            return Ok(Self::Kernel(Fifo::new(size as usize)?));
+            return Ok((Self::Kernel(Fifo::new(size as usize)?), None));
         };
-        let ring = Ring::new(size, abi::COMPLETION, caller)?;
-        user.respond(AsBytes::as_bytes(&ring.location()))?;
-        Ok(Self::User(ring))
+        let (ring, offer) = Ring::offered(size, abi::COMPLETION, &user.context()?.0)?;
+        user.respond(AsBytes::as_bytes(&offer.location()))?;
+        Ok((Self::User(ring), Some(offer)))
     }
 
     /// As [`Ring::copy_step`].
@@ -37,7 +41,7 @@ impl Store {
             (Self::User(old), Self::User(new)) => old.copy_step(new, first),
             (Self::Kernel(old), Self::Kernel(new)) if old.len() <= new.capacity() => {
                 core::iter::from_fn(|| old.pop())
-                    .try_for_each(|entry| new.push(entry).map_err(|_| EINVAL))?;
+                    .try_for_each(|entry| must!(new.push(entry)).map_err(|_| EINVAL))?;
                 Ok(true)
             }
             _ => Err(EINVAL),
@@ -54,6 +58,8 @@ enum Armed {
 
 struct State {
     store: Store,
+    /// The queue's owner takes it out, since dropping it sleeps.
+    offer: Option<Offer>,
     armed: Armed,
     /// It has overflowed, and takes nothing more.
     broken: bool,
@@ -72,42 +78,46 @@ pub(crate) struct Completions {
 }
 
 impl Completions {
+    /// Adds a completion of that queue pair. A kernel client's comes as a `cqe` too.
     pub(crate) fn push(
         &self,
         completion: &Completion,
         number: u32,
-        pair: &PairConsumer,
+        cqe: Option<Cqe>,
     ) -> Result<(), Overrun> {
-        let mut state = self.state.lock();
-        if state.broken {
-            return Err(Overrun);
-        }
-        let stored = match &mut state.store {
-            Store::User(ring) => ring
-                .push(&abi::encode_completion(completion, number))
-                .is_ok(),
-            Store::Kernel(fifo) => fifo.push((*completion, pair.clone())).is_ok(),
-        };
-        if !stored {
-            (state.broken, state.owes_overrun) = (true, true);
-            self.trigger.pull();
-            return Err(Overrun);
-        }
-        let urgent = completion.solicited || completion.status != Status::Success;
-        if state.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
-            (state.armed, state.owes_notification) = (Armed::No, true);
-            self.trigger.pull();
-        }
-        Ok(())
+        self.state.with(|state| {
+            if state.broken {
+                return Err(Overrun);
+            }
+            let stored = match &mut state.store {
+                Store::User(ring) => ring
+                    .push(&abi::encode_completion(completion, number))
+                    .is_ok(),
+                Store::Kernel(fifo) => must!(cqe).is_some_and(|cqe| fifo.push(cqe).is_ok()),
+            };
+            if !stored {
+                (state.broken, state.owes_overrun) = (true, true);
+                self.trigger.pull();
+                return Err(Overrun);
+            }
+            let urgent = completion.solicited || completion.status != Status::Success;
+            if state.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
+                (state.armed, state.owes_notification) = (Armed::No, true);
+                self.trigger.pull();
+            }
+            Ok(())
+        })
     }
 }
 
 impl Run for Completions {
     fn run(&self) {
-        let mut state = self.state.lock();
-        let notification = core::mem::take(&mut state.owes_notification);
-        let overrun = core::mem::take(&mut state.owes_overrun);
-        drop(state);
+        let (notification, overrun) = self.state.with(|state| {
+            (
+                take(&mut state.owes_notification),
+                take(&mut state.owes_overrun),
+            )
+        });
         if notification {
             self.consumer.notify();
         }
@@ -129,9 +139,10 @@ impl CompletionQueue {
         consumer: CqConsumer,
         caller: Caller<'_, '_>,
     ) -> Result<Self> {
-        let (store, trigger) = (Store::new(size, caller)?, Trigger::new()?);
+        let ((store, offer), trigger) = (Store::new(size, caller)?, Trigger::new()?);
         let state = State {
             store,
+            offer,
             armed: Armed::No,
             broken: false,
             owes_notification: false,
@@ -147,44 +158,57 @@ impl CompletionQueue {
     }
 }
 
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        drop(self.completions.state.with(|state| state.offer.take()));
+    }
+}
+
 impl rgni_provider::CompletionQueue<Device> for CompletionQueue {
     fn capacity(&self) -> u32 {
-        match &self.completions.state.lock().store {
+        self.completions.state.with(|state| match &state.store {
             Store::User(ring) => ring.capacity(),
             Store::Kernel(fifo) => fifo.capacity() as u32,
-        }
+        })
     }
 
     fn resize(&self, size: u32, caller: Caller<'_, '_>) -> Result {
         // Whichever store is left over is freed after the lock.
-        let (mut store, mut first) = (Store::new(size, caller)?, None);
-        loop {
-            let mut state = self.completions.state.lock();
-            if state.store.move_step(&mut store, &mut first)? {
-                core::mem::swap(&mut state.store, &mut store);
-                return Ok(());
+        let ((mut store, mut offer), mut first) = (Store::new(size, caller)?, None);
+        let mut step = |state: &mut State| -> Result<bool> {
+            let done = state.store.move_step(&mut store, &mut first)?;
+            if done {
+                swap(&mut state.store, &mut store);
+                swap(&mut state.offer, &mut offer);
             }
-        }
+            Ok(done)
+        };
+        while !self.completions.state.with(&mut step)? {}
+        Ok(())
     }
 
     fn poll(&self, to: &mut Polled<'_>) {
-        if let Store::Kernel(fifo) = &mut self.completions.state.lock().store {
-            while let Some((completion, pair)) = to.has_room().then(|| fifo.pop()).flatten() {
-                to.push(&completion, &pair);
+        self.completions.state.with(|state| {
+            if let Store::Kernel(fifo) = &mut state.store {
+                while let Some(cqe) = to.has_room().then(|| fifo.pop()).flatten() {
+                    to.push(cqe);
+                }
             }
-        }
+        });
     }
 
     fn arm(&self, solicited_only: bool) -> bool {
-        let mut state = self.completions.state.lock();
-        state.armed = state.armed.max(if solicited_only {
+        let armed = if solicited_only {
             Armed::Solicited
         } else {
             Armed::Any
-        });
-        match &state.store {
-            Store::User(ring) => ring.unconsumed() != 0,
-            Store::Kernel(fifo) => fifo.len() != 0,
-        }
+        };
+        self.completions.state.with(|state| {
+            state.armed = state.armed.max(armed);
+            match &state.store {
+                Store::User(ring) => ring.unconsumed() != 0,
+                Store::Kernel(fifo) => fifo.len() != 0,
+            }
+        })
     }
 }

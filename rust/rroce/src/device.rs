@@ -7,8 +7,8 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
 use rgni_provider::{
-    Backing, Capacity, CqConsumer, Entry, Interface, Limits, PairOptions, PairParts, Provider,
-    Runner, SrqConsumer, User,
+    Backing, Capacity, CqConsumer, Entry, Interface, Limits, Number, PairOptions, PairParts,
+    Provider, Runner, SrqConsumer, SrqOwner, User,
 };
 use rgni_roce::{Access, Path};
 
@@ -16,10 +16,11 @@ use crate::completions::CompletionQueue;
 use crate::lane::Lane;
 use crate::pair::Pair;
 use crate::port::Port;
-use crate::quota::{Quota, Share};
+use crate::quota::{Owner, Quota, Share};
 use crate::shared_queue::SharedQueue;
-use crate::{keys, ring};
+use crate::{account, keys};
 
+/// For all processes together, and again for the kernel's clients.
 pub(crate) const LIMITS: Limits = Limits {
     domains: 1 << 16,
     pairs: 1 << 16,
@@ -37,13 +38,18 @@ pub(crate) const LIMITS: Limits = Limits {
 /// The process that makes a call; `None` for a kernel client.
 pub(crate) type Caller<'a, 'b> = Option<&'a User<'b, Device>>;
 
+fn owner<'a>(caller: Caller<'a, '_>) -> Result<Owner<'a>> {
+    caller.map(|user| Ok(&user.context()?.0)).transpose()
+}
+
 /// Names a protection domain, and never another later.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct DomainId(pub(crate) u64);
 
 pub(crate) struct Domain {
     pub(crate) id: DomainId,
-    _share: Share,
+    /// Its owner also owns all that is made in it.
+    share: Share,
 }
 
 /// What an address handle's number stands for.
@@ -55,6 +61,7 @@ pub(crate) struct Route {
 pub(crate) struct AddressHandle {
     entry: Entry<Route>,
     path: Path,
+    _share: Share,
 }
 
 impl rgni_provider::AddressHandle for AddressHandle {
@@ -74,6 +81,9 @@ pub(crate) struct Device {
     domains: Quota,
     completion_queues: Quota,
     shared_queues: Quota,
+    pairs: Quota,
+    address_handles: Quota,
+    keys: Quota,
 }
 
 impl Provider for Device {
@@ -81,7 +91,7 @@ impl Provider for Device {
     const LIMITS: Limits = LIMITS;
 
     type Receiver = Port;
-    type Context = ring::Context;
+    type Context = account::Context;
     type Domain = Domain;
     type AddressHandle = AddressHandle;
     type CompletionQueue = CompletionQueue;
@@ -99,6 +109,9 @@ impl Provider for Device {
             domains: Quota::new(LIMITS.domains)?,
             completion_queues: Quota::new(LIMITS.completion_queues)?,
             shared_queues: Quota::new(LIMITS.shared_queues)?,
+            pairs: Quota::new(LIMITS.pairs)?,
+            address_handles: Quota::new(LIMITS.address_handles)?,
+            keys: Quota::new(LIMITS.keys)?,
         })
     }
 
@@ -110,19 +123,20 @@ impl Provider for Device {
         self.port.counter(index)
     }
 
-    fn context(&self) -> Result<ring::Context> {
-        ring::Context::new()
+    fn context(&self) -> Result<account::Context> {
+        account::Context::new()
     }
 
-    fn domain(&self) -> Result<Domain> {
+    fn domain(&self, caller: Caller<'_, '_>) -> Result<Domain> {
         Ok(Domain {
-            _share: self.domains.take()?,
+            share: self.domains.take(owner(caller)?)?,
             id: DomainId(self.domains_made.fetch_add(1, Relaxed)),
         })
     }
 
     fn address_handle(&self, domain: &Domain, path: Path, flags: Flags) -> Result<AddressHandle> {
-        let mut entry = Entry::reserve(&self.port.routes, None, flags)?;
+        let _share = self.address_handles.take(domain.share.owner())?;
+        let mut entry = Entry::reserve(&self.port.routes, Number::Next, flags)?;
         entry.publish(
             Arc::new(
                 Route {
@@ -133,7 +147,11 @@ impl Provider for Device {
             )?,
             flags,
         )?;
-        Ok(AddressHandle { entry, path })
+        Ok(AddressHandle {
+            entry,
+            path,
+            _share,
+        })
     }
 
     fn completion_queue(
@@ -142,7 +160,8 @@ impl Provider for Device {
         consumer: CqConsumer,
         caller: Caller<'_, '_>,
     ) -> Result<CompletionQueue> {
-        CompletionQueue::new(self.completion_queues.take()?, size, consumer, caller)
+        let share = self.completion_queues.take(owner(caller)?)?;
+        CompletionQueue::new(share, size, consumer, caller)
     }
 
     fn shared_queue(
@@ -150,15 +169,10 @@ impl Provider for Device {
         domain: &Domain,
         capacity: Capacity,
         consumer: SrqConsumer,
-        caller: Caller<'_, '_>,
+        owner: SrqOwner<'_, Self>,
     ) -> Result<SharedQueue> {
-        SharedQueue::new(
-            self.shared_queues.take()?,
-            domain.id,
-            capacity,
-            consumer,
-            caller,
-        )
+        let share = self.shared_queues.take(domain.share.owner())?;
+        SharedQueue::new(share, domain.id, capacity, consumer, owner)
     }
 
     fn pair(
@@ -167,11 +181,13 @@ impl Provider for Device {
         options: PairOptions,
         caller: Caller<'_, '_>,
     ) -> Result<Pair> {
-        Pair::new(&self.port, parts, options, caller)
+        let share = self.pairs.take(owner(caller)?)?;
+        Pair::new(share, &self.port, parts, options, caller)
     }
 
     fn region(&self, domain: &Domain, backing: Backing, access: Access) -> Result<keys::Handle> {
         keys::Handle::region(
+            self.keys.take(domain.share.owner())?,
             &self.port.keys,
             &self.port.readers,
             domain.id,
@@ -181,6 +197,7 @@ impl Provider for Device {
     }
 
     fn window(&self, domain: &Domain, for_one_pair: bool) -> Result<keys::Handle> {
-        keys::Handle::window(&self.port.keys, domain.id, for_one_pair)
+        let share = self.keys.take(domain.share.owner())?;
+        keys::Handle::window(share, &self.port.keys, domain.id, for_one_pair)
     }
 }

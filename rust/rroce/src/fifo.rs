@@ -4,6 +4,7 @@
 
 use kernel::alloc::flags::__GFP_NOWARN;
 use kernel::prelude::*;
+use rgni_engine::{add, sub};
 
 pub(crate) struct Fifo<T> {
     slots: KVVec<Option<T>>,
@@ -30,14 +31,14 @@ impl<T> Fifo<T> {
         let Some(slot @ None) = place.and_then(|place| self.slots.get_mut(place)) else {
             return Err(value);
         };
-        (*slot, self.len) = (Some(value), self.len.wrapping_add(1));
+        (*slot, self.len) = (Some(value), add!(self.len, 1));
         Ok(())
     }
 
     pub(crate) fn pop(&mut self) -> Option<T> {
         let value = self.slots.get_mut(self.oldest)?.take()?;
         self.oldest = self.oldest.wrapping_add(1).checked_rem(self.slots.len())?;
-        self.len = self.len.wrapping_sub(1);
+        self.len = sub!(self.len, 1);
         Some(value)
     }
 

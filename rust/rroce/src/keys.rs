@@ -4,29 +4,29 @@
 //!
 //! Memory is touched only under a lock that the end of its key takes too.
 
+use core::ops::RangeInclusive;
+
 use kernel::prelude::*;
+use kernel::sync::atomic::{Atomic, Full, Relaxed};
 use kernel::sync::{rcu, Arc};
-use rgni_base::{lock::IrqLock, new_irq_lock};
+use rgni_engine::must;
 use rgni_provider::lock::BhLock;
 use rgni_provider::{
-    new_bh_lock, AllMemory, Backing, Entry, Keyed, MappedPages, PageList, PinnedMemory, Readers,
-    Revocable, Scatterlist, Table,
+    new_bh_lock, Backing, Entry, FastMr, KernelQp, Keyed, Number, PageList, PinnedMemory, Readers,
+    Revocable, Table, DMA_LKEY,
 };
 use rgni_roce::{Access, Bind, Denied, Grant, Remote};
 
-use crate::device::{DomainId, LIMITS};
-use crate::require;
+use crate::device::DomainId;
+use crate::quota::Share;
 
 /// The low bits of a key, which its owner may change. The others are its number in the table.
 const TAG_BITS: u32 = 8;
+/// Those numbers.
+pub(crate) const INDICES: RangeInclusive<u32> = 1..=(DMA_LKEY >> TAG_BITS) - 1;
 
-/// A fast-registration region. A client may map the next pages while the last are still open.
-struct Fast {
-    grant: Option<Grant>,
-    open: MappedPages,
-    mapped: MappedPages,
-    released: bool,
-}
+/// In place of a region's number of windows: it is being deregistered.
+const ENDING: i64 = -1;
 
 /// The address that a key gives its first byte.
 fn first_address(access: Access, address: u64) -> u64 {
@@ -37,6 +37,15 @@ fn first_address(access: Access, address: u64) -> u64 {
     }
 }
 
+/// A process's region. Many pairs may use it at once.
+struct Pinned {
+    memory: Revocable<PinnedMemory>,
+    grant: Grant,
+    /// How many are bound to it.
+    windows: Atomic<i64>,
+}
+
+/// Counts as one of its region's windows.
 struct Binding {
     grant: Grant,
     region: Arc<Key>,
@@ -45,19 +54,25 @@ struct Binding {
     pair: u32,
 }
 
+impl Drop for Binding {
+    fn drop(&mut self) {
+        if let Some(region) = must!(self.region.pinned()) {
+            region.windows.add(-1, Relaxed);
+        }
+    }
+}
+
 struct Window {
     for_one_pair: bool,
+    /// The latest, also while it is unbound. `None` once it is deallocated.
+    key: Option<u32>,
     binding: Option<Binding>,
-    released: bool,
 }
 
 enum Target {
-    /// It is only for local use, and never changes.
-    All(AllMemory, Grant),
-    /// Many pairs may use it at once.
-    Pinned(Revocable<PinnedMemory>, Grant),
-    Fast(Pin<KBox<IrqLock<Fast>>>),
-    /// Its region's lock is taken under it, which turns softirqs off and on.
+    Pinned(Pinned),
+    Fast(Arc<FastMr>),
+    /// Its region's lock is taken under it.
     Window(Pin<KBox<BhLock<Window>>>),
 }
 
@@ -66,20 +81,13 @@ pub(crate) struct Key {
     target: Target,
 }
 
-/// Bytes that a key has opened.
-pub(crate) enum Opened<'a> {
-    Address(&'a AllMemory, u64),
-    Offset(&'a PageList, u64),
-}
-
-fn open_pinned<R>(
-    memory: &Revocable<PinnedMemory>,
-    offset: u64,
-    action: impl FnOnce(Opened<'_>) -> Result<R, Denied>,
-) -> Result<R, Denied> {
-    memory
-        .with(|pages| action(Opened::Offset(pages, offset)))
-        .ok_or(Denied)?
+impl Key {
+    fn pinned(&self) -> Option<&Pinned> {
+        match &self.target {
+            Target::Pinned(region) => Some(region),
+            _ => None,
+        }
+    }
 }
 
 /// The keys that one queue pair can use.
@@ -88,9 +96,18 @@ pub(crate) struct Keys<'a> {
     pub(crate) table: &'a Table<Key>,
     pub(crate) domain: DomainId,
     pub(crate) pair: u32,
+    /// If it is a kernel client's.
+    pub(crate) kernel: Option<&'a KernelQp>,
 }
 
-impl Keys<'_> {
+impl<'k> Keys<'k> {
+    /// Where the bytes are to be found instead, if the key stands for a kernel client's own memory.
+    #[inline]
+    pub(crate) fn lender(&self, key: u32, wanted: Access) -> Option<&'k KernelQp> {
+        self.kernel
+            .filter(|_| key == DMA_LKEY && !wanted.has_any(Access::REMOTE))
+    }
+
     fn find<'a>(&'a self, key: u32, rcu: &'a rcu::Guard) -> Result<&'a Arc<Key>, Denied> {
         let found = self.table.get(key >> TAG_BITS, rcu);
         found
@@ -98,113 +115,113 @@ impl Keys<'_> {
             .ok_or(Denied)
     }
 
-    /// Runs `action` on `length` bytes, if they may be used as `wanted`.
+    /// Runs `action` on the pages and the offset of `length` bytes, if they may be used as `wanted`.
     pub(crate) fn open<R>(
         &self,
         at: Remote,
         wanted: Access,
         length: usize,
-        action: impl FnOnce(Opened<'_>) -> Result<R, Denied>,
+        action: impl FnOnce(&PageList, u64) -> Result<R, Denied>,
     ) -> Result<R, Denied> {
         let offset = |grant: &Grant| grant.offset(at.key, wanted, at.address, length as u64);
         let rcu = rcu::read_lock();
         match &self.find(at.key, &rcu)?.target {
-            Target::All(memory, grant) => action(Opened::Address(memory, offset(grant)?)),
-            Target::Pinned(memory, grant) => open_pinned(memory, offset(grant)?, action),
-            Target::Fast(region) => {
-                let region = region.lock();
-                action(Opened::Offset(
-                    &region.open,
-                    offset(region.grant.as_ref().ok_or(Denied)?)?,
-                ))
+            Target::Pinned(region) => {
+                let offset = offset(&region.grant)?;
+                region
+                    .memory
+                    .with(|pages| action(pages, offset))
+                    .ok_or(Denied)?
             }
-            Target::Window(window) => {
-                let window = window.lock();
+            Target::Fast(region) => region
+                .with_pages(|grant, pages| action(pages, offset(grant)?))
+                .ok_or(Denied)?,
+            Target::Window(window) => window.with(|window| {
                 let binding = window.binding.as_ref().ok_or(Denied)?;
-                let serves = wanted.has_any(Access::REMOTE)
-                    && (!window.for_one_pair || binding.pair == self.pair);
-                let (Target::Pinned(memory, _), true) = (&binding.region.target, serves) else {
+                let is_ours = !window.for_one_pair || binding.pair == self.pair;
+                if !wanted.has_any(Access::REMOTE) || !is_ours {
                     return Err(Denied);
-                };
-                let offset = offset(&binding.grant)?
-                    .checked_add(binding.offset)
-                    .ok_or(Denied)?;
-                open_pinned(memory, offset, action)
-            }
+                }
+                let offset =
+                    must!(offset(&binding.grant)?.checked_add(binding.offset)).ok_or(Denied)?;
+                // A region outlives its windows.
+                let done = binding
+                    .region
+                    .pinned()
+                    .and_then(|region| region.memory.with(|pages| action(pages, offset)));
+                must!(done).ok_or(Denied)?
+            }),
         }
     }
 
-    /// A peer must know the whole key. The owner may also invalidate what is invalid.
+    /// It takes the whole key, and for a bound window the pair that it is bound to. An invalid key
+    /// may be invalidated again, since the owner and the peer can both do so at once.
     pub(crate) fn invalidate(&self, key: u32, by_peer: bool) -> Result<(), Denied> {
-        let allowed = |grant: Option<&Grant>| {
-            !by_peer
-                || grant
-                    .is_some_and(|grant| grant.key == key && grant.access.has_any(Access::REMOTE))
+        let allows = |latest: u32, grant: Option<&Grant>| {
+            let is_private = grant.is_some_and(|grant| !grant.access.has_any(Access::REMOTE));
+            latest == key && !(by_peer && is_private)
         };
         let rcu = rcu::read_lock();
         match &self.find(key, &rcu)?.target {
-            Target::Fast(region) => {
-                let mut region = region.lock();
-                if allowed(region.grant.as_ref()) {
-                    region.grant = None;
-                    return Ok(());
-                }
-            }
+            Target::Fast(region) => region.invalidate(allows),
             Target::Window(window) => {
-                let mut window = window.lock();
-                let binding = window.binding.as_ref();
-                let ours = binding.map_or(true, |binding| !by_peer || binding.pair == self.pair);
-                if window.for_one_pair && ours && allowed(binding.map(|binding| &binding.grant)) {
-                    let _unbound = window.binding.take();
-                    drop(window);
-                    return Ok(());
-                }
+                let unbound = window.with(|window| {
+                    let binding = window.binding.as_ref();
+                    let allowed = window.for_one_pair
+                        && binding.map_or(true, |binding| binding.pair == self.pair)
+                        && allows(window.key?, binding.map(|binding| &binding.grant));
+                    allowed.then(|| window.binding.take())
+                });
+                unbound.map(drop).ok_or(Denied)
             }
-            Target::All(..) | Target::Pinned(..) => {}
+            Target::Pinned(_) => Err(Denied),
         }
-        Err(Denied)
     }
 
-    pub(crate) fn register(&self, grant: &Grant) -> Result<(), Denied> {
+    /// Has `open` give a fast region what `grant` asks for.
+    pub(crate) fn register(
+        &self,
+        grant: &Grant,
+        open: impl FnOnce(&FastMr, Grant) -> Result<(), Denied>,
+    ) -> Result<(), Denied> {
         let rcu = rcu::read_lock();
         let Target::Fast(region) = &self.find(grant.key, &rcu)?.target else {
             return Err(Denied);
         };
-        let region = &mut *region.lock();
-        if region.grant.is_some() || region.released {
-            return Err(Denied);
-        }
-        region
-            .mapped
-            .copy_to(&mut region.open)
-            .map_err(|_| Denied)?;
-        region.grant = Some(Grant {
-            start: first_address(grant.access, grant.start),
-            ..*grant
-        });
-        Ok(())
+        let start = first_address(grant.access, grant.start);
+        open(region, Grant { start, ..*grant })
     }
 
-    fn binding(&self, bind: &Bind, rcu: &rcu::Guard) -> Result<Binding, Denied> {
-        let (region, wanted) = (self.find(bind.region, rcu)?, bind.grant);
+    fn binding(&self, bind: &Bind, key: u32, rcu: &rcu::Guard) -> Result<Binding, Denied> {
+        let (found, wanted) = (self.find(bind.region, rcu)?, bind.grant);
         // Other pages may come under a fast region's key, which the window must not open.
-        let Target::Pinned(_, grant) = &region.target else {
-            return Err(Denied);
-        };
+        let region = found.pinned().ok_or(Denied)?;
         let needed = if wanted.access.lets_peers_write() {
             Access::BIND | Access::LOCAL_WRITE
         } else {
             Access::BIND
         };
+        let offset = region
+            .grant
+            .offset(bind.region, needed, wanted.start, wanted.length)?;
+        let mut windows = region.windows.load(Relaxed);
+        loop {
+            (windows != ENDING).then_some(()).ok_or(Denied)?;
+            // OVERFLOW: Each is an object.
+            match region.windows.cmpxchg(windows, windows + 1, Full) {
+                Ok(_) => break,
+                Err(now) => windows = now,
+            }
+        }
         Ok(Binding {
-            offset: grant.offset(bind.region, needed, wanted.start, wanted.length)?,
+            offset,
             grant: Grant {
-                key: (bind.window >> TAG_BITS << TAG_BITS) | u32::from(wanted.key as u8),
+                key,
                 start: first_address(wanted.access, wanted.start),
                 access: Access(wanted.access.0 & !Access::FLUSH_PERSISTENT.0),
                 length: wanted.length,
             },
-            region: region.clone(),
+            region: found.clone(),
             pair: self.pair,
         })
     }
@@ -216,23 +233,24 @@ impl Keys<'_> {
         let Target::Window(window) = &self.find(bind.window, &rcu)?.target else {
             return Err(Denied);
         };
+        let key = (bind.window >> TAG_BITS << TAG_BITS) | u32::from(bind.grant.key as u8);
         let mut binding = (bind.grant.length != 0)
-            .then(|| self.binding(bind, &rcu))
+            .then(|| self.binding(bind, key, &rcu))
             .transpose()?;
-        let mut window = window.lock();
-        let allowed = match window.for_one_pair {
-            true => window.binding.is_none() && binding.is_some(),
-            false => {
-                let current = window
-                    .binding
-                    .as_ref()
-                    .map_or(bind.window, |old| old.grant.key);
-                current == bind.window && !bind.grant.access.allows(Access::ZERO_BASED)
-            }
-        };
-        (allowed && !window.released)
-            .then(|| core::mem::swap(&mut window.binding, &mut binding))
-            .ok_or(Denied)
+        window.with(|window| {
+            let latest = window.key.ok_or(Denied)?;
+            let allowed = match window.for_one_pair {
+                true => window.binding.is_none() && binding.is_some(),
+                false => {
+                    (window.binding.is_none() || latest == bind.window)
+                        && !bind.grant.access.allows(Access::ZERO_BASED)
+                }
+            };
+            allowed.then_some(()).ok_or(Denied)?;
+            window.key = Some(key);
+            core::mem::swap(&mut window.binding, &mut binding);
+            Ok(())
+        })
     }
 }
 
@@ -241,76 +259,67 @@ pub(crate) struct Handle {
     key: Arc<Key>,
     value: u32,
     _entry: Entry<Key>,
+    _share: Share,
 }
 
 impl Handle {
+    /// All of the key is random, so that one tells a peer nothing of another.
     fn new(
+        share: Share,
         table: &Arc<Table<Key>>,
         domain: DomainId,
         target: impl FnOnce(u32) -> Result<Target>,
     ) -> Result<Self> {
-        let mut entry = Entry::reserve(table, None, GFP_KERNEL)?;
+        let mut entry = Entry::reserve(table, Number::Random, GFP_KERNEL)?;
         let value = (entry.number() << TAG_BITS) | u32::from(rgni_base::random_u64() as u8);
-        let key = Arc::new(
-            Key {
-                domain,
-                target: target(value)?,
-            },
-            GFP_KERNEL,
-        )?;
+        let target = target(value)?;
+        let key = Arc::new(Key { domain, target }, GFP_KERNEL)?;
         entry.publish(key.clone(), GFP_KERNEL)?;
         Ok(Self {
             key,
             value,
             _entry: entry,
+            _share: share,
         })
     }
 
     pub(crate) fn region(
+        share: Share,
         table: &Arc<Table<Key>>,
         readers: &Arc<Readers>,
         domain: DomainId,
         backing: Backing,
         access: Access,
     ) -> Result<Self> {
-        Self::new(table, domain, |key| {
-            let grant = |start, length| Grant {
-                key,
-                access,
-                start,
-                length,
-            };
+        Self::new(share, table, domain, |key| {
             Ok(match backing {
-                Backing::All(memory) => Target::All(memory, grant(0, u64::MAX)),
-                Backing::Pinned(memory, address, length) => Target::Pinned(
-                    Revocable::new(readers, memory),
-                    grant(first_address(access, address), length),
-                ),
-                Backing::Fast(pages) => {
-                    require(pages <= LIMITS.pages, EINVAL)?;
-                    let region = Fast {
-                        grant: None,
-                        open: MappedPages::new(pages as usize)?,
-                        mapped: MappedPages::new(pages as usize)?,
-                        released: false,
-                    };
-                    Target::Fast(KBox::pin_init(new_irq_lock!(region), GFP_KERNEL)?)
-                }
+                Backing::Pinned(memory, address, length) => Target::Pinned(Pinned {
+                    memory: Revocable::new(readers, memory),
+                    grant: Grant {
+                        key,
+                        access,
+                        start: first_address(access, address),
+                        length,
+                    },
+                    windows: Atomic::new(0),
+                }),
+                Backing::Fast(region) => Target::Fast(region),
             })
         })
     }
 
     pub(crate) fn window(
+        share: Share,
         table: &Arc<Table<Key>>,
         domain: DomainId,
         for_one_pair: bool,
     ) -> Result<Self> {
-        let window = Window {
-            for_one_pair,
-            binding: None,
-            released: false,
-        };
-        Self::new(table, domain, |_| {
+        Self::new(share, table, domain, |key| {
+            let window = Window {
+                for_one_pair,
+                key: Some(key),
+                binding: None,
+            };
             Ok(Target::Window(KBox::pin_init(
                 new_bh_lock!(window),
                 GFP_KERNEL,
@@ -323,20 +332,12 @@ impl Drop for Handle {
     fn drop(&mut self) {
         // What is taken out is dropped after the lock, since unpinning sleeps.
         match &self.key.target {
-            Target::Pinned(memory, _) => drop(memory.revoke()),
-            Target::Fast(region) => {
-                let region = &mut *region.lock();
-                (region.grant, region.released) = (None, true);
-            }
-            Target::Window(window) => {
-                let released = Window {
-                    for_one_pair: false,
-                    binding: None,
-                    released: true,
-                };
-                let _window = core::mem::replace(&mut *window.lock(), released);
-            }
-            Target::All(..) => {}
+            Target::Pinned(region) => drop(must!(region.memory.revoke())),
+            Target::Window(window) => drop(window.with(|window| {
+                window.key = None;
+                window.binding.take()
+            })),
+            Target::Fast(_) => {}
         }
     }
 }
@@ -348,11 +349,13 @@ impl Keyed for Handle {
 }
 
 impl rgni_provider::Region for Handle {
-    fn map(&self, list: &mut Scatterlist<'_>) -> Result<u32> {
-        match &self.key.target {
-            Target::Fast(region) => list.collect(&mut region.lock().mapped),
-            _ => Err(EINVAL),
-        }
+    fn prepare_to_end(&self) -> Result {
+        let close = |region: &Pinned| region.windows.cmpxchg(0, ENDING, Full);
+        self.key
+            .pinned()
+            .map_or(Ok(0), close)
+            .map(drop)
+            .map_err(|_| EBUSY)
     }
 }
 
@@ -360,29 +363,39 @@ impl rgni_provider::Region for Handle {
 #[kunit_tests(rroce_keys)]
 mod tests {
     use super::*;
+    use crate::quota::Quota;
     use rgni_engine::Random;
+
+    fn fast_region(table: &Arc<Table<Key>>) -> Result<Handle> {
+        let (share, mr) = (Quota::new(1)?.take(None)?, FastMr::without_pages()?);
+        let backing = Backing::Fast(mr.clone());
+        let region = Handle::region(
+            share,
+            table,
+            &Readers::new()?,
+            DomainId(1),
+            backing,
+            Access(0),
+        )?;
+        mr.name_for_test(region.key());
+        Ok(region)
+    }
 
     #[test]
     fn a_fast_key_opens_only_its_range_in_its_domain_until_it_is_invalid() -> Result {
-        let table = Table::new(1..=9, 1)?;
-        let region = Handle::region(
-            &table,
-            &Readers::new()?,
-            DomainId(1),
-            Backing::Fast(1),
-            Access(0),
-        )?;
-        assert!(Handle::window(&table, DomainId(1), false).is_err());
+        let table = Table::new(1..=9)?;
+        let region = fast_region(&table)?;
         let (key, keys) = (
             region.key(),
             Keys {
                 table: &table,
                 domain: DomainId(1),
                 pair: 2,
+                kernel: None,
             },
         );
         let opens = |keys: &Keys<'_>, key, address, wanted| {
-            keys.open(Remote { address, key }, wanted, 8, |_| Ok(()))
+            keys.open(Remote { address, key }, wanted, 8, |_, _| Ok(()))
                 .is_ok()
         };
         let grant = Grant {
@@ -393,7 +406,10 @@ mod tests {
         };
 
         assert!(!opens(&keys, key, 100, Access::REMOTE_READ));
-        assert!(keys.register(&grant).is_ok() && keys.register(&grant).is_err());
+        assert!(
+            keys.register(&grant, FastMr::register_for_test).is_ok()
+                && keys.register(&grant, FastMr::register_for_test).is_err()
+        );
         assert!(opens(&keys, key, 100, Access::REMOTE_READ));
         assert!(!opens(&keys, key, 101, Access::REMOTE_READ));
         assert!(!opens(&keys, key, 100, Access::REMOTE_WRITE));
@@ -407,20 +423,26 @@ mod tests {
             100,
             Access::REMOTE_READ
         ));
-        assert!(keys.invalidate(key ^ 1, true).is_err() && keys.invalidate(key, true).is_ok());
+        for by_peer in [true, true, false] {
+            assert!(
+                keys.invalidate(key ^ 1, by_peer).is_err() && keys.invalidate(key, by_peer).is_ok()
+            );
+        }
         assert!(!opens(&keys, key, 100, Access::REMOTE_READ));
         Ok(())
     }
 
     #[test]
     fn fuzzed_requests_open_what_a_model_of_a_fast_key_does() -> Result {
-        let (table, readers, domain) = (Table::new(1..=9, 1)?, Readers::new()?, DomainId(1));
-        let region = Handle::region(&table, &readers, domain, Backing::Fast(1), Access(0))?;
+        let (table, domain) = (Table::new(1..=9)?, DomainId(1));
+        let region = fast_region(&table)?;
+        let mut latest = region.key();
         let (table, pair) = (&*table, 2);
         let keys = Keys {
             table,
             domain,
             pair,
+            kernel: None,
         };
         let (mut random, mut model, mut opened) = (Random::new(1), None::<Grant>, 0);
         for _ in 0..20_000 {
@@ -438,13 +460,17 @@ mod tests {
                         start,
                         length,
                     };
-                    assert!(keys.register(&grant).is_ok() == (exists && model.is_none()));
+                    assert!(
+                        keys.register(&grant, FastMr::register_for_test).is_ok()
+                            == (exists && model.is_none())
+                    );
                     model = model.or(exists.then_some(grant));
+                    latest = model.map_or(latest, |it| it.key);
                 }
                 1 => {
                     let by_peer = random.below(2) == 0;
-                    let known = model.is_some_and(|it| it.key == key && it.access.0 > 1);
-                    let allowed = exists && (known || !by_peer);
+                    let private = model.is_some_and(|it| it.access.0 <= 1);
+                    let allowed = key == latest && !(by_peer && private);
                     assert!(keys.invalidate(key, by_peer).is_ok() == allowed);
                     model = model.filter(|_| !allowed);
                 }
@@ -459,7 +485,11 @@ mod tests {
                         address: start,
                         key,
                     };
-                    assert!(keys.open(at, access, length as usize, |_| Ok(())).is_ok() == allowed);
+                    assert!(
+                        keys.open(at, access, length as usize, |_, _| Ok(()))
+                            .is_ok()
+                            == allowed
+                    );
                     opened += usize::from(allowed);
                 }
             }

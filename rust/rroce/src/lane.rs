@@ -10,6 +10,7 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{rcu, Arc};
 use rgni_base::time::now_us;
+use rgni_engine::{add, must};
 use rgni_provider::lock::BhLock;
 use rgni_provider::{new_bh_lock, Backlog, Run, Runner, Table, Trigger};
 use rgni_roce::Counter;
@@ -43,7 +44,7 @@ impl Line {
     }
 
     fn push(&mut self, pair: u32) -> bool {
-        self.back.len() < LIMITS.pairs as usize
+        self.back.len() < 2 * LIMITS.pairs as usize
             && self.back.push(pair, GFP_NOWAIT | __GFP_NOWARN).is_ok()
     }
 
@@ -93,15 +94,13 @@ impl Lane {
 
     #[inline]
     pub(crate) fn add(&self, counter: Counter, amount: u16) {
-        if let Some(value) = self.counters.get(counter as usize) {
+        if let Some(value) = must!(self.counters.get(counter as usize)) {
             value.add(amount.into(), Relaxed);
         }
     }
 
     pub(crate) fn counter(&self, index: usize) -> u64 {
-        self.counters
-            .get(index)
-            .map_or(0, |value| value.load(Relaxed))
+        must!(self.counters.get(index)).map_or(0, |value| value.load(Relaxed))
     }
 
     fn is_full(&self) -> bool {
@@ -111,31 +110,33 @@ impl Lane {
 
     /// Whether the pair may send now. If not, it gets [`Core::take_turn`] later.
     pub(crate) fn admits(&self, pair: u32) -> bool {
-        let mut line = self.line.lock();
-        let was_empty = line.is_empty();
-        if (was_empty && !self.is_full()) || !line.push(pair) {
-            return true;
-        }
-        if was_empty {
-            line.last_turn = now_us();
-            line.last_drain = line.last_turn;
-            self.trigger
-                .pull_at(line.last_turn.saturating_add(SHORTEST_PAUSE));
-        }
-        self.add(Counter::Deferred, 1);
-        false
+        self.line.with(|line| {
+            let was_empty = line.is_empty();
+            if (was_empty && !self.is_full()) || !line.push(pair) {
+                return true;
+            }
+            if was_empty {
+                line.last_turn = now_us();
+                line.last_drain = line.last_turn;
+                self.trigger.pull_at(add!(line.last_turn, SHORTEST_PAUSE));
+            }
+            self.add(Counter::Deferred, 1);
+            false
+        })
     }
 
     fn next_turn(&self) -> Option<u32> {
-        let (mut line, now) = (self.line.lock(), now_us());
-        if line.is_empty() || !self.is_full() {
-            line.last_drain = now;
-        } else if let Some(pause) = line.pause(self.backlog.bytes(), now) {
-            self.trigger.pull_at(now.saturating_add(pause));
-            return None;
-        }
-        line.last_turn = now;
-        line.pop()
+        self.line.with(|line| {
+            let now = now_us();
+            if line.is_empty() || !self.is_full() {
+                line.last_drain = now;
+            } else if let Some(pause) = line.pause(self.backlog.bytes(), now) {
+                self.trigger.pull_at(add!(now, pause));
+                return None;
+            }
+            line.last_turn = now;
+            line.pop()
+        })
     }
 }
 

@@ -2,12 +2,11 @@
 
 //! A software RoCEv2 device on an Ethernet port, for stock rdma-core and kernel clients.
 //!
-//! Locks nest in this order: a port's groups, a queue pair's engine, and then one of a posting
-//! lock, a queue's lock, a lane's or a key's. A window's comes before its region's. Packets are sent
-//! under the engine's lock alone, and an owner's handlers are called under none of these.
+//! `Documentation/locks.md` has the order of its locks.
 
 #![forbid(unsafe_code)]
 
+mod account;
 mod completions;
 mod device;
 mod fifo;
@@ -18,6 +17,7 @@ mod pair;
 mod params;
 mod port;
 mod quota;
+mod receives;
 mod ring;
 mod shared_queue;
 mod wire;

@@ -13,17 +13,20 @@ use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
 use kernel::transmute::AsBytes;
 use rgni_provider::{
-    Capacity, Entry, Modification, PairOptions, PairParts, Posted, Receives, Runner, Sends,
+    Capacity, Entry, Modification, Number, PairOptions, PairParts, Posted, Runner, Sends,
 };
 use rgni_roce::{abi, Attributes, Changes, Service, Shape, State, MANAGEMENT_QP, MAX_MESSAGE};
 
+use crate::account::{Charge, Offer};
 use crate::device::{Caller, Device, LIMITS};
 use crate::params::{FAST_RECOVERY, WINDOW};
 use crate::port::{Membership, Port};
+use crate::quota::Share;
+use crate::receives::{self, Receives};
 use crate::require;
 use crate::ring::Ring;
-use crate::shared_queue::receive_ring;
 use host::{Queues, Source};
+use rgni_engine::{must, sub};
 
 const MAX_INLINE: u32 = 512;
 
@@ -42,10 +45,28 @@ pub(crate) struct Pair {
     core: Runner<Core>,
     _last_delivery: LastDelivery,
     options: PairOptions,
+    _offers: [Option<Offer>; 2],
+    /// For the engine's private copies of requests.
+    _charge: Option<Charge>,
+    share: Share,
+}
+
+fn own_receives(
+    wanted: Capacity,
+    share: &Share,
+    parts: &PairParts<'_, Device>,
+) -> Result<(Receives, Option<Offer>)> {
+    if let Some(kernel) = &parts.kernel {
+        receives::resize(kernel.receives(), wanted)?;
+        return Ok((Receives::Kernel(kernel.receives().clone()), None));
+    }
+    let (ring, offer) = receives::offer(wanted, must!(share.owner()).ok_or(EINVAL)?)?;
+    Ok((Receives::User(ring), Some(offer)))
 }
 
 impl Pair {
     pub(crate) fn new(
+        share: Share,
         port: &Arc<Port>,
         parts: PairParts<'_, Device>,
         wanted: PairOptions,
@@ -63,7 +84,11 @@ impl Pair {
             .max(1);
         // OVERFLOW: Here and below, the number of segments has been checked.
         let send_room = segments as usize * abi::SEGMENT;
-        let sends = Ring::new(depth, abi::SEND_HEADER + send_room, caller)?;
+        let (sends, send_offer) = match share.owner() {
+            Some(account) => Ring::offered(depth, abi::SEND_HEADER + send_room, account)
+                .map(|(ring, offer)| (ring, Some(offer)))?,
+            None => (Ring::new(depth, abi::SEND_HEADER + send_room)?, None),
+        };
         let mut options = PairOptions {
             sends: Capacity {
                 depth: sends.capacity(),
@@ -72,31 +97,36 @@ impl Pair {
             inline: send_room as u32,
             ..wanted
         };
-        let (source, receive_segments, location) = match parts.shared_queue {
+        let (source, receive_segments, receive_offer) = match parts.shared_queue {
             Some(queue) => {
                 options.receives = Capacity::default();
-                (
-                    Source::Shared(queue.receives.clone()),
-                    queue.receives.segments,
-                    [[0; 8]; 2],
-                )
+                let shared = queue.receives.clone();
+                (Source::Shared(shared), queue.receives.segments, None)
             }
             None => {
-                let ring = receive_ring(wanted.receives, caller)?;
-                options.receives.depth = ring.capacity();
-                let location = ring.location();
-                (Source::Own(ring), wanted.receives.segments, location)
+                let (queue, offer) = own_receives(wanted.receives, &share, &parts)?;
+                options.receives.depth = queue.depth();
+                (Source::Own(queue), wanted.receives.segments, offer)
             }
         };
+        if let Some(kernel) = &parts.kernel {
+            kernel.allocate(options.sends, receive_segments)?;
+        }
+        let offers = [receive_offer, send_offer];
         if let Some(user) = caller {
-            user.respond(AsBytes::as_bytes(&[location, sends.location()]))?;
+            let locations = offers
+                .each_ref()
+                .map(|offer| offer.as_ref().map(Offer::location).unwrap_or_default());
+            user.respond(AsBytes::as_bytes(&locations))?;
         }
 
-        let mut entry = Entry::reserve(
-            &port.pairs,
-            wanted.management.then_some(MANAGEMENT_QP),
-            GFP_KERNEL,
-        )?;
+        // With its peer's address and a PSN, the number is all that a forged packet needs.
+        let number = if wanted.management {
+            Number::Exactly(MANAGEMENT_QP)
+        } else {
+            Number::Random
+        };
+        let mut entry = Entry::reserve(&port.pairs, number, GFP_KERNEL)?;
         let shape = Shape {
             number: entry.number(),
             service: wanted.service,
@@ -118,9 +148,14 @@ impl Pair {
             send_completions: parts.send_completions.completions.clone(),
             receive_completions: parts.receive_completions.completions.clone(),
             consumer: parts.consumer,
+            kernel: parts.kernel,
         };
         let memberships = KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
         let core = Core::start(shape, queues)?;
+        let charge = share
+            .owner()
+            .map(|account| Charge::new(account, core.footprint()))
+            .transpose()?;
         entry.publish(core.clone(), GFP_KERNEL)?;
         Ok(Self {
             memberships,
@@ -128,6 +163,9 @@ impl Pair {
             _last_delivery: LastDelivery(core.clone()),
             core,
             options,
+            _offers: offers,
+            _charge: charge,
+            share,
         })
     }
 
@@ -153,13 +191,14 @@ impl Pair {
 impl Drop for Pair {
     fn drop(&mut self) {
         // A packet may still find the core, which must then touch no memory and no queue.
-        let _ = self.core.modify(
+        let reset = self.core.modify(
             &Changes {
                 state: Some(State::Reset),
                 ..Changes::default()
             },
             |_| true,
         );
+        let _ = must!(reset);
     }
 }
 
@@ -191,30 +230,27 @@ impl rgni_provider::Pair for Pair {
     }
 
     fn post_sends(&self, chain: &mut Sends<'_>) -> Result {
-        let mut guard = self.core.posting.lock();
-        let posting = &mut *guard;
-        require(posting.state.takes_sends(), EINVAL)?;
-        let result = chain.try_for_each(|posted| {
-            self.encode(&posted?, &mut posting.slot).ok_or(EINVAL)?;
-            self.core.queues.sends.push(&posting.slot)
+        let result = self.core.posting.with(|posting| {
+            require(posting.state.takes_sends(), EINVAL)?;
+            chain.post_each(|posted| {
+                self.encode(posted, &mut posting.slot).ok_or(EINVAL)?;
+                self.core.queues.sends.push(&posting.slot)
+            })
         });
-        drop(guard);
         // Those before a failed one are posted.
         self.core.drive();
         result
     }
 
-    fn post_receives(&self, chain: &mut Receives<'_>) -> Result {
-        let Source::Own(ring) = &self.core.queues.source else {
-            return Err(EINVAL);
-        };
-        let posting = self.core.posting.lock();
-        require(posting.state != State::Reset, EINVAL)?;
-        let result = ring.push_receives(chain);
-        if posting.state == State::Error {
-            self.core.trigger.pull();
-        }
-        result
+    fn post_receives(&self, chain: &mut rgni_provider::Receives<'_>) -> Result {
+        self.core.posting.with(|posting| {
+            require(posting.state != State::Reset, EINVAL)?;
+            let result = chain.post();
+            if posting.state == State::Error {
+                self.core.trigger.pull();
+            }
+            result
+        })
     }
 
     fn attach(&self, group: Ipv6Addr) -> Result {
@@ -227,7 +263,12 @@ impl rgni_provider::Pair for Pair {
             membership.attachments = membership.attachments.checked_add(1).ok_or(ENOMEM)?;
             return Ok(());
         }
-        let membership = Membership::new(&self.core.queues.port, group, self.entry.number())?;
+        let membership = Membership::new(
+            &self.core.queues.port,
+            group,
+            self.entry.number(),
+            self.share.owner(),
+        )?;
         Ok(memberships.push(membership, GFP_KERNEL)?)
     }
 
@@ -237,7 +278,7 @@ impl rgni_provider::Pair for Pair {
             .iter_mut()
             .find(|membership| membership.group == group)
             .ok_or(EINVAL)?;
-        membership.attachments = membership.attachments.saturating_sub(1);
+        membership.attachments = sub!(membership.attachments, 1);
         memberships.retain(|membership| membership.attachments != 0);
         Ok(())
     }

@@ -7,6 +7,7 @@ use core::net::Ipv6Addr;
 use kernel::cpu::{nr_cpu_ids, CpuId};
 use kernel::prelude::*;
 use kernel::sync::{rcu, Arc};
+use rgni_engine::must;
 use rgni_provider::lock::BhLock;
 use rgni_provider::{new_bh_lock, Group, Interface, Readers, Receiver, Runner, Table};
 use rgni_roce::envelope::{self, Damage, Opened};
@@ -14,9 +15,10 @@ use rgni_roce::packet::Header;
 use rgni_roce::{Arrival, Counter, Mtu, MULTICAST_QP};
 
 use crate::device::{Route, LIMITS};
-use crate::keys::Key;
+use crate::keys::{self, Key};
 use crate::lane::Lane;
 use crate::pair::Core;
+use crate::quota::{Owner, Quota, Share};
 use crate::require;
 
 /// The numbers below are InfiniBand's own, or kept for such use.
@@ -32,6 +34,7 @@ pub(crate) struct Port {
     pub(crate) readers: Arc<Readers>,
     lanes: KVec<Arc<Lane>>,
     first_lane: Arc<Lane>,
+    memberships: Quota,
     /// Each multicast group, with each pair in it.
     #[pin]
     members: BhLock<KVec<(Ipv6Addr, u32)>>,
@@ -40,7 +43,7 @@ pub(crate) struct Port {
 impl Port {
     /// With the runners of its lanes, which must end before it does.
     pub(crate) fn start(interface: Interface) -> Result<(Arc<Self>, KVec<Runner<Lane>>)> {
-        let pairs = Table::new(FIRST_PAIR..=MULTICAST_QP - 1, LIMITS.pairs)?;
+        let pairs = Table::new(FIRST_PAIR..=MULTICAST_QP - 1)?;
         let (mut runners, mut lanes) = (KVec::new(), KVec::new());
         let first_lane = Lane::start(pairs.clone())?;
         let fallback = first_lane.clone();
@@ -54,12 +57,13 @@ impl Port {
         let port = try_pin_init!(Self {
             interface,
             pairs,
-            keys: Table::new(1..=0xff_ffff, LIMITS.keys)?,
+            keys: Table::new(keys::INDICES)?,
             readers: Readers::new()?,
-            routes: Table::new(1..=0xff_ffff, LIMITS.address_handles)?,
+            routes: Table::new(1..=0xff_ffff)?,
             lanes,
             first_lane: fallback,
-            members <- new_bh_lock!(KVec::with_capacity(LIMITS.memberships as usize, GFP_KERNEL)?),
+            memberships: Quota::new(LIMITS.memberships)?,
+            members <- new_bh_lock!(KVec::with_capacity(2 * LIMITS.memberships as usize, GFP_KERNEL)?),
         });
         Ok((Arc::pin_init(port, GFP_KERNEL)?, runners))
     }
@@ -67,9 +71,7 @@ impl Port {
     /// This CPU's. Any other would do too.
     #[inline]
     pub(crate) fn lane(&self) -> &Lane {
-        self.lanes
-            .get(CpuId::current().as_u32() as usize)
-            .unwrap_or(&self.first_lane)
+        must!(self.lanes.get(CpuId::current().as_u32() as usize)).unwrap_or(&self.first_lane)
     }
 
     #[inline]
@@ -109,13 +111,12 @@ impl Port {
             envelope::multicast_mac(envelope.destination),
             header.destination,
         ) {
-            (Some(_), MULTICAST_QP) => {
-                let members = self.members.lock();
+            (Some(_), MULTICAST_QP) => self.members.with(|members| {
                 let members = members
                     .iter()
                     .filter(|(group, _)| *group == envelope.destination);
                 members.fold(None, |any, (_, number)| deliver(*number).or(any))
-            }
+            }),
             (Some(_), _) => None,
             (None, number) => deliver(number),
         };
@@ -130,6 +131,11 @@ impl Receiver for Port {
             self.count(why);
         }
     }
+
+    fn note_drop(&self) {
+        self.count(Counter::ReceivedPackets);
+        self.count(Counter::ReceiveError);
+    }
 }
 
 /// A queue pair's place in a multicast group.
@@ -140,22 +146,30 @@ pub(crate) struct Membership {
     pair: u32,
     port: Arc<Port>,
     _joined: Group,
+    _share: Share,
 }
 
 impl Membership {
-    pub(crate) fn new(port: &Arc<Port>, group: Ipv6Addr, pair: u32) -> Result<Self> {
+    pub(crate) fn new(
+        port: &Arc<Port>,
+        group: Ipv6Addr,
+        pair: u32,
+        owner: Owner<'_>,
+    ) -> Result<Self> {
         require(envelope::multicast_mac(group).is_some(), EINVAL)?;
+        let share = port.memberships.take(owner)?;
         let joined = Group::join(port.interface, group)?;
-        port.members
-            .lock()
-            .push_within_capacity((group, pair))
-            .map_err(|_| ENOMEM)?;
+        must!(port
+            .members
+            .with(|members| members.push_within_capacity((group, pair))))
+        .map_err(|_| ENOMEM)?;
         Ok(Self {
             group,
             attachments: 1,
             pair,
             port: port.clone(),
             _joined: joined,
+            _share: share,
         })
     }
 }
@@ -164,7 +178,6 @@ impl Drop for Membership {
     fn drop(&mut self) {
         self.port
             .members
-            .lock()
-            .retain(|member| *member != (self.group, self.pair));
+            .with(|members| members.retain(|member| *member != (self.group, self.pair)));
     }
 }

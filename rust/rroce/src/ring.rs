@@ -2,14 +2,15 @@
 
 //! The queues that are shared with a process, in rxe's layout.
 
-use kernel::page::PAGE_SHIFT;
 use kernel::prelude::*;
 use kernel::sync::atomic::{Acquire, Atomic, Relaxed, Release};
-use kernel::sync::{rcu, Arc};
-use rgni_provider::{Entry, Receives, SharedMemory, Table};
+use kernel::sync::Arc;
+use rgni_engine::{add, must};
+use rgni_provider::SharedMemory;
 use rgni_roce::abi;
 
-use crate::device::{Caller, LIMITS};
+use crate::account::{Account, Offer};
+use crate::device::LIMITS;
 use crate::require;
 
 const SLOT_SHIFT: usize = 0;
@@ -21,24 +22,16 @@ const SLOTS: usize = 384;
 /// Room for the longest receive request, and for a completion.
 const LONGEST_MOVED: usize = abi::RECEIVE_HEADER + LIMITS.segments as usize * abi::SEGMENT;
 
-/// The most items of a process that a resize copies while interrupts are off.
+/// The most items that a resize copies while interrupts are off.
 const STEP: u32 = 64;
 
-/// The rings that one process may map.
-pub(crate) struct Context(Arc<Table<SharedMemory>>);
-
-impl Context {
-    pub(crate) fn new() -> Result<Self> {
-        Ok(Self(Table::new(1..=u32::MAX >> 1, u32::MAX)?))
-    }
-}
-
-impl rgni_provider::Context for Context {
-    fn offered(&self, page: usize) -> Option<Arc<SharedMemory>> {
-        self.0
-            .get(page.try_into().ok()?, &rcu::read_lock())
-            .cloned()
-    }
+/// What a ring for at least `depth` items holds. One slot stays unused, to tell full from empty.
+pub(crate) fn capacity_for(depth: u32) -> Result<u32> {
+    let slots = depth
+        .max(1)
+        .checked_add(1)
+        .and_then(u32::checked_next_power_of_two);
+    Ok(slots.ok_or(EINVAL)?.wrapping_sub(1))
 }
 
 /// A queue with one producer and one consumer. The callers on each side exclude each other.
@@ -46,7 +39,7 @@ impl rgni_provider::Context for Context {
 /// A process can write all of the memory, so only the other side's index is read from there.
 pub(crate) struct Ring {
     memory: Arc<SharedMemory>,
-    offer: Option<Entry<SharedMemory>>,
+
     item: usize,
     shift: u32,
     mask: u32,
@@ -55,31 +48,41 @@ pub(crate) struct Ring {
 }
 
 impl Ring {
-    /// For at least `depth` items of that size. If there is a caller, it may map the ring.
-    pub(crate) fn new(depth: u32, item: usize, caller: Caller<'_, '_>) -> Result<Self> {
-        // One slot stays unused, to tell full from empty.
-        let slots = depth
-            .max(1)
-            .checked_add(1)
-            .and_then(u32::checked_next_power_of_two)
-            .ok_or(EINVAL)?;
+    /// For at least `depth` items of that size.
+    pub(crate) fn new(depth: u32, item: usize) -> Result<Self> {
+        Self::build(depth, item, |size| {
+            Ok(Arc::new(SharedMemory::new(size)?, GFP_KERNEL)?)
+        })
+    }
+
+    /// One that a process pays for, and may map for as long as the offer lasts.
+    pub(crate) fn offered(
+        depth: u32,
+        item: usize,
+        account: &Arc<Account>,
+    ) -> Result<(Self, Offer)> {
+        let mut offer = None;
+        let ring = Self::build(depth, item, |size| {
+            Ok(offer.insert(Offer::new(account, size)?).memory.clone())
+        })?;
+        Ok((ring, must!(offer).ok_or(EINVAL)?))
+    }
+
+    fn build(
+        depth: u32,
+        item: usize,
+        allocate: impl FnOnce(usize) -> Result<Arc<SharedMemory>>,
+    ) -> Result<Self> {
+        let mask = capacity_for(depth)?;
         let slot = item.checked_next_power_of_two().ok_or(EINVAL)?;
         let size = slot
-            .checked_mul(slots as usize)
+            .checked_mul(add!(mask as usize, 1))
             .and_then(|size| size.checked_add(SLOTS));
-        let memory = Arc::new(SharedMemory::new(size.ok_or(EINVAL)?)?, GFP_KERNEL)?;
-        let (shift, mask) = (slot.trailing_zeros(), slots.wrapping_sub(1));
+        let (memory, shift) = (allocate(size.ok_or(EINVAL)?)?, slot.trailing_zeros());
         memory.word::<SLOT_SHIFT>().store(shift, Relaxed);
         memory.word::<MASK>().store(mask, Relaxed);
-        let mut offer = None;
-        if let Some(user) = caller {
-            offer
-                .insert(Entry::reserve(&user.context()?.0, None, GFP_KERNEL)?)
-                .publish(memory.clone(), GFP_KERNEL)?;
-        }
         Ok(Self {
             memory,
-            offer,
             item,
             shift,
             mask,
@@ -88,24 +91,12 @@ impl Ring {
         })
     }
 
-    /// The `mminfo` with which the process maps it.
-    pub(crate) fn location(&self) -> [[u8; 8]; 2] {
-        let page = self.offer.as_ref().map_or(0, Entry::number);
-        let mut size = [0; 8];
-        size[..4].copy_from_slice(&(self.memory.size() as u32).to_ne_bytes());
-        [(u64::from(page) << PAGE_SHIFT).to_ne_bytes(), size]
-    }
-
-    pub(crate) fn is_offered(&self) -> bool {
-        self.offer.is_some()
-    }
-
     pub(crate) fn capacity(&self) -> u32 {
         self.mask
     }
 
     fn slot(&self, index: u32) -> usize {
-        SLOTS.saturating_add(((index & self.mask) as usize) << self.shift)
+        add!(SLOTS, ((index & self.mask) as usize) << self.shift)
     }
 
     /// The number of items, as the producer sees it.
@@ -128,32 +119,18 @@ impl Ring {
     pub(crate) fn push(&self, item: &[u8]) -> Result {
         require(self.unconsumed() < self.mask, ENOMEM)?;
         let index = self.produced.load(Relaxed);
-        require(item.len() <= self.item, EINVAL)?;
-        self.memory.write(self.slot(index), item).ok_or(EINVAL)?;
+        must!(require(item.len() <= self.item, EINVAL))?;
+        must!(self.memory.write(self.slot(index), item)).ok_or(EINVAL)?;
         let next = index.wrapping_add(1) & self.mask;
         self.produced.store(next, Relaxed);
         self.memory.word::<PRODUCED>().store(next, Release);
         Ok(())
     }
 
-    /// Queues a kernel client's receives, up to the first that fails.
-    pub(crate) fn push_receives(&self, chain: &mut Receives<'_>) -> Result {
-        let mut scratch = [0; LONGEST_MOVED];
-        let slot = scratch
-            .get_mut(..self.item)
-            .filter(|_| !self.is_offered())
-            .ok_or(EINVAL)?;
-        chain.try_for_each(|request| {
-            let (id, segments) = request?;
-            abi::encode_receive(slot, id, segments).ok_or(EINVAL)?;
-            self.push(slot)
-        })
-    }
-
     /// Copies the item that has `ahead` others before it, if there is one.
     pub(crate) fn peek(&self, ahead: u32, to: &mut [u8]) -> bool {
         let index = self.consumed.load(Relaxed).wrapping_add(ahead);
-        ahead < self.waiting() && self.memory.read(self.slot(index), to).is_some()
+        ahead < self.waiting() && must!(self.memory.read(self.slot(index), to)).is_some()
     }
 
     pub(crate) fn consume(&self, items: u32) {
@@ -162,7 +139,8 @@ impl Ring {
         self.memory.word::<CONSUMED>().store(next, Release);
     }
 
-    pub(crate) fn pop(&self, to: &mut [u8]) -> bool {
+    #[cfg(rgni_kunit)]
+    fn pop(&self, to: &mut [u8]) -> bool {
         let found = self.peek(0, to);
         if found {
             self.consume(1);
@@ -177,9 +155,7 @@ impl Ring {
     /// Copies more items to a new ring, in order, and returns whether that can now take over.
     /// `first` is `None` at the first step. The process's own side must be at rest throughout.
     pub(crate) fn copy_step(&self, new: &Self, first: &mut Option<u32>) -> Result<bool> {
-        // A kernel client's ring moves at both ends, and could lap `first` between two steps.
-        let most = if self.is_offered() { STEP } else { u32::MAX };
-        self.copy_some(new, first, most)
+        self.copy_some(new, first, STEP)
     }
 
     fn copy_some(&self, new: &Self, first: &mut Option<u32>, most: u32) -> Result<bool> {
@@ -189,13 +165,11 @@ impl Ring {
         let count = since_first(self.memory.word::<PRODUCED>().load(Acquire));
         require(count <= new.capacity(), EINVAL)?;
         let copied = new.produced.load(Relaxed);
-        let end = count.min(copied.saturating_add(most));
+        let end = count.min(add!(copied, most));
         let mut scratch = [0; LONGEST_MOVED];
-        let item = scratch.get_mut(..self.item).ok_or(EINVAL)?;
+        let item = must!(scratch.get_mut(..self.item)).ok_or(EINVAL)?;
         (copied..end).try_for_each(|ahead| {
-            self.memory
-                .read(self.slot(first.wrapping_add(ahead)), item)
-                .ok_or(EINVAL)?;
+            must!(self.memory.read(self.slot(first.wrapping_add(ahead)), item)).ok_or(EINVAL)?;
             new.push(item)
         })?;
         if end == count {
@@ -213,12 +187,12 @@ mod tests {
 
     #[test]
     fn it_keeps_order_and_capacity_across_the_wrap_and_a_resize() -> Result {
-        let (ring, mut item) = (Ring::new(3, 1, None)?, [0]);
+        let (ring, mut item) = (Ring::new(3, 1)?, [0]);
         for round in 0..5 {
             (0..3).try_for_each(|step| ring.push(&[round + step]))?;
             assert!(ring.push(&[0]) == Err(ENOMEM));
-            assert!(ring.copy_step(&Ring::new(1, 1, None)?, &mut None).is_err());
-            let larger = Ring::new(4, 1, None)?;
+            assert!(ring.copy_step(&Ring::new(1, 1)?, &mut None).is_err());
+            let larger = Ring::new(4, 1)?;
             assert!(ring.copy_step(&larger, &mut None)?);
             for queue in [&ring, &larger] {
                 assert!((0..3).all(|step| queue.pop(&mut item) && item == [round + step]));
@@ -230,7 +204,7 @@ mod tests {
 
     #[test]
     fn a_resize_in_steps_follows_what_comes_and_goes_between_them() -> Result {
-        let (ring, new) = (Ring::new(7, 1, None)?, Ring::new(7, 1, None)?);
+        let (ring, new) = (Ring::new(7, 1)?, Ring::new(7, 1)?);
         let (mut first, mut item) = (None, [0]);
         // So that the items lie across the wrap.
         (0..6).try_for_each(|_| ring.push(&[0xff]))?;
@@ -249,7 +223,7 @@ mod tests {
 
     #[test]
     fn a_scribbled_header_moves_nothing_out_of_the_ring() -> Result {
-        let ring = Ring::new(3, 1, None)?;
+        let ring = Ring::new(3, 1)?;
         ring.memory.write(0, &[0xfe; SLOTS]).ok_or(EINVAL)?;
         assert!(ring.waiting() == 2 && ring.unconsumed() == 2);
         ring.push(&[7])?;
@@ -260,7 +234,7 @@ mod tests {
 
     #[test]
     fn fuzzed_indices_keep_every_access_in_the_ring_and_every_resize_short() -> Result {
-        let (mut random, mut ring) = (Random::new(1), Ring::new(7, 8, None)?);
+        let (mut random, mut ring) = (Random::new(1), Ring::new(7, 8)?);
         let (mut item, mut resizes) = ([0; 8], [0; 2]);
         let scribble = |ring: &Ring, random: &mut Random| {
             let word = [SLOT_SHIFT, MASK, PRODUCED, CONSUMED][random.below(4) as usize];
@@ -273,7 +247,7 @@ mod tests {
             assert!(waiting <= ring.capacity());
             match random.below(16) {
                 0 => {
-                    let new = Ring::new(random.below(40) as u32, 8, None)?;
+                    let new = Ring::new(random.below(40) as u32, 8)?;
                     let (mut first, mut steps) = (None, 0);
                     let mut done = Ok(false);
                     while done == Ok(false) {

@@ -2,21 +2,26 @@
 
 //! Shared receive queues.
 
+use core::mem::swap;
+
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use kernel::transmute::AsBytes;
 use kernel::uaccess::{UserPtr, UserSlice};
 use rgni_base::{lock::IrqLock, new_irq_lock};
-use rgni_provider::{Capacity, Receives, Run, Runner, SrqConsumer, Trigger};
-use rgni_roce::abi;
+use rgni_provider::{Capacity, KernelQp, Run, Runner, SrqConsumer, SrqOwner, Trigger, User};
 
-use crate::device::{Caller, Device, DomainId, LIMITS};
+use crate::account::Offer;
+use crate::device::{Caller, Device, DomainId};
 use crate::quota::Share;
+use crate::receives::{self, Receives};
 use crate::require;
-use crate::ring::Ring;
+use crate::ring::{self, Ring};
 
 struct State {
-    ring: Ring,
+    queue: Receives,
+    /// The queue's owner takes it out, since dropping it sleeps.
+    offer: Option<Offer>,
     /// It reports once when it holds fewer than this.
     limit: u32,
 }
@@ -34,14 +39,21 @@ pub(crate) struct SharedReceives {
 }
 
 impl SharedReceives {
-    pub(crate) fn take(&self, to: &mut [u8]) -> bool {
-        let mut state = self.state.lock();
-        let found = state.ring.pop(to);
-        if found && state.limit != 0 && state.ring.waiting() < state.limit {
-            state.limit = 0;
-            self.trigger.pull();
-        }
-        found
+    /// As [`Receives::take`].
+    pub(crate) fn take(
+        &self,
+        kernel: Option<&KernelQp>,
+        to: &mut [u8],
+        suits: impl FnOnce(&[u8]) -> bool,
+    ) -> Option<bool> {
+        self.state.with(|state| {
+            let taken = state.queue.take(kernel, to, suits)?;
+            if taken && state.limit != 0 && state.queue.waiting() < state.limit {
+                state.limit = 0;
+                self.trigger.pull();
+            }
+            Some(taken)
+        })
     }
 }
 
@@ -49,20 +61,6 @@ impl Run for SharedReceives {
     fn run(&self) {
         self.consumer.report_limit();
     }
-}
-
-/// A ring for receive requests.
-pub(crate) fn receive_ring(capacity: Capacity, caller: Caller<'_, '_>) -> Result<Ring> {
-    require(
-        capacity.depth <= LIMITS.requests && capacity.segments <= LIMITS.segments,
-        EINVAL,
-    )?;
-    // OVERFLOW: Checked above.
-    Ring::new(
-        capacity.depth,
-        abi::RECEIVE_HEADER + capacity.segments as usize * abi::SEGMENT,
-        caller,
-    )
 }
 
 pub(crate) struct SharedQueue {
@@ -76,27 +74,32 @@ impl SharedQueue {
         domain: DomainId,
         capacity: Capacity,
         consumer: SrqConsumer,
-        caller: Caller<'_, '_>,
+        owner: SrqOwner<'_, Device>,
     ) -> Result<Self> {
         require(capacity.depth != 0, EINVAL)?;
         let segments = capacity.segments.max(1);
-        let (ring, trigger) = (
-            receive_ring(
-                Capacity {
-                    segments,
-                    ..capacity
-                },
-                caller,
-            )?,
+        let (capacity, trigger) = (
+            Capacity {
+                segments,
+                ..capacity
+            },
             Trigger::new()?,
         );
-        if let Some(user) = caller {
-            // The queue's number, which follows, is only for XRC.
-            let [offset, size] = ring.location();
-            user.respond(AsBytes::as_bytes(&[offset, size, [0; 8]]))?;
-        }
+        let (queue, offer) = match owner {
+            SrqOwner::User(user) => {
+                let (ring, offer) = receives::offer(capacity, &user.context()?.0)?;
+                // The queue's number, which follows, is only for XRC.
+                let [offset, size] = offer.location();
+                user.respond(AsBytes::as_bytes(&[offset, size, [0; 8]]))?;
+                (Receives::User(ring), Some(offer))
+            }
+            SrqOwner::Kernel(queue) => {
+                receives::resize(&queue, capacity)?;
+                (Receives::Kernel(queue), None)
+            }
+        };
         let receives = pin_init!(SharedReceives {
-            state <- new_irq_lock!(State { ring, limit: 0 }),
+            state <- new_irq_lock!(State { queue, offer, limit: 0 }),
             domain,
             segments,
             trigger,
@@ -109,68 +112,87 @@ impl SharedQueue {
         })
     }
 
-    fn new_ring(&self, depth: u32, caller: Caller<'_, '_>) -> Result<Ring> {
-        require(depth != 0, EINVAL)?;
-        let ring = receive_ring(
-            Capacity {
-                depth,
-                segments: self.receives.segments,
-            },
-            caller,
-        )?;
-        if let Some(user) = caller {
-            // This command has no response, so it says where one is to go.
-            let mut address = [0; 8];
-            user.read(&mut address)?;
-            let (to, location) = (
-                UserPtr::from_addr(u64::from_ne_bytes(address) as usize),
-                ring.location(),
-            );
-            UserSlice::new(to, size_of_val(&location))
-                .writer()
-                .write_slice(AsBytes::as_bytes(&location))?;
-        }
-        Ok(ring)
+    fn new_ring(
+        &self,
+        capacity: Capacity,
+        user: &User<'_, Device>,
+    ) -> Result<(Ring, Option<Offer>)> {
+        let (ring, offer) = receives::offer(capacity, &user.context()?.0)?;
+        // This command has no response, so it says where one is to go.
+        let mut address = [0; 8];
+        user.read(&mut address)?;
+        let (to, location) = (
+            UserPtr::from_addr(u64::from_ne_bytes(address) as usize),
+            offer.location(),
+        );
+        UserSlice::new(to, size_of_val(&location))
+            .writer()
+            .write_slice(AsBytes::as_bytes(&location))?;
+        Ok((ring, Some(offer)))
+    }
+
+    fn resize(&self, depth: u32, caller: Caller<'_, '_>) -> Result {
+        let (state, segments) = (&self.receives.state, self.receives.segments);
+        let capacity = Capacity { depth, segments };
+        let Some(user) = caller else {
+            let queue = state.with(|state| match &state.queue {
+                Receives::Kernel(queue) => Ok(queue.clone()),
+                Receives::User(_) => Err(EINVAL),
+            })?;
+            return receives::resize(&queue, capacity);
+        };
+        // Whichever ring is left over is freed after the lock.
+        let ((mut ring, mut offer), mut first) = (self.new_ring(capacity, user)?, None);
+        let mut step = |state: &mut State| -> Result<bool> {
+            let Receives::User(old) = &mut state.queue else {
+                return Err(EINVAL);
+            };
+            let done = old.copy_step(&ring, &mut first)?;
+            if done {
+                swap(old, &mut ring);
+                swap(&mut state.offer, &mut offer);
+            }
+            Ok(done)
+        };
+        while !state.with(&mut step)? {}
+        Ok(())
+    }
+}
+
+impl Drop for SharedQueue {
+    fn drop(&mut self) {
+        drop(self.receives.state.with(|state| state.offer.take()));
     }
 }
 
 impl rgni_provider::SharedQueue<Device> for SharedQueue {
     fn query(&self) -> (Capacity, u32) {
-        let state = self.receives.state.lock();
+        let (depth, limit) = self
+            .receives
+            .state
+            .with(|state| (state.queue.depth(), state.limit));
         (
             Capacity {
-                depth: state.ring.capacity(),
+                depth,
                 segments: self.receives.segments,
             },
-            state.limit,
+            limit,
         )
     }
 
     fn modify(&self, depth: Option<u32>, limit: Option<u32>, caller: Caller<'_, '_>) -> Result {
-        // Whichever ring is left over is freed after the lock.
-        let mut ring = depth
-            .map(|depth| self.new_ring(depth, caller))
-            .transpose()?;
-        let mut first = None;
-        loop {
-            let mut state = self.receives.state.lock();
-            let limit = limit.unwrap_or(state.limit);
-            require(
-                limit <= ring.as_ref().unwrap_or(&state.ring).capacity(),
-                EINVAL,
-            )?;
-            if let Some(ring) = &mut ring {
-                if !state.ring.copy_step(ring, &mut first)? {
-                    continue;
-                }
-                core::mem::swap(&mut state.ring, ring);
-            }
-            state.limit = limit;
-            return Ok(());
+        let (old, old_limit) = self.query();
+        let room = depth.map_or(Ok(old.depth), ring::capacity_for)?;
+        require(
+            depth != Some(0) && limit.unwrap_or(old_limit) <= room,
+            EINVAL,
+        )?;
+        if let Some(depth) = depth {
+            self.resize(depth, caller)?;
         }
-    }
-
-    fn post(&self, chain: &mut Receives<'_>) -> Result {
-        self.receives.state.lock().ring.push_receives(chain)
+        if let Some(limit) = limit {
+            self.receives.state.with(|state| state.limit = limit);
+        }
+        Ok(())
     }
 }

@@ -5,11 +5,12 @@
 use kernel::alloc::flags::__GFP_NOWARN;
 use kernel::cpu::CpuId;
 use kernel::prelude::*;
-use rgni_provider::{Batch, Frame, Interface, Transmitted};
+use rgni_engine::{add, must, sub};
+use rgni_provider::{filters_loopback, Batch, FlowKey, Frame, Interface, Route, Transmitted};
 use rgni_roce::packet::Header;
 use rgni_roce::{envelope, Access, Counter, Denied, Link, Path, Remote, Sent, Service, Sink};
 
-use crate::keys::{Keys, Opened};
+use crate::keys::Keys;
 use crate::lane::Lane;
 use crate::params::{BATCH, ECN};
 
@@ -45,11 +46,13 @@ impl Flow {
     }
 }
 
-/// Packets that wait for the end of a run.
-struct Pending {
-    batch: Batch,
-    interface: Interface,
-    mac: [u8; 6],
+/// A flow's way out. It is looked up anew in each run, so a change of policy holds at once.
+struct Exit {
+    flow: FlowKey,
+    route: Option<Route>,
+    /// Its packets count in the lane's backlog. Those that wait for a dead neighbour must not,
+    /// since they would hold up the pairs of live ones.
+    charged: bool,
 }
 
 struct Payload<'a> {
@@ -59,14 +62,16 @@ struct Payload<'a> {
 
 impl Sink for Payload<'_> {
     fn append(&mut self, bytes: &[u8]) -> Result<(), Denied> {
-        self.frame.append(bytes).ok_or(Denied)
+        must!(self.frame.append(bytes)).ok_or(Denied)
     }
 
     fn append_memory(&mut self, from: Remote, wanted: Access, length: usize) -> Result<(), Denied> {
-        self.keys.open(from, wanted, length, |opened| match opened {
-            Opened::Address(memory, address) => memory.append(address, length, &mut self.frame),
-            Opened::Offset(pages, offset) => pages.read(offset, length, &mut self.frame),
-        })
+        match self.keys.lender(from.key, wanted) {
+            Some(kernel) => must!(kernel.read(from.address, length, &mut self.frame)).ok_or(Denied),
+            None => self.keys.open(from, wanted, length, |pages, offset| {
+                pages.read(offset, length, &mut self.frame)
+            }),
+        }
     }
 }
 
@@ -78,7 +83,9 @@ pub(crate) struct Wire<'a> {
     /// Only then can the pair recover a batch that is turned back, and slow down for a mark.
     reliable: bool,
     has_turn: bool,
-    pending: Option<Pending>,
+    exit: Option<Exit>,
+    /// Packets that wait for the end of the run, to leave by `exit`.
+    pending: Option<Batch>,
 }
 
 impl<'a> Wire<'a> {
@@ -95,6 +102,7 @@ impl<'a> Wire<'a> {
             keys,
             reliable,
             has_turn: !reliable,
+            exit: None,
             pending: None,
         }
     }
@@ -108,7 +116,7 @@ impl<'a> Wire<'a> {
         core::mem::take(&mut self.flow.looped)
     }
 
-    /// Hands what has been collected to the network device.
+    /// Hands what has been collected to the IP stack.
     #[inline]
     pub(crate) fn finish(&mut self) {
         if self.flush() == Sent::Busy {
@@ -121,21 +129,17 @@ impl<'a> Wire<'a> {
     fn flush(&mut self) -> Sent {
         self.pending
             .take()
-            .map_or(Sent::Gone, |pending| self.transmit(pending))
+            .map_or(Sent::Gone, |batch| self.transmit(batch))
     }
 
-    fn transmit(
-        &mut self,
-        Pending {
-            batch,
-            interface,
-            mac,
-        }: Pending,
-    ) -> Sent {
+    fn transmit(&mut self, batch: Batch) -> Sent {
         let (count, longest) = (batch.count(), &mut self.flow.longest_batch);
         let sender = *self.flow.sender.get_or_insert_with(CpuId::current);
-        let backlog = self.reliable.then_some(&self.lane.backlog);
-        match batch.send(interface, mac, sender, backlog) {
+        let transmitted = must!(self.exit.as_ref()).and_then(|exit| {
+            let backlog = exit.charged.then_some(&self.lane.backlog);
+            Some(batch.send(exit.route.as_ref()?, sender, backlog))
+        });
+        match transmitted.unwrap_or(Transmitted::Refused) {
             Transmitted::Queued => {
                 *longest = longest.saturating_add((count >= *longest).into());
                 self.lane.add(Counter::SentPackets, count);
@@ -144,7 +148,7 @@ impl<'a> Wire<'a> {
             Transmitted::Refused => self.lane.add(Counter::Lost, count),
             Transmitted::Full => {
                 *longest = count / 2;
-                self.lane.add(Counter::Lost, count.saturating_sub(1));
+                self.lane.add(Counter::Lost, sub!(count, 1));
                 return Sent::Busy;
             }
         }
@@ -158,12 +162,13 @@ impl<'a> Wire<'a> {
         frame: &mut Frame,
         size: usize,
         path: &Path,
+        port: u16,
         header: &Header,
         length: u32,
     ) -> Option<()> {
         let trailer = size.checked_sub(frame.bytes().len())?;
         frame.append_zeros(trailer)?;
-        let port = envelope::source_port(path.flow_label, self.keys.pair, header.destination);
+
         header.emit(
             length as usize,
             envelope::address(frame.bytes(), path, port, self.flow.ip_id)?,
@@ -181,45 +186,68 @@ impl<'a> Wire<'a> {
         Sent::Gone
     }
 
-    /// A group's members on this port get it too, but not twice if the queue turns it back.
-    fn send_alone(&mut self, pending: Pending, copy: Option<Frame>) -> Sent {
-        let interface = pending.interface;
-        let sent = self.transmit(pending);
-        if let Some(copy) = copy.filter(|_| sent == Sent::Gone) {
-            self.loop_back(copy, interface);
+    /// Makes `exit` the one for that path, and returns whether it takes batches.
+    fn find_exit(&mut self, path: &Path, source_port: u16) -> bool {
+        let flow = FlowKey {
+            source: path.source,
+            destination: path.destination,
+            interface: Interface(path.interface),
+            source_port,
+            traffic_class: path.traffic_class & !envelope::ECN,
+            flow_label: path.flow_label,
+        };
+        let exit = match &mut self.exit {
+            Some(exit) if exit.flow == flow => exit,
+            stale => {
+                let route = Route::find(&flow);
+                let charged = self.reliable && route.as_ref().is_some_and(Route::is_resolved);
+                stale.insert(Exit {
+                    flow,
+                    route,
+                    charged,
+                })
+            }
+        };
+        exit.route.as_ref().is_some_and(Route::takes_batches)
+    }
+
+    fn send_alone(&mut self, batch: Batch, path: &Path) -> Sent {
+        let sent = self.transmit(batch);
+        // The stack has given a group's members on this port their copy, so it is not repeated.
+        if sent == Sent::Busy && envelope::multicast_mac(path.destination).is_some() {
+            self.lane.add(Counter::Lost, 1);
+            return Sent::Gone;
         }
         sent
     }
 
-    fn queue(&mut self, mut frame: Frame, path: &Path) -> Option<Sent> {
-        let (interface, length) = (Interface(path.interface), frame.bytes().len());
+    fn queue(&mut self, mut frame: Frame, path: &Path, port: u16) -> Option<Sent> {
+        let length = frame.bytes().len();
         if self
             .pending
             .as_ref()
-            .is_some_and(|pending| !pending.batch.has_room(length))
+            .is_some_and(|batch| !batch.has_room(length))
         {
             self.finish();
         }
-        let pending = match &mut self.pending {
-            Some(pending) => pending.batch.push(frame).and(Some(pending))?,
-            None if path.source == path.destination || interface.mac() == Some(path.mac) => {
-                return Some(self.loop_back(frame, interface));
+        let batch = match &mut self.pending {
+            Some(batch) => batch.push(frame).and(Some(batch))?,
+            // The loopback device would deliver it just so, but could drop or reorder it.
+            None if path.source == path.destination
+                && !filters_loopback(envelope::is_ipv6(path)) =>
+            {
+                return Some(self.loop_back(frame, Interface(path.interface)));
             }
             None => {
-                let copy = envelope::multicast_mac(path.destination).and_then(|_| frame.copy());
-                let pending = Pending {
-                    batch: Batch::new(frame)?,
-                    interface,
-                    mac: path.mac,
-                };
-                if !self.reliable {
-                    return Some(self.send_alone(pending, copy));
+                let batch = Batch::new(frame)?;
+                if !(self.find_exit(path, port) && self.reliable) {
+                    return Some(self.send_alone(batch, path));
                 }
-                self.pending.insert(pending)
+                self.pending.insert(batch)
             }
         };
         let longest = self.flow.longest_batch.min(BATCH.get());
-        Some(if pending.batch.count() < longest {
+        Some(if batch.count() < longest {
             Sent::Gone
         } else {
             self.flush()
@@ -250,20 +278,21 @@ impl Link for Wire<'_> {
             *path
         };
         let size = envelope::size(path, header.size(length as usize));
-        let Some(frame) = Frame::with_capacity(size.try_into().map_err(|_| Denied)?) else {
+        let Some(frame) = Frame::with_capacity(must!(u16::try_from(size)).map_err(|_| Denied)?)
+        else {
             return Ok(Sent::Busy);
         };
         let mut payload = Payload {
             frame,
             keys: self.keys,
         };
-        let headers = envelope::size_before(path).saturating_add(header.size_alone());
-        payload.frame.append_zeros(headers).ok_or(Denied)?;
+        let headers = add!(envelope::size_before(path), header.size_alone());
+        must!(payload.frame.append_zeros(headers)).ok_or(Denied)?;
         fill(&mut payload)?;
         let mut frame = payload.frame;
-        self.seal(&mut frame, size, path, header, length)
-            .ok_or(Denied)?;
-        let sent = self.queue(frame, path).ok_or(Denied)?;
+        let port = envelope::source_port(path.flow_label, self.keys.pair, header.destination);
+        must!(self.seal(&mut frame, size, path, port, header, length)).ok_or(Denied)?;
+        let sent = must!(self.queue(frame, path, port)).ok_or(Denied)?;
         self.flow.ip_id = self.flow.ip_id.wrapping_add(1);
         Ok(sent)
     }

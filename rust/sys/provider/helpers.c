@@ -7,7 +7,12 @@
 #include <linux/if_arp.h>
 #include <linux/if_vlan.h>
 #include <linux/module.h>
+#include <linux/netfilter_ipv4.h>
+#include <linux/unaligned.h>
 #include <linux/vmalloc.h>
+#include <net/ip.h>
+#include <net/ipv6.h>
+#include <net/route.h>
 #include <net/udp_tunnel.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_mad.h>
@@ -25,6 +30,45 @@ const u32 RGNI_PORT_ROCE_V2 = RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP;
 void rgni_copy(void *to, const void *from, size_t len)
 {
 	memcpy(to, from, len);
+}
+
+/* Programs poll a message's last bytes, and memcpy() may store in any order. */
+void rgni_copy_in_order(void *to, const void *from, size_t len)
+{
+	size_t done = len - min(len, sizeof(long));
+
+	memcpy(to, from, done);
+	while (done < len) {
+		void *at = to + done;
+
+		if (len - done >= sizeof(long) && IS_ALIGNED((uintptr_t)at, sizeof(long))) {
+			smp_store_release((long *)at, get_unaligned((long *)(from + done)));
+			done += sizeof(long);
+		} else if (len - done >= sizeof(u32) && IS_ALIGNED((uintptr_t)at, sizeof(u32))) {
+			smp_store_release((u32 *)at, get_unaligned((u32 *)(from + done)));
+			done += sizeof(u32);
+		} else {
+			smp_store_release((u8 *)at, *(u8 *)(from + done));
+			done++;
+		}
+	}
+}
+
+int rgni_account_locked_vm(struct mm_struct *mm, unsigned long pages, bool add, unsigned long floor)
+{
+	bool exempt;
+	int error;
+
+	mmap_write_lock(mm);
+	exempt = !add || mm->locked_vm + pages <= floor || capable(CAP_IPC_LOCK);
+	error = __account_locked_vm(mm, pages, add, current, exempt);
+	mmap_write_unlock(mm);
+	return error;
+}
+
+int rgni_page_count(struct page *page)
+{
+	return page_count(page);
 }
 
 void *rgni_vzalloc_accounted(size_t size)
@@ -52,19 +96,24 @@ void rgni_vma_fix_size(struct vm_area_struct *vma)
 	vm_flags_set(vma, VM_DONTEXPAND | VM_DONTDUMP);
 }
 
-void rgni_spin_lock_bh(spinlock_t *lock)
+/* Turning softirqs on runs them, which would turn on the interrupts that the caller has off. */
+bool rgni_spin_lock_bh(spinlock_t *lock)
 {
-	spin_lock_bh(lock);
+	bool bh = !irqs_disabled();
+
+	if (bh)
+		spin_lock_bh(lock);
+	else
+		spin_lock(lock);
+	return bh;
 }
 
-bool rgni_spin_trylock_bh(spinlock_t *lock)
+void rgni_spin_unlock_bh(spinlock_t *lock, bool bh)
 {
-	return spin_trylock_bh(lock);
-}
-
-void rgni_spin_unlock_bh(spinlock_t *lock)
-{
-	spin_unlock_bh(lock);
+	if (bh)
+		spin_unlock_bh(lock);
+	else
+		spin_unlock(lock);
 }
 
 bool rgni_irqs_disabled(void)
@@ -167,11 +216,6 @@ void rgni_dev_mac(const struct net_device *dev, u8 *mac)
 	memcpy(mac, dev->dev_addr, ETH_ALEN);
 }
 
-unsigned int rgni_dev_headroom(const struct net_device *dev)
-{
-	return LL_RESERVED_SPACE(dev);
-}
-
 enum ib_port_state rgni_dev_port_state(struct net_device *dev)
 {
 	return ib_get_curr_port_state(dev);
@@ -207,6 +251,14 @@ void rgni_dev_put(struct net_device *dev)
 struct sk_buff *rgni_alloc_skb(unsigned int size)
 {
 	return alloc_skb(size, GFP_ATOMIC | __GFP_NOWARN);
+}
+
+void rgni_consume_skb(struct sk_buff *skb)
+{
+	if (irqs_disabled() || in_hardirq())
+		dev_consume_skb_irq(skb);
+	else
+		consume_skb(skb);
 }
 
 u8 *rgni_skb_reserve(struct sk_buff *skb, unsigned int headroom)
@@ -251,9 +303,13 @@ void *rgni_skb_fragment(const struct sk_buff *skb, unsigned int index, unsigned 
 	return skb_frag_address(&skb_shinfo(skb)->frags[index]);
 }
 
-struct net_device *rgni_skb_dev(const struct sk_buff *skb)
+/* For a packet from this host, that is the device which has its destination address. */
+struct net_device *rgni_skb_arrival_dev(const struct sk_buff *skb)
 {
-	return skb->dev;
+	if (!(skb->dev->flags & IFF_LOOPBACK))
+		return skb->dev;
+	return dev_get_by_index_rcu(dev_net(skb->dev),
+				    ip_hdr(skb)->version == 4 ? inet_iif(skb) : IP6CB(skb)->iif);
 }
 
 bool rgni_pskb_may_pull(struct sk_buff *skb, unsigned int len)
@@ -264,18 +320,6 @@ bool rgni_pskb_may_pull(struct sk_buff *skb, unsigned int len)
 int rgni_skb_linearize_cow(struct sk_buff *skb)
 {
 	return skb_linearize_cow(skb);
-}
-
-int rgni_skb_cow_head(struct sk_buff *skb, unsigned int headroom)
-{
-	return skb_cow_head(skb, headroom);
-}
-
-int rgni_skb_address(struct sk_buff *skb, struct net_device *dev, u16 protocol, const u8 *mac)
-{
-	skb->dev = dev;
-	skb->protocol = htons(protocol);
-	return dev_hard_header(skb, dev, protocol, mac, NULL, skb->len);
 }
 
 void rgni_skb_set_sender_cpu(struct sk_buff *skb, unsigned int cpu)
@@ -308,6 +352,7 @@ void rgni_skb_set_udp_list(struct sk_buff *skb, u16 first_payload, u16 count)
 	skb_shinfo(skb)->gso_type = SKB_GSO_UDP_L4 | SKB_GSO_FRAGLIST;
 	skb_shinfo(skb)->gso_size = first_payload;
 	skb_shinfo(skb)->gso_segs = count;
+	udp_hdr(skb)->len = htons(skb->len - skb_transport_offset(skb));
 }
 
 struct sock *rgni_sock_hold(struct socket *socket)
@@ -326,9 +371,13 @@ int rgni_sk_wmem_alloc(const struct sock *sk)
 	return sk_wmem_alloc_get(sk);
 }
 
-int rgni_dev_queue_xmit(struct sk_buff *skb)
+int rgni_ip_local_out(struct sk_buff *skb, struct dst_entry *dst, bool ipv6, bool may_fragment)
 {
-	return dev_queue_xmit(skb);
+	skb_dst_set(skb, dst_clone(dst));
+	skb->ignore_df = may_fragment;
+	if (IS_ENABLED(CONFIG_IPV6) && ipv6)
+		return ip6_local_out(&init_net, skb->sk, skb);
+	return ip_local_out(&init_net, skb->sk, skb);
 }
 
 int rgni_udp_sock_create(struct net *net, struct udp_port_cfg *config, struct socket **socket)
@@ -354,6 +403,111 @@ struct ib_umem *rgni_umem_get(struct ib_device *device, unsigned long start, siz
 int rgni_setsockopt(struct socket *socket, int level, int name, void *value, unsigned int len)
 {
 	return socket->ops->setsockopt(socket, level, name, KERNEL_SOCKPTR(value), len);
+}
+
+/* Routes. */
+
+struct dst_entry *rgni_route4(int oif, u32 from, u32 to, u16 sport, u16 dport, u8 tos)
+{
+	struct flowi4 flow = {};
+	struct rtable *route;
+
+	flowi4_init_output(&flow, oif, 0, tos, RT_SCOPE_UNIVERSE, IPPROTO_UDP, 0, htonl(to),
+			   htonl(from), htons(dport), htons(sport), GLOBAL_ROOT_UID);
+	route = ip_route_output_key(&init_net, &flow);
+	return IS_ERR(route) ? ERR_CAST(route) : &route->dst;
+}
+
+struct dst_entry *rgni_route6(int oif, const u8 *from, const u8 *to, u16 sport, u16 dport, u32 info)
+{
+	struct flowi6 flow = {
+		.flowi6_oif = oif,
+		.flowi6_proto = IPPROTO_UDP,
+		.flowlabel = htonl(info),
+		.fl6_sport = htons(sport),
+		.fl6_dport = htons(dport),
+	};
+
+	if (!IS_ENABLED(CONFIG_IPV6) || !ipv6_mod_enabled())
+		return ERR_PTR(-EAFNOSUPPORT);
+	memcpy(&flow.saddr, from, sizeof(flow.saddr));
+	memcpy(&flow.daddr, to, sizeof(flow.daddr));
+	return ip6_dst_lookup_flow(&init_net, NULL, &flow, NULL);
+}
+
+struct rgni_dst_traits {
+	unsigned int mtu;
+	/* Only an Ethernet header is added on the way. */
+	bool plain;
+	bool discards, awaits_keys, transforms, tunnels;
+};
+
+struct rgni_dst_traits rgni_dst_traits(struct dst_entry *dst)
+{
+	struct rgni_dst_traits traits = {
+		.mtu = dst_mtu(dst),
+		.discards = dst->error || dst->output == dst_discard_out,
+		.awaits_keys = dst->flags & DST_XFRM_QUEUE,
+		.transforms = dst_xfrm(dst),
+		.tunnels = dst->flags & DST_XFRM_TUNNEL,
+	};
+	unsigned int type;
+
+	rcu_read_lock();
+	type = READ_ONCE(dst->dev)->type;
+	rcu_read_unlock();
+	traits.plain = (type == ARPHRD_ETHER || type == ARPHRD_LOOPBACK) && !dst->lwtstate &&
+		       !traits.transforms && !traits.awaits_keys;
+	return traits;
+}
+
+bool rgni_dst_has_neighbour(struct dst_entry *dst, const void *address)
+{
+	struct neighbour *neighbour;
+	bool valid;
+
+	rcu_read_lock();
+	neighbour = dst_neigh_lookup(dst, address);
+	rcu_read_unlock();
+	if (!neighbour)
+		return false;
+	valid = READ_ONCE(neighbour->nud_state) & NUD_VALID;
+	neigh_release(neighbour);
+	return valid;
+}
+
+/* The hooks of security modules do not count. They are always there, and judge whole flows. */
+bool rgni_has_firewall(bool ipv6, bool input_too)
+{
+	bool found = false;
+#ifdef CONFIG_NETFILTER
+	struct nf_hook_entries __rcu **hooks = ipv6 ? init_net.nf.hooks_ipv6 : init_net.nf.hooks_ipv4;
+
+	rcu_read_lock();
+	for (int at = input_too ? 0 : NF_INET_LOCAL_OUT; at <= NF_INET_POST_ROUTING; at++) {
+		const struct nf_hook_entries *entries = rcu_dereference(hooks[at]);
+
+		for (int index = 0; entries && index < entries->num_hook_entries; index++) {
+			const struct nf_hook_ops *ops = READ_ONCE(nf_hook_entries_get_hook_ops(entries)[index]);
+
+			found |= ops->hook_ops_type != NF_HOOK_OP_UNDEFINED ||
+				 (ops->priority != NF_IP_PRI_SELINUX_FIRST &&
+				  ops->priority != NF_IP_PRI_SELINUX_LAST);
+		}
+	}
+	rcu_read_unlock();
+#endif
+	return found;
+}
+
+bool rgni_has_xfrm_policy(void)
+{
+#ifdef CONFIG_XFRM
+	return READ_ONCE(init_net.xfrm.policy_count[XFRM_POLICY_IN]) ||
+	       READ_ONCE(init_net.xfrm.policy_count[XFRM_POLICY_OUT]);
+#else
+	return false;
+#endif
 }
 
 /* The RDMA core. */

@@ -27,6 +27,7 @@ static struct fixture {
 	struct ib_pd *pd;
 	struct ib_cq *sends, *receives;
 	struct ib_qp *near, *far;
+	struct ib_srq *srq;
 	struct ib_ah *ah;
 	struct ib_mr *mr;
 	struct rdma_ah_attr route;
@@ -58,6 +59,7 @@ static struct ib_qp *create(enum ib_qp_type type)
 		.qp_type = type,
 		.send_cq = it.sends,
 		.recv_cq = it.receives,
+		.srq = it.srq,
 		.cap = { DEPTH, DEPTH, SEGMENTS, SEGMENTS, 16 * SEGMENTS },
 		.sq_sig_type = it.signal_all ? IB_SIGNAL_ALL_WR : IB_SIGNAL_REQ_WR,
 		.port_num = 1,
@@ -167,7 +169,7 @@ static int post_receive_with(u64 id, u32 length, int segments)
 	struct ib_sge list[SEGMENTS + 1] = { segment(FAR, length) };
 	struct ib_recv_wr request = { .wr_id = id, .sg_list = list, .num_sge = segments };
 
-	return ib_post_recv(it.far, &request, NULL);
+	return it.srq ? ib_post_srq_recv(it.srq, &request, NULL) : ib_post_recv(it.far, &request, NULL);
 }
 
 static void post_receives(int count, u32 length)
@@ -238,6 +240,8 @@ static void tear_down(struct kunit *test)
 {
 	destroy(&it.near);
 	destroy(&it.far);
+	if (!IS_ERR_OR_NULL(it.srq))
+		ib_destroy_srq(it.srq);
 	if (!IS_ERR_OR_NULL(it.ah))
 		rdma_destroy_ah(it.ah, RDMA_DESTROY_AH_SLEEPABLE);
 	if (!IS_ERR_OR_NULL(it.mr))
@@ -460,6 +464,8 @@ static void each_status_has_its_cause(struct kunit *test)
 
 	prepare(3, IB_WR_ATOMIC_FETCH_AND_ADD, 4);
 	expect_failure(IB_WC_LOC_LEN_ERR);
+	prepare(3, IB_WR_ATOMIC_FETCH_AND_ADD, 9);
+	expect_failure(IB_WC_LOC_LEN_ERR);
 	prepare(3, IB_WR_LOCAL_INV, 0);
 	expect_failure(IB_WC_LOC_QP_OP_ERR);
 	prepare(3, IB_WR_SEND, 8);
@@ -477,6 +483,82 @@ static void each_status_has_its_cause(struct kunit *test)
 	expect_failure(IB_WC_REM_OP_ERR);
 	enter(it.far, IB_QPS_RESET);
 	expect_failure(IB_WC_RETRY_EXC_ERR);
+}
+
+static void an_invalidation_takes_the_whole_key_and_may_be_repeated(struct kunit *test)
+{
+	prepare(3, IB_WR_LOCAL_INV, 0);
+	chain[0].wr.ex.invalidate_rkey = it.mr->rkey ^ 1;
+	expect_failure(IB_WC_LOC_QP_OP_ERR);
+	post_receives(2, 8);
+	prepare(4, IB_WR_SEND_WITH_INV, 8);
+	chain[0].wr.opcode = IB_WR_RDMA_WRITE;
+	chain[3].wr.opcode = IB_WR_LOCAL_INV;
+	chain[3].wr.send_flags |= IB_SEND_FENCE;
+	for (int index = 1; index < 4; index++)
+		chain[index].wr.ex.invalidate_rkey = it.mr->rkey;
+	post();
+	expect_only(it.sends, 4);
+	expect_only(it.receives, 2);
+	prepare(3, IB_WR_RDMA_WRITE, 8);
+	expect_failure(IB_WC_REM_ACCESS_ERR);
+}
+
+static void no_peer_can_use_the_key_of_kernel_memory(struct kunit *test)
+{
+	prepare(3, IB_WR_RDMA_WRITE, 8);
+	chain[0].rdma.rkey = it.pd->local_dma_lkey;
+	expect_failure(IB_WC_REM_ACCESS_ERR);
+	prepare(3, IB_WR_RDMA_READ, 8);
+	chain[0].rdma.rkey = it.pd->local_dma_lkey;
+	expect_failure(IB_WC_REM_ACCESS_ERR);
+}
+
+static void a_shared_queue_keeps_its_receives_through_a_resize_and_a_reset(struct kunit *test)
+{
+	struct ib_srq_init_attr wanted = { .attr = { 3, SEGMENTS } };
+
+	it.srq = ib_create_srq(it.pd, &wanted);
+	ASSERT(!IS_ERR(it.srq));
+	start(IB_QPT_RC);
+	post_receives(3, 8);
+	EXPECT(post_receive_with(3, 8, 1) == -ENOMEM);
+	EXPECT(ib_modify_srq(it.srq, &(struct ib_srq_attr){ .max_wr = 1 }, IB_SRQ_MAX_WR) == -EINVAL);
+	EXPECT(!ib_modify_srq(it.srq, &(struct ib_srq_attr){ .max_wr = DEPTH }, IB_SRQ_MAX_WR));
+	EXPECT(!post_receive_with(3, 8, 1));
+	enter(it.far, IB_QPS_RESET);
+	start(IB_QPT_RC);
+	memset(it.memory, 5, 8);
+	prepare(4, IB_WR_SEND, 8);
+	post();
+	expect_only(it.receives, 4);
+	EXPECT(!memchr_inv(it.memory + FAR, 5, 8));
+}
+
+static void a_reset_forgets_every_request(struct kunit *test)
+{
+	post_receives(DEPTH, 8);
+	enter(it.near, IB_QPS_SQD);
+	prepare(DEPTH, IB_WR_SEND, 8);
+	post();
+	enter(it.near, IB_QPS_RESET);
+	enter(it.far, IB_QPS_RESET);
+	connect(it.near, it.far);
+	connect(it.far, it.near);
+	ASSERT(!post_receive_with(77, 9, 1));
+	prepare(1, IB_WR_SEND, 9);
+	post();
+	EXPECT(expect(it.receives, 77, IB_WC_SUCCESS).byte_len == 9);
+	expect_only(it.sends, 1);
+}
+
+static void a_datagram_pair_joins_a_group(struct kunit *test)
+{
+	union ib_gid group = { .raw = { [10] = 0xff, 0xff, 239, 1, 2, 3 } };
+
+	start(IB_QPT_UD);
+	ASSERT(!ib_attach_mcast(it.far, &group, 0));
+	EXPECT(!ib_detach_mcast(it.far, &group, 0));
 }
 
 static void a_destroyed_pair_leaves_no_completion(struct kunit *test)
@@ -576,6 +658,11 @@ static struct kunit_case cases[] = {
 	KUNIT_CASE(a_completion_has_every_field),
 	KUNIT_CASE(each_opcode_completes_as_itself),
 	KUNIT_CASE(each_status_has_its_cause),
+	KUNIT_CASE(an_invalidation_takes_the_whole_key_and_may_be_repeated),
+	KUNIT_CASE(no_peer_can_use_the_key_of_kernel_memory),
+	KUNIT_CASE(a_shared_queue_keeps_its_receives_through_a_resize_and_a_reset),
+	KUNIT_CASE(a_reset_forgets_every_request),
+	KUNIT_CASE(a_datagram_pair_joins_a_group),
 	KUNIT_CASE(a_destroyed_pair_leaves_no_completion),
 	KUNIT_CASE(a_notification_comes_once_and_as_asked),
 	KUNIT_CASE(a_fence_waits_for_a_read),

@@ -3,8 +3,8 @@
 
 VPATH := $(dir $(MAKEFILE_LIST))
 CFLAGS := -O1 -Wall -Werror
-LDLIBS := -libverbs
-PROGRAMS := exchange local objects scribble target
+LDLIBS := -libverbs -lpthread
+PROGRAMS := emit exchange hog keys local objects scribble target
 
 all: $(PROGRAMS)
 $(PROGRAMS): common.o

@@ -19,6 +19,16 @@ struct device open_device(int gid_index)
 	return device;
 }
 
+int run_case(int argc, char **argv, struct device *device, const struct test_case *cases)
+{
+	CHECK(argc == 3);
+	*device = open_device(atoi(argv[1]));
+	for (; cases->name; cases++)
+		if (!strcmp(cases->name, argv[2]))
+			return cases->run(), 0;
+	return 2;
+}
+
 struct ibv_qp *create_pair(struct device *device, enum ibv_qp_type type, struct ibv_srq *srq)
 {
 	struct ibv_qp_init_attr_ex wanted = {

@@ -17,6 +17,7 @@
 #define DEPTH 63
 #define QUEUE_KEY 0x1111
 #define PREFIX 40
+#define NOBODY 65534
 /* Every connection crosses the wrap. */
 #define FIRST_PSN 0xfffff0
 #define REMOTE_ACCESS \
@@ -33,6 +34,15 @@ struct device {
 	union ibv_gid gid;
 	int gid_index;
 };
+
+#define CASE(name) { #name, name }
+struct test_case {
+	const char *name;
+	void (*run)(void);
+};
+
+/* The `main` of a program that takes GID_INDEX CASE. The list ends with an empty case. */
+int run_case(int argc, char **argv, struct device *device, const struct test_case *cases);
 
 struct device open_device(int gid_index);
 struct ibv_qp *create_pair(struct device *device, enum ibv_qp_type type, struct ibv_srq *srq);

@@ -3,6 +3,8 @@
 
 #include <arpa/inet.h>
 #include <poll.h>
+#include <pthread.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include "common.h"
@@ -127,7 +129,7 @@ static void locked_memory(void)
 	struct rlimit limit = { 2 * MEMORY, 2 * MEMORY };
 	struct ibv_mr *second;
 
-	CHECK(!setrlimit(RLIMIT_MEMLOCK, &limit) && !setuid(65534));
+	CHECK(!setrlimit(RLIMIT_MEMLOCK, &limit) && !setuid(NOBODY));
 	CHECK(second = ibv_reg_mr(device.pd, device.memory, MEMORY, ALL_ACCESS));
 	CHECK(!ibv_reg_mr(device.pd, device.memory, 1, ALL_ACCESS) && errno == ENOMEM);
 	CHECK(!ibv_dereg_mr(second));
@@ -158,7 +160,6 @@ static void sizes(void)
 	}
 }
 
-/* The kernel's clients have a few of each. */
 static void counts(void)
 {
 	struct ibv_pd *pd, *last = NULL;
@@ -169,7 +170,7 @@ static void counts(void)
 	CHECK(!ibv_query_device(device.context, &most));
 	for (; (pd = ibv_alloc_pd(device.context)); last = pd)
 		CHECK(++count < most.max_pd);
-	CHECK(errno == ENOMEM && count > most.max_pd - 8);
+	CHECK(errno == ENOMEM && count == most.max_pd - 1);
 	CHECK(!ibv_dealloc_pd(last) && ibv_alloc_pd(device.context));
 
 	start(IBV_QPT_UD, NULL);
@@ -203,19 +204,156 @@ static void deregistration(void)
 	expect_event(IBV_EVENT_QP_ACCESS_ERR);
 }
 
+/* Nothing tells the kernel of these. */
+static void late_receives(void)
+{
+	start(IBV_QPT_RC, NULL);
+	CHECK(!ibv_modify_qp(far, &(struct ibv_qp_attr){ IBV_QPS_ERR }, IBV_QP_STATE));
+	for (uint64_t id = 0; id < 3; id++) {
+		struct ibv_wc wc;
+
+		usleep(id * 100000);
+		post_receive(&device, far, id, 0, 8);
+		CHECK(poll_within(device.cq, &wc, 3000) && wc.status == IBV_WC_WR_FLUSH_ERR && wc.wr_id == id);
+	}
+}
+
+/* Its receive is still there, and in a shared queue for another pair too. */
+static void long_datagram(void)
+{
+	struct ibv_srq *srq = ibv_create_srq(device.pd, &(struct ibv_srq_init_attr){ .attr = { 3, 1 } });
+	struct ibv_send_wr request = SEND;
+
+	CHECK(srq);
+	for (int shared = 0; shared <= 1; shared++) {
+		struct ibv_qp *next;
+		struct ibv_wc wc;
+		int received = 0;
+
+		start(IBV_QPT_UD, shared ? srq : NULL);
+		next = shared ? create_pair(&device, IBV_QPT_UD, srq) : far;
+		if (shared)
+			connect_pair(&device, next, device.gid, 0);
+		post_receive(&device, far, 7, 0, PREFIX + 8);
+		request.wr.ud = (typeof(request.wr.ud)){ create_handle(&device, device.gid), far->qp_num, QUEUE_KEY };
+		post(&device, near, request, 100, 9);
+		request.wr.ud.remote_qpn = next->qp_num;
+		post(&device, near, request, 100, 8);
+		for (int count = 0; count < 3; count++) {
+			wc = expect(device.cq, IBV_WC_SUCCESS);
+			received += wc.wr_id == 7 && wc.byte_len == PREFIX + 8 && wc.qp_num == next->qp_num;
+		}
+		CHECK(received == 1);
+	}
+}
+
+static long locked_kib(void)
+{
+	FILE *status = fopen("/proc/self/status", "r");
+	char line[256];
+	long kib = -1;
+
+	while (fgets(line, sizeof(line), status) && sscanf(line, "VmLck: %ld", &kib) != 1)
+		;
+	fclose(status);
+	return kib;
+}
+
+/* Maps the process's largest ring a second time. */
+static void *keep_ring(size_t size)
+{
+	FILE *maps = fopen("/proc/self/maps", "r");
+	unsigned long start, end, offset;
+	void *kept = MAP_FAILED;
+	char line[512];
+
+	while (kept == MAP_FAILED && fgets(line, sizeof(line), maps))
+		if (strstr(line, "uverbs") && sscanf(line, "%lx-%lx %*s %lx", &start, &end, &offset) == 3 &&
+		    end - start >= size)
+			kept = mmap(NULL, size, PROT_READ, MAP_SHARED, device.context->cmd_fd, offset);
+	fclose(maps);
+	CHECK(kept != MAP_FAILED);
+	return kept;
+}
+
+static void ring_memory(void)
+{
+	struct ibv_qp_init_attr largest = { NULL, device.cq, device.cq, NULL, { 32767, 32767, 32, 32 }, IBV_QPT_RC };
+	struct ibv_srq_init_attr shared = { .attr = { 1, 32 } };
+	const int entries = 65535, size = 4 << 20;
+	struct rlimit limit = { 8 << 20, 8 << 20 };
+	struct ibv_srq *srq;
+	struct ibv_cq *cq;
+	int count = 0;
+	void *kept;
+
+	CHECK(!setrlimit(RLIMIT_MEMLOCK, &limit) && !setuid(NOBODY));
+	CHECK(!ibv_create_qp(device.pd, &largest) && errno == ENOMEM);
+	CHECK(ibv_resize_cq(device.cq, 131071) == ENOMEM);
+	CHECK(srq = ibv_create_srq(device.pd, &shared));
+	CHECK(ibv_modify_srq(srq, &(struct ibv_srq_attr){ .max_wr = 32767 }, IBV_SRQ_MAX_WR) == ENOMEM);
+
+	/* A ring is paid for until its pages are free, which a mapping can put off. */
+	CHECK((cq = ibv_create_cq(device.context, entries, NULL, NULL, 0)) && locked_kib() > size >> 10);
+	kept = keep_ring(size);
+	CHECK(!ibv_destroy_cq(cq) && !ibv_create_cq(device.context, entries, NULL, NULL, 0));
+	CHECK(!munmap(kept, size));
+	for (int round = 0; round < 3; round++)
+		CHECK((cq = ibv_create_cq(device.context, entries, NULL, NULL, 0)) && !ibv_destroy_cq(cq));
+
+	/* Under the smallest limit there is still room for a program, and objects without rings count. */
+	limit = (struct rlimit){ 64 << 10, 64 << 10 };
+	CHECK(!setrlimit(RLIMIT_MEMLOCK, &limit));
+	start(IBV_QPT_RC, NULL);
+	while (ibv_alloc_mw(device.pd, IBV_MW_TYPE_1))
+		CHECK(++count < 1024);
+	CHECK(errno == ENOMEM && count > 0 && locked_kib() == 1024);
+}
+
+#define ROUNDS 20000
+#define POLLED 1000
+static volatile int seen;
+
+static void *poll_last_byte(void *target)
+{
+	volatile unsigned char *bytes = target;
+
+	for (int round = 1; round <= ROUNDS; seen = round++) {
+		while (bytes[POLLED - 1] != (unsigned char)round)
+			;
+		CHECK(bytes[0] == (unsigned char)round && bytes[POLLED - 2] == (unsigned char)round);
+	}
+	return NULL;
+}
+
+/* It takes two CPUs. The direction of a copy can depend on where its ends lie. */
+static void last_byte(void)
+{
+	unsigned char *target = device.memory + 8192 + 120;
+	struct ibv_send_wr request = { .opcode = IBV_WR_RDMA_WRITE,
+				       .wr.rdma = { (uintptr_t)target, device.mr->rkey } };
+	struct ibv_wc wc;
+	pthread_t poller;
+
+	start(IBV_QPT_UC, NULL);
+	CHECK(!pthread_create(&poller, NULL, poll_last_byte, target));
+	for (int round = 1; round <= ROUNDS; round++) {
+		memset(device.memory, round, POLLED);
+		post(&device, near, request, 0, POLLED);
+		while (seen != round)
+			;
+		CHECK(poll_within(device.cq, &wc, 30000));
+	}
+}
+
 int main(int argc, char **argv)
 {
-#define CASE(name) { #name, name }
-	static const struct {
-		const char *name;
-		void (*run)(void);
-	} cases[] = { CASE(resize), CASE(overrun), CASE(shared_queue),	 CASE(multicast),
-		      CASE(sizes),  CASE(counts),  CASE(deregistration), CASE(locked_memory) };
+	static const struct test_case cases[] = {
+		CASE(resize),	     CASE(overrun),	CASE(shared_queue),   CASE(multicast),
+		CASE(sizes),	     CASE(counts),	CASE(deregistration), CASE(locked_memory),
+		CASE(late_receives), CASE(ring_memory), CASE(long_datagram),  CASE(last_byte),
+		{}
+	};
 
-	CHECK(argc == 3);
-	device = open_device(atoi(argv[1]));
-	for (size_t index = 0; index < sizeof(cases) / sizeof(*cases); index++)
-		if (!strcmp(cases[index].name, argv[2]))
-			return cases[index].run(), 0;
-	return 2;
+	return run_case(argc, argv, &device, cases);
 }

@@ -266,11 +266,11 @@ impl Host for CheckedHost {
         machine.sends.consumed = machine.sends.consumed.wrapping_add(1);
     }
 
-    fn take_receive(&self, to: &mut [u8]) -> bool {
+    fn take_receive(&self, to: &mut [u8], suits: impl FnOnce(&[u8]) -> bool) -> Option<bool> {
         let ring = &mut self.0.borrow_mut().receives;
-        let found = ring.peek(0, to);
-        ring.consumed = ring.consumed.wrapping_add(found.into());
-        found
+        let taken = ring.peek(0, to).then(|| suits(to))?;
+        ring.consumed = ring.consumed.wrapping_add(taken.into());
+        Some(taken)
     }
 
     fn complete(&self, completion: &Completion) -> Result<(), Overrun> {
@@ -325,7 +325,7 @@ impl Host for CheckedHost {
         Ok(())
     }
 
-    fn register(&self, &grant: &Grant) -> Result<(), Denied> {
+    fn register(&self, _: u32, &grant: &Grant) -> Result<(), Denied> {
         let privileged = self.0.borrow().shape.privileged;
         assert!(privileged, "a process has registered memory");
         self.bind(&Bind {

@@ -5,7 +5,7 @@
 use super::{Arrival, Context};
 use crate::packet::Header;
 use crate::{Bytes, Heap, Host, Psn, Service, Shape};
-use rgni_engine::{Instant, Span};
+use rgni_engine::{add, must, sub, Instant, Span};
 
 /// A peer that has not filled the gap by then may never, and others need the memory.
 const LIFETIME: Span = Span::secs(1);
@@ -21,7 +21,7 @@ pub(super) struct Kept<M: Heap>(M::Spare);
 
 impl<M: Heap> Kept<M> {
     pub(super) fn parse(&self) -> Option<(Header, Bytes<'_>)> {
-        Header::parse((*self.0).into())
+        must!(Header::parse((*self.0).into()))
     }
 }
 
@@ -40,13 +40,17 @@ impl<M: Heap> Early<M> {
         })
     }
 
+    pub(super) fn footprint(&self) -> usize {
+        core::mem::size_of_val(&*self.slots)
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.count == 0
     }
 
     fn slot(&mut self, psn: Psn) -> Option<&mut Option<(Psn, M::Spare)>> {
         let mask = self.slots.len().wrapping_sub(1);
-        self.slots.get_mut(psn.get() as usize & mask)
+        must!(self.slots.get_mut(psn.get() as usize & mask))
     }
 
     /// Keeps a packet, if it fits the path, lies within a window of the one that is due and there
@@ -61,12 +65,12 @@ impl<M: Heap> Early<M> {
         let fits = payload.len() <= context.attributes.mtu.bytes() as usize;
         (fits && (header.psn.since(due) as usize) < self.slots.len()).then_some(())?;
         let mut copy = M::spare(header.size(payload.len()))?;
-        payload.copy_to(0, header.emit(payload.len(), &mut copy)?)?;
+        must!(payload.copy_to(0, must!(header.emit(payload.len(), &mut copy))?))?;
         if self.is_empty() {
             self.expires = context.now.after(LIFETIME);
         }
         let old = self.slot(header.psn)?.replace((header.psn, copy));
-        self.count = self.count.saturating_add(old.is_none().into());
+        self.count = add!(self.count, old.is_none().into());
         Some(())
     }
 
@@ -85,8 +89,8 @@ impl<M: Heap> Early<M> {
 
     /// Takes out the packet that `first` has found.
     pub(super) fn take(&mut self, psn: Psn, now: Instant) -> Option<Kept<M>> {
-        let (_, copy) = self.slot(psn)?.take()?;
-        self.count = self.count.saturating_sub(1);
+        let (_, copy) = must!(self.slot(psn)?.take())?;
+        self.count = sub!(self.count, 1);
         self.expires = self.expires.max(now.after(LIFETIME));
         Some(Kept(copy))
     }

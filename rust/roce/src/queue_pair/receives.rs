@@ -4,10 +4,19 @@
 
 use super::{scatter, Context, BUDGET};
 use crate::{abi, Bytes, Completion, Heap, Host, Kind, Shape, Status, MAX_MESSAGE};
+use rgni_engine::add;
 
 pub(super) struct Receive<M: Heap> {
     slot: M::Array<u8>,
     held: bool,
+}
+
+/// The segments of a request, if they have room for `length` bytes from `offset`.
+fn room(slot: &[u8], offset: u32, length: usize) -> Result<&[u8], Status> {
+    let list = abi::receive_segments(slot).ok_or(Status::LocalOperation)?;
+    let end = add!(u64::from(offset), length as u64);
+    let fits = end <= abi::total(list).min(MAX_MESSAGE.into());
+    fits.then_some(list).ok_or(Status::LocalLength)
 }
 
 impl<M: Heap> Receive<M> {
@@ -16,22 +25,26 @@ impl<M: Heap> Receive<M> {
         Some(Self { slot, held: false })
     }
 
+    pub(super) fn footprint(&self) -> usize {
+        self.slot.len()
+    }
+
     pub(super) fn is_held(&self) -> bool {
         self.held
     }
 
     /// Makes sure that a request is held, if the queue has one.
     pub(super) fn claim(&mut self, host: &impl Host) -> bool {
-        self.held = self.held || host.take_receive(&mut self.slot);
+        self.held = self.held || host.take_receive(&mut self.slot, |_| true).is_some();
         self.held
     }
 
-    /// The segments, if they have room for `length` bytes from `offset`.
-    pub(super) fn room(&self, offset: u32, length: usize) -> Result<&[u8], Status> {
-        let list = abi::receive_segments(&self.slot).ok_or(Status::LocalOperation)?;
-        let end = u64::from(offset).saturating_add(length as u64);
-        let fits = end <= abi::total(list).min(MAX_MESSAGE.into());
-        fits.then_some(list).ok_or(Status::LocalLength)
+    /// Like `claim`, but leaves a request in its queue if it is too short for `length` bytes.
+    /// Returns whether one is held, or `None` if the queue is empty.
+    pub(super) fn claim_for(&mut self, host: &impl Host, length: usize) -> Option<bool> {
+        let suits = |slot: &[u8]| room(slot, 0, length) != Err(Status::LocalLength);
+        self.held = self.held || host.take_receive(&mut self.slot, suits)?;
+        Some(self.held)
     }
 
     pub(super) fn fill(
@@ -40,7 +53,7 @@ impl<M: Heap> Receive<M> {
         offset: u32,
         bytes: Bytes<'_>,
     ) -> Result<(), Status> {
-        let list = self.room(offset, bytes.len())?;
+        let list = room(&self.slot, offset, bytes.len())?;
         scatter::scatter(list, offset, bytes, |to, from| {
             host.write_received(to, from)
         })

@@ -6,6 +6,7 @@ use super::outlet::{Outlet, Unsent};
 use super::Context;
 use crate::packet::{Body, Place, Range};
 use crate::{Access, Heap, Host, Link, Path, Psn, Service, Shape, MAX_READS};
+use rgni_engine::{add, must, sub};
 
 #[derive(Clone, Copy)]
 pub(super) enum Reply {
@@ -67,6 +68,10 @@ impl<M: Heap> Replies<M> {
         })
     }
 
+    pub(super) fn footprint(&self) -> usize {
+        core::mem::size_of_val(&*self.records)
+    }
+
     pub(super) fn clear(&mut self) {
         (self.made, self.sending) = (0, 0);
     }
@@ -76,8 +81,9 @@ impl<M: Heap> Replies<M> {
     }
 
     fn record(&mut self, number: u64) -> Option<&mut Record> {
-        self.records
-            .get_mut(number.checked_rem(MAX_READS.into())? as usize)
+        must!(self
+            .records
+            .get_mut(number.checked_rem(MAX_READS.into())? as usize))
     }
 
     /// Whether a new record would not replace one that was never answered.
@@ -98,7 +104,7 @@ impl<M: Heap> Replies<M> {
                 end,
                 answered,
             };
-            self.made = self.made.saturating_add(1);
+            self.made = add!(self.made, 1);
             self.sending = self.sending.max(self.made.saturating_sub(MAX_READS.into()));
         }
     }
@@ -120,10 +126,7 @@ impl<M: Heap> Replies<M> {
                 if index <= owed.start {
                     (record.start, record.next) = (index, index);
                 }
-                record.end = index
-                    .saturating_add(packets)
-                    .min(record.packets)
-                    .max(owed.end);
+                record.end = add!(index, packets).min(record.packets).max(owed.end);
                 self.sending = self.sending.min(number);
                 return;
             }
@@ -143,11 +146,11 @@ impl<M: Heap> Replies<M> {
                 .record(self.sending)
                 .filter(|record| record.next < record.end)
             else {
-                self.sending = self.sending.saturating_add(1);
+                self.sending = add!(self.sending, 1);
                 continue;
             };
             let (index, messages) = (record.next, record.messages);
-            let (psn, after) = (record.first.plus(index), index.saturating_add(1));
+            let (psn, after) = (record.first.plus(index), add!(index, 1));
             let sent = match record.reply {
                 Reply::Original(original) => {
                     let header = context.header(psn, Body::AtomicResponse { original, messages });
@@ -160,7 +163,7 @@ impl<M: Heap> Replies<M> {
                     };
                     let header = context.header(psn, Body::ReadResponse { place, messages });
                     let offset = mtu.span(index);
-                    let length = range.length.saturating_sub(offset).min(mtu.bytes());
+                    let length = sub!(range.length, offset).min(mtu.bytes());
                     outlet.send(host, path, &header, length, |to| match length {
                         0 => Ok(()),
                         _ => to.append_memory(

@@ -14,7 +14,7 @@ use super::Context;
 use crate::{Completion, Counter, Heap, Host, Link, Psn, Shape, State, Status};
 use pace::Pace;
 use recovery::Recovery;
-use rgni_engine::{Instant, Span};
+use rgni_engine::{add, must, Instant, Span};
 
 /// Shorter time-outs count as this one, 17 ms, since software answers later than an adapter.
 const SHORTEST_TIMEOUT: u8 = 12;
@@ -62,6 +62,10 @@ impl<M: Heap> Requester<M> {
             pace: Pace::new(shape.window),
             at: Progress::default(),
         })
+    }
+
+    pub(super) fn footprint(&self) -> usize {
+        add!(self.works.footprint(), self.early.footprint())
     }
 
     pub(super) fn reset(&mut self, shape: &Shape) {
@@ -153,7 +157,7 @@ impl<M: Heap> Requester<M> {
             context.host.count(Counter::RetriesExceeded);
             return self.fail(context, Status::RetriesExceeded);
         }
-        self.at.timeouts = self.at.timeouts.saturating_add(1);
+        self.at.timeouts = add!(self.at.timeouts, 1);
         self.pace.lost(self.in_flight());
         self.rewind();
     }
@@ -174,9 +178,10 @@ impl<M: Heap> Requester<M> {
 
     /// Ends the oldest work. Its slot is freed first, for a program that posts when it polls.
     fn finish(&mut self, context: &mut Context<'_, impl Host>, status: Status) {
-        let Some(work) = self.works.pop() else {
+        let Some(work) = must!(self.works.pop()) else {
             return;
         };
+        // After a rewind or a failure the cursor has not passed it.
         self.at.cursor = self.at.cursor.saturating_sub(1);
         context.host.retire_send();
         let request = &work.request;

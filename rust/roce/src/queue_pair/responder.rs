@@ -12,7 +12,7 @@ use super::replies::Replies;
 use super::{Arrival, Context};
 use crate::packet::{Body, Range, Syndrome};
 use crate::{Counter, Event, Heap, Host, Link, Psn, Service, Shape, State, Status};
-use rgni_engine::{Instant, Span};
+use rgni_engine::{add, must, Instant, Span};
 
 /// The least time between two congestion notifications, as adapters have it.
 const NOTIFICATION_GAP: Span = Span(50);
@@ -76,6 +76,13 @@ impl<M: Heap> Responder<M> {
             early: Early::new(shape)?,
             at: Progress::default(),
         })
+    }
+
+    pub(super) fn footprint(&self) -> usize {
+        add!(
+            add!(self.receive.footprint(), self.replies.footprint()),
+            self.early.footprint()
+        )
     }
 
     pub(super) fn reset(&mut self) {
@@ -238,7 +245,7 @@ impl<M: Heap> Responder<M> {
         if !context.is_reliable() || !self.has_work() {
             return;
         }
-        let Some(path) = context.attributes.path else {
+        let Some(path) = must!(context.attributes.path) else {
             return;
         };
         if core::mem::take(&mut self.at.notification_owed) {

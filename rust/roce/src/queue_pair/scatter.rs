@@ -4,6 +4,7 @@
 
 use crate::{abi, Access, Bytes, Denied, Host, Remote, Sink};
 use core::ops::Range;
+use rgni_engine::{add, must, sub};
 
 /// Visits the pieces of `length` bytes from `offset`, each with its place among those bytes.
 #[inline]
@@ -19,11 +20,11 @@ fn walk(
             break;
         }
         if offset >= segment.length {
-            offset = offset.saturating_sub(segment.length);
+            offset = sub!(offset, segment.length);
             continue;
         }
-        let room = segment.length.saturating_sub(offset) as usize;
-        let end = done.saturating_add(room).min(length);
+        let room = sub!(segment.length, offset) as usize;
+        let end = add!(done, room).min(length);
         let start = Remote {
             address: segment.address,
             key: segment.key,
@@ -31,7 +32,7 @@ fn walk(
         visit(start.plus(offset), done..end).ok_or(Denied)?;
         (done, offset) = (end, 0);
     }
-    (done == length).then_some(()).ok_or(Denied)
+    must!((done == length).then_some(())).ok_or(Denied)
 }
 
 pub(super) fn gather(
@@ -53,9 +54,9 @@ pub(super) fn scatter(
     write: impl Fn(Remote, &[u8]) -> Result<(), Denied>,
 ) -> Result<(), Denied> {
     from.try_each(|before, piece| {
-        let offset = offset.checked_add(before).ok_or(Denied)?;
+        let offset = add!(offset, before);
         walk(list, offset, piece.len(), |to, place| {
-            write(to, piece.get(place)?).ok()
+            write(to, must!(piece.get(place))?).ok()
         })
     })
 }

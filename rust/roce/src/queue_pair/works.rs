@@ -6,6 +6,7 @@ use super::{scatter, Context};
 use crate::{
     abi, Destination, Extra, Heap, Host, Operation, Psn, Request, Service, Shape, State, Status,
 };
+use rgni_engine::{add, must, sub};
 
 /// The most requests of a reliable pair that are begun and unfinished.
 const MAX_BEGUN: u32 = 128;
@@ -68,7 +69,7 @@ impl Work {
         let operation = request.operation;
         let data = abi::send_data(slot, request).filter(|_| operation.suits(service));
         let data = data.ok_or(Status::LocalOperation)?;
-        self.data = data.len().try_into().map_err(|_| Status::LocalOperation)?;
+        self.data = must!(u16::try_from(data.len())).map_err(|_| Status::LocalOperation)?;
         self.length = abi::length(request, data)?;
         let packets = match service {
             Service::Datagram if self.length > context.host.mtu().bytes() => {
@@ -93,10 +94,8 @@ impl Work {
 
     /// How many packets of a pull, from the one at `index`, belong to the same request.
     pub(super) fn rest_of_stride(&self, index: u32) -> u32 {
-        let used = index.checked_rem(self.stride).unwrap_or(0);
-        self.stride
-            .saturating_sub(used)
-            .min(self.packets.saturating_sub(index))
+        let used = must!(index.checked_rem(self.stride)).unwrap_or(0);
+        sub!(self.stride, used).min(sub!(self.packets, index))
     }
 
     /// The sequence number after its last.
@@ -130,6 +129,10 @@ impl<M: Heap> Works<M> {
         })
     }
 
+    pub(super) fn footprint(&self) -> usize {
+        add!(core::mem::size_of_val(&*self.works), self.slots.len())
+    }
+
     pub(super) fn len(&self) -> u32 {
         self.len
     }
@@ -151,15 +154,15 @@ impl<M: Heap> Works<M> {
 
     /// The bytes from the start of a work's slot on.
     pub(super) fn slot(&self, index: u32) -> &[u8] {
-        let start = self.place(index).saturating_mul(self.slot_size);
-        self.slots.get(start..).unwrap_or_default()
+        let start = self.place(index).checked_mul(self.slot_size);
+        must!(start.and_then(|start| self.slots.get(start..))).unwrap_or_default()
     }
 
     /// The inline data or the segments of a work.
     pub(super) fn data(&self, index: u32) -> &[u8] {
-        let length = self.get(index).map_or(0, |work| work.data.into());
+        let length = must!(self.get(index)).map_or(0, |work| work.data.into());
         let room = self.slot(index).get(abi::SEND_HEADER..);
-        room.and_then(|room| room.get(..length)).unwrap_or_default()
+        must!(room.and_then(|room| room.get(..length))).unwrap_or_default()
     }
 
     /// Begins the next request of the send queue, if there is one and there is room for it.
@@ -173,22 +176,19 @@ impl<M: Heap> Works<M> {
             return None;
         }
         let place = self.place(self.len);
-        let slot = self
-            .slots
-            .get_mut(place.checked_mul(self.slot_size)?..)?
-            .get_mut(..self.slot_size)?;
+        let slot = must!(self.slots.chunks_exact_mut(self.slot_size).nth(place))?;
         context.host.peek_send(self.len, slot).then_some(())?;
-        *self.works.get_mut(place)? = Work {
+        *must!(self.works.get_mut(place))? = Work {
             stride: (window / 2).max(1),
             ..Work::new(context, slot, first)
         };
-        self.len = self.len.saturating_add(1);
+        self.len = add!(self.len, 1);
         Some(())
     }
 
     pub(super) fn pop(&mut self) -> Option<Work> {
         let work = *self.get(0)?;
-        (self.oldest, self.len) = (self.place(1), self.len.saturating_sub(1));
+        (self.oldest, self.len) = (self.place(1), sub!(self.len, 1));
         Some(work)
     }
 

@@ -181,13 +181,10 @@ impl Host for SimHost {
         self.0.borrow_mut().sends.pop_front().unwrap();
     }
 
-    fn take_receive(&self, to: &mut [u8]) -> bool {
-        self.0
-            .borrow_mut()
-            .receives
-            .pop_front()
-            .map(|slot| to.copy_from_slice(&slot))
-            .is_some()
+    fn take_receive(&self, to: &mut [u8], suits: impl FnOnce(&[u8]) -> bool) -> Option<bool> {
+        let receives = &mut self.0.borrow_mut().receives;
+        to.copy_from_slice(receives.front()?);
+        Some(suits(to) && receives.pop_front().is_some())
     }
 
     fn complete(&self, completion: &Completion) -> Result<(), Overrun> {
@@ -244,7 +241,7 @@ impl Host for SimHost {
         Err(Denied)
     }
 
-    fn register(&self, grant: &Grant) -> Result<(), Denied> {
+    fn register(&self, _: u32, grant: &Grant) -> Result<(), Denied> {
         let grants = &mut self.0.borrow_mut().grants;
         let free = grants.iter().all(|other| other.key >> 8 != grant.key >> 8);
         free.then(|| grants.push(*grant)).ok_or(Denied)

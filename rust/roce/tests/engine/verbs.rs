@@ -67,12 +67,17 @@ fn between_two(
 fn a_bad_local_key_fails_before_the_peer_acts() {
     let add = Operation::Atomic(remote(0), Atomic::FetchAdd(1));
     for operation in [SEND, WRITE, READ, add] {
-        for length in [8, 3 * MTU] {
+        let lengths: &[u32] = if operation == add {
+            &[4]
+        } else {
+            &[8, 3 * MTU]
+        };
+        for &length in lengths {
             let list = [
                 segment(0, length),
                 Segment {
                     key: KEY + 1,
-                    ..segment(0, 8)
+                    ..segment(0, 4)
                 },
             ];
             assert_eq!(
@@ -122,6 +127,11 @@ fn a_bad_remote_key_range_or_right_touches_nothing() {
             operations.extend([Operation::Write(at, None), Operation::Read(at), add, flush]);
         }
         for operation in operations {
+            let length = if matches!(operation, Operation::Atomic(..)) {
+                8
+            } else {
+                length
+            };
             let (mut wire, status) = between_two(operation, &[segment(0, length)], |_| ());
             assert_eq!(status, Status::RemoteAccess, "{operation:?}");
             assert_eq!(wire.ends[1].machine().events, [Event::AccessViolation]);
@@ -193,6 +203,23 @@ fn each_status_has_its_cause() {
         (Status::RnrRetriesExceeded, 3)
     );
     assert_eq!(wire.now.0 / 655_360, 2);
+}
+
+#[test]
+fn an_atomic_has_eight_bytes_or_changes_nothing() {
+    for length in [0, 7, 8, 9, 16] {
+        let mut wire = Wire::new(Service::Reliable);
+        let before = wire.ends[1].machine().memory.clone();
+        let add = Operation::Atomic(remote(0), Atomic::FetchAdd(1));
+        wire.ends[0].post(request(0, add), &[segment(0, length)]);
+        wire.settle();
+        let status = match length {
+            8 => Status::Success,
+            _ => Status::LocalLength,
+        };
+        assert_eq!(wire.ends[0].outcomes(), [(0, status)]);
+        assert_eq!(wire.ends[1].machine().memory != before, length == 8);
+    }
 }
 
 #[test]
@@ -382,22 +409,20 @@ fn a_datagram_needs_its_key_and_room_for_its_prefix() {
         },
         ..request(0, SEND)
     };
-    for (id, room) in [(0, 139), (1, 140), (2, 141)] {
+    for (id, room) in [(1, 140), (2, 141)] {
         wire.ends[1].post_receive(id, &[segment(0, room)]);
     }
-    for queue_key in [QUEUE_KEY + 1, QUEUE_KEY, QUEUE_KEY, 1 << 31, QUEUE_KEY] {
+    wire.ends[0].post(keyed(QUEUE_KEY), &[segment(0, 101)]);
+    wire.settle();
+    assert_eq!(wire.ends[1].counted(Counter::InvalidRequest), 1);
+    // A queue may be shared, so the request must not even be held.
+    assert_eq!(wire.ends[1].machine().receives.len(), 2);
+    for queue_key in [QUEUE_KEY + 1, QUEUE_KEY, 1 << 31, QUEUE_KEY] {
         wire.ends[0].post(keyed(queue_key), &[segment(0, 100)]);
     }
     wire.settle();
     let far = &mut wire.ends[1];
-    assert_eq!(
-        far.outcomes(),
-        [
-            (0, Status::LocalLength),
-            (1, Status::Success),
-            (2, Status::Success)
-        ]
-    );
+    assert_eq!(far.outcomes(), [(1, Status::Success), (2, Status::Success)]);
     assert_eq!(
         (
             far.counted(Counter::BadQueueKey),
@@ -405,7 +430,7 @@ fn a_datagram_needs_its_key_and_room_for_its_prefix() {
         ),
         (1, 1)
     );
-    let done = far.machine().completions[2];
+    let done = far.machine().completions[1];
     assert_eq!((done.length, done.source.unwrap().queue_pair), (140, 1));
     assert_eq!(far.machine().bytes(19, 2), [0, 0x45]);
     assert_eq!(far.machine().bytes(32, 8), [192, 0, 2, 1, 192, 0, 2, 2]);

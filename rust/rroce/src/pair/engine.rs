@@ -10,7 +10,7 @@ use core::cell::Cell;
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_base::{lock::IrqLock, new_irq_lock};
-use rgni_engine::Instant;
+use rgni_engine::{add, Instant, Span};
 use rgni_provider::lock::{interrupts_are_on, BhLock};
 use rgni_provider::{new_bh_lock, Receiver, Run, Runner, Trigger};
 use rgni_roce::{abi, Arrival, Attributes, Changes, Heap, QueuePair, Service, Shape, State};
@@ -18,16 +18,25 @@ use rgni_roce::{abi, Arrival, Attributes, Changes, Heap, QueuePair, Service, Sha
 use super::host::{Events, Queues, Source, View};
 use crate::heap::Kernel;
 use crate::params::CORK;
+use crate::receives::Receives;
 use crate::require;
+use crate::ring::Ring;
 use crate::wire::{Flow, Looped, Wire};
 
+/// The bounds of the wait between two looks at the receive ring of a process's pair in error.
+const SHORTEST_LOOK: Span = Span::millis(1);
+const LONGEST_LOOK: Span = Span::millis(500);
+
 struct Engine {
-    pair: QueuePair<Kernel>,
+    /// Apart, since each step of making a `Core` has a copy of its fields on the stack.
+    pair: KBox<QueuePair<Kernel>>,
     events: Cell<Events>,
     service: Service,
     flow: Flow,
     /// When the trigger's timer fires. It is only ever brought forward, which is seldom needed.
     alarm: Instant,
+    /// When the state last changed, or a receive was last found in the error state.
+    quiet_since: Instant,
 }
 
 /// What a kernel client needs to post, which it may do with interrupts off.
@@ -52,6 +61,11 @@ fn now() -> Instant {
     Instant(rgni_base::time::now_us())
 }
 
+#[inline(never)]
+fn new_pair(shape: Shape) -> Result<KBox<QueuePair<Kernel>>> {
+    Ok(KBox::new(QueuePair::new(shape).ok_or(ENOMEM)?, GFP_KERNEL)?)
+}
+
 /// Sends what was just posted, unless a stream of requests can share the next doorbell.
 fn run_posted(
     pair: &mut QueuePair<Kernel>,
@@ -68,14 +82,15 @@ fn run_posted(
 impl Core {
     pub(super) fn start(shape: Shape, queues: Queues) -> Result<Runner<Self>> {
         let engine = Engine {
-            pair: QueuePair::new(shape).ok_or(ENOMEM)?,
+            pair: new_pair(shape)?,
             events: Cell::default(),
             service: shape.service,
             flow: Flow::new(),
             alarm: Instant::NEVER,
+            quiet_since: Instant(0),
         };
         let slot = if shape.privileged {
-            abi::SEND_HEADER.saturating_add(shape.send_room)
+            add!(abi::SEND_HEADER, shape.send_room)
         } else {
             0
         };
@@ -99,33 +114,67 @@ impl Core {
         &self,
         action: impl FnOnce(&mut QueuePair<Kernel>, &View<'_>, &mut Wire<'_>, Instant) -> Instant,
     ) {
-        let (mut guard, now) = (self.engine.lock(), now());
-        let (engine, queues) = (&mut *guard, &self.queues);
-        let before = engine.pair.state();
-        let view = View {
-            queues,
-            events: &engine.events,
-        };
-        let mut wire = Wire::new(
-            queues.port.lane(),
-            &mut engine.flow,
-            queues.keys(),
-            engine.service,
-        );
-        let next = action(&mut engine.pair, &view, &mut wire, now);
-        wire.finish();
+        self.engine.with(|engine| {
+            let (queues, now, before) = (&self.queues, now(), engine.pair.state());
+            if self
+                .unwatched_ring(before)
+                .is_some_and(|ring| ring.waiting() != 0)
+            {
+                engine.quiet_since = now;
+            }
+            let view = View {
+                queues,
+                events: &engine.events,
+            };
+            let mut wire = Wire::new(
+                queues.port.lane(),
+                &mut engine.flow,
+                queues.keys(),
+                engine.service,
+            );
+            let mut next = action(&mut engine.pair, &view, &mut wire, now);
+            wire.finish();
+            drop(wire);
 
-        // After a change it runs once more, for what was posted under the old state meanwhile.
-        let changed = engine.pair.state() != before;
-        if changed {
-            self.posting.lock().state = engine.pair.state();
+            // After a change it runs once more, for what was posted under the old state meanwhile.
+            let state = engine.pair.state();
+            let changed = state != before;
+            if changed {
+                self.posting.with(|posting| posting.state = state);
+                engine.quiet_since = now;
+            }
+            if self.unwatched_ring(state).is_some() {
+                let wait = now
+                    .since(engine.quiet_since)
+                    .clamp(SHORTEST_LOOK, LONGEST_LOOK);
+                next = next.min(now.after(wait));
+            }
+            if changed || next <= now || engine.events.get().any() || !engine.flow.looped.is_empty()
+            {
+                self.trigger.pull();
+            } else if next != Instant::NEVER && (next < engine.alarm || engine.alarm <= now) {
+                engine.alarm = next;
+                self.trigger.pull_at(next.0);
+            }
+        });
+    }
+
+    /// A process posts receives without a system call. In the error state no packet makes us look
+    /// at its ring either, so a timer does, less often the longer nothing comes.
+    #[inline]
+    fn unwatched_ring(&self, state: State) -> Option<&Ring> {
+        match &self.queues.source {
+            Source::Own(Receives::User(ring)) if state == State::Error => Some(ring),
+            _ => None,
         }
-        if changed || next <= now || engine.events.get().any() || !engine.flow.looped.is_empty() {
-            self.trigger.pull();
-        } else if next != Instant::NEVER && (next < engine.alarm || engine.alarm <= now) {
-            engine.alarm = next;
-            self.trigger.pull_at(next.0);
-        }
+    }
+
+    /// The bytes that it takes, without its rings.
+    pub(super) fn footprint(&self) -> usize {
+        add!(
+            size_of::<(Self, QueuePair<Kernel>)>(),
+            self.engine.with(|engine| engine.pair.footprint())
+        )
     }
 
     pub(crate) fn receive(&self, arrival: &Arrival<'_>) {
@@ -157,7 +206,9 @@ impl Core {
 
     /// Delivers what the pair has sent to its own port. Calls must not overlap.
     pub(super) fn deliver_looped(&self) {
-        let looped = core::mem::take(&mut self.engine.lock().flow.looped);
+        let looped = self
+            .engine
+            .with(|engine| core::mem::take(&mut engine.flow.looped));
         self.deliver(looped);
     }
 
@@ -181,8 +232,8 @@ impl Core {
     }
 
     pub(super) fn query(&self) -> (Attributes, bool) {
-        let engine = self.engine.lock();
-        (engine.pair.attributes(), engine.pair.is_draining())
+        self.engine
+            .with(|engine| (engine.pair.attributes(), engine.pair.is_draining()))
     }
 
     pub(super) fn modify(
@@ -208,12 +259,14 @@ impl Core {
     }
 
     fn empty_queues(&self) {
-        let mut posting = self.posting.lock();
-        posting.state = State::Reset;
-        self.queues.sends.clear();
-        if let Source::Own(ring) = &self.queues.source {
-            ring.clear();
-        }
+        self.posting.with(|posting| {
+            posting.state = State::Reset;
+            self.queues.sends.clear();
+            // A kernel client's are taken away when the reset returns.
+            if let Source::Own(Receives::User(ring)) = &self.queues.source {
+                ring.clear();
+            }
+        });
     }
 }
 

@@ -5,7 +5,8 @@
 use core::cell::Cell;
 
 use kernel::sync::{rcu, Arc};
-use rgni_provider::PairConsumer;
+use rgni_engine::must;
+use rgni_provider::{KernelQp, PairConsumer};
 use rgni_roce::{
     Access, Bind, Completion, Counter, Denied, Event, Grant, Host, Mtu, Overrun, Path, Remote,
     Segment,
@@ -13,14 +14,15 @@ use rgni_roce::{
 
 use crate::completions::Completions;
 use crate::device::DomainId;
-use crate::keys::{Keys, Opened};
+use crate::keys::Keys;
 use crate::port::Port;
+use crate::receives::Receives;
 use crate::ring::Ring;
 use crate::shared_queue::SharedReceives;
 
 /// Where receives come from.
 pub(super) enum Source {
-    Own(Ring),
+    Own(Receives),
     Shared(Arc<SharedReceives>),
 }
 
@@ -33,6 +35,7 @@ pub(super) struct Queues {
     pub(super) send_completions: Arc<Completions>,
     pub(super) receive_completions: Arc<Completions>,
     pub(super) consumer: PairConsumer,
+    pub(super) kernel: Option<Arc<KernelQp>>,
 }
 
 impl Queues {
@@ -42,6 +45,7 @@ impl Queues {
             table: &self.port.keys,
             domain: self.domain,
             pair: self.number,
+            kernel: self.kernel.as_deref(),
         }
     }
 
@@ -92,12 +96,8 @@ impl View<'_> {
 
 #[inline]
 fn write(keys: &Keys<'_>, to: Remote, wanted: Access, from: &[u8]) -> Result<(), Denied> {
-    keys.open(to, wanted, from.len(), |opened| match opened {
-        Opened::Address(memory, address) => {
-            memory.write(address, from);
-            Ok(())
-        }
-        Opened::Offset(pages, offset) => pages.write(offset, from),
+    keys.open(to, wanted, from.len(), |pages, offset| {
+        pages.write(offset, from)
     })
 }
 
@@ -107,13 +107,18 @@ impl Host for View<'_> {
     }
 
     fn retire_send(&self) {
+        // The record first, since a post that finds a free slot expects room there too.
+        if let Some(kernel) = &self.queues.kernel {
+            must!(kernel.retire_send());
+        }
         self.queues.sends.consume(1);
     }
 
-    fn take_receive(&self, to: &mut [u8]) -> bool {
+    fn take_receive(&self, to: &mut [u8], suits: impl FnOnce(&[u8]) -> bool) -> Option<bool> {
+        let kernel = self.queues.kernel.as_deref();
         match &self.queues.source {
-            Source::Own(ring) => ring.pop(to),
-            Source::Shared(queue) => queue.take(to),
+            Source::Own(queue) => queue.take(kernel, to, suits),
+            Source::Shared(queue) => queue.take(kernel, to, suits),
         }
     }
 
@@ -124,7 +129,11 @@ impl Host for View<'_> {
         } else {
             &queues.send_completions
         };
-        to.push(completion, queues.number, &queues.consumer)
+        let cqe = queues
+            .kernel
+            .as_ref()
+            .and_then(|kernel| kernel.complete(completion));
+        to.push(completion, queues.number, cqe)
     }
 
     fn check(&self, range: Segment, wanted: Access) -> Result<(), Denied> {
@@ -132,15 +141,24 @@ impl Host for View<'_> {
             address: range.address,
             key: range.key,
         };
-        self.keys()
-            .open(at, wanted, range.length as usize, |_| Ok(()))
+        let keys = self.keys();
+        match keys.lender(at.key, wanted) {
+            Some(_) => Ok(()),
+            None => keys.open(at, wanted, range.length as usize, |_, _| Ok(())),
+        }
     }
 
     fn write(&self, to: Remote, wanted: Access, from: &[u8]) -> Result<(), Denied> {
-        write(&self.keys(), to, wanted, from)
+        match self.keys().lender(to.key, wanted) {
+            Some(kernel) => must!(kernel.write(to.address, from)).ok_or(Denied),
+            None => write(&self.keys(), to, wanted, from),
+        }
     }
 
     fn write_received(&self, to: Remote, from: &[u8]) -> Result<(), Denied> {
+        if let Some(kernel) = self.keys().lender(to.key, Access::LOCAL_WRITE) {
+            return must!(kernel.write_received(to.address, from)).ok_or(Denied);
+        }
         let domain = match &self.queues.source {
             Source::Own(_) => self.queues.domain,
             Source::Shared(queue) => queue.domain,
@@ -162,10 +180,8 @@ impl Host for View<'_> {
         wanted: Access,
         change: impl Fn(u64) -> u64,
     ) -> Result<u64, Denied> {
-        self.keys().open(at, wanted, 8, |opened| match opened {
-            Opened::Address(..) => Err(Denied),
-            Opened::Offset(pages, offset) => pages.update(offset, change),
-        })
+        self.keys()
+            .open(at, wanted, 8, |pages, offset| pages.update(offset, change))
     }
 
     fn invalidate(&self, key: u32, by_peer: bool) -> Result<(), Denied> {
@@ -176,8 +192,10 @@ impl Host for View<'_> {
         self.keys().bind(bind)
     }
 
-    fn register(&self, grant: &Grant) -> Result<(), Denied> {
-        self.keys().register(grant)
+    fn register(&self, ahead: u32, grant: &Grant) -> Result<(), Denied> {
+        let kernel = must!(self.queues.kernel.as_ref()).ok_or(Denied)?;
+        self.keys()
+            .register(grant, |mr, grant| kernel.register(ahead, mr, grant))
     }
 
     fn path(&self, handle: u32) -> Option<Path> {

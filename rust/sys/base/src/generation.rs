@@ -32,21 +32,20 @@ impl Generation {
 
     /// The present value.
     pub fn get(&self) -> u64 {
-        *self.value.lock()
+        self.value.with(|value| *value)
     }
 
     /// Ends every wait.
     pub fn advance(&self) {
-        let mut value = self.value.lock();
-        *value = value.wrapping_add(1).max(1);
-        drop(value);
+        self.value
+            .with(|value| *value = value.wrapping_add(1).max(1));
         self.changed.notify_all();
     }
 
     /// Returns the value once it is not `seen`. Fails with `ETIMEDOUT` when
     /// [`now_us`] reaches `deadline_us`, and with `EINTR` after a signal.
     pub fn wait(&self, seen: u64, deadline_us: u64) -> Result<u64> {
-        let mut value = self.value.lock();
+        let mut value = self.value.guard();
         while *value == seen {
             let left = deadline_us.saturating_sub(now_us()).div_ceil(1000);
             if left == 0 {

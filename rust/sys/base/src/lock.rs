@@ -3,7 +3,8 @@
 //! A spinlock that interrupt handlers may take.
 
 use kernel::prelude::*;
-use kernel::sync::lock::{spinlock::SpinLockBackend, Backend, Lock};
+use kernel::sync::lock::{spinlock::SpinLockBackend, Backend, Guard, Lock};
+use kernel::sync::LockClassKey;
 
 use crate::bindings;
 
@@ -30,11 +31,43 @@ macro_rules! new_irq_lock {
     };
 }
 
-/// A spinlock that is held with interrupts off. Release nested ones in reverse order.
-pub type IrqLock<T> = Lock<T, IrqBackend>;
+/// A spinlock that is held with interrupts off.
+///
+/// It has no guard, since guards can be dropped out of order. That would turn interrupts on
+/// under the lock that is still held.
+#[pin_data]
+pub struct IrqLock<T> {
+    #[pin]
+    lock: Lock<T, IrqBackend>,
+}
 
-/// The back end of [`IrqLock`].
-pub struct IrqBackend;
+impl<T> IrqLock<T> {
+    /// Use [`new_irq_lock!`].
+    pub fn new(
+        value: T,
+        name: &'static CStr,
+        key: Pin<&'static LockClassKey>,
+    ) -> impl PinInit<Self> {
+        pin_init!(Self {
+            lock <- Lock::new(value, name, key),
+        })
+    }
+
+    /// For a wait on a `CondVar`. No other guard may be alive meanwhile.
+    pub(crate) fn guard(&self) -> Guard<'_, T, IrqBackend> {
+        self.lock.lock()
+    }
+}
+
+impl<T: Unpin> IrqLock<T> {
+    /// Runs `action` under the lock.
+    #[inline]
+    pub fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
+        action(&mut self.lock.lock())
+    }
+}
+
+pub(crate) struct IrqBackend;
 
 // SAFETY: A `spinlock_t` excludes others, and the default `relock` saves the flags anew.
 unsafe impl Backend for IrqBackend {

@@ -38,9 +38,8 @@ impl Signal {
     pub fn raise(&self) {
         // ORDERING: Publishes the work to `clear`.
         if self.raised.xchg(1, Full) == 0 {
-            if let Some(task) = &*self.sleeper.lock() {
-                task.wake_up();
-            }
+            self.sleeper
+                .with(|sleeper| sleeper.as_deref().map(Task::wake_up));
         }
     }
 
@@ -57,7 +56,8 @@ impl Signal {
         if self.raised.load(Relaxed) != 0 {
             return;
         }
-        *self.sleeper.lock() = Some(ARef::from(&**current!()));
+        let task = ARef::from(&**current!());
+        self.sleeper.with(|sleeper| *sleeper = Some(task));
         // SAFETY: The state is reset below, and nothing but the scheduler sleeps meanwhile.
         unsafe { bindings::rgni_set_current_idle() };
         // ORDERING: A `raise` that found no sleeper set the flag before we took the lock.
@@ -74,6 +74,6 @@ impl Signal {
         }
         // SAFETY: Always allowed.
         unsafe { bindings::rgni_set_current_running() };
-        *self.sleeper.lock() = None;
+        self.sleeper.with(|sleeper| *sleeper = None);
     }
 }

@@ -63,8 +63,7 @@ impl<C> Attachment<C> {
     /// Waits for a handler that runs, and lets no other start.
     pub(crate) fn cut(&self) {
         let shared = &self.0 .0;
-        let _calling = shared.calling.lock();
-        shared.object.store(0, Relaxed);
+        shared.calling.with(|()| shared.object.store(0, Relaxed));
     }
 }
 
@@ -82,10 +81,11 @@ impl<C> Consumer<C> {
 
     /// Runs `call` with the object, which stays valid meanwhile, unless it is destroyed.
     fn with(&self, call: impl FnOnce(*mut C)) {
-        let _calling = self.0.calling.lock();
-        if !self.object().is_null() {
-            call(self.object());
-        }
+        self.0.calling.with(|()| {
+            if !self.object().is_null() {
+                call(self.object());
+            }
+        });
     }
 }
 

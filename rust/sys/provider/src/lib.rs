@@ -6,29 +6,41 @@
 
 mod bindings;
 mod consumer;
+mod fast_mr;
+mod kernel_qp;
 mod link;
 pub mod lock;
+mod locked_memory;
 mod memory;
 mod net;
 mod ops;
 mod provider;
+mod recv_queue;
 mod registration;
 mod revocable;
 mod shared;
 mod table;
 mod trace;
 mod trigger;
+mod wqe;
 
 pub use consumer::{CqConsumer, PairConsumer, SrqConsumer};
-pub use memory::{AllMemory, MappedPages, PageList, PinnedMemory};
-pub use net::{crc32, Backlog, Batch, Frame, Group, Interface, Transmitted};
-pub use ops::{Modification, Polled, Posted, Receives, Scatterlist, Sends, User};
+pub use fast_mr::FastMr;
+pub use kernel_qp::{Cqe, KernelQp};
+pub use locked_memory::LockedMemory;
+pub use memory::{PageList, PinnedMemory};
+pub use net::{
+    crc32, filters_loopback, Backlog, Batch, FlowKey, Frame, Group, Interface, Route, Transmitted,
+};
+pub use ops::{Modification, Polled, Posted, Receives, Sends, User};
 pub use provider::*;
+pub use recv_queue::RecvQueue;
 pub use registration::Registration;
 pub use revocable::{Readers, Revocable};
 pub use shared::SharedMemory;
-pub use table::{Entry, Table};
+pub use table::{Entry, Number, Table};
 pub use trace::trace_recovery;
 pub use trigger::{Run, Runner, Trigger};
+pub use wqe::DMA_LKEY;
 
 const __LOG_PREFIX: &[u8] = b"rdma_rroce\0";

@@ -6,7 +6,7 @@ use core::marker::PhantomData;
 
 use kernel::error::{from_result, to_result};
 use kernel::prelude::*;
-use kernel::sync::{new_mutex, Mutex};
+use kernel::sync::{new_mutex, Arc, Mutex};
 use kernel::types::ScopeGuard;
 use rgni_base::errno::EOPNOTSUPP;
 use rgni_roce::Counter;
@@ -14,7 +14,7 @@ use rgni_roce::Counter;
 use crate::bindings::{self, ib_device};
 use crate::net::NetDevice;
 use crate::ops::{self, Object};
-use crate::{registration, Entry, Interface, Provider};
+use crate::{registration, Entry, FastMr, Interface, Number, Provider, Table, DMA_LKEY};
 
 // The state lies behind the core's part, so the two sides must agree on its size.
 kernel::static_assert!(size_of::<ib_device>() == bindings::RGNI_SIZEOF_IB_DEVICE);
@@ -23,6 +23,8 @@ pub(crate) struct Link<P: Provider> {
     _receiver: Entry<P::Receiver>,
     pub(crate) provider: P,
     pub(crate) counters: KVec<bindings::rdma_stat_desc>,
+    /// By the index in their keys.
+    pub(crate) fast_mrs: Arc<Table<FastMr>>,
     /// Guards each queue pair's note of whether it is alive.
     pub(crate) queries: Pin<KBox<Mutex<()>>>,
 }
@@ -94,7 +96,7 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
         let provider = P::new(interface)?;
         // SAFETY: The core calls this only while the link type is registered.
         let receivers = unsafe { registration::receivers::<P>() };
-        let mut receiver = Entry::reserve(receivers, Some(interface.0), GFP_KERNEL)?;
+        let mut receiver = Entry::reserve(receivers, Number::Exactly(interface.0), GFP_KERNEL)?;
         receiver.publish(provider.receiver(), GFP_KERNEL)?;
         let mut counters = KVec::new();
         for name in Counter::NAMES {
@@ -107,6 +109,7 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
             )?;
         }
         let queries = KBox::pin_init(new_mutex!(()), GFP_KERNEL)?;
+        let fast_mrs = Table::new(0..=u32::MAX)?;
         let [a, b, c, d, e, f] = port.mac();
 
         // SAFETY: The device is new and ours, with room for the state. `release` is among its
@@ -120,6 +123,7 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
                     _receiver: receiver,
                     provider,
                     counters,
+                    fast_mrs,
                     queries,
                 },
             );
@@ -133,6 +137,7 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
                 .zip(P::LINK_TYPE.to_bytes())
                 .for_each(|(to, from)| *to = *from);
             (*device).phys_port_cnt = 1;
+            (*device).local_dma_lkey = DMA_LKEY;
             (*device).num_comp_vectors = bindings::rgni_possible_cpus() as c_int;
             (*device).uverbs_cmd_mask |= (1 << bindings::IB_USER_VERBS_CMD_POST_SEND)
                 | (1 << bindings::IB_USER_VERBS_CMD_REQ_NOTIFY_CQ);

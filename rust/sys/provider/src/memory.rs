@@ -12,6 +12,7 @@ use kernel::page::{PAGE_SHIFT, PAGE_SIZE};
 use kernel::prelude::*;
 use kernel::sync::aref::ARef;
 use kernel::sync::atomic::{Atomic, Full, Relaxed};
+use rgni_engine::must;
 use rgni_roce::Denied;
 
 use crate::{bindings, Frame};
@@ -19,13 +20,23 @@ use crate::{bindings, Frame};
 /// A processor that keeps changing the word must not hold up an atomic for ever.
 const ATOMIC_ATTEMPTS: usize = 1 << 16;
 
+/// Copies `from` so that whoever sees one of its last bytes also sees all before that.
+///
+/// # Safety
+///
+/// As many bytes at `to` are writable.
+#[inline]
+pub(crate) unsafe fn copy_in_order(to: *mut c_void, from: &[u8]) {
+    // SAFETY: By the requirements.
+    unsafe { bindings::rgni_copy_in_order(to, from.as_ptr().cast(), from.len()) }
+}
+
 /// Bytes that lie in blocks of one size.
 ///
 /// # Invariants
 ///
 /// `length` bytes, from `offset` in the first of `blocks` on, were handed to the device. They may
-/// be written if `writable`. A kernel client keeps its own valid for as long as a key opens them,
-/// as it must for any adapter.
+/// be written if `writable`. They are valid whenever the list is lent outside this crate.
 pub struct PageList {
     blocks: KVVec<usize>,
     shift: u32,
@@ -35,7 +46,7 @@ pub struct PageList {
 }
 
 impl PageList {
-    fn new(capacity: usize) -> Result<Self> {
+    pub(crate) fn new(capacity: usize) -> Result<Self> {
         Ok(Self {
             blocks: KVVec::with_capacity(capacity, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?,
             shift: PAGE_SHIFT as u32,
@@ -59,6 +70,22 @@ impl PageList {
     /// The values must fulfil the invariants for the blocks that were pushed.
     pub(crate) unsafe fn open(&mut self, shift: u32, offset: u64, length: u64, writable: bool) {
         (self.shift, self.offset, self.length, self.writable) = (shift, offset, length, writable);
+    }
+
+    /// Makes it the same bytes as `other`, if it has room.
+    ///
+    /// # Safety
+    ///
+    /// They must fulfil the invariants for this list too.
+    pub(crate) unsafe fn copy_from(&mut self, other: &Self) -> Result {
+        self.clear();
+        other
+            .blocks
+            .iter()
+            .try_for_each(|block| self.push(*block))?;
+        // SAFETY: By the requirements.
+        unsafe { self.open(other.shift, other.offset, other.length, other.writable) };
+        Ok(())
     }
 
     /// Visits the pieces of `length` bytes at `offset`, each with its place among those bytes.
@@ -94,16 +121,18 @@ impl PageList {
         let copy = |from: *mut c_void, place: Range<usize>| unsafe {
             fitted = fitted.and_then(|()| to.append_from(from, place.len()));
         };
-        self.walk(offset, length, copy).and(fitted).ok_or(Denied)
+        self.walk(offset, length, copy)
+            .and(must!(fitted))
+            .ok_or(Denied)
     }
 
     /// Copies `from` to `offset`.
     #[inline]
     pub fn write(&self, offset: u64, from: &[u8]) -> Result<(), Denied> {
         self.writable.then_some(()).ok_or(Denied)?;
-        // SAFETY: The piece is writable by the invariants, and its place lies within `from`.
-        let copy = |to, place: Range<usize>| unsafe {
-            bindings::rgni_copy(to, from.as_ptr().add(place.start).cast(), place.len())
+        let copy = |to, place: Range<usize>| {
+            // SAFETY: The piece is writable by the invariants, and its place lies within `from`.
+            unsafe { copy_in_order(to, from.get_unchecked(place)) }
         };
         self.walk(offset, from.len(), copy).ok_or(Denied)
     }
@@ -124,34 +153,6 @@ impl PageList {
             word.cmpxchg(old, change(old), Full).ok()
         };
         (0..ATOMIC_ATTEMPTS).find_map(attempt).ok_or(Denied)
-    }
-}
-
-/// A kernel client's pages, which stay its own.
-pub struct MappedPages(pub(crate) PageList);
-
-impl MappedPages {
-    /// None yet, with room for so many.
-    pub fn new(capacity: usize) -> Result<Self> {
-        PageList::new(capacity).map(Self)
-    }
-
-    /// Makes `to` the same pages, if it has room.
-    pub fn copy_to(&self, to: &mut Self) -> Result {
-        let (from, to) = (&self.0, &mut to.0);
-        to.clear();
-        from.blocks.iter().try_for_each(|block| to.push(*block))?;
-        // SAFETY: They are the same bytes, which no list owns.
-        unsafe { to.open(from.shift, from.offset, from.length, from.writable) };
-        Ok(())
-    }
-}
-
-impl Deref for MappedPages {
-    type Target = PageList;
-
-    fn deref(&self) -> &PageList {
-        &self.0
     }
 }
 
@@ -234,31 +235,21 @@ impl Deref for PinnedMemory {
     }
 }
 
-/// A kernel client's leave to reach whatever addresses it puts in its requests.
-///
-/// It stands for an adapter's DMA, and like that it trusts the address. So an address must come
-/// from an unfinished request of that client. Peers never get this right.
-pub struct AllMemory(pub(crate) ());
+#[cfg(rgni_kunit)]
+#[kunit_tests(rroce_memory)]
+mod tests {
+    use super::*;
 
-impl AllMemory {
-    /// Adds `length` bytes from the client's `address` to a packet.
-    #[inline]
-    pub fn append(&self, address: u64, length: usize, to: &mut Frame) -> Result<(), Denied> {
-        // SAFETY: As in `read`.
-        unsafe { to.append_from(address as *const c_void, length) }.ok_or(Denied)
-    }
-
-    /// Fills `to` from the client's `address`.
-    #[inline]
-    pub(crate) fn read(&self, address: u64, to: &mut [u8]) {
-        // SAFETY: The client has mapped these bytes for the device, until its request completes.
-        unsafe { bindings::rgni_copy(to.as_mut_ptr().cast(), address as *const c_void, to.len()) }
-    }
-
-    /// Copies `from` to the client's `address`.
-    #[inline]
-    pub fn write(&self, address: u64, from: &[u8]) {
-        // SAFETY: As in `read`.
-        unsafe { bindings::rgni_copy(address as *mut c_void, from.as_ptr().cast(), from.len()) }
+    #[test]
+    fn an_ordered_copy_is_exact_at_every_length_and_alignment() {
+        let from: [u8; 24] = core::array::from_fn(|index| index as u8 + 1);
+        for (start, length) in (0..8).flat_map(|start| (0..=24).map(move |length| (start, length)))
+        {
+            let (mut to, mut expected) = ([0; 40], [0; 40]);
+            expected[start..][..length].copy_from_slice(&from[..length]);
+            // SAFETY: There is room.
+            unsafe { copy_in_order(to[start..].as_mut_ptr().cast(), &from[..length]) };
+            assert!(to == expected);
+        }
     }
 }

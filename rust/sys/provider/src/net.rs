@@ -7,6 +7,7 @@ mod backlog;
 mod batch;
 mod frame;
 mod interface;
+mod route;
 mod socket;
 
 pub use backlog::Backlog;
@@ -14,6 +15,7 @@ pub use batch::{Batch, Transmitted};
 pub use frame::Frame;
 pub use interface::Interface;
 pub(crate) use interface::NetDevice;
+pub use route::{filters_loopback, FlowKey, Route};
 pub use socket::Group;
 pub(crate) use socket::Socket;
 

@@ -19,18 +19,19 @@ mod shared_queue;
 mod user;
 
 pub use completion::Polled;
-pub use key::Scatterlist;
+
 pub use pair::Modification;
 pub use post::{Posted, Receives, Sends};
 pub use user::User;
 
 use kernel::prelude::*;
+use kernel::sync::Arc;
 
 use crate::bindings::{
     self, ib_ah, ib_cq, ib_device, ib_mw, ib_pd, ib_qp, ib_srq, ib_ucontext, ib_udata,
 };
 use crate::consumer::Attachment;
-use crate::{link, Provider};
+use crate::{link, KernelQp, Provider, RecvQueue};
 
 /// The version of rxe's user ABI.
 const USER_ABI: u32 = 2;
@@ -79,9 +80,40 @@ type DomainObject<P> = Object<ib_pd, <P as Provider>::Domain>;
 type HandleObject<P> = Object<ib_ah, <P as Provider>::AddressHandle>;
 type WindowObject<P> = Object<ib_mw, <P as Provider>::Window>;
 type CqObject<P> = Object<ib_cq, (Attachment<ib_cq>, <P as Provider>::CompletionQueue)>;
-type SrqObject<P> = Object<ib_srq, (Attachment<ib_srq>, <P as Provider>::SharedQueue)>;
-/// The last says whether it is alive, and stays readable until the core frees the allocation.
-type PairObject<P> = Object<ib_qp, (Attachment<ib_qp>, <P as Provider>::Pair, bool)>;
+type SrqObject<P> = Object<
+    ib_srq,
+    (
+        Attachment<ib_srq>,
+        <P as Provider>::SharedQueue,
+        Option<SrqLoans>,
+    ),
+>;
+/// The third says whether it is alive, and stays readable until the core frees the allocation.
+type PairState<P> = (
+    Attachment<ib_qp>,
+    <P as Provider>::Pair,
+    bool,
+    Option<QpLoans>,
+);
+type PairObject<P> = Object<ib_qp, PairState<P>>;
+
+/// Takes a kernel client's requests from the provider when their QP is destroyed.
+struct QpLoans(Arc<KernelQp>);
+
+impl Drop for QpLoans {
+    fn drop(&mut self) {
+        self.0.clear();
+    }
+}
+
+/// The same for an SRQ.
+struct SrqLoans(Arc<RecvQueue>);
+
+impl Drop for SrqLoans {
+    fn drop(&mut self) {
+        self.0.clear();
+    }
+}
 
 /// # Safety
 ///
@@ -152,7 +184,7 @@ pub(crate) unsafe fn install<P: Provider>(
             size_ib_pd: DomainObject::<P>::SIZE,
             alloc_pd: Some(key::create_domain::<P>),
             dealloc_pd: Some(DomainObject::<P>::end_with::<*mut ib_udata>),
-            get_dma_mr: Some(key::create_for_dma::<P>),
+            get_dma_mr: Some(key::refuse_dma_mr),
             reg_user_mr: Some(key::create_pinned::<P>),
             alloc_mr: Some(key::create_fast::<P>),
             map_mr_sg: Some(key::map::<P>),

@@ -13,8 +13,8 @@ use kernel::sync::Arc;
 use rgni_roce::{Access, Attributes, Path, Service};
 
 use crate::{
-    AllMemory, CqConsumer, Interface, Modification, PairConsumer, PinnedMemory, Polled, Receives,
-    Scatterlist, Sends, SharedMemory, SrqConsumer, User,
+    CqConsumer, FastMr, Interface, KernelQp, Modification, PairConsumer, PinnedMemory, Polled,
+    Receives, RecvQueue, Sends, SharedMemory, SrqConsumer, User,
 };
 
 /// The most of each thing that a device has.
@@ -75,16 +75,24 @@ pub struct PairParts<'a, P: Provider> {
     pub shared_queue: Option<&'a P::SharedQueue>,
     /// Its owner.
     pub consumer: PairConsumer,
+    /// The record of its requests, if that is a kernel client. It has no room yet.
+    pub kernel: Option<Arc<KernelQp>>,
 }
 
 /// What a region opens.
 pub enum Backing {
-    /// Whatever a kernel client names.
-    All(AllMemory),
     /// A process's memory, as so many bytes from that address.
     Pinned(PinnedMemory, u64, u64),
-    /// Up to so many pages, which a kernel client maps and registers later.
-    Fast(u32),
+    /// Pages that a kernel client maps and registers later.
+    Fast(Arc<FastMr>),
+}
+
+/// Who makes a shared receive queue.
+pub enum SrqOwner<'a, P> {
+    /// A process.
+    User(User<'a, P>),
+    /// A kernel client, whose receives go in there. It has no room yet.
+    Kernel(Arc<RecvQueue>),
 }
 
 /// A device with one port.
@@ -123,7 +131,7 @@ pub trait Provider: Sized + Send + Sync + 'static {
     /// Makes a context.
     fn context(&self) -> Result<Self::Context>;
     /// Makes a protection domain.
-    fn domain(&self) -> Result<Self::Domain>;
+    fn domain(&self, user: Option<&User<'_, Self>>) -> Result<Self::Domain>;
     /// Makes an address handle. It may sleep only if the flags say so.
     fn address_handle(
         &self,
@@ -144,7 +152,7 @@ pub trait Provider: Sized + Send + Sync + 'static {
         domain: &Self::Domain,
         capacity: Capacity,
         consumer: SrqConsumer,
-        user: Option<&User<'_, Self>>,
+        owner: SrqOwner<'_, Self>,
     ) -> Result<Self::SharedQueue>;
     /// Makes a queue pair of at least that size.
     fn pair(
@@ -169,12 +177,15 @@ pub trait Receiver: Send + Sync + 'static {
     /// Takes a UDP packet, from its IP header on, of the port or one of its VLANs. In a softirq.
     /// All its headers are in `head`.
     fn receive(&self, head: &mut [u8], rest: &[&[u8]], vlan: Option<u16>);
+    /// A packet for it was dropped for lack of memory.
+    fn note_drop(&self);
 }
 
 /// A process that has a device open.
 pub trait Context: Send + Sync {
-    /// The memory that it was offered at that page of the device's file.
-    fn offered(&self, page: usize) -> Option<Arc<SharedMemory>>;
+    /// Gives `map` the memory that it was offered at that page of the device's file. The process's
+    /// mmap lock is held.
+    fn map(&self, page: usize, map: impl FnOnce(&SharedMemory) -> Result) -> Result;
 }
 
 /// The way to a datagram's receiver.
@@ -203,8 +214,6 @@ pub trait SharedQueue<P: Provider>: Send + Sync {
     fn query(&self) -> (Capacity, u32);
     /// Changes its depth, its limit or both.
     fn modify(&self, depth: Option<u32>, limit: Option<u32>, user: Option<&User<'_, P>>) -> Result;
-    /// Queues a kernel client's requests, up to the first that fails. In any context.
-    fn post(&self, chain: &mut Receives<'_>) -> Result;
 }
 
 /// A queue pair.
@@ -237,6 +246,6 @@ pub trait Keyed: Send + Sync {
 
 /// A memory region.
 pub trait Region: Keyed {
-    /// Keeps the pages for its next registration, and returns how many entries fit. In any context.
-    fn map(&self, list: &mut Scatterlist<'_>) -> Result<u32>;
+    /// Lets no window be bound to it from now on, and fails if one is. Then it stays as it was.
+    fn prepare_to_end(&self) -> Result;
 }

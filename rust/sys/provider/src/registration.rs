@@ -60,7 +60,7 @@ struct Receivers<P: Provider> {
 
 impl<P: Provider> Receivers<P> {
     fn new() -> Result<Self> {
-        let table = KBox::new(Table::new(1..=u32::MAX, u32::MAX)?, GFP_KERNEL)?;
+        let table = KBox::new(Table::new(1..=u32::MAX)?, GFP_KERNEL)?;
         let address = core::ptr::from_ref(&*table) as usize;
         RECEIVERS.cmpxchg(0, address, Full).map_err(|_| EBUSY)?;
         Ok(Self { _table: table })
@@ -221,15 +221,18 @@ unsafe extern "C" fn on_packet<P: Provider>(
     // SAFETY: The socket is closed before the registration ends. UDP hands the packet over, and
     // its device is valid for the rest of this softirq.
     unsafe {
-        let device = NetDevice::from_raw(bindings::rgni_skb_dev(packet));
+        let device = NetDevice::from_raw(bindings::rgni_skb_arrival_dev(packet));
         let vlan = device.and_then(NetDevice::vlan);
         let port = device.and_then(|device| vlan.map_or(device, |_| device.port()).interface());
         let receiver = port.and_then(|port| receivers::<P>().get(port.0, &rcu));
-        arrival::consume(packet, |head, rest| {
+        let taken = arrival::consume(packet, |head, rest| {
             if let Some(receiver) = receiver {
                 receiver.receive(head, rest, vlan);
             }
         });
+        if let (None, Some(receiver)) = (taken, receiver) {
+            receiver.note_drop();
+        }
     }
     0
 }

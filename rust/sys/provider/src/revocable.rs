@@ -11,6 +11,7 @@ use kernel::cpu::{nr_cpu_ids, CpuId};
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
+use rgni_engine::must;
 
 use crate::lock::BhLock;
 use crate::new_bh_lock;
@@ -67,15 +68,13 @@ impl<T> Revocable<T> {
     #[inline]
     pub fn with<R>(&self, action: impl FnOnce(&T) -> R) -> Option<R> {
         // Any lock would do, so a move to another CPU does no harm.
-        let _seat = self
-            .readers
-            .0
-            .get(CpuId::current().as_u32() as usize)?
-            .lock
-            .lock();
-        (self.live.load(Relaxed) == 1).then_some(())?;
-        // SAFETY: By the invariants nothing writes it while we hold that lock.
-        unsafe { &*self.value.get() }.as_ref().map(action)
+        let seat = must!(self.readers.0.get(CpuId::current().as_u32() as usize))?;
+        seat.lock.with(|()| {
+            (self.live.load(Relaxed) == 1).then_some(())?;
+            // SAFETY: By the invariants nothing writes it while we hold that lock.
+            let value = unsafe { &*self.value.get() };
+            must!(value.as_ref()).map(action)
+        })
     }
 
     /// Waits for those who use the value, and takes it. Only the first call gets it.
@@ -84,7 +83,7 @@ impl<T> Revocable<T> {
         self.readers
             .0
             .iter()
-            .for_each(|seat| drop(seat.lock.lock()));
+            .for_each(|seat| seat.lock.with(|()| ()));
         // SAFETY: Whoever takes one of the locks from now on finds `live` cleared.
         unsafe { &mut *self.value.get() }.take()
     }

@@ -11,7 +11,7 @@ use kernel::sync::atomic::Atomic;
 
 use crate::bindings;
 
-/// Zeroed pages, charged to the caller's cgroup. They are only ever copied to and from.
+/// Zeroed pages, charged to the caller's cgroup. They are never lent as plain bytes.
 ///
 /// Drop it where sleeping is allowed, or in a softirq.
 ///
@@ -25,7 +25,8 @@ pub struct SharedMemory {
 
 // SAFETY: Any thread may free it.
 unsafe impl Send for SharedMemory {}
-// SAFETY: No reference to its bytes exists, so a race only garbles a copy.
+// SAFETY: Its bytes are reached only by copies in C and through the atomics that `word` lends. The
+// kernel's memory model lets those race with each other and with a process, which only garbles them.
 unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {
@@ -78,6 +79,17 @@ impl SharedMemory {
         build_assert!(OFFSET % 4 == 0 && OFFSET < PAGE_SIZE);
         // SAFETY: It is aligned and inside, and lives as long as `self`.
         unsafe { Atomic::from_ptr(self.start.as_ptr().add(OFFSET).cast()) }
+    }
+
+    /// Whether a process has any of its pages mapped or pinned.
+    pub fn is_mapped(&self) -> bool {
+        (0..self.size).step_by(PAGE_SIZE).any(|offset| {
+            // SAFETY: The address is inside the allocation, which has one reference to each page.
+            unsafe {
+                let page = bindings::vmalloc_to_page(self.start.as_ptr().add(offset).cast());
+                bindings::rgni_page_count(page) > 1
+            }
+        })
     }
 
     /// Maps the first pages. The mapping holds them itself, so it may outlive the module.

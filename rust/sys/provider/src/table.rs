@@ -11,7 +11,7 @@ use kernel::error::to_result;
 use kernel::prelude::*;
 use kernel::sync::atomic::{Acquire, Atomic, Full, Relaxed};
 use kernel::sync::{rcu, Arc};
-use kernel::types::{Opaque, ScopeGuard};
+use kernel::types::Opaque;
 use rgni_base::errno::EADDRINUSE;
 
 use crate::bindings;
@@ -37,7 +37,18 @@ struct Node<T> {
     value: Arc<T>,
 }
 
-/// Hands out numbers in a cycle, since peers and packets remember old ones.
+/// Which number to reserve.
+#[derive(Clone, Copy)]
+pub enum Number {
+    /// This one.
+    Exactly(u32),
+    /// The next free one in a cycle, so that an old one is not soon used again.
+    Next,
+    /// A free one that nobody can predict.
+    Random,
+}
+
+/// Values by number.
 ///
 /// A value may be dropped in a softirq, after its [`Entry`].
 ///
@@ -51,7 +62,7 @@ pub struct Table<T: Send + Sync> {
     array: Opaque<bindings::xarray>,
     next: Opaque<u32>,
     numbers: RangeInclusive<u32>,
-    room: Atomic<i64>,
+
     _values: PhantomData<Arc<T>>,
 }
 
@@ -61,14 +72,13 @@ unsafe impl<T: Send + Sync> Send for Table<T> {}
 unsafe impl<T: Send + Sync> Sync for Table<T> {}
 
 impl<T: Send + Sync> Table<T> {
-    /// A table for at most `limit` values.
-    pub fn new(numbers: RangeInclusive<u32>, limit: u32) -> Result<Arc<Self>> {
+    /// An empty one, which chooses among those numbers.
+    pub fn new(numbers: RangeInclusive<u32>) -> Result<Arc<Self>> {
         let table = pin_init!(Self {
             // SAFETY: `array` is room for one, which does not move.
             array <- Opaque::ffi_init(|array| unsafe { bindings::rgni_xa_init(array) }),
             next: Opaque::new(0),
             numbers,
-            room: Atomic::new(limit.into()),
             _values: PhantomData,
         });
         Arc::pin_init(table, GFP_KERNEL)
@@ -111,12 +121,8 @@ pub struct Entry<T: Send + Sync + 'static> {
 }
 
 impl<T: Send + Sync + 'static> Entry<T> {
-    /// Reserves `wanted`, or else the next free number. `ENOMEM` also means that the table is full.
-    pub fn reserve(table: &Arc<Table<T>>, wanted: Option<u32>, flags: Flags) -> Result<Self> {
-        let refund = ScopeGuard::new(|| table.room.add(1, Relaxed));
-        if table.room.fetch_add(-1, Relaxed) <= 0 {
-            return Err(ENOMEM);
-        }
+    /// Reserves a number. `EADDRINUSE` if it is not free.
+    pub fn reserve(table: &Arc<Table<T>>, wanted: Number, flags: Flags) -> Result<Self> {
         let gfp = match flags.contains(GFP_KERNEL) {
             true => kernel::bindings::GFP_KERNEL,
             false => kernel::bindings::GFP_ATOMIC,
@@ -125,23 +131,30 @@ impl<T: Send + Sync + 'static> Entry<T> {
             min: *table.numbers.start(),
             max: *table.numbers.end(),
         };
-        let (mut number, none) = (wanted.unwrap_or(0), ptr::null_mut());
+        let (mut number, none) = (0, ptr::null_mut());
+        let mut start = match wanted {
+            Number::Random => {
+                let count = u64::from(limit.max.abs_diff(limit.min)) + 1;
+                limit
+                    .min
+                    .wrapping_add((rgni_base::random_u64() % count) as u32)
+            }
+            _ => 0,
+        };
         // SAFETY: The lock is held, as both ask, and a null entry only reserves.
         let status = table.locked(|array| unsafe {
-            match wanted {
-                Some(_) => bindings::__xa_insert(array, number as usize, none, gfp),
-                None => bindings::__xa_alloc_cyclic(
-                    array,
-                    &mut number,
-                    none,
-                    limit,
-                    table.next.get(),
-                    gfp,
-                ),
-            }
+            let next = match wanted {
+                Number::Exactly(exact) => {
+                    number = exact;
+                    return bindings::__xa_insert(array, exact as usize, none, gfp);
+                }
+                Number::Next => table.next.get(),
+                Number::Random => &raw mut start,
+            };
+            bindings::__xa_alloc_cyclic(array, &mut number, none, limit, next, gfp)
         });
         to_result(status).map_err(|error| if error == EBUSY { EADDRINUSE } else { error })?;
-        refund.dismiss();
+
         Ok(Self {
             table: table.clone(),
             number,
@@ -166,6 +179,13 @@ impl<T: Send + Sync + 'static> Entry<T> {
         let old = self.table.locked(|array| unsafe {
             bindings::__xa_store(array, self.number as usize, node.cast(), 0)
         });
+        // The low bits mark an error.
+        if old as usize & 3 == 2 {
+            rgni_engine::bug!("a reserved number has no slot");
+            // SAFETY: The array has not taken it.
+            drop(unsafe { KBox::from_raw(node) });
+            return Err(ENOMEM);
+        }
         // SAFETY: It has just left the array.
         unsafe { Self::retire(old) };
         Ok(())
@@ -199,6 +219,31 @@ impl<T: Send + Sync + 'static> Drop for Entry<T> {
         let node = self.table.locked(erase);
         // SAFETY: It has just left the array. A mere reservation gives null.
         unsafe { Self::retire(node) };
-        self.table.room.add(1, Relaxed);
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kunit_tests(rroce_table)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn random_numbers_are_in_range_and_use_it_up() -> Result {
+        let (table, mut entries) = (Table::<()>::new(5..=68)?, KVec::new());
+        for _ in 0..64 {
+            entries.push(
+                Entry::reserve(&table, Number::Random, GFP_KERNEL)?,
+                GFP_KERNEL,
+            )?;
+        }
+        assert!(Entry::reserve(&table, Number::Random, GFP_KERNEL).is_err());
+        assert!(entries
+            .iter()
+            .all(|entry| (5..=68).contains(&entry.number())));
+        let falls = entries
+            .windows(2)
+            .filter(|two| two[0].number() > two[1].number());
+        assert!(falls.count() > 4);
+        Ok(())
     }
 }

@@ -17,7 +17,7 @@ pub fn trace_recovery(pair: u32, step: Counter) {
     #[cfg(CONFIG_TRACEPOINTS)]
     // SAFETY: `events.h` defines it.
     if unsafe { rgni_base::is_traced!(rroce_recovery) } {
-        let name = Counter::NAMES.get(step as usize);
+        let name = rgni_engine::must!(Counter::NAMES.get(step as usize));
         if let Some(Ok(name)) = name.map(|name| CStr::from_bytes_with_nul(name.as_bytes())) {
             // SAFETY: The name is a C string.
             unsafe { bindings::rust_do_trace_rroce_recovery(pair, name.as_char_ptr()) };

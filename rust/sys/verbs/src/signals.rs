@@ -86,15 +86,14 @@ impl Signals {
 
     /// Lets go of the waker, which objects that are destroyed later must not keep alive.
     pub(crate) fn disconnect(&self) {
-        let waker = self.waker.lock().take();
+        let waker = self.waker.with(Option::take);
         drop(waker);
     }
 }
 
 impl Wake for Signals {
     fn wake(&self) {
-        if let Some(waker) = &*self.waker.lock() {
-            waker.wake();
-        }
+        self.waker
+            .with(|waker| waker.as_ref().map(|waker| waker.wake()));
     }
 }

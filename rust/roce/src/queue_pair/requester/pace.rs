@@ -3,12 +3,16 @@
 //! What the requester has learnt of the path: how much it holds, and how long it takes.
 
 use crate::Psn;
-use rgni_engine::{Instant, Span};
+use rgni_engine::{add, must, sub, Instant, Span};
 
 const LEAST_WINDOW: u32 = 2;
 /// A softirq can be this late on a healthy peer.
 const SHORTEST_SILENCE: Span = Span::millis(2);
 const SILENCE_BEFORE_A_SAMPLE: Span = Span::millis(10);
+
+fn eighths(window: u32, count: u32) -> u32 {
+    must!(window.checked_mul(count)).map_or(window, |product| product / 8)
+}
 
 #[derive(Default)]
 pub(super) struct Pace {
@@ -62,10 +66,8 @@ impl Pace {
         if let Some((_, sent)) = self.timed.filter(|(psn, _)| psn.is_behind(due)) {
             let sample = now.since(sent).0;
             let (mean, deviation) = self.round_trip.unwrap_or((sample, sample / 2));
-            let blend = |old: u64, new: u64, shift: u32| {
-                old.saturating_sub(old >> shift)
-                    .saturating_add(new >> shift)
-            };
+            let blend =
+                |old: u64, new: u64, shift: u32| add!(sub!(old, old >> shift), new >> shift);
             self.round_trip = Some((
                 blend(mean, sample, 3),
                 blend(deviation, mean.abs_diff(sample), 2),
@@ -73,9 +75,9 @@ impl Pace {
             self.timed = None;
         }
         self.calm = self.calm.saturating_sub(packets);
-        self.answered = self.answered.saturating_add(packets);
+        self.answered = add!(self.answered, packets);
         if self.answered >= self.window {
-            (self.answered, self.window) = (0, self.window.saturating_add(1).min(self.most));
+            (self.answered, self.window) = (0, add!(self.window, 1).min(self.most));
         }
     }
 
@@ -88,16 +90,13 @@ impl Pace {
     /// The network has marked a packet.
     pub(super) fn congested(&mut self, in_flight: u32) {
         // A window that is not used up would shrink for a long time to no effect.
-        let used = self.window.min(in_flight.saturating_mul(2));
-        self.shrink((used.saturating_mul(5) / 8).max(LEAST_WINDOW), in_flight);
+        let used = self.window.min(add!(in_flight, in_flight));
+        self.shrink(eighths(used, 5).max(LEAST_WINDOW), in_flight);
     }
 
     /// RoCE networks tell of congestion by marks, so a loss counts for less.
     pub(super) fn lost(&mut self, in_flight: u32) {
         self.stop_timing();
-        self.shrink(
-            (self.window.saturating_mul(7) / 8).max(self.most / 2),
-            in_flight,
-        );
+        self.shrink(eighths(self.window, 7).max(self.most / 2), in_flight);
     }
 }

@@ -11,7 +11,7 @@ use super::Requester;
 use crate::queue_pair::outlet::{Outlet, Unsent};
 use crate::queue_pair::Context;
 use crate::{Counter, Heap, Host, Link, Psn};
-use rgni_engine::{Instant, Span};
+use rgni_engine::{add, must, Instant, Span};
 
 /// Each waits twice as long as the last. After them, only the time-out is left.
 const PROBES: u8 = 5;
@@ -89,7 +89,7 @@ impl<M: Heap> Requester<M> {
             } else {
                 READ_PATIENCE_SHIFT
             };
-            let factor = 1 << probes.saturating_add(extra);
+            let factor = 1 << add!(probes, extra);
             context
                 .now
                 .after(Span(self.pace.patience().0.saturating_mul(factor)))
@@ -99,7 +99,7 @@ impl<M: Heap> Requester<M> {
     /// The peer is silent. This uses up no retry.
     pub(super) fn probe(&mut self, context: &Context<'_, impl Host>) {
         let recovery = &mut self.at.recovery;
-        (recovery.probes, recovery.probe_at) = (recovery.probes.saturating_add(1), None);
+        (recovery.probes, recovery.probe_at) = (add!(recovery.probes, 1), None);
         if self.in_flight() == 0 {
             return;
         }
@@ -165,16 +165,16 @@ impl<M: Heap> Requester<M> {
         psn: Psn,
         most: u32,
     ) -> Result<u32, Unsent> {
-        let (place, work) = (0..self.works.len())
+        let found = (0..self.works.len())
             .filter_map(|place| Some((place, self.works.get(place)?)))
-            .find(|(_, work)| psn.since(work.first) < work.packets)
-            .ok_or(Unsent::Denied)?;
+            .find(|(_, work)| psn.since(work.first) < work.packets);
+        let (place, work) = must!(found).ok_or(Unsent::Denied)?;
         // The peer may not have seen the request, and would take a part of it for all of it.
         if work.request.operation.is_pull() && self.early.is_empty() {
             return Err(Unsent::Denied);
         }
         let mut piece =
-            Piece::new(context, work, psn.since(work.first), most).ok_or(Unsent::Denied)?;
+            must!(Piece::new(context, work, psn.since(work.first), most)).ok_or(Unsent::Denied)?;
         piece.header.wants_ack = true;
         self.emit(context, outlet, place, &piece)?;
         context.host.count(Counter::Retransmitted);

@@ -7,7 +7,7 @@ use crate::packet::{Body, Syndrome};
 use crate::queue_pair::early::Kept;
 use crate::queue_pair::{scatter, Arrival, Context};
 use crate::{abi, Access, Bytes, Counter, Heap, Host, Operation, Psn, Status};
-use rgni_engine::Span;
+use rgni_engine::{add, must, sub, Span};
 
 const UNLIMITED_RNR_RETRIES: u8 = 7;
 
@@ -191,11 +191,11 @@ impl<M: Heap> Requester<M> {
         body: &Body,
         payload: Bytes<'_>,
     ) -> Result<(), Status> {
-        let work = *self.works.get(0).ok_or(Status::BadResponse)?;
+        let work = *must!(self.works.get(0)).ok_or(Status::BadResponse)?;
         let (host, mtu, list) = (context.host, context.attributes.mtu, self.works.data(0));
         let index = self.at.unacknowledged.since(work.first);
         let offset = mtu.span(index);
-        let due = work.length.saturating_sub(offset).min(mtu.bytes()) as usize;
+        let due = sub!(work.length, offset).min(mtu.bytes()) as usize;
         let write = |to, from: &[u8]| host.write(to, Access::LOCAL_WRITE, from);
         let placed =
             match (work.request.operation, *body) {
@@ -216,7 +216,7 @@ impl<M: Heap> Requester<M> {
             };
         placed.map_err(|_| Status::LocalProtection)?;
 
-        let last = index.saturating_add(1) == work.packets;
+        let last = add!(index, 1) == work.packets;
         if last && matches!(work.request.operation, Operation::ReadAndInvalidate(_)) {
             let key = abi::segments(list)
                 .next()
@@ -226,6 +226,7 @@ impl<M: Heap> Requester<M> {
                 .map_err(|_| Status::LocalOperation)?;
         }
         if work.rest_of_stride(index) == 1 {
+            // After a rewind the request no longer counts.
             self.at.pulls = self.at.pulls.saturating_sub(1);
         }
         self.advance(context, 1);

@@ -10,6 +10,7 @@ use crate::queue_pair::{scatter, Context};
 use crate::{
     abi, Counter, Denied, Extra, Heap, Host, Link, Operation, Service, Sink, State, Status,
 };
+use rgni_engine::{add, bug, must, sub};
 
 /// In a request's Q_Key, this bit stands for the queue pair's own.
 const OWN_QUEUE_KEY: u32 = 1 << 31;
@@ -33,10 +34,10 @@ impl Piece {
     ) -> Option<Self> {
         let (request, mtu) = (&work.request, context.attributes.mtu);
         let offset = mtu.span(index);
-        let left = work.length.saturating_sub(offset);
+        let left = sub!(work.length, offset);
         let place = Place {
             first: index == 0,
-            last: index.saturating_add(1) == work.packets,
+            last: add!(index, 1) == work.packets,
         };
         let whole = |remote| Range {
             remote,
@@ -129,7 +130,7 @@ impl<M: Heap> Requester<M> {
             self.works
                 .fetch(context, self.at.unsent, self.pace.window())?;
         }
-        let work = *self.works.get(self.at.cursor)?;
+        let work = *must!(self.works.get(self.at.cursor))?;
         let outcome = match work.failure {
             Some(_) if self.at.cursor != 0 => return None,
             Some(status) => Err(status),
@@ -137,7 +138,7 @@ impl<M: Heap> Requester<M> {
             None => self.transmit(context, outlet, &work)?,
         };
         if let Err(status) = outcome {
-            self.works.get_mut(self.at.cursor)?.failure = Some(status);
+            must!(self.works.get_mut(self.at.cursor))?.failure = Some(status);
         }
         self.reap(context);
         Some(())
@@ -166,16 +167,22 @@ impl<M: Heap> Requester<M> {
                 Operation::Invalidate(key) if self.is_in_use(key) => return None,
                 Operation::Register(grant) if self.is_in_use(grant.key) => return None,
                 Operation::Invalidate(key) => (host.invalidate(key, false), Status::LocalOperation),
-                Operation::Register(grant) => (host.register(&grant), Status::LocalOperation),
+                Operation::Register(grant) => (
+                    host.register(self.at.cursor, &grant),
+                    Status::LocalOperation,
+                ),
                 Operation::Bind(bind) => (host.bind(&bind), Status::Bind),
-                _ => (Err(Denied), Status::LocalOperation),
+                _ => {
+                    bug!("a local operation has no handler");
+                    (Err(Denied), Status::LocalOperation)
+                }
             };
             if result.is_err() {
                 return Some(Err(status));
             }
-            self.works.get_mut(self.at.cursor)?.executed = true;
+            must!(self.works.get_mut(self.at.cursor))?.executed = true;
         }
-        self.at.cursor = self.at.cursor.saturating_add(1);
+        self.at.cursor = add!(self.at.cursor, 1);
         Some(Ok(()))
     }
 
@@ -188,22 +195,22 @@ impl<M: Heap> Requester<M> {
         piece: &Piece,
     ) -> Result<(), Unsent> {
         let (work, data) = (
-            self.works.get(place).ok_or(Unsent::Denied)?,
+            must!(self.works.get(place)).ok_or(Unsent::Denied)?,
             self.works.data(place),
         );
         let fill = |to: &mut dyn Sink| {
             if work.has_segments() {
                 return scatter::gather(data, piece.offset, piece.length, to);
             }
-            let rest = data.get(piece.offset as usize..).ok_or(Denied)?;
-            to.append(rest.get(..piece.length as usize).ok_or(Denied)?)
+            let rest = must!(data.get(piece.offset as usize..)).ok_or(Denied)?;
+            to.append(must!(rest.get(..piece.length as usize)).ok_or(Denied)?)
         };
         let path = match context.shape.service {
             Service::Datagram if context.shape.privileged => {
-                abi::decode_path(self.works.slot(place))
+                must!(abi::decode_path(self.works.slot(place)))
             }
             Service::Datagram => context.host.path(work.request.destination.handle),
-            _ => context.attributes.path,
+            _ => must!(context.attributes.path),
         };
         outlet.send(
             context.host,
@@ -222,7 +229,7 @@ impl<M: Heap> Requester<M> {
     ) -> Option<Result<(), Status>> {
         let (at, pull) = (&self.at, work.request.operation.is_pull());
         let (psn, index) = (at.next, at.next.since(work.first));
-        let Some(mut piece) = Piece::new(context, work, index, u32::MAX) else {
+        let Some(mut piece) = must!(Piece::new(context, work, index, u32::MAX)) else {
             return Some(Err(Status::LocalOperation));
         };
         let (end, window) = (psn.plus(piece.packets), self.pace.window());
@@ -247,13 +254,9 @@ impl<M: Heap> Requester<M> {
         }
 
         let at = &mut self.at;
-        at.unasked = if wants_ack {
-            0
-        } else {
-            at.unasked.saturating_add(1)
-        };
-        at.pulls = at.pulls.saturating_add(pull.into());
-        at.cursor = at.cursor.saturating_add((end == work.end()).into());
+        at.unasked = if wants_ack { 0 } else { add!(at.unasked, 1) };
+        at.pulls = add!(at.pulls, pull.into());
+        at.cursor = add!(at.cursor, (end == work.end()).into());
         at.next = end;
         if at.unsent.is_behind(end) {
             at.unsent = end;

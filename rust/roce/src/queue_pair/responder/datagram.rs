@@ -6,7 +6,8 @@ use super::{Refusal, Responder};
 use crate::envelope::Prefix;
 use crate::packet::Body;
 use crate::queue_pair::{Arrival, Context};
-use crate::{Completion, Counter, Extra, Heap, Host, Mtu, Source, Status, MANAGEMENT_QP};
+use crate::{Completion, Counter, Extra, Heap, Host, Mtu, Source, Status};
+use rgni_engine::{add, bug};
 
 const PREFIX: u32 = core::mem::size_of::<Prefix>() as u32;
 
@@ -23,7 +24,7 @@ impl<M: Heap> Responder<M> {
             immediate,
         } = arrival.header.body
         else {
-            return;
+            return bug!("a packet of another service was admitted");
         };
         if queue_key != context.attributes.queue_key {
             return host.count(Counter::BadQueueKey);
@@ -31,17 +32,12 @@ impl<M: Heap> Responder<M> {
         if payload.len() > Mtu::MAX.bytes() as usize {
             return host.count(Counter::InvalidRequest);
         }
-        if !self.receive.claim(host) {
-            return host.count(Counter::NoReceive);
-        }
-        // Anyone can send one that is too long, so that must not stop the pair.
-        if self.receive.room(PREFIX, payload.len()) == Err(Status::LocalLength) {
-            host.count(Counter::InvalidRequest);
-            // The management layer would not post the buffer again.
-            if context.shape.number != MANAGEMENT_QP {
-                context.complete(&self.receive.end(Status::LocalLength, 0));
-            }
-            return;
+        let length = add!(PREFIX, payload.len() as u32);
+        match self.receive.claim_for(host, length as usize) {
+            None => return host.count(Counter::NoReceive),
+            // Anyone can send one that is too long, so that must cost the receiver nothing.
+            Some(false) => return host.count(Counter::InvalidRequest),
+            Some(true) => {}
         }
         let filled = self
             .receive
@@ -57,9 +53,7 @@ impl<M: Heap> Responder<M> {
                 vlan: arrival.vlan,
             }),
             solicited: arrival.header.solicited,
-            ..self
-                .receive
-                .end(Status::Success, PREFIX.saturating_add(payload.len() as u32))
+            ..self.receive.end(Status::Success, length)
         });
     }
 }

@@ -10,6 +10,7 @@ use crate::{
     Access, Completion, Counter, Denied, Extra, Heap, Host, Kind, Remote, Segment, Status,
     MAX_MESSAGE,
 };
+use rgni_engine::{add, must};
 
 type Result<T = ()> = core::result::Result<T, Refusal>;
 
@@ -124,11 +125,11 @@ impl<M: Heap> Responder<M> {
         extra: Extra,
     ) -> Result {
         let offset = match self.at.message {
-            Message::None if place.first => 0,
+            Message::None if place.first => 0u32,
             Message::Send { received } if !place.first => received,
             _ => return Err(Refusal::Invalid),
         };
-        let received = offset.saturating_add(Self::size(context, arrival, place)?);
+        let received = add!(offset, Self::size(context, arrival, place)?);
         if !self.receive.claim(context.host) {
             return Err(Refusal::NoReceive);
         }
@@ -227,10 +228,7 @@ impl<M: Heap> Responder<M> {
             }
             (Body::AtomicWrite(Range { remote, length: 8 }), 8) => {
                 let mut bytes = [0; 8];
-                arrival
-                    .payload
-                    .copy_to(0, &mut bytes)
-                    .ok_or(Refusal::Invalid)?;
+                must!(arrival.payload.copy_to(0, &mut bytes)).ok_or(Refusal::Invalid)?;
                 let value = u64::from_ne_bytes(bytes);
                 update(context, remote, Access::REMOTE_WRITE, |_| value)?;
                 Reply::EMPTY

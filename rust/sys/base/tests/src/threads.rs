@@ -114,8 +114,8 @@ mod tests {
     #[test]
     fn the_irq_lock_can_be_taken_again() -> Result {
         let lock = KBox::pin_init(new_irq_lock!(1), GFP_KERNEL)?;
-        *lock.lock() += 1;
-        assert_eq!(lock.try_lock().map(|value| *value), Some(2));
+        lock.with(|value| *value += 1);
+        assert_eq!(lock.with(|value| *value), 2);
         Ok(())
     }
 

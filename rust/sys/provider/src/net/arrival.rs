@@ -6,6 +6,7 @@ use core::ptr::NonNull;
 use core::slice;
 
 use kernel::error::to_result;
+use rgni_engine::must;
 use rgni_roce::envelope::LONGEST_HEADERS;
 
 use super::frame::Packet;
@@ -24,6 +25,7 @@ unsafe fn layout(packet: *mut bindings::sk_buff) -> bindings::rgni_skb_layout {
 }
 
 /// Lends `take` a packet from its IP header on, and frees it. The first piece has all headers.
+/// `None` if there was no memory to make it so.
 ///
 /// # Safety
 ///
@@ -48,13 +50,13 @@ pub(crate) unsafe fn consume(
             bindings::rgni_pskb_may_pull(packet, headers).then_some(())?;
             found = layout(packet);
         }
-        let fragments = fragments.get_mut(..found.fragments.into())?;
+        let fragments = must!(fragments.get_mut(..found.fragments.into()))?;
         for (index, fragment) in fragments.iter_mut().enumerate() {
             let mut size = 0;
             let start = bindings::rgni_skb_fragment(packet, index as u32, &mut size);
             *fragment = slice::from_raw_parts(start.cast(), size as usize);
         }
-        let before = usize::try_from(found.network_offset.checked_neg()?).ok()?;
+        let before = must!(usize::try_from(found.network_offset.wrapping_neg())).ok()?;
         take(
             slice::from_raw_parts_mut(found.data.sub(before), before + found.head_len as usize),
             fragments,

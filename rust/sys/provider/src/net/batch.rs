@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Packets on their way to a network device.
+//! Packets on their way into the IP stack.
 
 use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
 
 use kernel::cpu::CpuId;
+use rgni_engine::{bug, sub};
 
 use super::frame::Packet;
-use super::NetDevice;
 use crate::lock::interrupts_are_on;
-use crate::{bindings, Backlog, Frame, Interface};
+use crate::{bindings, Backlog, Frame, Route};
 
 const UDP: u8 = 17;
 const UDP_HEADER: usize = 8;
@@ -27,21 +27,22 @@ fn header_size(packet: &[u8]) -> Option<usize> {
     (packet.len() > size + UDP_HEADER).then_some(size)
 }
 
-/// What a network device made of a batch.
+/// What the host's network made of a batch.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Transmitted {
     /// It took it.
     Queued,
     /// Its queue was full.
     Full,
-    /// It is down or gone, or its MTU is too small.
+    /// The firewall or IPsec dropped it, the device is down, or the MTU is too small.
     Refused,
 }
 
-/// UDP packets of one flow, whose IPv4 IDs step by one. Drop it only with interrupts on.
+/// UDP packets of one flow, whose IPv4 IDs step by one.
 ///
-/// They pass the queueing discipline as one packet, in the form that GRO gives a list, and reach
-/// the driver with one doorbell. The stack splits them before any hardware sees them, and copies
+/// They pass IP and the queueing discipline as one packet, in the form that GRO gives a list, and
+/// reach the driver with one doorbell.
+/// The stack splits them before any hardware sees them, and copies
 /// nothing, so they may differ in size and keep their ICRCs.
 ///
 /// # Invariants
@@ -113,59 +114,44 @@ impl Batch {
     /// Whether a packet of that size would fit.
     #[inline]
     pub fn has_room(&self, length: usize) -> bool {
-        self.bytes.saturating_add(length) <= MOST_BYTES
+        length <= sub!(MOST_BYTES, self.bytes)
     }
 
-    /// Sends it to a neighbour, past routing and the firewall, as an adapter would. It counts in
+    /// Sends it through the IP output path, on the transmit queue of `sender`. It counts in
     /// `backlog` until the device is done with its first packet, which keeps the whole charge when
-    /// the list is split. It takes the transmit queue of `sender`.
-    pub fn send(
-        self,
-        interface: Interface,
-        mac: [u8; 6],
-        sender: CpuId,
-        backlog: Option<&Backlog>,
-    ) -> Transmitted {
-        let packet = self.first.0.as_ptr();
-        let protocol = if self.header == 40 {
-            bindings::ETH_P_IPV6
-        } else {
-            bindings::ETH_P_IP
-        };
-        let transmit = move |device: &NetDevice| {
-            let suits = device.hardware() == bindings::ARPHRD_ETHER
-                && self.longest <= device.mtu() as usize;
-            // SAFETY: The packet is ours, and gets room for the header of a device whose addresses
-            // have six bytes. A list is described as `skb_segment_list` expects, by the invariants.
-            // The CPU exists. Transmitting takes our reference, and needs interrupts on.
-            unsafe {
-                let ready = suits
-                    && interrupts_are_on()
-                    && bindings::rgni_skb_cow_head(packet, device.headroom()) == 0
-                    && bindings::rgni_skb_address(
-                        packet,
-                        device.as_raw(),
-                        protocol as u16,
-                        mac.as_ptr(),
-                    ) >= 0;
-                ready.then_some(())?;
-                bindings::rgni_skb_set_sender_cpu(packet, sender.as_u32());
-                if self.count > 1 {
-                    let payload = self.first_length - self.header - UDP_HEADER;
-                    bindings::rgni_skb_set_udp_list(packet, payload as u16, self.count);
-                }
-                if let Some(backlog) = backlog {
-                    bindings::skb_set_owner_w(packet, backlog.as_raw());
-                }
-                Some(bindings::rgni_dev_queue_xmit(
-                    ManuallyDrop::new(self).first.0.as_ptr(),
-                ))
+    /// the list is split.
+    pub fn send(self, route: &Route, sender: CpuId, backlog: Option<&Backlog>) -> Transmitted {
+        let suits = route.ipv6 == (self.header == 40) && (self.count == 1 || route.takes_batches());
+        if !suits || !interrupts_are_on() {
+            bug!("a batch cannot go this way");
+            return Transmitted::Refused;
+        }
+        // IPsec takes room that the path MTU knows nothing of. Its packets may be cut up, unless
+        // that changes the flags of the IPv4 header that the ICRC covers.
+        let may_fragment = route.traits.transforms && (route.ipv6 || route.traits.tunnels);
+        if self.longest > route.traits.mtu as usize && !may_fragment {
+            return Transmitted::Refused;
+        }
+        let this = ManuallyDrop::new(self);
+        let packet = this.first.0.as_ptr();
+        // SAFETY: The packet is ours, and of the route's IP version. A list is described as
+        // `skb_segment_list` expects, by the invariants, and its route adds only a header for which
+        // each frame has room. The CPU exists. Sending takes our reference, with interrupts on.
+        let status = unsafe {
+            bindings::rgni_skb_set_sender_cpu(packet, sender.as_u32());
+            if this.count > 1 {
+                let payload = this.first_length - this.header - UDP_HEADER;
+                bindings::rgni_skb_set_udp_list(packet, payload as u16, this.count);
             }
+            if let Some(backlog) = backlog {
+                bindings::skb_set_owner_w(packet, backlog.as_raw());
+            }
+            bindings::rgni_ip_local_out(packet, route.dst.as_ptr(), route.ipv6, may_fragment)
         };
-        match interface.with(transmit).flatten().map(u32::try_from) {
-            Some(Ok(bindings::NET_XMIT_DROP)) => Transmitted::Full,
-            Some(Ok(_)) => Transmitted::Queued,
-            _ => Transmitted::Refused,
+        match u32::try_from(status) {
+            Ok(bindings::NET_XMIT_DROP) => Transmitted::Full,
+            Ok(_) => Transmitted::Queued,
+            Err(_) => Transmitted::Refused,
         }
     }
 }

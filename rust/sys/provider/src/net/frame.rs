@@ -12,13 +12,13 @@ use crate::bindings;
 /// The stack copies a batch's link header, with any VLAN tags, in front of each packet unchecked.
 const HEADROOM: u32 = 128;
 
-/// A reference to an `sk_buff`. Drop it only with interrupts on.
+/// A reference to an `sk_buff`.
 pub(super) struct Packet(pub(super) NonNull<bindings::sk_buff>);
 
 impl Drop for Packet {
     fn drop(&mut self) {
         // SAFETY: The reference is ours.
-        unsafe { bindings::consume_skb(self.0.as_ptr()) }
+        unsafe { bindings::rgni_consume_skb(self.0.as_ptr()) }
     }
 }
 
@@ -39,7 +39,7 @@ pub struct Frame {
 unsafe impl Send for Frame {}
 
 impl Frame {
-    /// An empty one, if there is memory. Drop it only with interrupts on.
+    /// An empty one, if there is memory.
     #[inline]
     pub fn with_capacity(capacity: u16) -> Option<Self> {
         // SAFETY: The packet is new, and has room for both parts.
@@ -102,12 +102,6 @@ impl Frame {
     pub fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: By the invariants.
         unsafe { slice::from_raw_parts_mut(self.start, self.len) }
-    }
-
-    /// A copy, if there is memory for one.
-    pub fn copy(&mut self) -> Option<Self> {
-        let mut copy = Self::with_capacity(self.len.try_into().ok()?)?;
-        copy.append(self.bytes()).and(Some(copy))
     }
 
     /// The linear packet of these bytes, with its transport header so far from its start.

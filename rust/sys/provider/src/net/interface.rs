@@ -41,7 +41,7 @@ impl NetDevice {
         index: c_int = rgni_dev_index,
         hardware: u32 = rgni_dev_type,
         mtu: u32 = rgni_dev_mtu,
-        headroom: u32 = rgni_dev_headroom,
+
         is_bond: bool = rgni_dev_is_bond,
         is_vlan: bool = rgni_dev_is_vlan,
         port_state: bindings::ib_port_state = rgni_dev_port_state,
@@ -87,7 +87,7 @@ pub struct Interface(pub u32);
 
 impl Interface {
     #[inline]
-    pub(super) fn with<R>(self, action: impl FnOnce(&NetDevice) -> R) -> Option<R> {
+    fn with<R>(self, action: impl FnOnce(&NetDevice) -> R) -> Option<R> {
         let _rcu = rcu::read_lock();
         // SAFETY: What it finds stays valid while RCU is locked.
         unsafe {
@@ -102,11 +102,6 @@ impl Interface {
     /// Its MTU.
     pub fn mtu(self) -> Option<u32> {
         self.with(NetDevice::mtu)
-    }
-
-    /// Its Ethernet address.
-    pub fn mac(self) -> Option<[u8; 6]> {
-        self.with(NetDevice::mac)
     }
 
     /// Its VLAN, if it is a VLAN device.

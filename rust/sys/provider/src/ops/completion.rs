@@ -7,17 +7,20 @@ use core::slice;
 
 use kernel::prelude::*;
 use rgni_base::errno::EOPNOTSUPP;
-use rgni_roce::{Completion, Extra};
+use rgni_engine::bug;
+use rgni_roce::Extra;
 
 use super::{provider, require, status, CqObject, User};
 use crate::bindings::{self, ib_cq, ib_wc};
 use crate::consumer::Attachment;
-use crate::{CompletionQueue, PairConsumer, Provider};
+use crate::{CompletionQueue, Cqe, Provider};
 
 /// The array that a kernel client polls into.
 pub struct Polled<'a> {
     room: &'a mut [MaybeUninit<ib_wc>],
     count: usize,
+    /// The address of the CQ.
+    cq: usize,
 }
 
 impl Polled<'_> {
@@ -28,11 +31,14 @@ impl Polled<'_> {
     }
 
     /// Adds a completion, unless its queue pair has been destroyed.
-    pub fn push(&mut self, completion: &Completion, pair: &PairConsumer) {
-        let qp = pair.object();
-        let Some(room) = self.room.get_mut(self.count).filter(|_| !qp.is_null()) else {
-            return;
+    pub fn push(&mut self, cqe: Cqe) {
+        let (completion, qp) = (&cqe.completion, cqe.qp.object());
+        let Some(room) = self.room.get_mut(self.count).filter(|_| cqe.cq == self.cq) else {
+            return bug!("a completion has no room, or is in the wrong queue");
         };
+        if qp.is_null() {
+            return;
+        }
         let wc = room.write(ib_wc {
             status: completion.status as u32,
             opcode: completion.kind as u32,
@@ -118,7 +124,11 @@ pub(super) unsafe extern "C" fn poll<P: Provider>(
             slice::from_raw_parts_mut(to.cast(), most as usize),
         )
     };
-    let mut polled = Polled { room, count: 0 };
+    let mut polled = Polled {
+        room,
+        count: 0,
+        cq: queue as usize,
+    };
     state.poll(&mut polled);
     polled.count as c_int
 }

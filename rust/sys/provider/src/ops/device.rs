@@ -43,7 +43,7 @@ pub(super) unsafe extern "C" fn query<P: Provider>(
             | bindings::IB_DEVICE_MEM_WINDOW_TYPE_2B
             | bindings::IB_DEVICE_FLUSH_GLOBAL
             | bindings::IB_DEVICE_ATOMIC_WRITE) as u64,
-        kernel_cap_flags: bindings::IBK_ALLOW_USER_UNREG.into(),
+        kernel_cap_flags: (bindings::IBK_ALLOW_USER_UNREG | bindings::IBK_LOCAL_DMA_LKEY).into(),
         atomic_cap: bindings::IB_ATOMIC_GLOB,
         max_pd: int(limits.domains),
         max_qp: int(limits.pairs),

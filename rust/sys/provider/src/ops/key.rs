@@ -2,32 +2,38 @@
 
 //! Protection domains, regions and windows.
 
-use core::marker::PhantomData;
 use core::ptr;
 
 use kernel::prelude::*;
 use kernel::types::Opaque;
 use rgni_base::errno::EOPNOTSUPP;
+use rgni_engine::must;
 use rgni_roce::Access;
 
-use super::{provider, require, status, DomainObject, WindowObject};
+use super::{provider, require, status, DomainObject, User, WindowObject};
 use crate::bindings::{self, ib_mr, ib_mw, ib_pd, ib_udata};
-use crate::{AllMemory, Backing, Keyed, MappedPages, PageList, PinnedMemory, Provider, Region};
+use crate::fast_mr::Deregistration;
+use crate::{link, Backing, FastMr, Keyed, PageList, PinnedMemory, Provider, Region, DMA_LKEY};
 
 /// Unlike other objects, a region is ours to allocate.
 #[repr(C)]
 struct RegionObject<R> {
     core: Opaque<ib_mr>,
+    /// It ends first, while the provider still holds its key.
+    fast: Option<Deregistration>,
     state: R,
 }
 
 pub(super) unsafe extern "C" fn create_domain<P: Provider>(
     domain: *mut ib_pd,
-    _: *mut ib_udata,
+    udata: *mut ib_udata,
 ) -> c_int {
     // SAFETY: By the core's contract.
     status(|| unsafe {
-        DomainObject::<P>::install(domain, provider::<P>((*domain).device).domain()?);
+        DomainObject::<P>::install(
+            domain,
+            provider::<P>((*domain).device).domain(User::new(udata).as_ref())?,
+        );
         Ok(())
     })
 }
@@ -45,32 +51,38 @@ unsafe fn create_region<P: Provider>(
         let access = Access(access as u32);
         require(!access.has_any(unsupported), EOPNOTSUPP)?;
         // SAFETY: By the core's contract.
-        let (provider, domain) = unsafe {
+        let (link, domain) = unsafe {
             (
-                provider::<P>((*domain).device),
+                link::of::<P>((*domain).device),
                 DomainObject::<P>::state(domain),
             )
         };
-        let state = provider.region(domain, backing()?, access)?;
+        let backing = backing()?;
+        let fast = match &backing {
+            Backing::Fast(mr) => Some(mr.clone()),
+            Backing::Pinned(..) => None,
+        };
+        let state = link.provider.region(domain, backing, access)?;
+        let key = state.key();
+        // Else an address in the region would be taken for a kernel address.
+        must!(require(key >> 8 != DMA_LKEY >> 8, EINVAL))?;
+        let fast = fast
+            .map(|mr| Deregistration::new(&link.fast_mrs, mr, key))
+            .transpose()?;
         let core = Opaque::new(ib_mr {
-            lkey: state.key(),
-            rkey: state.key(),
+            lkey: key,
+            rkey: key,
             ..Default::default()
         });
-        Ok(KBox::into_raw(KBox::new(RegionObject { core, state }, GFP_KERNEL)?).cast())
+        Ok(KBox::into_raw(KBox::new(RegionObject { core, fast, state }, GFP_KERNEL)?).cast())
     };
     create().unwrap_or_else(Error::to_ptr)
 }
 
-pub(super) unsafe extern "C" fn create_for_dma<P: Provider>(
-    domain: *mut ib_pd,
-    access: c_int,
-) -> *mut ib_mr {
-    // No packet may ever name a kernel address.
-    let local = !Access(access as u32).has_any(Access::REMOTE | Access::BIND);
-    let backing = || require(local, EOPNOTSUPP).map(|()| Backing::All(AllMemory(())));
-    // SAFETY: By the core's contract.
-    unsafe { create_region::<P>(domain, access, backing) }
+/// With a `local_dma_lkey` the core asks only for a global rkey, and no packet may ever name a
+/// kernel address.
+pub(super) extern "C" fn refuse_dma_mr(_: *mut ib_pd, _: c_int) -> *mut ib_mr {
+    EOPNOTSUPP.to_ptr()
 }
 
 pub(super) unsafe extern "C" fn create_pinned<P: Provider>(
@@ -100,8 +112,11 @@ pub(super) unsafe extern "C" fn create_fast<P: Provider>(
     kind: bindings::ib_mr_type,
     pages: u32,
 ) -> *mut ib_mr {
-    let backing =
-        || require(kind == bindings::IB_MR_TYPE_MEM_REG, EOPNOTSUPP).map(|()| Backing::Fast(pages));
+    let backing = || {
+        require(kind == bindings::IB_MR_TYPE_MEM_REG, EOPNOTSUPP)?;
+        require(pages <= P::LIMITS.pages, EINVAL)?;
+        FastMr::new(domain, pages).map(Backing::Fast)
+    };
     // SAFETY: By the core's contract.
     unsafe { create_region::<P>(domain, 0, backing) }
 }
@@ -110,22 +125,16 @@ pub(super) unsafe extern "C" fn destroy_region<P: Provider>(
     region: *mut ib_mr,
     _: *mut ib_udata,
 ) -> c_int {
-    // SAFETY: It is the box from `create_region`, and this is its last operation.
-    drop(unsafe { KBox::from_raw(region.cast::<RegionObject<P::Region>>()) });
-    0
-}
-
-/// A kernel client's pages for a fast-registration region.
-///
-/// # Invariants
-///
-/// The fields are the arguments of `map_mr_sg`, and `'a` lies within that call.
-pub struct Scatterlist<'a> {
-    region: *mut ib_mr,
-    entries: *mut bindings::scatterlist,
-    count: c_int,
-    offset: *mut c_uint,
-    _call: PhantomData<&'a ()>,
+    let region = region.cast::<RegionObject<P::Region>>();
+    // SAFETY: It is the box from `create_region`, and on success this is its last operation.
+    status(|| unsafe {
+        // A kernel client takes its pages back whatever we answer.
+        if (*region).fast.is_none() {
+            (*region).state.prepare_to_end()?;
+        }
+        drop(KBox::from_raw(region));
+        Ok(())
+    })
 }
 
 /// Stands in for a region, since the core's callback gets no other argument.
@@ -135,21 +144,33 @@ struct Collector<'a> {
     pages: &'a mut PageList,
 }
 
-impl Scatterlist<'_> {
-    /// Replaces `pages` by as many of the entries as make one range and fit. Returns how many.
-    pub fn collect(&mut self, MappedPages(pages): &mut MappedPages) -> Result<u32> {
-        unsafe extern "C" fn add(collector: *mut ib_mr, block: u64) -> c_int {
-            // SAFETY: It is the collector below, whose list nothing else uses meanwhile.
-            status(|| unsafe {
-                (*collector.cast::<Collector<'_>>())
-                    .pages
-                    .push(block as usize)
-            })
-        }
+unsafe extern "C" fn collect(collector: *mut ib_mr, block: u64) -> c_int {
+    // SAFETY: It is the collector of `map`, whose list nothing else uses meanwhile.
+    status(|| unsafe {
+        (*collector.cast::<Collector<'_>>())
+            .pages
+            .push(block as usize)
+    })
+}
 
-        // SAFETY: By the invariants.
-        let page_size = unsafe { (*self.region).page_size };
-        require(page_size.is_power_of_two(), EINVAL)?;
+/// Keeps as many of the entries as make one range and fit, and returns how many.
+pub(super) unsafe extern "C" fn map<P: Provider>(
+    region: *mut ib_mr,
+    entries: *mut bindings::scatterlist,
+    count: c_int,
+    offset: *mut c_uint,
+) -> c_int {
+    // SAFETY: By the core's contract it is a box from `create_region`.
+    let (fast, page_size) = unsafe {
+        (
+            &(*region.cast::<RegionObject<P::Region>>()).fast,
+            (*region).page_size,
+        )
+    };
+    let Some(fast) = fast.as_ref().filter(|_| page_size.is_power_of_two()) else {
+        return EINVAL.to_errno();
+    };
+    fast.mr.map(|pages| {
         pages.clear();
         let mut collector = Collector {
             core: ib_mr {
@@ -158,50 +179,24 @@ impl Scatterlist<'_> {
             },
             pages,
         };
-        // SAFETY: By the invariants. It uses only the page size, address and length of a region.
-        let mapped = unsafe {
-            bindings::ib_sg_to_pages(
-                ptr::from_mut(&mut collector).cast(),
-                self.entries,
-                self.count,
-                self.offset,
-                Some(add),
-            )
-        };
-        let mapped = u32::try_from(mapped).map_err(|_| Error::from_errno(mapped))?;
-        let (address, length) = (collector.core.iova, collector.core.length);
-        // SAFETY: By the invariants. These are the bytes that the client has mapped for the device.
-        unsafe {
-            ((*self.region).iova, (*self.region).length) = (address, length);
-            collector.pages.open(
+        let stand_in = ptr::from_mut(&mut collector).cast();
+        // SAFETY: By the core's contract. It uses only the page size, address and length of a region.
+        let mapped =
+            unsafe { bindings::ib_sg_to_pages(stand_in, entries, count, offset, Some(collect)) };
+        if mapped >= 0 {
+            let (address, length) = (collector.core.iova, collector.core.length);
+            let (shift, within) = (
                 page_size.trailing_zeros(),
                 address & u64::from(page_size - 1),
-                length,
-                true,
             );
+            // SAFETY: By the core's contract. The client has mapped these bytes for the device.
+            unsafe {
+                ((*region).iova, (*region).length) = (address, length);
+                collector.pages.open(shift, within, length, true);
+            }
         }
-        Ok(mapped)
-    }
-}
-
-pub(super) unsafe extern "C" fn map<P: Provider>(
-    region: *mut ib_mr,
-    entries: *mut bindings::scatterlist,
-    count: c_int,
-    offset: *mut c_uint,
-) -> c_int {
-    // SAFETY: By the core's contract it is a box from `create_region`.
-    let state = unsafe { &(*region.cast::<RegionObject<P::Region>>()).state };
-    let mut list = Scatterlist {
-        region,
-        entries,
-        count,
-        offset,
-        _call: PhantomData,
-    };
-    state
-        .map(&mut list)
-        .map_or_else(Error::to_errno, |mapped| mapped as c_int)
+        mapped
+    })
 }
 
 pub(super) unsafe extern "C" fn create_window<P: Provider>(

@@ -6,10 +6,12 @@ use kernel::prelude::*;
 use rgni_base::errno::EOPNOTSUPP;
 use rgni_roce::{Access, Changes, Mtu, Psn, Service, State};
 
-use super::{path, provider, require, status, CqObject, DomainObject, PairObject, SrqObject, User};
+use super::{
+    path, require, status, CqObject, DomainObject, PairObject, PairState, QpLoans, SrqObject, User,
+};
 use crate::bindings::{self, ib_qp, ib_qp_attr, ib_qp_init_attr, ib_udata};
 use crate::consumer::Attachment;
-use crate::{link, Capacity, Pair, PairOptions, PairParts, Provider};
+use crate::{link, Capacity, KernelQp, Pair, PairOptions, PairParts, Provider};
 
 fn options(wanted: &ib_qp_init_attr) -> Result<PairOptions> {
     require(
@@ -58,17 +60,26 @@ pub(super) unsafe extern "C" fn create<P: Provider>(
             EINVAL,
         )?;
         let attachment = Attachment::new(pair)?;
+        let (link, user) = (link::of::<P>((*pair).device), User::new(udata));
+        let srq = (!wanted.srq.is_null()).then(|| SrqObject::<P>::state(wanted.srq));
+        let loans = || {
+            let shared = srq.map(|srq| srq.2.as_ref().map(|loans| loans.0.clone()).ok_or(EINVAL));
+            let (fast_mrs, consumer) = (link.fast_mrs.clone(), attachment.0.clone());
+            KernelQp::new((*pair).pd, wanted, shared.transpose()?, fast_mrs, consumer).map(QpLoans)
+        };
+        let loans = user.is_none().then(loans).transpose()?;
         let parts = PairParts {
             domain: DomainObject::<P>::state((*pair).pd),
             send_completions: &CqObject::<P>::state(wanted.send_cq).1,
             receive_completions: &CqObject::<P>::state(wanted.recv_cq).1,
-            shared_queue: (!wanted.srq.is_null()).then(|| &SrqObject::<P>::state(wanted.srq).1),
+            shared_queue: srq.map(|srq| &srq.1),
+            kernel: loans.as_ref().map(|loans| loans.0.clone()),
             consumer: attachment.0.clone(),
         };
-        let made = provider::<P>((*pair).device).pair(parts, options, User::new(udata).as_ref())?;
+        let made = link.provider.pair(parts, options, user.as_ref())?;
         (*pair).qp_num = made.number();
         describe(&made.options(), &mut wanted.cap);
-        PairObject::<P>::install(pair, (attachment, made, true));
+        PairObject::<P>::install(pair, (attachment, made, true, loans));
         Ok(())
     })
 }
@@ -144,7 +155,12 @@ pub(super) unsafe extern "C" fn modify<P: Provider>(
             kind,
             mask,
         };
-        PairObject::<P>::state(pair).1.modify(&modification)
+        let (_, state, _, loans) = PairObject::<P>::state(pair);
+        state.modify(&modification)?;
+        if let (Some(loans), Some(State::Reset)) = (loans, modification.changes.state) {
+            loans.0.clear();
+        }
+        Ok(())
     })
 }
 
@@ -248,7 +264,7 @@ pub(super) unsafe extern "C" fn destroy<P: Provider>(pair: *mut ib_qp, _: *mut i
 /// `rdma resource` can query a pair during and after its `destroy`, until the core frees it.
 fn alive<P: Provider>(pair: *mut ib_qp) -> *mut bool {
     let state = core::mem::offset_of!(PairObject<P>, state);
-    let within = core::mem::offset_of!((Attachment<ib_qp>, P::Pair, bool), 2);
+    let within = core::mem::offset_of!(PairState<P>, 2);
     pair.wrapping_byte_add(state)
         .wrapping_byte_add(within)
         .cast()

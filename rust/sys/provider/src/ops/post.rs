@@ -2,15 +2,15 @@
 
 //! Kernel clients' chains of requests, and processes' doorbells.
 
-use core::marker::PhantomData;
-use core::{ptr, slice};
+use core::slice;
 
 use kernel::prelude::*;
 use rgni_roce::{Access, Atomic, Destination, Extra, Grant, Operation, Remote, Request, Segment};
 
 use super::{require, status, HandleObject, PairObject, SrqObject};
 use crate::bindings::{self, ib_qp, ib_recv_wr, ib_send_wr};
-use crate::{AddressHandle, AllMemory, Pair, Provider, SharedQueue};
+use crate::wqe::Wqe;
+use crate::{AddressHandle, KernelQp, Pair, Provider, RecvQueue};
 
 kernel::static_assert!(size_of::<Segment>() == size_of::<bindings::ib_sge>());
 
@@ -25,73 +25,86 @@ unsafe fn segments<'a>(list: *const bindings::ib_sge, count: c_int) -> Result<&'
     }
 }
 
-/// Each request's id and segments. The last one that was taken is blamed for a failure.
+/// The status of a post. It follows from what was queued, since the client acts on it: it takes
+/// back the buffers of `rest`, and leaves those before it to the device.
+///
+/// # Safety
+///
+/// `failed` is what the operation got.
+unsafe fn outcome<W>(result: Result, rest: *const W, failed: *mut *const W) -> c_int {
+    if rest.is_null() {
+        return 0;
+    }
+    // SAFETY: By the requirements.
+    unsafe { failed.write(rest) };
+    result.err().unwrap_or(EINVAL).to_errno()
+}
+
+/// A kernel client's receives that are not queued yet.
 ///
 /// # Invariants
 ///
-/// `next` is null, or a chain that is valid for `'a`.
+/// `next` is null, or a chain that is valid for `'a` and is being posted to `queue`.
 pub struct Receives<'a> {
     next: *const ib_recv_wr,
-    taken: *const ib_recv_wr,
-    _call: PhantomData<&'a ()>,
+    queue: &'a RecvQueue,
 }
 
-impl<'a> Iterator for Receives<'a> {
-    type Item = Result<(u64, &'a [Segment])>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        // SAFETY: By the invariants. Either member of the union is a plain number.
-        unsafe {
-            let request = self.next.as_ref()?;
-            (self.taken, self.next) = (self.next, request.next);
-            Some(
-                segments(request.sg_list, request.num_sge)
-                    .map(|list| (request.__bindgen_anon_1.wr_id, list)),
-            )
-        }
+impl Receives<'_> {
+    /// Queues them, up to the first that fails.
+    pub fn post(&mut self) -> Result {
+        // SAFETY: By the invariants. Either member of the union is a plain number. The client
+        // keeps the segments until it hears of their end, by when they have left the list.
+        self.queue.list.with(|list| unsafe {
+            while let Some(request) = self.next.as_ref() {
+                let wqe = Wqe {
+                    id: request.__bindgen_anon_1.wr_id,
+                    writable: true,
+                    ..Wqe::default()
+                };
+                list.push(wqe, segments(request.sg_list, request.num_sge)?)?;
+                self.next = request.next;
+            }
+            Ok(())
+        })
     }
-}
-
-/// # Safety
-///
-/// The arguments are those of an operation that posts receives.
-unsafe fn post_receives(
-    first: *const ib_recv_wr,
-    failed: *mut *const ib_recv_wr,
-    post: impl FnOnce(&mut Receives<'_>) -> Result,
-) -> c_int {
-    let mut chain = Receives {
-        next: first,
-        taken: first,
-        _call: PhantomData,
-    };
-    // SAFETY: By the core's contract.
-    status(|| post(&mut chain).inspect_err(|_| unsafe { failed.write(chain.taken) }))
 }
 
 pub(super) unsafe extern "C" fn receives<P: Provider>(
     pair: *mut ib_qp,
-    first: *const ib_recv_wr,
+    next: *const ib_recv_wr,
     failed: *mut *const ib_recv_wr,
 ) -> c_int {
     // SAFETY: By the core's contract.
     unsafe {
-        post_receives(first, failed, |chain| {
-            PairObject::<P>::state(pair).1.post_receives(chain)
-        })
+        let (_, state, _, Some(loans)) = PairObject::<P>::state(pair) else {
+            return outcome(Err(EINVAL), next, failed);
+        };
+        let mut chain = Receives {
+            next,
+            queue: loans.0.receives(),
+        };
+        let result =
+            require((*pair).srq.is_null(), EINVAL).and_then(|()| state.post_receives(&mut chain));
+        outcome(result, chain.next, failed)
     }
 }
 
 pub(super) unsafe extern "C" fn shared_receives<P: Provider>(
     queue: *mut bindings::ib_srq,
-    first: *const ib_recv_wr,
+    next: *const ib_recv_wr,
     failed: *mut *const ib_recv_wr,
 ) -> c_int {
     // SAFETY: By the core's contract.
     unsafe {
-        post_receives(first, failed, |chain| {
-            SrqObject::<P>::state(queue).1.post(chain)
-        })
+        let Some(loans) = &SrqObject::<P>::state(queue).2 else {
+            return outcome(Err(EINVAL), next, failed);
+        };
+        let mut chain = Receives {
+            next,
+            queue: &loans.0,
+        };
+        outcome(chain.post(), chain.next, failed)
     }
 }
 
@@ -99,7 +112,7 @@ pub(super) unsafe extern "C" fn shared_receives<P: Provider>(
 ///
 /// # Invariants
 ///
-/// Both are as the client posted them. So if it is inline, its segments are kernel addresses.
+/// If it is inline, its segments are kernel addresses that are readable for `'a`.
 pub struct Posted<'a> {
     request: Request,
     segments: &'a [Segment],
@@ -111,7 +124,7 @@ impl Posted<'_> {
         &self.request
     }
 
-    /// Its segments.
+    /// Its segments. Those with [`crate::DMA_LKEY`] have addresses for [`KernelQp`].
     pub fn segments(&self) -> &[Segment] {
         self.segments
     }
@@ -120,24 +133,26 @@ impl Posted<'_> {
     pub fn copy_inline(&self, mut to: &mut [u8]) -> Option<()> {
         self.request.inline.then_some(())?;
         for segment in self.segments {
-            AllMemory(()).read(segment.address, to.get_mut(..segment.length as usize)?);
+            let room = to.get_mut(..segment.length as usize)?;
+            let from = segment.address as *const c_void;
+            // SAFETY: By the invariants, and `room` has as many bytes.
+            unsafe { bindings::rgni_copy(room.as_mut_ptr().cast(), from, room.len()) };
             to = to.get_mut(segment.length as usize..)?;
         }
         to.is_empty().then_some(())
     }
 }
 
-/// The requests of a chain. The last one that was taken is blamed for a failure.
+/// A kernel client's send requests that are not queued yet.
 ///
 /// # Invariants
 ///
-/// `next` is null, or a kernel client's chain that is valid for `'a`. `handle` is there if it is
-/// for a datagram pair, and gives the number of any of the device's address handles.
+/// `next` is null, or a chain that is valid for `'a` and is being posted to `qp`. `handle` is there
+/// if it is for a datagram pair, and gives the number of any of the device's address handles.
 pub struct Sends<'a> {
     next: *const ib_send_wr,
-    taken: *const ib_send_wr,
+    qp: &'a KernelQp,
     handle: Option<unsafe fn(*const bindings::ib_ah) -> u32>,
-    _call: PhantomData<&'a ()>,
 }
 
 /// # Safety
@@ -228,17 +243,22 @@ impl<'a> Sends<'a> {
             })
         }
     }
-}
 
-impl<'a> Iterator for Sends<'a> {
-    type Item = Result<Posted<'a>>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        // SAFETY: By the invariants.
-        unsafe {
-            (self.taken, self.next) = (self.next, self.next.as_ref()?.next);
-            Some(self.convert(self.taken))
+    /// Queues each request that `accept` takes, up to the first that fails. That runs under the
+    /// lock of the [`KernelQp`].
+    pub fn post_each(&mut self, mut accept: impl FnMut(&Posted<'_>) -> Result) -> Result {
+        while !self.next.is_null() {
+            // SAFETY: By the invariants. The status of the post follows from `next`.
+            unsafe {
+                let (after, Posted { request, segments }) =
+                    ((*self.next).next, self.convert(self.next)?);
+                self.qp.lend(&request, segments, |segments| {
+                    accept(&Posted { request, segments })
+                })?;
+                self.next = after;
+            }
         }
+        Ok(())
     }
 }
 
@@ -256,28 +276,20 @@ pub(super) unsafe extern "C" fn sends<P: Provider>(
     failed: *mut *const ib_send_wr,
 ) -> c_int {
     // SAFETY: By the core's contract.
-    let (state, kind, owner) = unsafe {
-        (
-            &PairObject::<P>::state(pair).1,
-            (*pair).qp_type,
-            (*pair).uobject,
-        )
+    let ((_, state, _, loans), kind) = unsafe { (PairObject::<P>::state(pair), (*pair).qp_type) };
+    let Some(loans) = loans else {
+        // A process could pass requests in the command, with addresses that nothing has checked.
+        let result = require(first.is_null(), EINVAL).and_then(|()| state.ring());
+        // SAFETY: By the core's contract.
+        return status(|| result.inspect_err(|_| unsafe { failed.write(first) }));
     };
     let datagrams = matches!(kind, bindings::IB_QPT_UD | bindings::IB_QPT_GSI);
-    let handle = datagrams.then_some(handle_number::<P> as unsafe fn(_) -> _);
     let mut chain = Sends {
-        next: ptr::null(),
-        taken: first,
-        handle,
-        _call: PhantomData,
+        next: first,
+        qp: &loans.0,
+        handle: datagrams.then_some(handle_number::<P> as unsafe fn(_) -> _),
     };
-    let result = if owner.is_null() {
-        chain.next = first;
-        state.post_sends(&mut chain)
-    } else {
-        // A process could pass requests in the command, with addresses that nothing has checked.
-        require(first.is_null(), EINVAL).and_then(|()| state.ring())
-    };
+    let result = state.post_sends(&mut chain);
     // SAFETY: By the core's contract.
-    status(|| result.inspect_err(|_| unsafe { failed.write(chain.taken) }))
+    unsafe { outcome(result, chain.next, failed) }
 }

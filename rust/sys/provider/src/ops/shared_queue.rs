@@ -5,10 +5,10 @@
 use kernel::prelude::*;
 use rgni_base::errno::EOPNOTSUPP;
 
-use super::{provider, require, status, DomainObject, SrqObject, User};
+use super::{provider, require, status, DomainObject, SrqLoans, SrqObject, User};
 use crate::bindings::{self, ib_srq, ib_srq_attr, ib_udata};
 use crate::consumer::Attachment;
-use crate::{Capacity, Provider, SharedQueue};
+use crate::{Capacity, Provider, RecvQueue, SharedQueue, SrqOwner};
 
 fn describe((capacity, srq_limit): (Capacity, u32)) -> ib_srq_attr {
     ib_srq_attr {
@@ -34,14 +34,21 @@ pub(super) unsafe extern "C" fn create<P: Provider>(
             DomainObject::<P>::state((*queue).pd),
             Attachment::new(queue)?,
         );
+        let (owner, loans) = match User::new(udata) {
+            Some(user) => (SrqOwner::User(user), None),
+            None => {
+                let queue = RecvQueue::new()?;
+                (SrqOwner::Kernel(queue.clone()), Some(SrqLoans(queue)))
+            }
+        };
         let made = provider::<P>((*queue).device).shared_queue(
             domain,
             capacity,
             attachment.0.clone(),
-            User::new(udata).as_ref(),
+            owner,
         )?;
         (*wanted).attr = describe(made.query());
-        SrqObject::<P>::install(queue, (attachment, made));
+        SrqObject::<P>::install(queue, (attachment, made, loans));
         Ok(())
     })
 }

@@ -79,7 +79,7 @@ pub(super) unsafe extern "C" fn map<P: Provider>(
 ) -> c_int {
     // SAFETY: By the core's contract.
     status(|| unsafe {
-        let offered = ContextObject::<P>::state(context).offered(bindings::rgni_vma_pgoff(area));
-        offered.ok_or(EINVAL)?.map(area)
+        ContextObject::<P>::state(context)
+            .map(bindings::rgni_vma_pgoff(area), |memory| memory.map(area))
     })
 }
