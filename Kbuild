@@ -42,7 +42,7 @@ $(call crate,rgni_roce,rust/roce,rgni_engine)
 $(call crate,rgni_conformance,rust/conformance,rgni_atomic rgni_engine rgni_hal rgni_fabric)
 
 # Safe interfaces to C.
-$(call crate,rgni_base,rust/sys/base,,bindings.h helpers.c)
+$(call crate,rgni_base,rust/sys/base,rgni_control,bindings.h helpers.c)
 $(call crate,rgni_base_tests,rust/sys/base/tests,rgni_base)
 $(call crate,rgni_client,rust/sys/api-client,rgni_atomic,bindings.h)
 $(call crate,rgni_command,rust/sys/command)
@@ -60,7 +60,8 @@ $(call crate,rgni_verbs,rust/sys/verbs,rgni_atomic rgni_base rgni_engine rgni_ha
 $(call crate,kgnilnd,rust/kgnilnd,rgni_base rgni_client rgni_control rgni_lnet)
 $(call crate,rgni,rust/rgni,rgni_base rgni_command rgni_control rgni_engine rgni_hal rgni_mad \
 	rgni_server rgni_trace rgni_transport rgni_verbs rgni_wire $(call kunit-only,rgni_base_tests))
-$(call crate,rgni_perf,rust/perf,rgni_base rgni_client rgni_command $(call kunit-only,rgni_engine))
+$(call crate,rgni_perf,rust/perf,rgni_base rgni_client rgni_command rgni_control \
+	$(call kunit-only,rgni_engine))
 $(call crate,rdma_rroce,rust/rroce,rgni_base rgni_engine rgni_provider rgni_roce)
 $(call crate,rgni_example_rust,examples/rust,rgni_base rgni_client)
 

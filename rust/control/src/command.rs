@@ -2,6 +2,10 @@
 
 //! `/proc/rgni/control`.
 
+use crate::text::{integer, keyword};
+
+const VERBS: &[&str] = &["quiesce", "resume", "reset", "reset-interface", "clear"];
+
 /// What the operator wants of a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command<'a> {
@@ -21,9 +25,9 @@ impl<'a> Command<'a> {
     /// Reads a whole line.
     pub fn parse(line: &'a str) -> Option<Self> {
         let mut words = line.split_ascii_whitespace();
-        let command = match (words.next()?, words.next()) {
+        let command = match (keyword(words.next()?, VERBS)?, words.next()) {
             ("quiesce", None) => Self::Quiesce(None),
-            ("quiesce", Some(seconds)) => Self::Quiesce(Some(seconds.parse().ok()?)),
+            ("quiesce", Some(seconds)) => Self::Quiesce(Some(integer(seconds)?)),
             ("resume", None) => Self::Resume,
             ("reset", None) => Self::Reset,
             ("reset-interface", Some(name)) => Self::ResetInterface(name),

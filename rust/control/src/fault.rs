@@ -2,6 +2,8 @@
 
 //! `rgni/faults` in debugfs.
 
+use crate::text::{integer, keyword};
+
 /// When an armed point fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rule {
@@ -24,8 +26,8 @@ impl Rule {
             one_in: 1,
         };
         while let Some(key) = words.next() {
-            let mut number = || words.next()?.parse().ok();
-            match key {
+            let mut number = || integer(words.next()?);
+            match keyword(key, &["always", "once", "times", "skip", "one_in"])? {
                 "always" => rule.times = Self::FOREVER,
                 "once" => rule.times = 1,
                 "times" => rule.times = number()?,
@@ -53,8 +55,8 @@ impl<'a> FaultLine<'a> {
         let mut words = line.split_ascii_whitespace();
         let point = words.next()?;
         let mut ahead = words.clone();
-        let rule = match (ahead.next()?, ahead.next()) {
-            ("off", None) => None,
+        let rule = match (keyword(ahead.next()?, &["off"]), ahead.next()) {
+            (Some(_), None) => None,
             _ => Some(Rule::parse(words)?),
         };
         Some(Self { point, rule })

@@ -4,6 +4,8 @@
 
 use core::net::Ipv4Addr;
 
+use crate::text::{address, integer, keyword};
+
 /// A question to another node about itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Inquiry {
@@ -18,18 +20,14 @@ pub struct Inquiry {
 }
 
 impl Inquiry {
-    /// Reads a whole command, whose words have one space between them.
+    /// Reads a whole command.
     pub fn parse(command: &str) -> Option<Self> {
-        let mut words = command.split(' ');
+        let mut words = command.split_ascii_whitespace();
         let inquiry = Self {
-            wants_counters: match words.next()? {
-                "ping" => false,
-                "info" => true,
-                _ => return None,
-            },
-            from: words.next()?.parse().ok()?,
-            to: words.next()?.parse().ok()?,
-            patience_ms: words.next()?.parse().ok()?,
+            wants_counters: keyword(words.next()?, &["ping", "info"])? == "info",
+            from: address(words.next()?)?,
+            to: address(words.next()?)?,
+            patience_ms: integer(words.next()?)?,
         };
         words.next().is_none().then_some(inquiry)
     }

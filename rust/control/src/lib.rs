@@ -21,13 +21,10 @@ mod command;
 mod fault;
 mod inquiry;
 mod peer;
+mod text;
 
 pub use command::Command;
 pub use fault::{FaultLine, Rule};
 pub use inquiry::Inquiry;
 pub use peer::{Mark, PeerName};
-
-/// A decimal number in `range`, as the files in `/proc/sys/kgnilnd` take it.
-pub fn number(text: &str, range: core::ops::RangeInclusive<u32>) -> Option<u32> {
-    text.parse().ok().filter(|value| range.contains(value))
-}
+pub use text::{integer, number};

@@ -5,6 +5,8 @@
 use core::fmt;
 use core::net::Ipv4Addr;
 
+use crate::text::{address, integer, keyword};
+
 /// A peer, as an operator writes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PeerName {
@@ -15,18 +17,10 @@ pub enum PeerName {
 }
 
 impl PeerName {
-    /// Reads a name. Unlike [`Ipv4Addr`], it takes leading zeroes.
+    /// Reads a name.
     pub fn parse(text: &str) -> Option<Self> {
-        if let Ok(host) = text.parse() {
-            return Some(Self::Host(host));
-        }
-        let mut parts = text.split('.');
-        let mut octets = [0; 4];
-        for octet in &mut octets {
-            *octet = parts.next()?.parse().ok()?;
-        }
-        let name = Self::Ip(u32::from_be_bytes(octets));
-        parts.next().is_none().then_some(name)
+        let host = integer(text).map(Self::Host);
+        host.or_else(|| Some(Self::Ip(address(text)?.into())))
     }
 }
 
@@ -52,11 +46,7 @@ impl Mark {
     /// Reads a whole line.
     pub fn parse(line: &str) -> Option<Self> {
         let mut words = line.split_ascii_whitespace();
-        let up = match words.next()? {
-            "up" => true,
-            "down" => false,
-            _ => return None,
-        };
+        let up = keyword(words.next()?, &["up", "down"])? == "up";
         let peer = PeerName::parse(words.next()?)?;
         words.next().is_none().then_some(Self { up, peer })
     }

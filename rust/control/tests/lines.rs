@@ -2,7 +2,7 @@
 
 //! What each file takes, and what it refuses.
 
-use rgni_control::{number, Command, FaultLine, Inquiry, Mark, PeerName, Rule};
+use rgni_control::{integer, number, Command, FaultLine, Inquiry, Mark, PeerName, Rule};
 
 #[track_caller]
 fn assert_refuses<T>(parse: impl Fn(&'static str) -> Option<T>, lines: &'static str) {
@@ -70,5 +70,27 @@ fn a_mark_reads_back_as_written() {
 #[test]
 fn a_number_is_within_its_range() {
     assert_eq!(number("9", 1..=9), Some(9));
-    assert_refuses(|text| number(text, 1..=9), "|0|10|-1|1 |0x1");
+    assert_refuses(|text| number(text, 1..=9), "|0|10|-1|1 1|0xa");
+}
+
+#[test]
+fn every_file_reads_ten_alike() {
+    for ten in ["10", "010", "+10", "0xa", "0X0A", " 10 \r\n"] {
+        assert_eq!(integer(ten), Some(10i64), "{ten:?}");
+        assert_eq!(number(ten, 10..=10), Some(10));
+        assert_eq!(PeerName::parse(ten), Some(PeerName::Host(10)));
+        let line = format!("Quiesce {ten}");
+        assert_eq!(Command::parse(&line), Some(Command::Quiesce(Some(10))));
+        let line = format!("send SKIP {ten}");
+        assert_eq!(FaultLine::parse(&line).unwrap().rule.unwrap().skip, 10);
+        let mark = Mark::parse(&format!("UP {ten}")).unwrap();
+        assert_eq!(mark.to_string(), "up 10");
+        let inquiry = Inquiry::parse(&format!("Ping 010.0.0.1  10.0.0.010 {ten}")).unwrap();
+        assert_eq!(inquiry.to.octets(), [10, 0, 0, 10]);
+        assert_eq!(inquiry.patience_ms, 10);
+    }
+    assert_eq!(integer("-0x10"), Some(-16));
+    assert_eq!(integer("18446744073709551615"), Some(u64::MAX));
+    let bad = "|0x|-|--1|+-1|-+1|0x+1|0x-1|1_0|1e1|0o10|1.0|a|9223372036854775808";
+    assert_refuses(integer::<i64>, bad);
 }

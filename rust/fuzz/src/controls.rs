@@ -70,6 +70,11 @@ pub(crate) fn run(input: &mut Input<'_>) {
     check!(PeerName::parse, |name: PeerName| name.to_string());
     if let Some(value) = number(text, 1..=1 << 24) {
         assert!((1..=1 << 24).contains(&value));
-        assert_eq!(text.trim_start_matches(['+', '0']), value.to_string());
+        let plain = text.trim().to_ascii_lowercase();
+        let digits = plain.trim_start_matches(['+', '0', 'x']);
+        match plain.contains('x') {
+            true => assert_eq!(digits, format!("{value:x}")),
+            false => assert_eq!(digits, value.to_string()),
+        }
     }
 }

@@ -13,7 +13,6 @@
 //! | `halt` | Has it send no more data |
 
 use core::fmt::Write;
-use core::str::FromStr;
 
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
@@ -132,8 +131,8 @@ impl Arguments<'_> {
         Ok(pairs.find(|pair| pair.0 == name).ok_or(EINVAL)?.1)
     }
 
-    fn get<T: FromStr>(&self, name: &str) -> Result<T> {
-        self.text(name)?.parse().map_err(|_| EINVAL)
+    fn get<T: TryFrom<i128>>(&self, name: &str) -> Result<T> {
+        rgni_control::integer(self.text(name)?).ok_or(EINVAL)
     }
 
     fn flag(&self, name: &str) -> Result<bool> {

@@ -123,11 +123,11 @@ impl Points {
 
     fn command(&self, line: &str) -> Result {
         let FaultLine { point, rule } = FaultLine::parse(line).ok_or(EINVAL)?;
-        if point == "all" && rule.is_none() {
+        if point.eq_ignore_ascii_case("all") && rule.is_none() {
             Fault::ALL.iter().for_each(|&fault| self.arm(fault, None));
             return Ok(());
         }
-        let fault = Fault::ALL.iter().find(|fault| fault.name() == point);
+        let fault = (Fault::ALL.iter()).find(|fault| fault.name().eq_ignore_ascii_case(point));
         self.arm(*fault.ok_or(EINVAL)?, rule);
         Ok(())
     }

@@ -158,17 +158,14 @@ impl Number {
             }
             return Ok(());
         }
-        let mut number = 0;
-        // SAFETY: `text` ends in a NUL, and `number` is writable.
-        let parsed = unsafe { bindings::kstrtoll(text.as_char_ptr(), 0, &mut number) } == 0;
-        if !parsed || !self.range.contains(&number) {
-            let text = text.to_str().map_or("?", str::trim_end);
+        let text = text.to_str().map_or("?", str::trim);
+        let Some(number) = rgni_control::integer(text).filter(|it| self.range.contains(it)) else {
             let (least, most) = (*self.range.start(), *self.range.end());
             (self.set.log.error)(fmt!(
                 "{name}={text} is refused: the range is {least} to {most}"
             ));
             return Err(EINVAL);
-        }
+        };
         self.value.store(number, Relaxed);
         Ok(())
     }
