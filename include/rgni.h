@@ -39,7 +39,7 @@ struct rgni_settings {
 	u32 checksum;		/* 0 none, 1 headers, 2 immediate payloads too, 3 bulk too */
 	u32 checksum_dump;	/* on a mismatch: 1 logs the peer's state, 2 also the bytes */
 	u32 poll_budget;	/* events that a thread handles between yields */
-	u32 bulk_mib;		/* limit on bulk MiB/s, or 0 */
+	u32 bulk_mib;		/* limit on bulk MiB/s, or 0; the threads get equal shares */
 	u32 bulk_periods;	/* periods a second in which it is applied; 0 lifts it */
 	bool reverse_put;	/* the target reads a PUT */
 	bool reverse_get;	/* the initiator reads a GET */
@@ -67,7 +67,7 @@ struct rgni_config {
 	int tos;		/* traffic class, or -1 for the port's default */
 	u8 retry_count;		/* retransmissions before a queue pair fails, 0 to 7 */
 	u8 rnr_retry_count;	/* likewise when the peer has no buffer; 7 is no limit */
-	u8 ack_timeout;		/* wait before one: 4.096 us * 2^n, 1 to 31 */
+	u8 ack_timeout;		/* wait before one: 4.096 us * 2^n, 1 to 31; fitted to timeout */
 	struct rgni_settings settings;
 	const char *device;	/* the verbs device that the address must be on, or NULL */
 	u32 port;		/* of that device, or 0 for any */

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-PACKAGES = "tests/guest/test_packages.py::*"
+PACKAGES = "tests/guest/test_packages.py::test_packages_on_the_stock_kernel"
 # These name their verbs providers, or use none, so on rxe they would only be repeated.
 OWN_PROVIDER = [
     PACKAGES,
@@ -16,6 +16,8 @@ OWN_PROVIDER = [
     "*::test_bulk_runs_clean[[]tcp]",
     "*::test_damaged_bulk_is_counted",
     "*::test_an_open_debug_file_keeps_the_module",
+    "*::test_modinfo_describes_every_parameter",
+    "*::test_ten_is_ten_everywhere",
     "*::test_defaults_and_ranges_are_those_of_the_manual",
 ]
 

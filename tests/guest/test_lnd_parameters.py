@@ -92,7 +92,6 @@ def test_load_time_parameters(nodes, probes):
     options = {
         "credits": 77,
         "peer_credits": 11,
-        "peer_health": 1,
         "max_immediate": 100,
         "fma_cq_size": 2048,
     }
@@ -104,7 +103,7 @@ def test_load_time_parameters(nodes, probes):
         "timeout": 40,
     }
     (own,) = lnet.up([first], "gni", options=options)
-    (peer,) = lnet.up([second], "gni", options={"peer_health": 1, "peer_timeout": 99})
+    (peer,) = lnet.up([second], "gni", options={"peer_health": 0, "peer_timeout": 99})
     assert kgnilnd.interfaces(first, "gni")[0]["tunables"] == {
         "credits": 77,
         "peer_credits": 11,

@@ -108,14 +108,19 @@ impl Nets {
     /// Starts the thread that fails the messages of an interface that LNet wants to remove.
     ///
     /// LNet waits for them, and would otherwise wait out a dead peer or a whole quiesce.
+    /// The thread also follows LNet's time-out, of whose changes nobody tells.
     pub(crate) fn watch_for_removal(this: Arc<Self>) -> Result<Thread> {
         let options = thread::Options {
             nice: params::NICE.get(),
             ..Default::default()
         };
         Thread::spawn(fmt!("kgnilnd"), options, move |me: &thread::Current| {
+            let mut timeout = params::timeout();
             while !me.should_stop() {
                 this.added.clear();
+                if core::mem::replace(&mut timeout, params::timeout()) != timeout {
+                    this.changed();
+                }
                 let mut deadline = u64::MAX;
                 for interface in this.iter() {
                     if interface.is_leaving() {

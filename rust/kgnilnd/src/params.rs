@@ -59,12 +59,12 @@ rgni_base::parameters! {
         description: "After a time-out, fail sends until the peer calls"
     }
     pub(crate) PEER_HEALTH: bool {
-        name: "peer_health", default: 0, range: 0..=1, access: ReadOnly,
-        description: "Report a peer time-out to LNet"
+        name: "peer_health", default: 1, range: 0..=1, access: ReadOnly,
+        description: "As a router, drop messages for peers that are down; peer_timeout overrides it"
     }
     pub(crate) PEER_TIMEOUT: i32 {
         name: "peer_timeout", default: -1, range: -1..=65535, access: ReadOnly,
-        description: "That peer time-out, in seconds; -1 derives it from timeout"
+        description: "LNet's peer time-out, whose check 0 turns off; -1 follows peer_health and timeout"
     }
     pub(crate) CHECKSUM: u32 {
         name: "checksum", default: 0, range: 0..=3, access: Writable,
@@ -208,17 +208,33 @@ pub(crate) fn transfers(peer_credits: u32) -> u32 {
     }
 }
 
+/// A router checks that a peer lives only if this is positive.
+fn peer_timeout(asked: i32, health: bool, timeout: u16) -> u16 {
+    // A peer is found dead within a quarter of a keepalive period after its time-out.
+    let derived = if health { timeout + timeout / 8 } else { 0 };
+    asked.try_into().unwrap_or(derived)
+}
+
 /// The defaults for a new net.
 pub(crate) fn tunables() -> Tunables {
-    let timeout = timeout();
-    // A peer is found dead within a quarter of a keepalive period after its time-out.
-    let derived = timeout + timeout / 8;
     Tunables {
         credits: CREDITS.get(),
-        peer_credits: PEER_CREDITS.get().min(CREDITS.get()),
-        peer_timeout: match PEER_HEALTH.get() {
-            true => PEER_TIMEOUT.get().try_into().unwrap_or(derived),
-            false => 0,
-        },
+        peer_credits: PEER_CREDITS.get(),
+        peer_timeout: peer_timeout(PEER_TIMEOUT.get(), PEER_HEALTH.get(), timeout()),
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kernel::macros::kunit_tests(kgnilnd_params)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_given_peer_timeout_outranks_peer_health() {
+        assert_eq!(peer_timeout(-1, true, 60), 67);
+        assert_eq!(peer_timeout(-1, true, LONGEST_TIMEOUT), 4050);
+        assert_eq!(peer_timeout(-1, false, 60), 0);
+        assert_eq!(peer_timeout(99, false, 60), 99);
+        assert_eq!(peer_timeout(0, true, 60), 0);
     }
 }

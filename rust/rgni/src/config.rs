@@ -5,7 +5,7 @@
 use core::ops::RangeInclusive;
 
 use kernel::prelude::*;
-use rgni_engine::Span;
+use rgni_engine::{must, Span};
 use rgni_hal::{Address, Destination};
 use rgni_server::Config;
 use rgni_transport::handshake::Keys;
@@ -40,8 +40,8 @@ impl Name {
     }
 
     pub(crate) fn as_str(&self) -> &str {
-        let bytes = self.bytes.get(..self.len).unwrap_or_default();
-        core::str::from_utf8(bytes).unwrap_or_default()
+        let bytes = must!(self.bytes.get(..self.len)).unwrap_or_default();
+        must!(core::str::from_utf8(bytes)).unwrap_or_default()
     }
 
     fn check<T: TryFrom<i64>>(
@@ -69,7 +69,8 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    pub(crate) fn new(name: &Name, asked: &rgni_server::Settings) -> Result<Self> {
+    /// Those of each of an interface's `shards`.
+    pub(crate) fn new(name: &Name, asked: &rgni_server::Settings, shards: usize) -> Result<Self> {
         let seconds = |field, value: u32, range| name.check(field, value, range).map(Span::secs);
         let min_reconnect = Span::secs(asked.min_reconnect.into());
         let transport = rgni_transport::Settings {
@@ -88,7 +89,7 @@ impl Settings {
             },
             reverse_put: asked.reverse_put,
             reverse_get: asked.reverse_get,
-            bulk_rate: u64::from(asked.bulk_mib) << 20,
+            bulk_rate: (u64::from(asked.bulk_mib) << 20) / shards.max(1) as u64,
             bulk_periods: asked.bulk_periods,
             quiesce_limit: Span::secs(crate::QUIESCE_LIMIT.get().into()),
         };
@@ -122,9 +123,18 @@ pub(crate) fn transport(
         dialect: Dialect::CURRENT,
         max_immediate: name.check("max_immediate", asked.max_immediate, immediate)?,
         transfers: name.check("transfers", asked.transfers, ANY_U16)?,
-        handshakes: name.check("handshakes", asked.handshakes, ANY)?,
+        handshakes: handshakes(
+            name.check("handshakes", asked.handshakes, ANY)?,
+            asked.queue_entries,
+        ),
         atomics: asked.atomics,
     })
+}
+
+/// A queue has room for links with a quarter of its entries. Strangers who never finish their
+/// handshakes get a quarter of those, or a suspended session might find none to resume on.
+fn handshakes(asked: u32, queue_entries: u32) -> u32 {
+    asked.min(queue_entries / 16).max(1)
 }
 
 /// How many words the interface has for atomics.
@@ -183,6 +193,13 @@ mod tests {
     }
 
     #[test]
+    fn strangers_leave_room_for_sessions() {
+        assert_eq!(handshakes(64, 1024), 64);
+        assert_eq!(handshakes(4096, 1024), 64);
+        assert_eq!(handshakes(64, 8), 1);
+    }
+
+    #[test]
     fn settings_are_checked_and_converted() -> Result {
         let name = Name::new(c"kunit")?;
         let good = rgni_server::Settings {
@@ -195,10 +212,12 @@ mod tests {
             bulk_mib: u32::MAX,
             ..Default::default()
         };
-        let settings = Settings::new(&name, &good)?.transport;
+        let settings = Settings::new(&name, &good, 1)?.transport;
         assert_eq!(settings.max_reconnect, Span::secs(9));
         assert_eq!(settings.checksum, Checksum::Immediate);
         assert_eq!(settings.bulk_rate, 4_503_599_626_321_920);
+        let shared_out = Settings::new(&name, &good, 4)?.transport;
+        assert_eq!(4 * shared_out.bulk_rate, settings.bulk_rate);
 
         let spoilers: [fn(&mut rgni_server::Settings); 4] = [
             |settings| settings.timeout = 4,
@@ -209,7 +228,7 @@ mod tests {
         for spoil in spoilers {
             let mut bad = good;
             spoil(&mut bad);
-            assert!(Settings::new(&name, &bad).is_err());
+            assert!(Settings::new(&name, &bad, 1).is_err());
         }
         Ok(())
     }

@@ -132,8 +132,11 @@ impl Supervisor {
         let changed = self.watch.take_change();
         let reset = interface.resets_asked();
         let resets = core::mem::replace(&mut self.begun_reset, reset) != reset;
-        if changed || resets || now >= self.retry_at {
-            if resets {
+        // A QP keeps the value that it was connected with.
+        let ack_timeout = interface.ack_timeout();
+        let retuned = core::mem::replace(&mut self.options.ack_timeout, ack_timeout) != ack_timeout;
+        if changed || resets || retuned || now >= self.retry_at {
+            if resets || retuned {
                 self.detach(shard);
             }
             self.restore(interface, shard, client);
@@ -209,7 +212,7 @@ impl Supervisor {
                 self.port_up = None;
                 self.detach(shard);
                 (self.retry_delay, self.failed_attempts) = (Span::ZERO, 0);
-                // Not every cure is announced: an address that returns to IPoIB is not.
+                // A device can be announced before rdma_cm knows it.
                 self.retry_at = now().after(LONGEST_RETRY);
                 Some(error)
             }
@@ -250,7 +253,8 @@ impl Supervisor {
     ) -> Result<(), OpenError> {
         self.port_up = Some(port.up);
         // A bond takes its address along when it fails over to another adapter.
-        if self.place.replace(port.place).unwrap_or(port.place) != port.place {
+        let other_port = self.place.replace(port.place).unwrap_or(port.place) != port.place;
+        if other_port {
             self.detach(shard);
         }
         if self.attached_at.is_none() {

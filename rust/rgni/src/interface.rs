@@ -18,6 +18,7 @@ use rgni_transport::{
 };
 use rgni_verbs::{kernel_error, OpenError, Options, Payload, PortInfo, Words};
 
+use crate::ack_timeout::AckTimeout;
 use crate::config::{self, Name, Settings};
 use crate::device::{self, Link};
 use crate::health::Health;
@@ -39,6 +40,7 @@ pub(crate) struct Interface {
     name: Name,
     node: Arc<Node>,
     options: Options,
+    ack_timeout: AckTimeout,
     incarnation: u64,
     words: Option<Arc<Words>>,
     /// Never empty.
@@ -57,9 +59,11 @@ pub(crate) struct Interface {
 impl Interface {
     pub(crate) fn open(node: Arc<Node>, config: &Config<'_>, client: Client) -> Result<Arc<Self>> {
         let name = Name::new(config.name)?;
-        let settings = Settings::new(&name, &config.settings)?;
+        let settings = Settings::new(&name, &config.settings, config.thread_cpus.len())?;
         let (found, port) = ports::locate(node.verbs(), &name, config)?;
-        let options = config::device(&name, config, found)?;
+        let mut options = config::device(&name, config, found)?;
+        let ack_timeout = AckTimeout::new(name.as_str(), &options, settings.transport.timeout);
+        options.ack_timeout = ack_timeout.get();
         let incarnation = crate::incarnation();
         let engine = config::transport(&name, config, found.address, incarnation)?;
         let words = match config::words(&name, config)? {
@@ -96,6 +100,7 @@ impl Interface {
             name,
             node,
             options,
+            ack_timeout,
             incarnation,
             words,
             shards,
@@ -172,6 +177,10 @@ impl Interface {
 
     pub(crate) fn port(&self) -> Result<PortInfo, OpenError> {
         self.verbs().find(self.options.interface)
+    }
+
+    pub(crate) fn ack_timeout(&self) -> u8 {
+        self.ack_timeout.get()
     }
 
     pub(crate) fn shards(&self) -> impl Iterator<Item = &Shard> {
@@ -287,10 +296,12 @@ impl rgni_server::Interface for Interface {
     }
 
     fn configure(&self, settings: &rgni_server::Settings) -> Result {
-        let settings = Settings::new(&self.name, settings)?;
+        let settings = Settings::new(&self.name, settings, self.shards.len())?;
+        (self.ack_timeout).follow(self.name(), settings.transport.timeout);
         for shard in self.shards() {
             shard.lock().settings = settings;
             shard.drive(|transport, now| transport.configure(settings.transport, now));
+            shard.wake();
         }
         Ok(())
     }

@@ -8,6 +8,7 @@
 
 #![forbid(unsafe_code)]
 
+mod ack_timeout;
 mod channels;
 mod config;
 mod debug_files;

@@ -346,6 +346,19 @@ fn the_rate_limit_holds_bulk_back_but_not_small_messages() {
 }
 
 #[test]
+fn the_rate_limit_makes_no_transfer_time_out() {
+    for limited in [A, B] {
+        let mut cluster = Cluster::connected();
+        cluster.configure(limited, |settings| settings.bulk_rate = 1000);
+        let ids = [(); 8].map(|()| cluster.send(A, B, Plan::put(100_000)));
+        let ends = ids.map(|id| cluster.outcome(id));
+        assert!(ends.iter().all(|end| end.0 == Outcome::Delivered(100_000)));
+        assert!(ends[7].1 > Span::secs(1));
+        cluster.finish_clean();
+    }
+}
+
+#[test]
 fn each_checksum_level_covers_more() {
     use Checksum::*;
     for level in [Off, Headers, Immediate, Bulk] {

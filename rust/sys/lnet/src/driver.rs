@@ -189,7 +189,7 @@ impl<D: Driver> Table<D> {
             // Both this function and `shutdown` wait for the claim before LNet frees it.
             let (table, setup) = unsafe {
                 let (table, net) = Self::of(ni);
-                D::tunables().complete(&mut (*(*ni).ni_net).net_tunables);
+                D::tunables().settle(&mut (*(*ni).ni_net).net_tunables);
                 (table, Setup::new(ni, net, Claim(released.clone())))
             };
             let interface = table.driver.start(setup).inspect_err(|_| {

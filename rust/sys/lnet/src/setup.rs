@@ -21,7 +21,7 @@ pub struct Tunables {
     pub credits: u16,
     /// Unfinished sends to one peer.
     pub peer_credits: u16,
-    /// Seconds. LNet only shows it.
+    /// Seconds. Unless it is zero, a router drops what it has for a peer that is down.
     pub peer_timeout: u16,
 }
 
@@ -33,6 +33,12 @@ impl Tunables {
         net.lct_peer_tx_credits = or(net.lct_peer_tx_credits, self.peer_credits);
         net.lct_peer_rtr_credits = or(net.lct_peer_rtr_credits, 0);
         net.lct_peer_timeout = or(net.lct_peer_timeout, self.peer_timeout);
+    }
+
+    /// The same once the administrator has spoken, when the two credits can be compared.
+    pub(crate) fn settle(self, net: &mut bindings::lnet_ioctl_config_lnd_cmn_tunables) {
+        self.complete(net);
+        net.lct_peer_tx_credits = net.lct_peer_tx_credits.min(net.lct_max_tx_credits);
     }
 }
 

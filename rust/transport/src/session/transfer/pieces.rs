@@ -8,7 +8,7 @@ use crate::history::History;
 use crate::session::{spoiled_if, Session};
 use crate::shared::{add, count, Shared, Trouble, PROTOCOL_ERROR};
 use crate::{Cause, Checksum, Dialect, Notice, Outcome};
-use rgni_engine::{Error, Fault, Id, Payload, Platform, Rejected, Result};
+use rgni_engine::{Error, Fault, Id, Payload, Platform, Rejected, Result, Span};
 use rgni_fabric::{Access, Domain, EndpointId, Range, RegistrationId};
 use rgni_hal::{Hal, PayloadOf, Remote};
 use rgni_wire::frame::{Builder, Offer, Record, Report, Verdict, CONTROL_SIZE};
@@ -33,11 +33,15 @@ impl<H: Hal> Shared<H> {
     }
 
     /// Checks that a piece may start now.
-    fn admit_piece(&mut self) -> Result<(), Trouble> {
+    fn admit_piece(&mut self, id: Id) -> Result<(), Trouble> {
         if self.is_drained() {
             return Err(Trouble::Wait);
         }
-        if !self.throttle.admits(&self.settings, self.now) {
+        // A limit on the rate may delay a transfer, but must not make it time out.
+        let (started, patience) = (self.operation(id)?.started, self.settings.timeout.0 / 2);
+        if !self.throttle.admits(&self.settings, self.now)
+            && !self.has_expired(started, started, Span(patience))
+        {
             count(&mut self.counters.throttled);
             return Err(Trouble::Starved);
         }
@@ -196,7 +200,7 @@ impl<P: Platform> Session<P> {
             (Step::Close(key), _) => self.close_key(shared, history, id, key).map(|()| None),
             _ if resting => Ok(None),
             (Step::Offer, _) => {
-                shared.admit_piece()?;
+                shared.admit_piece(id)?;
                 offer_piece(shared, endpoint, id).map(|o| Some((Record::Offer(name, o), None)))
             }
             (Step::Listening, Some(offer)) => {
@@ -204,7 +208,7 @@ impl<P: Platform> Session<P> {
                 if offer.len == 0 || offer.offset > moved || offer.offset >= size {
                     return Err(PROTOCOL_ERROR);
                 }
-                shared.admit_piece()?;
+                shared.admit_piece(id)?;
                 if P::fault(Fault::DelayRdma) {
                     return Err(Trouble::Starved);
                 }
