@@ -92,7 +92,7 @@ impl rgni_command::Session for Session {
         match (verb, &mut *run) {
             ("serve", _) => self.ports.serve(arguments.location()?)?,
             ("stop", _) => {
-                let totals = self.ports.stop(arguments.get("ifindex")?);
+                let totals = self.ports.stop(arguments.location()?);
                 writeln!(reply, "runs {}\nmessages {}", totals.runs, totals.messages)?;
                 print_faults(&totals.faults, reply)?;
             }

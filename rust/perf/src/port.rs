@@ -27,7 +27,8 @@ pub(crate) enum Purpose {
     Served(Transfer),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Where a port was opened. It follows its address, so the index may be out of date.
+#[derive(Clone, Copy)]
 pub(crate) struct Location {
     pub(crate) ifindex: i32,
     pub(crate) address: u32,
@@ -160,11 +161,11 @@ impl Ports {
     }
 
     /// Stops serving on a network interface, and closes it unless a run is using it.
-    pub(crate) fn stop(&self, ifindex: i32) -> Totals {
+    pub(crate) fn stop(&self, at: Location) -> Totals {
         let mut totals = Totals::default();
         self.open.lock().retain(|iface| {
             let port = iface.handler();
-            if port.location.ifindex != ifindex {
+            if port.location.ifindex != at.ifindex && port.location.address != at.address {
                 return true;
             }
             port.server.lock().stop(&mut totals);
@@ -187,7 +188,7 @@ impl Listener for Ports {
 fn find_or_open(ports: &mut PortList, location: Location) -> Result<Arc<OpenInterface<Port>>> {
     if let Some(iface) = ports
         .iter()
-        .find(|iface| iface.handler().location == location)
+        .find(|iface| iface.handler().location.address == location.address)
     {
         return Ok(iface.clone());
     }

@@ -254,7 +254,8 @@ impl Supervisor {
         self.port_up = Some(port.up);
         // A bond takes its address along when it fails over to another adapter.
         let other_port = self.place.replace(port.place).unwrap_or(port.place) != port.place;
-        if other_port {
+        let before = core::mem::replace(&mut self.options.interface, port.interface);
+        if other_port || before != port.interface {
             self.detach(shard);
         }
         if self.attached_at.is_none() {

@@ -176,7 +176,7 @@ impl Interface {
     }
 
     pub(crate) fn port(&self) -> Result<PortInfo, OpenError> {
-        self.verbs().find(self.options.interface)
+        ports::follow(self.verbs(), self.options.interface)
     }
 
     pub(crate) fn ack_timeout(&self) -> u8 {

@@ -56,6 +56,39 @@ pub(crate) fn locate(
     Ok((interface, port))
 }
 
+/// The port that has the address now. An interface that is made anew gets another index.
+///
+/// The interface on which it was `opened` comes first, among those that are equally fit.
+pub(crate) fn follow(verbs: &Client, opened: Interface) -> Result<PortInfo, OpenError> {
+    let mut best = verbs.find(opened);
+    let mut others = verbs.find_others(opened);
+    while fitness(best.map(|port| port.up)) != Fitness::Settled {
+        let Some(other) = others.next() else { break };
+        if fitness(other.map(|port| port.up)) > fitness(best.map(|port| port.up)) {
+            best = other;
+        }
+    }
+    best
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Fitness {
+    LacksAddress,
+    Unusable,
+    Down,
+    /// It is up, or there was no memory to tell, so no other may be preferred.
+    Settled,
+}
+
+fn fitness(up: Result<bool, OpenError>) -> Fitness {
+    match up {
+        Ok(true) | Err(OpenError::Failed(ENOMEM)) => Fitness::Settled,
+        Ok(false) => Fitness::Down,
+        Err(OpenError::NoInterface | OpenError::NoAddress) => Fitness::LacksAddress,
+        Err(_) => Fitness::Unusable,
+    }
+}
+
 pub(crate) fn to_c(port: &Survey) -> rgni_server::Port {
     let mut device = [0; 64];
     let name = port.device.as_bytes();
@@ -149,5 +182,25 @@ pub(crate) fn report(verbs: &Client, file: &SeqFile) {
         port.unusable
             .inspect(|it| print(format_args!(" unusable=\"{it}\"")));
         print(format_args!("\n"));
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kunit_tests(rgni_ports)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_followed_from_an_index_that_lost_it() -> Result {
+        let (verbs, address) = (Client::register()?, Address(0xc000_0201));
+        let holder = Interface::with_address(address)?;
+        for ifindex in [holder.ifindex, 1, i32::MAX] {
+            let port = follow(&verbs, Interface { ifindex, address })?;
+            assert!(port.up && port.interface == holder);
+        }
+        let address = Address(address.0 + 99);
+        let lost = follow(&verbs, Interface { address, ..holder });
+        assert!(lost.err() == Some(OpenError::NoAddress));
+        Ok(())
     }
 }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Inline functions and macros, as functions that Rust can call. */
 
+#include <linux/if_arp.h>
 #include <linux/inetdevice.h>
 #include <linux/netdevice.h>
 #include <linux/scatterlist.h>
@@ -61,9 +62,41 @@ int rgni_netdev_ifindex(const struct net_device *dev)
 	return dev->ifindex;
 }
 
-int rgni_netdev_to_node(struct net_device *dev)
+/* The lowest index above `after` of an Ethernet or IPoIB interface with the address, or 0. */
+int rgni_next_ifindex_with(__be32 address, int after)
 {
-	return dev_to_node(&dev->dev);
+	struct net_device *dev;
+	int next = 0;
+
+	guard(rcu)();
+	for_each_netdev_rcu(&init_net, dev)
+		if (dev->ifindex > after && (!next || dev->ifindex < next) &&
+		    (dev->type == ARPHRD_ETHER || dev->type == ARPHRD_INFINIBAND) &&
+		    rgni_inet_confirm_addr(dev, address) == address)
+			next = dev->ifindex;
+	return next;
+}
+
+static int take_node(struct net_device *dev, struct netdev_nested_priv *priv)
+{
+	int *node = priv->data;
+
+	*node = dev_to_node(&dev->dev);
+	return *node != NUMA_NO_NODE;
+}
+
+/* That of the port's interface, or of the first under it that has one. */
+int rgni_ib_port_netdev_to_node(struct ib_device *device, u32 port)
+{
+	struct net_device *dev = ib_device_get_netdev(device, port);
+	int node = NUMA_NO_NODE;
+	struct netdev_nested_priv priv = { .data = &node };
+
+	guard(rcu)();
+	if (dev && !take_node(dev, &priv))
+		netdev_walk_all_lower_dev_rcu(dev, take_node, &priv);
+	dev_put(dev);
+	return node;
 }
 
 int rgni_netdev_notifier_ifindex(const void *info)

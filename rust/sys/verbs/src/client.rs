@@ -32,6 +32,7 @@ use kernel::{
 struct Callbacks {
     client: Opaque<bindings::ib_client>,
     notifier: Opaque<bindings::notifier_block>,
+    address_notifier: Opaque<bindings::notifier_block>,
 }
 
 // SAFETY: We touch the fields only under `HANDLES`, and only while they are not registered.
@@ -40,6 +41,7 @@ unsafe impl Sync for Callbacks {}
 static CALLBACKS: Callbacks = Callbacks {
     client: Opaque::uninit(),
     notifier: Opaque::uninit(),
+    address_notifier: Opaque::uninit(),
 };
 
 kernel::sync::global_lock! {
@@ -89,6 +91,14 @@ impl Client {
     /// Finds the port behind an interface.
     pub fn find(&self, interface: Interface) -> Result<PortInfo, OpenError> {
         Ok(Port::find(self, interface)?.info())
+    }
+
+    /// Finds the port behind each other interface that has the same address.
+    pub fn find_others(
+        &self,
+        interface: Interface,
+    ) -> impl Iterator<Item = Result<PortInfo, OpenError>> + '_ {
+        interface.others().map(|other| self.find(other))
     }
 
     /// Describes a port of any device. `ENOENT` past the last.
@@ -144,8 +154,9 @@ impl Drop for Client {
         let mut handles = HANDLES.lock();
         *handles -= 1;
         if *handles == 0 {
-            // SAFETY: By the invariant both are registered.
+            // SAFETY: By the invariant all three are registered.
             unsafe {
+                bindings::unregister_inetaddr_notifier(CALLBACKS.address_notifier.get());
                 bindings::unregister_netdevice_notifier(CALLBACKS.notifier.get());
                 bindings::ib_unregister_client(CALLBACKS.client.get());
             }
@@ -179,7 +190,8 @@ impl Drop for Watch {
 unsafe fn register_callbacks() -> Result {
     let client = CALLBACKS.client.get();
     let notifier = CALLBACKS.notifier.get();
-    // SAFETY: By the caller's promise nothing else uses the two, and they are static.
+    let address_notifier = CALLBACKS.address_notifier.get();
+    // SAFETY: By the caller's promise nothing else uses the three, and they are static.
     unsafe {
         client.write(bindings::ib_client {
             name: c"rgni".as_char_ptr(),
@@ -192,9 +204,17 @@ unsafe fn register_callbacks() -> Result {
             notifier_call: Some(interface_changed),
             ..Default::default()
         });
+        address_notifier.write(bindings::notifier_block {
+            notifier_call: Some(address_changed),
+            ..Default::default()
+        });
         to_result(bindings::ib_register_client(client))?;
         to_result(bindings::register_netdevice_notifier(notifier))
-            .inspect_err(|_| bindings::ib_unregister_client(client))
+            .inspect_err(|_| bindings::ib_unregister_client(client))?;
+        to_result(bindings::register_inetaddr_notifier(address_notifier)).inspect_err(|_| {
+            bindings::unregister_netdevice_notifier(notifier);
+            bindings::ib_unregister_client(client);
+        })
     }
 }
 
@@ -340,5 +360,15 @@ unsafe extern "C" fn interface_changed(
         let ifindex = unsafe { bindings::rgni_netdev_notifier_ifindex(info) };
         registry::announce(Signal::Port, |label| label.ifindex == ifindex);
     }
+    bindings::NOTIFY_DONE as c_int
+}
+
+/// IPoIB has no GID for an address, so the RDMA core says nothing when one comes or goes.
+extern "C" fn address_changed(
+    _notifier: *mut bindings::notifier_block,
+    _event: c_ulong,
+    _address: *mut c_void,
+) -> c_int {
+    registry::announce(Signal::Port, |_| false);
     bindings::NOTIFY_DONE as c_int
 }

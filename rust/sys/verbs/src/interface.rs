@@ -34,11 +34,26 @@ impl Interface {
         let ifindex = unsafe { bindings::rgni_netdev_ifindex(net_device.0.as_ptr()) };
         Ok(Self { ifindex, address })
     }
+
+    /// The other interfaces that have the address and could be on a verbs device.
+    pub(crate) fn others(self) -> impl Iterator<Item = Self> {
+        let address = self.address;
+        let next = move |after: &i32| {
+            // SAFETY: Any address may be looked up.
+            let ifindex = unsafe { bindings::rgni_next_ifindex_with(address.0.to_be(), *after) };
+            (ifindex != 0).then_some(ifindex)
+        };
+        core::iter::successors(next(&0), next)
+            .filter(move |&ifindex| ifindex != self.ifindex)
+            .map(move |ifindex| Self { ifindex, address })
+    }
 }
 
 /// The port behind an interface, as it was when asked.
 #[derive(Clone, Copy)]
 pub struct PortInfo {
+    /// The interface.
+    pub interface: Interface,
     /// The device.
     pub device: DeviceName,
     /// The device's index, and the port's number on it.
@@ -73,11 +88,6 @@ impl NetDevice {
         unsafe { bindings::rgni_netif_running(raw) && bindings::rgni_netif_carrier_ok(raw) }
     }
 
-    fn numa_node(&self) -> i32 {
-        // SAFETY: By the invariant.
-        unsafe { bindings::rgni_netdev_to_node(self.0.as_ptr()) }
-    }
-
     fn roce_mtu(&self) -> Option<Mtu> {
         // SAFETY: By the invariant.
         Mtu::from_raw(unsafe { bindings::rgni_iboe_get_mtu(self.0.as_ptr()) })
@@ -96,6 +106,7 @@ pub(crate) struct Port {
     pub(crate) device: DeviceRef,
     pub(crate) number: u32,
     pub(crate) node: Option<u32>,
+    interface: Interface,
     carrier: bool,
 }
 
@@ -117,9 +128,10 @@ impl Port {
         let device = registry::device(port.device).ok_or(OpenError::NoDevice)?;
         check_features(&device, port.number)?;
         Ok(Self {
-            node: node(&device, Some(interface)),
+            node: node(&device, port.number),
             device,
             number: port.number,
+            interface,
             carrier,
         })
     }
@@ -139,6 +151,7 @@ impl Port {
         // A RoCE port's state follows the carrier, and the cached copy lags behind.
         let active = self.device.is_roce(self.number) || self.device.is_active(self.number);
         PortInfo {
+            interface: self.interface,
             device: self.device.name(),
             place: self.place(),
             node: self.node,
@@ -163,12 +176,11 @@ pub(crate) fn check_features(device: &DeviceRef, port: u32) -> Result<(), OpenEr
 }
 
 /// The device's NUMA node. A software device has none, and takes that of its network adapter.
-pub(crate) fn node(device: &DeviceRef, interface: Option<Interface>) -> Option<u32> {
+pub(crate) fn node(device: &DeviceRef, port: u32) -> Option<u32> {
     let of_adapter = || {
-        NetDevice::get(interface?.ifindex)?
-            .numa_node()
-            .try_into()
-            .ok()
+        // SAFETY: The device is registered, and the callee checks the port.
+        let node = unsafe { bindings::rgni_ib_port_netdev_to_node(device.as_raw(), port) };
+        node.try_into().ok()
     };
     device.numa_node().try_into().ok().or_else(of_adapter)
 }

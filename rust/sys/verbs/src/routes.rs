@@ -23,8 +23,9 @@ use rgni_mad::Mad;
 const MAX_ROUTES: u32 = 16384;
 /// Each holds an `rdma_cm` id, and with it a port number.
 const MAX_LOOKUPS: u32 = 1024;
-/// The first use after this time looks the path up again.
-const LIFETIME_MS: i64 = 10_000;
+/// The first use after this time looks the path up again. A peer whose interface was replaced has
+/// another MAC or GID, and cannot be answered until then.
+const LIFETIME_MS: i64 = 1000;
 
 /// The kinds of list that a route can be in.
 const BY_USE: u8 = 0;

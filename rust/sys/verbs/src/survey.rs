@@ -6,8 +6,7 @@ use crate::{
     bindings,
     device::{most, DeviceName, DeviceRef, Mtu},
     error::OpenError,
-    interface::{self, Interface},
-    registry,
+    interface, registry,
 };
 use core::net::Ipv6Addr;
 use kernel::{error::to_result, prelude::*};
@@ -78,7 +77,6 @@ impl Survey {
         let gids = || (0..state.gid_tbl_len).filter_map(|index| gid(&device, port, index));
         let with_address = gids().find(|gid| gid.to_ipv4_mapped().is_some());
         let gid = with_address.or_else(|| gids().next());
-        let interface = address_in(gid).and_then(|it| Interface::with_address(it).ok());
         let mut valid = (0..state.pkey_tbl_len).filter_map(|index| pkey(&device, port, index));
         let limits = device.attributes();
         Ok(Self {
@@ -96,7 +94,7 @@ impl Survey {
             lid: state.lid,
             gid: gid.unwrap_or(Ipv6Addr::UNSPECIFIED),
             pkeys: core::array::from_fn(|_| valid.next().unwrap_or(0)),
-            node: interface::node(&device, interface),
+            node: interface::node(&device, port),
             max_qp: most(limits.max_qp),
             max_qp_wr: most(limits.max_qp_wr),
             max_cqe: most(limits.max_cqe),
@@ -108,12 +106,8 @@ impl Survey {
 
     /// The port's first IPv4 address. InfiniBand's GIDs hold none.
     pub fn address(&self) -> Option<Address> {
-        address_in(Some(self.gid))
+        Some(Address(self.gid.to_ipv4_mapped()?.into()))
     }
-}
-
-fn address_in(gid: Option<Ipv6Addr>) -> Option<Address> {
-    Some(Address(gid?.to_ipv4_mapped()?.into()))
 }
 
 fn gid(device: &DeviceRef, port: u32, index: i32) -> Option<Ipv6Addr> {
