@@ -1,24 +1,27 @@
 # SPDX-License-Identifier: GPL-2.0
 """A mounted Lustre file system does not notice what happens to the fabric under it."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from testbed import filesystem, kgnilnd, lnet
+from testbed.node import each
 
-pytestmark = [pytest.mark.lustre, pytest.mark.soak]
+pytestmark = pytest.mark.lustre
 
 OUTAGE_SECONDS = 30
 
 
-def test_io_survives_quiesce_reset_and_link_outage(nodes):
+@contextmanager
+def verified_io(nodes):
     client, server = nodes
     if not filesystem.can_serve(server):
         pytest.skip("the Lustre tree was built without --enable-server")
     _, server_nid = lnet.up(nodes)
     with filesystem.mounted(server, client, server_nid):
         workload = filesystem.Workload(client)
-        for event in filesystem.disturb(workload, server, client, OUTAGE_SECONDS):
-            print(f"came through {event}")
+        yield workload
         print(workload.finish())
         assert filesystem.evictions(server, client) == []
         for node in nodes:
@@ -27,4 +30,20 @@ def test_io_survives_quiesce_reset_and_link_outage(nodes):
             assert stats["failures"] == 0
             # None has ended. The server also has one with itself.
             assert stats["sessions_started"] == stats["sessions"]
-            assert stats["sessions_resumed"] >= 2
+
+
+def test_io_is_verified_across_a_reset(nodes):
+    with verified_io(nodes) as workload:
+        kgnilnd.control(nodes[1], "stack_reset", 1)
+        workload.wait_for_progress()
+        for stats in each(nodes, kgnilnd.stats):
+            assert stats["bytes_written"] > 4 << 20 and stats["sessions_resumed"] >= 1
+
+
+@pytest.mark.soak
+def test_io_survives_quiesce_reset_and_link_outage(nodes):
+    client, server = nodes
+    with verified_io(nodes) as workload:
+        for event in filesystem.disturb(workload, server, client, OUTAGE_SECONDS):
+            print(f"came through {event}")
+        assert all(stats["sessions_resumed"] >= 2 for stats in each(nodes, kgnilnd.stats))

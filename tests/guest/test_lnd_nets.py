@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from testbed import kgnilnd, lnet, lst
+from testbed import kgnilnd, lnet, lst, progress
 from testbed.node import each, wait_until
 from testbed.probe import Probe
 
@@ -35,7 +35,7 @@ def test_lnetctl(nodes):
         "credits": 256,
         "peer_credits": 4,
         "peer_buffer_credits": 0,
-        "peer_timeout": 0,
+        "peer_timeout": 67,
     }
     (found,) = lnet.lnetctl(first, f"discover --force {peer}")["discover"]
     assert {entry["nid"] for entry in found["peer_ni"]} == {peer, other_rail}
@@ -220,10 +220,10 @@ def workers(node, net):
     return [placement for name, placement in sorted(threads(node).items()) if net in name]
 
 
-@pytest.mark.cluster(nodes=1, cpus=2)
+@pytest.mark.cluster(cpus=2)
 def test_threads_follow_cpu_partitions(nodes):
-    (node,) = nodes
-    lnet.up(nodes, "gip1", lnet_options={"cpu_npartitions": 2})
+    node = nodes[0]
+    lnet.up([node], "gip1", lnet_options={"cpu_npartitions": 2})
     lnet.add_net(node, "gip2", flags="--cpt '[1]'")
     assert workers(node, "gip1") == [(-20, "0"), (-20, "1")]
     assert workers(node, "gip2") == [(-20, "1")]
@@ -232,8 +232,42 @@ def test_threads_follow_cpu_partitions(nodes):
     numa_node = node.run("cat /sys/class/infiniband/*/device/numa_node || echo -1").stdout
     assert shown["dev cpt"] == int(numa_node)
 
-    lnet.down(nodes)
+    lnet.down([node])
     options = {"sched_threads": 3, "thread_affinity": 1, "sched_nice": 3, "nice": 5}
-    lnet.up(nodes, "gip1", options=options, lnet_options={"cpu_npartitions": 1})
+    lnet.up([node], "gip1", options=options, lnet_options={"cpu_npartitions": 1})
     assert workers(node, "gip1") == [(3, "1")] * 3
     assert threads(node)["kgnilnd"] == (5, "0,1")
+
+
+@pytest.mark.cluster(cpus=2)
+def test_traffic_on_two_cpus(nodes):
+    """Each end has a thread on each CPU, and its two peers go to different ones."""
+    # Each hashes to the other thread than its node's first address.
+    aliases = {nodes[0]: "192.0.2.13", nodes[1]: "192.0.2.12"}
+    nids = lnet.up(nodes, lnet_options={"cpu_npartitions": 2})
+    for node, alias in aliases.items():
+        node.run(f"ip address add {alias}/24 dev eth0 label eth0:1")
+        lnet.add_net(node, "gip", "eth0:1")
+        assert workers(node, "gip") == [(-20, "0"), (-20, "1")]
+    rails = [[nid, f"{aliases[node]}@gip"] for node, nid in zip(nodes, nids, strict=True)]
+    with lst.session(nodes, *nids) as session:
+        tests = lst.brw("write", "64k"), lst.brw("read", "4k"), lst.PING
+        session.start(*tests, concurrency=4, both_ways=True)
+        for node in nodes:
+            progress.wait_for_puts(nodes[0], rails[1], 50)
+            kgnilnd.control(node, "stack_reset", 1)
+        progress.wait_for_puts(nodes[1], rails[0], 50)
+        session.stop()
+        assert session.errors().total == 0
+    for counts in each(nodes, kgnilnd.stats):
+        assert counts["failures"] == 0 and counts["sessions_started"] == counts["sessions"]
+        assert counts["bytes_written"] > 0 and counts["sessions_resumed"] > 0
+
+
+@pytest.mark.cluster(nodes=1, cpus=2, numa=True)
+def test_a_vlan_has_the_cpu_partition_of_its_port(nodes):
+    (node,) = nodes
+    lnet.up(nodes, "gip1", lnet_options={"cpu_pattern": "N"})
+    node.run("ip link add v7 up link eth0 type vlan id 7 && ip address add 203.0.113.1/24 dev v7")
+    lnet.add_net(node, "gip2", "v7")
+    assert [kgnilnd.interfaces(node, net)[0]["dev cpt"] for net in ("gip1", "gip2")] == [1, 1]
