@@ -19,7 +19,6 @@ pub(crate) fn domain<F: Fixture>(fixture: &mut F, service: u32) -> Verdict<Domai
         message_size: MESSAGE_SIZE,
         credits: 8,
         regions: 2,
-        seed: service.into(),
     };
     Ok(Domain::new(fixture.open(service)?, config)?)
 }

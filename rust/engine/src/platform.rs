@@ -25,6 +25,14 @@ pub trait Platform: Sized + 'static {
     /// Hears that nobody needs the contents of a buffer any more.
     fn discard_contents(_buffer: &mut Self::Buffer) {}
 
+    /// 64 bits that no peer can predict. The simulator's follow from its seed.
+    fn random() -> u64;
+
+    /// Random bits that are never zero, which the wire uses for "none".
+    fn nonce() -> u64 {
+        Self::random().max(1)
+    }
+
     /// Whether the failure at `point` is to happen now.
     fn fault(point: Fault) -> bool;
 

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Seeded randomness, so that a simulated run can be replayed.
+//! Seeded randomness for tests, so that a run can be replayed.
 
-/// The SplitMix64 generator. It makes values distinct, not secret.
+/// The SplitMix64 generator. It is predictable, so the product uses
+/// [`Platform::random`](crate::Platform::random).
 #[derive(Clone, Debug)]
 pub struct Random(u64);
 

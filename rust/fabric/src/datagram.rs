@@ -8,7 +8,7 @@
 
 use crate::Domain;
 use rgni_engine::{
-    Error, Fault, Id, Index, Instant, Linked, Links, List, Platform, Random, Result, Slab, Span,
+    Error, Fault, Id, Index, Instant, Linked, Links, List, Platform, Result, Slab, Span,
     Timers,
 };
 use rgni_hal::{Datagram, Destination, Hal, Waiter, DATAGRAM_SIZE};
@@ -65,19 +65,17 @@ pub(crate) struct Posts<P: Platform> {
     directed: Index<P>,
     wildcards: List,
     timers: Timers<P>,
-    random: Random,
     /// The last probe stopped before the queue was empty.
     cut_short: bool,
 }
 
 impl<P: Platform> Posts<P> {
-    pub(crate) fn new(limit: u32, seed: u64) -> Self {
+    pub(crate) fn new(limit: u32) -> Self {
         Self {
             all: Slab::new(limit),
             directed: Index::default(),
             wildcards: List::default(),
             timers: Timers::default(),
-            random: Random::new(seed),
             cut_short: false,
         }
     }
@@ -129,7 +127,8 @@ impl<P: Platform> Posts<P> {
             .min(call.retry.longest)
             .max(Span::millis(1));
         call.retry.first = pause.plus(pause);
-        let next = now.after(pause).after(Span(self.random.below(pause.0 / 4)));
+        let jitter = P::random().checked_rem(pause.0 / 4).unwrap_or(0);
+        let next = now.after(pause).after(Span(jitter));
         self.timers.set(id, next.min(call.retry.deadline));
     }
 }

@@ -22,8 +22,6 @@ pub struct Config {
     pub credits: u16,
     /// The most registrations at a time.
     pub regions: u32,
-    /// For the jitter of retries.
-    pub seed: u64,
 }
 
 /// The objects that a domain holds.
@@ -105,7 +103,7 @@ impl<H: Hal> Domain<H> {
             abandoned: List::default(),
             registrations: Slab::new(config.regions),
             regions: RegionPool::new(config.regions),
-            posts: Posts::new(limits.receives, config.seed),
+            posts: Posts::new(limits.receives),
             results: Default::default(),
         })
     }

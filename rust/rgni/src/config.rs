@@ -101,7 +101,7 @@ impl Settings {
     }
 }
 
-/// The configuration of the shards' engines, each of which needs a seed of its own.
+/// The configuration of the shards' engines.
 pub(crate) fn transport(
     name: &Name,
     asked: &Config<'_>,
@@ -119,7 +119,6 @@ pub(crate) fn transport(
             pkey: asked.pkey,
         },
         incarnation,
-        seed: 0,
         dialect: Dialect::CURRENT,
         max_immediate: name.check("max_immediate", asked.max_immediate, immediate)?,
         transfers: name.check("transfers", asked.transfers, ANY_U16)?,

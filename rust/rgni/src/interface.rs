@@ -9,7 +9,7 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 use kernel::task::Pid;
 use rgni_base::errno::{EDEADLK, ESTALE};
 use rgni_base::thread::{self, Thread};
-use rgni_base::{numa, random_u64, Pages};
+use rgni_base::{numa, Pages};
 use rgni_engine::Rejected;
 use rgni_hal::{Address, Destination};
 use rgni_server::{Client, Config, Report, Token};
@@ -74,9 +74,9 @@ impl Interface {
         let mut shards = KVec::new();
         let mut workers = KVec::new();
         for shard in 0..options.shards {
-            let (options, seed) = (Options { shard, ..options }, random_u64());
+            let options = Options { shard, ..options };
             let made = numa::run_on(port.node, || {
-                let shard = Shard::new(rgni_transport::Config { seed, ..engine }, settings)
+                let shard = Shard::new(engine, settings)
                     .inspect_err(|error| {
                         pr_err!(
                             "{}: cannot create the transport: {error:?}\n",

@@ -63,6 +63,8 @@ pub struct Memory {
 
 struct Host {
     random: Random,
+    /// For the engines, so that what they draw does not move the failures.
+    entropy: Random,
     points: [Trigger; POINTS],
     hits: [u64; POINTS],
     shortage: Trigger,
@@ -73,6 +75,7 @@ struct Host {
 thread_local! {
     static HOST: RefCell<Host> = RefCell::new(Host {
         random: Random::new(0),
+        entropy: Random::new(!0),
         points: [Trigger::Never; POINTS],
         hits: [0; POINTS],
         shortage: Trigger::Never,
@@ -82,7 +85,7 @@ thread_local! {
 }
 
 pub(crate) fn reseed(seed: u64) {
-    HOST.with_borrow_mut(|host| host.random = Random::new(seed));
+    HOST.with_borrow_mut(|host| (host.random, host.entropy) = (Random::new(seed), Random::new(!seed)));
 }
 
 /// Arms a fault point, for all nodes.
@@ -144,6 +147,10 @@ impl Platform for Sim {
 
     fn buffer(len: usize) -> Result<Buffer> {
         Buffer::new(len)
+    }
+
+    fn random() -> u64 {
+        HOST.with_borrow_mut(|host| host.entropy.bits())
     }
 
     fn discard_contents(buffer: &mut Buffer) {

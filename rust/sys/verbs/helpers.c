@@ -202,11 +202,6 @@ int rgni_ib_dereg_mr(struct ib_mr *mr)
 	return ib_dereg_mr(mr);
 }
 
-u32 rgni_ib_inc_rkey(u32 rkey)
-{
-	return ib_inc_rkey(rkey);
-}
-
 void rgni_ib_update_fast_reg_key(struct ib_mr *mr, u8 tag)
 {
 	ib_update_fast_reg_key(mr, tag);

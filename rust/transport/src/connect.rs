@@ -116,9 +116,9 @@ impl<P: Platform> Peer<P> {
         shared.strangers = shared.strangers.saturating_add(stranger.into());
         count(&mut shared.counters.handshakes);
         self.attempt = Some(Attempt {
-            nonce: shared.random.nonce(),
+            nonce: P::nonce(),
             endpoint,
-            psn: shared.random.below(1 << 24) as u32,
+            psn: P::random() as u32 & 0xff_ffff,
             started: shared.now,
             stranger,
             post: None,

@@ -69,7 +69,7 @@ impl<P: Platform> Peer<P> {
     pub(crate) fn new<H: Hal<Platform = P>>(shared: &mut Shared<H>, address: Address) -> Self {
         Self {
             address,
-            session_id: shared.random.nonce(),
+            session_id: P::nonce(),
             incarnation: 0,
             session: None,
             attempt: None,
@@ -195,7 +195,7 @@ impl<P: Platform> Peer<P> {
             return;
         };
         // The peer may still hold the old id, and must not take the next session for it.
-        self.session_id = shared.random.nonce();
+        self.session_id = P::nonce();
         self.drop_attempt(shared);
         if cause != Cause::Disconnected {
             self.keep(shared.now);

@@ -115,7 +115,7 @@ impl<P: Platform> Session<P> {
     ) -> Self {
         let now = shared.now;
         Self {
-            tag: shared.random.nonce(),
+            tag: P::nonce(),
             remote: hello.session,
             terms,
             link: None,
@@ -134,7 +134,7 @@ impl<P: Platform> Session<P> {
             transfers: List::default(),
             due: List::default(),
             initiated: 0,
-            next_transfer: shared.random.bits(),
+            next_transfer: P::random(),
             verdicts: Default::default(),
             atomics: List::default(),
             next_errand: 0,

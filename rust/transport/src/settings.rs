@@ -46,8 +46,6 @@ pub struct Config {
     pub keys: Keys,
     /// Random, and different each time the interface is opened.
     pub incarnation: u64,
-    /// Random, and different for each transport.
-    pub seed: u64,
     /// What we speak.
     pub dialect: Dialect,
     /// The largest payload that travels with its header.

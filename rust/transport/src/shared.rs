@@ -6,7 +6,7 @@ use crate::frames::{Frame, FIRST_SLOTS};
 use crate::operation::Operations;
 use crate::throttle::Throttle;
 use crate::{AtomicCounters, Cause, Config, Counters, Settings, MAX_HEADER};
-use rgni_engine::{Error, Instant, Payload, Platform, Random, Result, Slab, Span};
+use rgni_engine::{Error, Instant, Payload, Platform, Result, Slab, Span};
 use rgni_fabric::{Domain, EndpointId, Range};
 use rgni_hal::{BufferOf, Failure, Hal, PayloadOf};
 use rgni_wire::checksum::Sum;
@@ -63,7 +63,6 @@ pub(crate) struct Shared<H: Hal> {
     pub(crate) domain: Option<Domain<H>>,
     pub(crate) operations: Operations<H::Platform>,
     pub(crate) frames: Slab<H::Platform, Frame<H::Platform>>,
-    pub(crate) random: Random,
     pub(crate) counters: Counters,
     pub(crate) atomic_counters: AtomicCounters,
     pub(crate) throttle: Throttle,
@@ -100,7 +99,6 @@ impl<H: Hal> Shared<H> {
             domain: None,
             operations: Operations::new()?,
             frames,
-            random: Random::new(config.seed),
             counters: Counters::default(),
             atomic_counters: AtomicCounters::default(),
             throttle: Throttle::default(),

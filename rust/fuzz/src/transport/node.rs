@@ -36,7 +36,6 @@ pub(super) fn config(address: Address) -> Config {
         local: destination(address),
         keys: KEYS,
         incarnation: 1,
-        seed: address.0.into(),
         dialect: Dialect::CURRENT,
         max_immediate: 2048,
         transfers: 8,

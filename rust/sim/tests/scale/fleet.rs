@@ -141,7 +141,6 @@ impl Fleet {
             local: Destination { address, service },
             keys: Keys { cookie: 1, pkey: 0 },
             incarnation: self.random.nonce(),
-            seed: self.random.bits(),
             dialect: Dialect::CURRENT,
             max_immediate: MAX_IMMEDIATE,
             transfers: PEER_CREDITS,

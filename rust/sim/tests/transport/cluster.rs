@@ -56,7 +56,6 @@ impl Setup {
                 local: Destination { address, service },
                 keys: KEYS,
                 incarnation: 0,
-                seed: 0,
                 dialect: Dialect::CURRENT,
                 max_immediate: MAX_IMMEDIATE,
                 transfers: 8,
@@ -164,7 +163,7 @@ impl Cluster {
 
     pub(crate) fn boot(&mut self, node: usize) {
         let setup = &mut self.nodes[node].setup;
-        (setup.config.incarnation, setup.config.seed) = (self.random.nonce(), self.random.bits());
+        setup.config.incarnation = self.random.nonce();
         self.network
             .add_port(address(node), setup.limits, setup.mtu);
         let transport = std::iter::repeat_with(|| Transport::new(setup.config, setup.settings))

@@ -5,11 +5,27 @@
 use crate::{bindings, device::Pd, error::created};
 use core::ptr::{self, NonNull};
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
+use rgni_base::random_u64;
 use rgni_hal::Remote;
 
 /// The part of a key that names the region. The rest is a tag that changes with each use.
 pub(crate) fn key_index(key: u32) -> u32 {
     key >> 8
+}
+
+/// The key of the same region with any other tag.
+fn next_key(last: u32, random: u64) -> u32 {
+    last ^ (1 + (random % 255) as u32)
+}
+
+/// The address under which a peer reaches bytes at `dma_address`.
+///
+/// Peers are not to learn DMA addresses, which on a software device are the kernel's own. And a
+/// key has only eight bits that we choose, so it is the address that nobody can guess.
+fn hidden_address(dma_address: u64, random: u64) -> u64 {
+    const OFFSET: u64 = PAGE_SIZE as u64 - 1;
+    // Without the top bit, no region wraps around.
+    ((random >> 1) & !OFFSET) | (dma_address & OFFSET)
 }
 
 /// Dropping a region closes its key.
@@ -80,11 +96,9 @@ impl Mr {
                 return None;
             }
             self.last_key = (*raw).rkey;
-            let key = bindings::rgni_ib_inc_rkey(self.last_key);
+            let key = next_key(self.last_key, random_u64());
             bindings::rgni_ib_update_fast_reg_key(raw, key as u8);
-            // Peers are not to learn DMA addresses, which on a software device are the
-            // kernel's own. Only the offset in the first page has to stay.
-            let address = (u64::from(key) << 32) | ((*raw).iova % PAGE_SIZE as u64);
+            let address = hidden_address((*raw).iova, random_u64());
             (*raw).iova = address;
             Some(Remote { address, key })
         }
@@ -98,5 +112,26 @@ impl Drop for Mr {
         if error != 0 {
             pr_err!("destroying a memory region failed with error {}\n", error);
         }
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kunit_tests(rgni_mr)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_key_has_the_same_index_and_another_tag() {
+        for random in (0..512).chain([u64::MAX]) {
+            let key = next_key(0x1234_56ff, random);
+            assert!(key_index(key) == 0x12_3456 && key != 0x1234_56ff);
+        }
+    }
+
+    #[test]
+    fn an_address_gives_away_only_the_offset() {
+        assert_eq!(hidden_address(0xffff_8880_1230_0018, 0), 0x18);
+        let highest = hidden_address(0x18, u64::MAX);
+        assert!(highest % PAGE_SIZE as u64 == 0x18 && highest >> 62 == 1);
     }
 }

@@ -48,6 +48,10 @@ impl<H: Host> Platform for Kernel<H> {
         Buffer::new(len, node)
     }
 
+    fn random() -> u64 {
+        rgni_base::random_u64()
+    }
+
     #[inline]
     fn fault(point: Fault) -> bool {
         H::fault(point)

@@ -41,7 +41,6 @@ impl<H: Hal> Transport<H> {
                 .saturating_add(rgni_fabric::HEADER as u32),
             credits: shared.settings.credits,
             regions: REGION_LIMIT,
-            seed: shared.random.bits(),
         };
         let mut domain = Domain::new(hal, config)?;
         domain.post_wildcard(0)?;
