@@ -43,6 +43,8 @@ pub enum Arrival {
 struct Call {
     to: Destination,
     retry: Retry,
+    /// A send has failed, and nobody has asked since.
+    failed: bool,
     len: usize,
     bytes: [u8; DATAGRAM_SIZE],
 }
@@ -119,8 +121,7 @@ impl<P: Platform> Posts<P> {
         let Some(call) = self.all.get_mut(id).and_then(|post| post.call.as_mut()) else {
             return;
         };
-        // A failure is as good as a loss, which the retries are for.
-        let _ = send(hal, call.to, call.bytes.get(..call.len).unwrap_or_default());
+        call.failed |= send(hal, call.to, call.bytes.get(..call.len).unwrap_or_default()).is_err();
         let pause = call
             .retry
             .first
@@ -168,6 +169,7 @@ impl<H: Hal> Domain<H> {
         let call = Call {
             to,
             retry,
+            failed: false,
             len,
             bytes,
         };
@@ -191,6 +193,14 @@ impl<H: Hal> Domain<H> {
     /// Ends a post. `NoMatch` if it has ended already.
     pub fn cancel_datagram(&mut self, post: PostId) -> Result {
         self.posts.remove(post.0).map(drop).ok_or(Error::NoMatch)
+    }
+
+    /// Whether this node has failed to send the post's datagram since the last call. It is
+    /// repeated all the same.
+    pub fn take_send_failure(&mut self, post: PostId) -> bool {
+        let post = self.posts.all.get_mut(post.0);
+        let call = post.and_then(|post| post.call.as_mut());
+        call.is_some_and(|call| core::mem::take(&mut call.failed))
     }
 
     /// Sends the retries that are due, and returns the next news of any post.

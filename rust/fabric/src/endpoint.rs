@@ -5,7 +5,7 @@
 use crate::credits::{Credits, MIN_WINDOW};
 use crate::memory::destroy;
 use crate::{Domain, Event, Source};
-use rgni_engine::{Error, Fault, Id, List, Platform, Result};
+use rgni_engine::{must, Error, Fault, Id, List, Platform, Result};
 use rgni_hal::{Connection, Failure, Hal, QueuePairId, RegionId};
 
 /// Names an endpoint.
@@ -35,6 +35,8 @@ pub(crate) struct EndpointState {
     owner: u64,
     phase: Phase,
     pub(crate) credits: Credits,
+    /// The peer's window shrinks to the minimum, and stays there.
+    pub(crate) narrow: bool,
     pub(crate) in_flight: u32,
     pub(crate) needs_ring: bool,
     /// A put or get that did not fit the send queue whole. Nothing may overtake it.
@@ -72,6 +74,7 @@ impl<H: Hal> Domain<H> {
                 owner,
                 phase: Phase::Unbound,
                 credits,
+                narrow: false,
                 in_flight: 0,
                 needs_ring: false,
                 unfinished: None,
@@ -151,6 +154,21 @@ impl<H: Hal> Domain<H> {
             .get(endpoint.0)
             .ok_or(Error::NoMatch)?
             .credits)
+    }
+
+    /// Says whether the peer is to have the smallest window. It shrinks as its credits are spent.
+    pub fn set_narrow(&mut self, endpoint: EndpointId, narrow: bool) {
+        if let Some(state) = must!(self.endpoints.get_mut(endpoint.0)) {
+            state.narrow = narrow;
+        }
+    }
+
+    /// The most credits that the peer is granted.
+    pub(crate) fn window_limit(&self, endpoint: EndpointId) -> u16 {
+        match self.endpoints.get(endpoint.0) {
+            Some(state) if state.narrow => MIN_WINDOW,
+            _ => self.config.credits,
+        }
     }
 
     /// Checks that the endpoint works and can take one more work request.

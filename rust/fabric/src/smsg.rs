@@ -137,7 +137,7 @@ impl<H: Hal> Domain<H> {
         let Ok(&(mut credits)) = self.credits(endpoint) else {
             return self.receives.give(buffer);
         };
-        credits.release(self.config.credits);
+        credits.release(self.window_limit(endpoint));
         self.store_credits(endpoint, credits);
         self.receives.restock(&mut self.hal, buffer);
     }
@@ -192,7 +192,7 @@ impl<H: Hal> Domain<H> {
         credits.receive(header)?;
         self.store_credits(endpoint, credits);
 
-        let more = credits.demand(self.config.credits);
+        let more = credits.demand(self.window_limit(endpoint));
         let minimum_windows = self.endpoints.len().saturating_mul(MIN_WINDOW.into());
         if more > 0
             && !header.idle

@@ -40,6 +40,7 @@ fn any_header(random: &mut Random) -> Header {
         ack_now: random.chance(50),
         close: random.chance(50),
         sums_data: random.chance(50),
+        congested: random.chance(50),
         checksum: random.bits() as u16,
         link: random.bits() as u32,
         sequence: random.bits(),

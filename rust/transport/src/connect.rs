@@ -2,11 +2,12 @@
 
 //! Runs the [`handshake`](crate::handshake) with one peer over the fabric.
 
+use crate::absence::Absence;
 use crate::handshake::{self, Nonces, Reaction};
 use crate::peer::Peer;
 use crate::session::{Exchange, Session, Terms};
 use crate::shared::{count, Shared};
-use crate::{Cause, Notice, Refusal};
+use crate::{Cause, Lack, Notice, Refusal};
 use rgni_engine::{Error, Fault, Id, Instant, Platform, Result, Span, TracePoint};
 use rgni_fabric::{Endpoint, EndpointId, PostId, Retry};
 use rgni_hal::{Address, Connection, Destination, Failure, Hal};
@@ -111,7 +112,8 @@ impl<P: Platform> Peer<P> {
         asked: bool,
     ) -> Result {
         self.drop_attempt(shared);
-        let endpoint = shared.domain()?.create_endpoint(id.to_bits())?;
+        let endpoint = shared.domain()?.create_endpoint(id.to_bits());
+        let endpoint = endpoint.inspect_err(|_| self.lacks(shared, Lack::QueuePair))?;
         let stranger = asked && self.session.is_none();
         shared.strangers = shared.strangers.saturating_add(stranger.into());
         count(&mut shared.counters.handshakes);
@@ -155,6 +157,7 @@ impl<P: Platform> Peer<P> {
                 Ok(()) => bound.connected = true,
                 Err(Error::NotYet) => return Ok(()),
                 Err(_) => {
+                    self.lacks(shared, Lack::QueuePair);
                     self.drop_attempt(shared);
                     return Ok(());
                 }
@@ -172,7 +175,10 @@ impl<P: Platform> Peer<P> {
                 self.commit(shared);
                 Ok(())
             }
-            _ if attempt.post.is_none() => self.post(shared, id),
+            _ if attempt.post.is_none() => {
+                let posted = self.post(shared, id);
+                posted.inspect_err(|_| self.lacks(shared, Lack::Datagram))
+            }
             _ => Ok(()),
         }
     }
@@ -276,14 +282,15 @@ impl<P: Platform> Peer<P> {
         count(counter);
         self.history.note(shared.now, notice);
         session.hear(shared, &mut self.history, hello.timeout, hello.pause);
+        self.follow_backlog(shared);
 
         if suspended.is_some() {
             P::trace(TracePoint::Resumed, || self.sample(shared));
         }
         self.incarnation = hello.incarnation;
-        (self.backoff, self.listen_at) = (Span::ZERO, Instant(0));
+        (self.absence, self.listen_at) = (Absence::default(), Instant(0));
         self.retry_at = self.retry_at.min(shared.now.after(PACE));
-        (self.eager, self.doubtful, self.marked_down) = (false, false, false);
+        (self.eager, self.marked_down) = (false, false);
         if P::fault(Fault::BreakAtConnect) {
             self.suspend(shared, Cause::Link(Failure::Flushed));
         }
@@ -344,6 +351,7 @@ impl<P: Platform> Peer<P> {
             connected: false,
         });
         bound.echoed |= echoed;
+        self.absence.excused_until = shared.now;
         // A repeated request gets its reply at once.
         attempt.cancel_post(shared);
     }
@@ -363,15 +371,36 @@ impl<P: Platform> Peer<P> {
         self.give_up(shared, Cause::Refused(reason));
     }
 
+    /// Has a slowly repeated request sent at once, for a message that cannot wait for the next.
+    pub(crate) fn hurry<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
+        if let Some(attempt) = self.attempt.as_mut().filter(|_| self.eager) {
+            attempt.cancel_post(shared);
+        }
+    }
+
     pub(crate) fn expire_attempt<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
-        let Some(&Attempt { started, bound, .. }) = self.attempt.as_ref() else {
+        let now = shared.now;
+        let lapsed = self.absence.calling_until.is_some_and(|until| until <= now);
+        if lapsed {
+            self.absence.calling_until = None;
+        }
+        let Some(attempt) = &self.attempt else {
             return;
         };
-        let expired = shared.has_expired(started, started, shared.settings.timeout);
+        let (started, bound) = (attempt.started, attempt.bound);
+        let post = shared.domain.as_mut().zip(attempt.post);
+        if post.is_some_and(|(domain, post)| domain.take_send_failure(post)) {
+            self.lacks(shared, Lack::Datagram);
+        }
+        // A session and a message have time-outs of their own.
+        let needed = self.session.is_some() || !self.queue.list().is_empty();
         match bound {
-            Some(bound) if bound.since.after(BOUND_LIFE) <= shared.now => self.drop_attempt(shared),
-            None if expired && self.session.is_none() => self.give_up(shared, Cause::Unreachable),
-            _ => {}
+            Some(bound) if bound.since.after(BOUND_LIFE) <= now => self.drop_attempt(shared),
+            Some(_) => {}
+            None if needed || self.keeps_calling() => {}
+            None if lapsed => self.drop_attempt(shared),
+            None if self.has_waited(shared, started) => self.give_up(shared, Cause::Unreachable),
+            None => {}
         }
     }
 }

@@ -20,7 +20,9 @@
     )
 )]
 
+mod absence;
 mod atomic;
+mod backlog;
 mod connect;
 mod frames;
 pub mod handshake;
@@ -35,7 +37,9 @@ mod shared;
 mod throttle;
 mod transport;
 
+pub use absence::CONNECT_WAIT;
 pub use atomic::{AtomicCounters, AtomicRequest, Capabilities, Rights, Tally, ATOMIC_LIMIT};
+pub use backlog::HoldLimits;
 pub use message::*;
 pub use report::*;
 pub use rgni_wire::datagram::Refusal;

@@ -25,13 +25,40 @@ impl From<Flow> for Verb {
     }
 }
 
+/// The faults around which the caller has another way to the peer. A message does not wait
+/// for those to end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FailFast {
+    /// Those of our own port or device.
+    pub local: bool,
+    /// Those of the peer's, or of the path.
+    pub remote: bool,
+}
+
+impl FailFast {
+    /// The same for all faults.
+    pub fn both(fail: bool) -> Self {
+        Self {
+            local: fail,
+            remote: fail,
+        }
+    }
+
+    pub(crate) fn covers(self, cause: Cause) -> bool {
+        match cause.is_local() {
+            true => self.local,
+            false => self.remote,
+        }
+    }
+}
+
 /// Choices for one message.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     /// Use RDMA however small the payload is.
     pub bulk: bool,
-    /// The caller has another way to the peer: while this one is down, do not wait.
-    pub fail_fast: bool,
+    /// When not to wait for a link.
+    pub fail_fast: FailFast,
     /// Complete an immediate message only when the peer's software has it.
     ///
     /// Otherwise it completes when the peer's device has it, which takes no extra

@@ -3,7 +3,7 @@
 //! Messages, transfers and atomics, from their start to their one completion.
 
 use crate::session::{Progress, Transfer};
-use crate::{AtomicRequest, Options, Outcome, Request, Verb, MAX_HEADER};
+use crate::{AtomicRequest, FailFast, Options, Outcome, Request, Verb, MAX_HEADER};
 use rgni_engine::{
     Error, Id, Instant, Linked, Links, List, Payload, Platform, Rejected, Result, Slab,
 };
@@ -46,7 +46,7 @@ impl Waiting {
         Self {
             verb: Verb::Put,
             options: Options {
-                fail_fast: request.fail_fast,
+                fail_fast: FailFast::both(request.fail_fast),
                 ..Options::default()
             },
             atomic: Some(*request),
@@ -215,7 +215,7 @@ impl Queue {
         match operation.map(|operation| (&operation.stage, operation.size)) {
             Some((Stage::Waiting(waiting), size)) => (
                 frame::immediate_size(waiting.header_len, size as usize) as u64,
-                waiting.options.fail_fast.into(),
+                (waiting.options.fail_fast != FailFast::default()).into(),
             ),
             _ => (0, 0),
         }

@@ -2,13 +2,15 @@
 
 //! A peer: its waiting messages, its session, and what to do when that goes wrong.
 
+use crate::absence::Absence;
+use crate::backlog::{Backlog, HoldLimits};
 use crate::connect::Attempt;
 use crate::history::History;
 use crate::operation::Queue;
-use crate::session::{Session, TICK};
+use crate::session::{Session, OUTBOX_LIMIT, TICK};
 use crate::shared::{count, Shared, Trouble};
 use crate::{Cause, Command, Notice, Outcome, PeerInfo, PeerState};
-use rgni_engine::{Id, Instant, Linked, Links, Platform, Sample, Span, TracePoint};
+use rgni_engine::{add, Id, Instant, Linked, Links, Platform, Result, Sample, Span, TracePoint};
 use rgni_fabric::EndpointId;
 use rgni_hal::{Address, Failure, Hal};
 
@@ -23,8 +25,6 @@ pub(crate) const STRANGER: u8 = 3;
 
 /// How long a peer without a session stays listed.
 const LINGER: Span = Span::secs(600);
-/// How long a fail-fast message waits for a link, when nothing says that none will come.
-const PATIENCE: Span = Span::millis(1500);
 
 pub(crate) struct Peer<P: Platform> {
     pub(crate) address: Address,
@@ -34,17 +34,15 @@ pub(crate) struct Peer<P: Platform> {
     pub(crate) session: Option<Session<P>>,
     pub(crate) attempt: Option<Attempt>,
     pub(crate) queue: Queue,
+    pub(crate) backlog: Backlog,
     pub(crate) history: History,
     /// No attempt of ours starts before this.
     pub(crate) retry_at: Instant,
     /// No request of the peer's starts an attempt before this.
     pub(crate) listen_at: Instant,
-    /// The wait after the next failure to start a session.
-    pub(crate) backoff: Span,
+    pub(crate) absence: Absence,
     /// Start a session even with nothing to send.
     pub(crate) eager: bool,
-    /// The way to the peer is probably broken, not just being rebuilt.
-    pub(crate) doubtful: bool,
     pub(crate) marked_down: bool,
     /// When to forget it, once it has no session and no work.
     pub(crate) forget_at: Instant,
@@ -74,12 +72,12 @@ impl<P: Platform> Peer<P> {
             session: None,
             attempt: None,
             queue: Queue::default(),
+            backlog: Backlog::default(),
             history: History::default(),
             retry_at: Instant(0),
             listen_at: Instant(0),
-            backoff: Span::ZERO,
+            absence: Absence::default(),
             eager: false,
-            doubtful: false,
             marked_down: false,
             forget_at: shared.now.after(LINGER),
             ready: Links::default(),
@@ -99,11 +97,16 @@ impl<P: Platform> Peer<P> {
     }
 
     pub(crate) fn is_unused(&self) -> bool {
-        self.session.is_none()
-            && self.attempt.is_none()
-            && self.queue.list().is_empty()
-            && !self.eager
-            && !self.marked_down
+        self.session.is_none() && !self.is_wanted() && self.backlog.held() == 0 && !self.marked_down
+    }
+
+    fn is_wanted(&self) -> bool {
+        self.attempt.is_some() || !self.queue.list().is_empty() || self.keeps_calling()
+    }
+
+    /// Whether it is called even with nothing to send.
+    pub(crate) fn keeps_calling(&self) -> bool {
+        self.eager || self.absence.calling_until.is_some()
     }
 
     pub(crate) fn can_be_forgotten(&self, now: Instant) -> bool {
@@ -114,9 +117,9 @@ impl<P: Platform> Peer<P> {
     pub(crate) fn wants_attempt<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> bool {
         let wants_link = match &self.session {
             Some(session) => session.link.is_none() && session.closing().is_none(),
-            None => (self.eager || !self.queue.list().is_empty()) && shared.quiesce.is_none(),
+            None => (self.keeps_calling() || !self.queue.list().is_empty()) && shared.quiesce.is_none(),
         };
-        wants_link && self.attempt.is_none() && shared.link_up && shared.domain.is_some()
+        wants_link && self.attempt.is_none() && shared.can_call()
     }
 
     /// Connects and sends as far as possible. Returns whether something shared ran short.
@@ -134,14 +137,30 @@ impl<P: Platform> Peer<P> {
         starved
     }
 
-    fn fail_fast<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
-        let (now, hopeless) = (shared.now, self.doubtful || !shared.link_up);
-        let outcome = Outcome::NotSent(absence(shared));
-        self.doubtful |= self
-            .queue
-            .fail(&mut shared.operations, outcome, |options, started| {
-                options.fail_fast && (hopeless || started.after(PATIENCE) <= now)
-            });
+    pub(crate) fn hold<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        limits: HoldLimits,
+    ) -> Result {
+        let session = self.session.as_ref();
+        let window = session.map_or(0, |session| session.frames_in_flight(shared));
+        // A new link brings the frames that the last one lost, paused or not.
+        let in_flight = add!(window, OUTBOX_LIMIT);
+        self.backlog.hold(limits, in_flight, shared.now)?;
+        self.follow_backlog(shared);
+        Ok(())
+    }
+
+    pub(crate) fn release<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) -> Result {
+        self.backlog.release(shared.now)?;
+        self.follow_backlog(shared);
+        Ok(())
+    }
+
+    pub(crate) fn follow_backlog<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
+        if let Some(session) = &mut self.session {
+            session.follow(shared, &self.backlog);
+        }
     }
 
     /// Acts on what went wrong in the session.
@@ -169,7 +188,7 @@ impl<P: Platform> Peer<P> {
             return self.end_session(shared, cause);
         }
         session.lose_link(shared, &mut self.history);
-        self.doubtful = cause == Cause::Link(Failure::Unreachable);
+        self.absence.doubtful = cause == Cause::Link(Failure::Unreachable);
         self.history.note(shared.now, Notice::Suspended(cause));
         count(&mut shared.counters.links_lost);
     }
@@ -191,7 +210,9 @@ impl<P: Platform> Peer<P> {
         shared: &mut Shared<H>,
         cause: Cause,
     ) {
-        let Some(cause) = self.drop_session(shared, cause) else {
+        let closing = self.session.as_ref().and_then(Session::closing);
+        let timed_out = cause == Cause::TimedOut && closing.is_none();
+        let Some(cause) = self.drop_session(shared, self.blame(shared, cause)) else {
             return;
         };
         // The peer may still hold the old id, and must not take the next session for it.
@@ -200,7 +221,7 @@ impl<P: Platform> Peer<P> {
         if cause != Cause::Disconnected {
             self.keep(shared.now);
         }
-        if cause == Cause::TimedOut {
+        if timed_out {
             self.marked_down |= shared.settings.wait_for_peer;
             self.eager = shared.settings.reconnect_when_idle && !self.marked_down;
             self.give_up(shared, cause);
@@ -209,28 +230,7 @@ impl<P: Platform> Peer<P> {
         }
     }
 
-    /// Declares the peer down, fails what waits for it, and backs off.
-    pub(crate) fn give_up<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, cause: Cause) {
-        self.end_session(shared, cause);
-        self.drop_attempt(shared);
-        let why = if shared.link_up {
-            cause
-        } else {
-            Cause::LinkDown
-        };
-        self.fail_queue(shared, why);
-        self.doubtful = true;
-        self.history.note(shared.now, Notice::Down(cause));
-
-        let settings = &shared.settings;
-        self.retry_at = self.retry_at.max(shared.now.after(self.backoff));
-        let longer = self.backoff.plus(Span(self.backoff.0 / 2));
-        self.backoff = longer
-            .max(settings.min_reconnect)
-            .min(settings.max_reconnect);
-    }
-
-    fn fail_queue<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, cause: Cause) {
+    pub(crate) fn fail_queue<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, cause: Cause) {
         let outcome = Outcome::NotSent(cause);
         self.queue
             .fail(&mut shared.operations, outcome, |_, _| true);
@@ -238,7 +238,7 @@ impl<P: Platform> Peer<P> {
 
     /// Fails what waits, and closes the session in good order.
     pub(crate) fn disconnect<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, why: Cause) {
-        self.eager = false;
+        (self.eager, self.absence.calling_until) = (false, None);
         self.drop_attempt(shared);
         self.fail_queue(shared, why);
         if let Some(session) = &mut self.session {
@@ -263,10 +263,13 @@ impl<P: Platform> Peer<P> {
             }
             Command::MarkUp | Command::ClearBackoff => {
                 self.marked_down &= command != Command::MarkUp;
-                (self.retry_at, self.backoff) = (Instant(0), Span::ZERO);
-                self.doubtful = false;
+                self.end_back_off();
             }
         }
+    }
+
+    fn is_in_mutual_pause(&self) -> bool {
+        self.backlog.pauses_peer() && (self.session.as_ref()).is_some_and(Session::is_peer_congested)
     }
 
     /// Does what the time calls for.
@@ -275,6 +278,10 @@ impl<P: Platform> Peer<P> {
             let result = session.tick(shared, &mut self.history);
             self.cope(shared, result);
         }
+        if self.is_in_mutual_pause() {
+            self.backlog.break_stalemate(shared.now);
+            self.follow_backlog(shared);
+        }
         self.expire_attempt(shared);
         while let Some(id) = self.queue.list().first() {
             let started = shared.operations.oldest(self.queue.list());
@@ -282,9 +289,10 @@ impl<P: Platform> Peer<P> {
             match &self.session {
                 Some(session) if session.has_expired(shared, started) => {
                     self.queue.remove(&mut shared.operations, id);
-                    shared.operations.end(id, Outcome::NotSent(Cause::TimedOut));
+                    let cause = self.blame(shared, Cause::TimedOut);
+                    shared.operations.end(id, Outcome::NotSent(cause));
                 }
-                None if shared.has_expired(started, started, shared.settings.timeout) => {
+                None if self.has_waited(shared, started) => {
                     self.give_up(shared, Cause::Unreachable);
                 }
                 _ => break,
@@ -297,11 +305,11 @@ impl<P: Platform> Peer<P> {
         let mut next = match &self.session {
             Some(session) => session.next_tick(shared),
             None if self.is_unused() => self.forget_at,
-            None => Instant::NEVER,
+            None => self.absence.calling_until.unwrap_or(Instant::NEVER),
         };
         // No message times out in a quiesce, and its end looks at every peer.
         let ageing = !self.queue.list().is_empty() && shared.quiesce.is_none();
-        if self.attempt.is_some() || ageing {
+        if self.attempt.is_some() || ageing || self.is_in_mutual_pause() {
             next = next.min(shared.now.after(TICK));
         }
         if self.wants_attempt(shared) {
@@ -317,10 +325,9 @@ impl<P: Platform> Peer<P> {
             Some(session) if session.link.is_some() => PeerState::Connected,
             Some(_) => PeerState::Suspended,
             None if self.marked_down => PeerState::MarkedDown,
-            None if self.attempt.is_some() => PeerState::Connecting,
-            None if self.retry_at > now && self.backoff > Span::ZERO => PeerState::BackingOff,
-            None if self.is_unused() => PeerState::Idle,
-            None => PeerState::Connecting,
+            None if self.absence.back_off(now).is_some() => PeerState::BackingOff,
+            None if self.is_wanted() => PeerState::Connecting,
+            None => PeerState::Idle,
         }
     }
 
@@ -355,9 +362,12 @@ impl<P: Platform> Peer<P> {
             transfers: 0,
             credits: 0,
             window: 0,
+            held: self.backlog.held(),
+            paused: self.backlog.pauses_peer(),
+            congested: false,
             oldest: now.since(waiting_since.unwrap_or(now)),
             silent: Span::ZERO,
-            backoff: self.retry_at.since(now),
+            backoff: (self.absence.back_off(now)).map_or(Span::ZERO, |(until, _)| until.since(now)),
             last_error: self.history.last_error,
             history: self.history.entries,
         };
@@ -365,14 +375,5 @@ impl<P: Platform> Peer<P> {
             session.describe(shared, &mut info);
         }
         info
-    }
-}
-
-/// Whose fault it is that there is no link.
-fn absence<H: Hal>(shared: &Shared<H>) -> Cause {
-    if shared.link_up {
-        Cause::Unreachable
-    } else {
-        Cause::LinkDown
     }
 }

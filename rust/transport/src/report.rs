@@ -7,6 +7,24 @@ use rgni_engine::{Instant, Span};
 use rgni_hal::{Address, Failure};
 use rgni_wire::datagram::Refusal;
 
+/// What this node could not do for a handshake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lack {
+    /// Create or connect a queue pair, with its receive buffers.
+    QueuePair,
+    /// Send a datagram, which takes an address handle and a queue pair.
+    Datagram,
+}
+
+impl fmt::Display for Lack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::QueuePair => "this node is out of queue pairs, receive buffers or memory",
+            Self::Datagram => "this node is out of address handles, queue pairs or memory",
+        })
+    }
+}
+
 /// Why a message, a link or a session ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -38,6 +56,10 @@ pub enum Cause {
     LinkDown,
     /// The payload could not be mapped or read, or memory ran out.
     Memory,
+    /// The payload is device memory, and our RDMA device cannot reach it.
+    DeviceMemory,
+    /// This node could not do its part of the handshake.
+    Lacking(Lack),
     /// The operator closed the session.
     Disconnected,
     /// The transport is shutting down.
@@ -57,7 +79,7 @@ impl Cause {
     pub fn is_local(self) -> bool {
         matches!(
             self,
-            Self::LinkDown | Self::Memory | Self::Disconnected | Self::Shutdown
+            Self::LinkDown | Self::Memory | Self::DeviceMemory | Self::Lacking(_) | Self::Disconnected | Self::Shutdown
         )
     }
 
@@ -84,6 +106,8 @@ impl fmt::Display for Cause {
             Self::Link(failure) => return failure.fmt(f),
             Self::LinkDown => "local link or device down",
             Self::Memory => "cannot map or allocate memory",
+            Self::DeviceMemory => "cannot map GPU memory",
+            Self::Lacking(lack) => return lack.fmt(f),
             Self::Disconnected => "disconnected",
             Self::Shutdown => "shutting down",
             Self::Forbidden => "atomic not allowed",
@@ -103,12 +127,15 @@ pub enum Notice {
     Suspended(Cause),
     /// It has one again, after so long.
     Resumed(Span),
-    /// The session ended, or none could be started. The peer is presumed dead.
+    /// The session ended, or none could be started. Unless the cause is local, the peer is
+    /// presumed dead.
     Down(Cause),
     /// The session ended, but nothing says that the peer is dead.
     Closed(Cause),
     /// We refused the peer's connection request.
     Refused(Refusal),
+    /// A handshake with it stands still through this node's fault.
+    Lacking(Lack),
     /// The peer announced a quiesce of at most so long.
     Quiesced(Span),
     /// Its quiesce is over.
@@ -126,6 +153,7 @@ impl fmt::Display for Notice {
             Self::Down(cause) => write!(f, "down: {cause}"),
             Self::Closed(cause) => write!(f, "session ended: {cause}"),
             Self::Refused(refusal) => write!(f, "connection request refused: {refusal}"),
+            Self::Lacking(lack) => write!(f, "cannot connect: {lack}"),
             Self::Quiesced(most) => write!(f, "quiesced for up to {} s", most.as_secs()),
             Self::Unquiesced => f.write_str("quiesce over"),
             Self::Corrupt(_) => f.write_str("checksum mismatch"),
@@ -148,7 +176,7 @@ pub enum PeerState {
     Quiesced,
     /// The session is closing.
     Closing,
-    /// Waiting before the next attempt to start a session.
+    /// An attempt to start a session failed, so sends fail at once for a while.
     BackingOff,
     /// Sends fail at once.
     MarkedDown,
@@ -186,11 +214,17 @@ pub struct PeerInfo {
     pub credits: u16,
     /// Receive buffers set aside for the peer.
     pub window: u16,
+    /// Its messages that the owner holds.
+    pub held: u32,
+    /// We pause it, since those are too many.
+    pub paused: bool,
+    /// It pauses us, since it holds too many of ours.
+    pub congested: bool,
     /// How long the oldest unfinished message has waited.
     pub oldest: Span,
     /// How long the peer of a session has been silent.
     pub silent: Span,
-    /// The time left before the next attempt to start a session.
+    /// The time left in which sends fail at once.
     pub backoff: Span,
     /// What last went wrong.
     pub last_error: Option<Cause>,
@@ -265,6 +299,8 @@ named_numbers! {
         handshakes,
         /// Connection requests ignored since too many were in progress, or came too fast.
         handshakes_deferred,
+        /// Times that a handshake stood still for want of this node's memory or RDMA resources.
+        handshakes_starved,
         /// Connection requests that we refused.
         refusals_sent,
         /// Connection requests that peers refused.
@@ -277,6 +313,8 @@ named_numbers! {
         sessions_resumed,
         /// Times that a peer had to wait for memory or a shared queue.
         shortages,
+        /// Times that we paused a peer, since too many of its messages were held.
+        pauses,
         /// Times that bulk had to wait for the rate limit.
         throttled,
         /// Atomic verbs posted.

@@ -9,16 +9,18 @@ mod transfer;
 mod words;
 
 pub(crate) use atomics::Progress;
+pub(crate) use send::OUTBOX_LIMIT;
 pub(crate) use transfer::Transfer;
 pub(crate) use words::Exchange;
 
+use crate::backlog::Backlog;
 use crate::frames::Outbox;
 use crate::handshake::Nonces;
 use crate::history::History;
 use crate::operation::{Stage, DUE};
-use crate::shared::{Shared, Trouble, MAX_TIMEOUT};
+use crate::shared::{tally, Shared, Trouble, MAX_TIMEOUT};
 use crate::{Cause, Notice, Outcome, PeerInfo};
-use rgni_engine::{Fault, Instant, List, Platform, Span};
+use rgni_engine::{must, Fault, Instant, List, Platform, Span};
 use rgni_fabric::EndpointId;
 use rgni_hal::Hal;
 use rgni_wire::datagram::Hello;
@@ -103,6 +105,10 @@ pub(crate) struct Session<P: Platform> {
     last_heard: Instant,
     last_sent: Instant,
     peer_quiesced: bool,
+    /// The peer holds too many of our messages, and takes no more for now.
+    peer_congested: bool,
+    /// The same of us.
+    congested: bool,
     /// When the peer's last quiesce ended, or will end at the latest.
     clock_floor: Instant,
 }
@@ -144,6 +150,8 @@ impl<P: Platform> Session<P> {
             last_heard: now,
             last_sent: now,
             peer_quiesced: false,
+            peer_congested: false,
+            congested: false,
             clock_floor: now,
         }
     }
@@ -221,6 +229,29 @@ impl<P: Platform> Session<P> {
 
     pub(crate) fn is_peer_quiesced(&self) -> bool {
         self.peer_quiesced
+    }
+
+    pub(crate) fn is_peer_congested(&self) -> bool {
+        self.peer_congested
+    }
+
+    /// Paces the peer by what the owner holds of its messages.
+    pub(crate) fn follow<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, held: &Backlog) {
+        if self.congested != held.pauses_peer() {
+            (self.congested, self.announce) = (held.pauses_peer(), true);
+            tally(&mut shared.counters.pauses, self.congested.into());
+        }
+        // What is on its way when a pause begins must be taken in, so there should be little.
+        if let Some((domain, link)) = shared.domain.as_mut().zip(self.link.as_ref()) {
+            domain.set_narrow(link.endpoint, held.held() > 0);
+        }
+    }
+
+    /// The most frames that the peer can send before it hears what we say now.
+    pub(crate) fn frames_in_flight<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> u32 {
+        let link = shared.domain.as_ref().zip(self.link.as_ref());
+        let credits = link.and_then(|(domain, link)| must!(domain.credits(link.endpoint)).ok());
+        credits.map_or(0, |credits| credits.window().into())
     }
 
     /// Takes in the peer's time-out and quiesce state, which every header repeats.
@@ -378,6 +409,7 @@ impl<P: Platform> Session<P> {
         info.received = self.received;
         info.unacknowledged = self.outbox.len();
         info.transfers = self.transfers.len();
+        info.congested = self.peer_congested;
         info.silent = shared.now.since(self.last_heard);
         for list in self.operations() {
             let started = shared.operations.oldest(list).unwrap_or(shared.now);

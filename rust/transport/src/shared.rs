@@ -5,10 +5,10 @@
 use crate::frames::{Frame, FIRST_SLOTS};
 use crate::operation::Operations;
 use crate::throttle::Throttle;
-use crate::{AtomicCounters, Cause, Config, Counters, Settings, MAX_HEADER};
+use crate::{AtomicCounters, Cause, Config, Counters, Lack, Settings, MAX_HEADER};
 use rgni_engine::{Error, Instant, Payload, Platform, Result, Slab, Span};
 use rgni_fabric::{Domain, EndpointId, Range};
-use rgni_hal::{BufferOf, Failure, Hal, PayloadOf};
+use rgni_hal::{Address, BufferOf, Failure, Hal, PayloadOf};
 use rgni_wire::checksum::Sum;
 use rgni_wire::datagram::Words;
 use rgni_wire::frame;
@@ -16,6 +16,8 @@ use rgni_wire::frame;
 /// Message buffers are at least this large, so that small messages can share a frame.
 const MIN_MESSAGE_SIZE: usize = 16 << 10;
 const SCRATCH_SIZE: usize = 4096;
+/// What is lacking is tried again every few milliseconds, which nobody wants to read.
+const LACK_REPORT_PACE: Span = Span::secs(10);
 
 /// The longest time-out that a peer can ask for.
 pub(crate) const MAX_TIMEOUT: Span = Span::secs(3600);
@@ -75,17 +77,20 @@ pub(crate) struct Shared<H: Hal> {
     pub(crate) strangers: u32,
     /// The domain may hold events of which the device will not tell the owner.
     pub(crate) poll_again: bool,
+    /// What a handshake lacked, until the owner has heard of it.
+    pub(crate) lack: Option<(Address, Lack)>,
+    next_lack_report: Instant,
     scratch: BufferOf<H>,
 }
 
 /// Adds to a counter.
-pub(crate) fn add(counter: &mut u64, amount: u32) {
+pub(crate) fn tally(counter: &mut u64, amount: u32) {
     *counter = counter.wrapping_add(amount.into());
 }
 
 /// Counts one event.
 pub(crate) fn count(counter: &mut u64) {
-    add(counter, 1);
+    tally(counter, 1);
 }
 
 impl<H: Hal> Shared<H> {
@@ -108,12 +113,28 @@ impl<H: Hal> Shared<H> {
             shutting_down: false,
             strangers: 0,
             poll_again: false,
+            lack: None,
+            next_lack_report: Instant(0),
             scratch: H::Platform::buffer(SCRATCH_SIZE)?,
         })
     }
 
     pub(crate) fn domain(&mut self) -> Result<&mut Domain<H>> {
         self.domain.as_mut().ok_or(Error::InvalidState)
+    }
+
+    /// Whether our own device and link let us call a peer.
+    pub(crate) fn can_call(&self) -> bool {
+        self.link_up && self.domain.is_some()
+    }
+
+    /// Counts what held a handshake up, and now and then tells the owner.
+    pub(crate) fn report_lack(&mut self, peer: Address, lack: Lack) {
+        count(&mut self.counters.handshakes_starved);
+        if self.next_lack_report <= self.now {
+            self.next_lack_report = self.now.after(LACK_REPORT_PACE);
+            self.lack = Some((peer, lack));
+        }
     }
 
     pub(crate) fn destroy_endpoint(&mut self, endpoint: EndpointId) {

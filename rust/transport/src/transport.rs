@@ -10,7 +10,7 @@ use crate::operation::Waiting;
 use crate::peer::{Peer, NEWS, READY, STARVED, STRANGER};
 use crate::shared::{count, Shared};
 use crate::{
-    AtomicCounters, AtomicRequest, Cause, Config, Counters, Delivery, Objects, Outcome, PeerInfo,
+    AtomicCounters, AtomicRequest, Cause, Config, Counters, Delivery, HoldLimits, Objects, Outcome, PeerInfo,
     Refusal, Request, Settings, Ticket, ATOMIC_LIMIT, MAX_IMMEDIATE, MAX_PAYLOAD,
 };
 use rgni_engine::{Error, Id, Index, Instant, List, Payload, Rejected, Result, Slab, Span, Timers};
@@ -121,6 +121,7 @@ impl<H: Hal> Transport<H> {
         let Some(peer) = self.peers.get_mut(id) else {
             return Err(Rejected(Error::NoMatch, payload));
         };
+        let first = peer.queue.list().is_empty() && !waiting.options.fail_fast.remote;
         let operations = &mut self.shared.operations;
         let operation = peer.queue.push(operations, waiting, payload, now)?;
         if forbidden {
@@ -128,9 +129,11 @@ impl<H: Hal> Transport<H> {
             operations.end(operation, Outcome::NotSent(Cause::Forbidden));
         }
         peer.keep(now);
-        if peer.marked_down {
-            let outcome = Outcome::NotSent(Cause::MarkedDown);
-            peer.queue.fail(operations, outcome, |_, _| true);
+        match peer.absence.back_off(now) {
+            _ if peer.marked_down => peer.fail_queue(&mut self.shared, Cause::MarkedDown),
+            Some((_, cause)) => peer.fail_queue(&mut self.shared, cause),
+            None if first => peer.hurry(&mut self.shared),
+            None => {}
         }
         Ok(())
     }
@@ -190,6 +193,25 @@ impl<H: Hal> Transport<H> {
         }
     }
 
+    /// Notes that the owner keeps a message of the peer's that it cannot use yet.
+    ///
+    /// Call it before the delivery is recycled. It lasts until [`Transport::release`], whatever
+    /// becomes of the session.
+    pub fn hold(&mut self, peer: Address, limits: HoldLimits, now: Instant) -> Result {
+        self.shared.now = now;
+        let id = self.by_address.get(peer.0).ok_or(Error::NoMatch)?;
+        self.with_peer(id, |peer, shared| peer.hold(shared, limits))
+            .ok_or(Error::NoMatch)?
+    }
+
+    /// Ends one [`Transport::hold`]. `NoMatch` if there is none.
+    pub fn release(&mut self, peer: Address, now: Instant) -> Result {
+        self.shared.now = now;
+        let id = self.by_address.get(peer.0).ok_or(Error::NoMatch)?;
+        self.with_peer(id, |peer, shared| peer.release(shared))
+            .ok_or(Error::NoMatch)?
+    }
+
     /// Connects and sends for every peer that has work.
     pub fn transmit(&mut self, now: Instant) {
         self.shared.now = now;
@@ -221,6 +243,7 @@ impl<H: Hal> Transport<H> {
             || shared.poll_again
             || self.device_failed
             || self.refusal.is_some()
+            || shared.lack.is_some()
             || !self.ready.is_empty()
             || !self.news.is_empty()
         {

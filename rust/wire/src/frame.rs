@@ -19,6 +19,8 @@ pub struct Header {
     pub close: bool,
     /// The checksum covers immediate data too.
     pub sums_data: bool,
+    /// The pause is no quiesce: the sender holds too many of the receiver's messages.
+    pub congested: bool,
     /// The checksum, or zero.
     pub checksum: u16,
     /// The low bits of the receiver's nonce for this link.
@@ -41,13 +43,15 @@ impl Header {
     const ACK_NOW: u8 = 2;
     const CLOSE: u8 = 4;
     const SUMS_DATA: u8 = 8;
+    const CONGESTED: u8 = 16;
 
     /// Writes the start of `frame`.
     pub fn emit(&self, frame: &mut [u8]) -> Result<(), NoRoom> {
         let flags = flag(self.repeated, Self::REPEATED)
             | flag(self.ack_now, Self::ACK_NOW)
             | flag(self.close, Self::CLOSE)
-            | flag(self.sums_data, Self::SUMS_DATA);
+            | flag(self.sums_data, Self::SUMS_DATA)
+            | flag(self.congested, Self::CONGESTED);
         let to = &mut Writer(frame);
         to.u8(self.version)?.u8(flags)?.u16(self.checksum)?;
         to.u32(self.link)?.u64(self.sequence)?.u64(self.ack)?;
@@ -65,6 +69,7 @@ impl Header {
             ack_now: flags & Self::ACK_NOW != 0,
             close: flags & Self::CLOSE != 0,
             sums_data: flags & Self::SUMS_DATA != 0,
+            congested: flags & Self::CONGESTED != 0,
             checksum: from.u16()?,
             link: from.u32()?,
             sequence: from.u64()?,

@@ -193,11 +193,12 @@ impl Forger<'_, '_> {
         }
         let (size, session, input) = (builder.size(), &mut self.rogue.session, &mut *self.input);
         session.sent += u64::from(builder.is_numbered());
-        let [ack_now, sums_data, summed] = input.flags();
+        let [ack_now, sums_data, summed, a, b, c] = input.flags();
         let mut header = Header {
             version: 1,
             ack_now,
             sums_data,
+            congested: a && b && c,
             link,
             sequence: if builder.is_numbered() {
                 session.sent

@@ -8,7 +8,7 @@ use rgni_sim::{pattern, Network, Pages, Retired, Shape, Sim, SimHal};
 use rgni_transport::handshake::Keys;
 use rgni_transport::{AtomicRequest, Capabilities, Config, Delivery, Dialect, Event, Incoming};
 use rgni_transport::{Objects, Options, Outcome, Request, Settings, Ticket, Transport, Verb};
-use rgni_transport::{MAX_HEADER, MAX_PAYLOAD};
+use rgni_transport::{HoldLimits, MAX_HEADER, MAX_PAYLOAD};
 use std::collections::BTreeMap;
 
 pub(super) const VICTIM: Address = Address(0xc000_0201);
@@ -72,6 +72,9 @@ pub(super) struct Node {
     pub(super) tickets: Option<Vec<(Ticket, u32)>>,
     /// Likewise its frames, and with them its credits.
     pub(super) hoard: Option<Vec<Delivery<Sim>>>,
+    /// With these it holds each of the rogue's immediate messages.
+    pub(super) hold_limits: Option<HoldLimits>,
+    held: u32,
     /// How the payloads for requests lie.
     pub(super) shape: Shape,
     loans: BTreeMap<u64, Loan>,
@@ -92,6 +95,8 @@ impl Node {
             failures: Vec::new(),
             tickets: None,
             hoard: None,
+            hold_limits: None,
+            held: 0,
             shape: Shape::default(),
             loans: BTreeMap::new(),
             last_tag: 0,
@@ -215,6 +220,10 @@ impl Node {
             match message {
                 Incoming::Immediate { data, .. } => {
                     assert!(!honest || data == pattern(data.len() as u64, data.len() as u32));
+                    if let Some(limits) = self.hold_limits.filter(|_| !honest) {
+                        let now = self.network.now();
+                        self.held += u32::from(self.transport.hold(ROGUE, limits, now).is_ok());
+                    }
                 }
                 Incoming::Bulk { ticket, len, .. } => {
                     assert!(len <= MAX_PAYLOAD);
@@ -232,6 +241,11 @@ impl Node {
     }
 
     pub(super) fn release_hoard(&mut self) {
+        self.hold_limits = None;
+        for _ in 0..std::mem::take(&mut self.held) {
+            let released = self.call(|transport, now| transport.release(ROGUE, now));
+            released.expect("a hold was forgotten");
+        }
         for delivery in self.hoard.take().into_iter().flatten() {
             self.call(|transport, _| transport.recycle(delivery));
         }

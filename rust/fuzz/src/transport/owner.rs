@@ -9,7 +9,7 @@ use rgni_atomic::{Atomic, Cell, Op, Type};
 use rgni_engine::{Fault, Span};
 use rgni_sim::host::{self, Trigger};
 use rgni_sim::Shape;
-use rgni_transport::{AtomicRequest, Checksum, Command, Options, Settings, Transport, Verb};
+use rgni_transport::{AtomicRequest, Checksum, Command, FailFast, HoldLimits, Options, Settings, Transport, Verb};
 
 pub(super) fn any_settings(input: &mut Input<'_>) -> Settings {
     use Checksum::*;
@@ -81,7 +81,10 @@ pub(super) fn send(scene: &mut Scene, input: &mut Input<'_>) {
         10 | 11 => (&mut scene.honest, VICTIM),
         _ => return post_atomics(scene, input, count),
     };
-    let fail_fast = impatient && to == ROGUE;
+    let fail_fast = FailFast {
+        local: impatient && to == ROGUE && !get,
+        remote: impatient && to == ROGUE && !bulk,
+    };
     let options = Options {
         bulk,
         fail_fast,
@@ -103,7 +106,11 @@ pub(super) fn answer(scene: &mut Scene, input: &mut Input<'_>) {
             victim.accept(ticket, input.pick(&[len, len / 2, 0, len + 1]))
         }
         (_, Some((ticket, _))) => victim.call(|transport, now| transport.refuse(ticket, now)),
-        (0..=3, None) => drop(victim.tickets.get_or_insert_with(Vec::new)),
+        (3, None) => {
+            let (limit, spare) = (input.pick(&[1, 0, 4]), input.pick(&[0, 8, u32::MAX]));
+            victim.hold_limits = Some(HoldLimits { limit, spare });
+        }
+        (0..=2, None) => drop(victim.tickets.get_or_insert_with(Vec::new)),
         (4, None) => drop(victim.hoard.get_or_insert_with(Vec::new)),
         (5, None) => victim.tickets = None,
         (_, None) => victim.release_hoard(),

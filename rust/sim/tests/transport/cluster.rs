@@ -8,10 +8,11 @@ use rgni_engine::{Error, Instant, Random, Rejected, Span};
 use rgni_hal::{Address, Destination, Limits, Waiter};
 use rgni_sim::{host, Network, Pages, Shape, Sim, SimHal, ROOMY};
 use rgni_transport::handshake::Keys;
-use rgni_transport::{AtomicRequest, Capabilities};
+use rgni_transport::{AtomicRequest, Capabilities, HoldLimits};
 use rgni_transport::{Command, Config, Delivery, Dialect, Event, Incoming, Notice, Objects};
 use rgni_transport::{Counters, Outcome, PeerInfo, Request, Settings, Ticket, Transport};
 use rgni_wire::frame::Header;
+use std::collections::VecDeque;
 
 pub(crate) const A: usize = 0;
 pub(crate) const B: usize = 1;
@@ -81,6 +82,10 @@ pub(crate) struct Node {
     pub(crate) busy_until: Instant,
     /// It keeps deliveries, and with them the senders' credits.
     pub(crate) hoard: Option<Vec<Delivery<Sim>>>,
+    /// With these it holds each immediate message.
+    pub(crate) hold_limits: Option<HoldLimits>,
+    /// The senders of those, oldest first.
+    pub(crate) held: VecDeque<Address>,
     /// Bulk requests, and when to answer them.
     pub(crate) tickets: Vec<(Instant, usize, Ticket)>,
     attach_at: Instant,
@@ -120,6 +125,8 @@ impl Cluster {
                 notices: Vec::new(),
                 busy_until: Instant(0),
                 hoard: None,
+                hold_limits: None,
+                held: VecDeque::new(),
                 tickets: Vec::new(),
                 attach_at: Instant::NEVER,
                 woken: false,
@@ -177,6 +184,7 @@ impl Cluster {
         let (now, state) = (self.now(), &mut self.nodes[node]);
         (state.transport, state.hoard, state.attach_at) = (None, None, Instant::NEVER);
         state.tickets.clear();
+        state.held.clear();
         self.ledger.crash(node);
         (0..self.nodes.len()).for_each(|peer| self.ledger.end_session(node, peer, now));
     }
@@ -406,6 +414,12 @@ impl Cluster {
                 }
                 Incoming::Immediate { header, data } => {
                     self.ledger.arrive(path, header, Some(data));
+                    if let Some(limits) = self.nodes[node].hold_limits {
+                        let peer = delivery.peer();
+                        if self.transport(node).hold(peer, limits, now).is_ok() {
+                            self.nodes[node].held.push_back(peer);
+                        }
+                    }
                 }
                 Incoming::Bulk {
                     header,
@@ -471,6 +485,14 @@ impl Cluster {
 
     pub(crate) fn counters(&mut self, node: usize) -> Counters {
         *self.transport(node).counters()
+    }
+
+    /// Lets go of the oldest held messages.
+    pub(crate) fn release(&mut self, node: usize, most: usize) {
+        let held = &mut self.nodes[node].held;
+        for peer in Vec::from_iter(held.drain(..most.min(held.len()))) {
+            self.call(node, |it, now| it.release(peer, now)).unwrap();
+        }
     }
 
     pub(crate) fn release_hoard(&mut self, node: usize) {

@@ -2,9 +2,11 @@
 
 //! The transport on the simulator. Every message of every test passes through one checker.
 
+mod absence;
 mod atomics;
 mod chaos;
 mod cluster;
+mod congestion;
 mod faults;
 mod flows;
 mod handshake;

@@ -4,9 +4,9 @@
 
 use crate::cluster::{address, Cluster, A, B, TIMEOUT};
 use crate::ledger::{Answer, Plan};
-use rgni_engine::{Instant, Span};
+use rgni_engine::Span;
 use rgni_sim::{for_seeds, host, Weather, ROOMY, SMALL};
-use rgni_transport::{Cause, Command, Notice, Outcome, PeerState};
+use rgni_transport::{FailFast, Cause, Command, Notice, Outcome, PeerState, Refusal};
 
 fn is_about(span: Span, expected: Span) -> bool {
     (expected..=expected.plus(Span::millis(600))).contains(&span)
@@ -14,7 +14,7 @@ fn is_about(span: Span, expected: Span) -> bool {
 
 fn fail_fast() -> Plan {
     let mut plan = Plan::ping();
-    plan.options.fail_fast = true;
+    plan.options.fail_fast = FailFast::both(true);
     plan
 }
 
@@ -110,32 +110,27 @@ fn attempts_back_off_up_to_the_limit_until_the_peer_calls() {
         setup.config.keys.cookie = node as u32;
         setup.settings.max_reconnect = Span::secs(3);
     });
-    let waits = [(); 7].map(|()| cluster.exchange(A, B, Plan::ping()).1.as_millis() / 50 * 50);
-    assert_eq!(waits, [0, 0, 1000, 1500, 2250, 3000, 3000]);
+    let back_offs = [(); 6].map(|()| {
+        cluster.run(Span::secs(3));
+        cluster.exchange(A, B, Plan::ping());
+        cluster.peer(A, B).backoff.as_millis()
+    });
+    assert_eq!(back_offs, [0, 1000, 1500, 2250, 3000, 3000]);
+    let refused = Outcome::NotSent(Cause::Refused(Refusal::Cookie));
+    assert_eq!(cluster.exchange(A, B, Plan::ping()), (refused, Span::ZERO));
+    assert_eq!(cluster.counters(A).handshakes, 6);
     assert_eq!(cluster.peer(A, B).state, PeerState::BackingOff);
     cluster.control(A, B, Command::ClearBackoff).unwrap();
-    assert!(cluster.exchange(A, B, Plan::ping()).1 < Span::millis(1));
-
-    for _ in 0..3 {
+    for _ in 0..2 {
         cluster.exchange(A, B, Plan::ping());
     }
+    assert_eq!(cluster.counters(A).handshakes, 8);
+    assert_eq!(cluster.peer(A, B).state, PeerState::BackingOff);
+
     cluster.nodes[B].setup.config.keys.cookie = 0;
     cluster.reboot(B);
-    cluster.load(A, B);
+    cluster.ping(B, A);
     assert!(cluster.ping(A, B) < Span::millis(10));
-    cluster.finish();
-}
-
-#[test]
-fn an_absent_node_fails_messages_as_not_sent() {
-    let mut cluster = Cluster::pair();
-    cluster.crash(B);
-    let (outcome, took) = cluster.exchange(A, B, Plan::ping());
-    assert!(outcome == Outcome::NotSent(Cause::Unreachable) && is_about(took, TIMEOUT));
-    assert!(cluster.network.stats().datagrams < 20);
-    cluster.run(Span::secs(700));
-    assert_eq!(cluster.transport(A).objects(), Default::default());
-    assert_eq!(cluster.transport(A).next_deadline(), Instant::NEVER);
     cluster.finish();
 }
 

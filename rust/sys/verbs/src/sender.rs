@@ -110,16 +110,17 @@ impl Sender {
     }
 
     fn post(&mut self, path: &Path, mad: &Mad, batch: &mut Batch) -> Result {
+        // First, since it gives back the address handles of earlier sends.
+        self.outbox = self.outbox.take().and_then(|mut outbox| {
+            (outbox.collect(batch) && outbox.pkey_index == path.pkey_index()).then_some(outbox)
+        });
         let mut bytes = Buffer::new(envelope::SIZE, None)?;
         bytes.copy_from_slice(&mad.emit());
         let flight = Flight {
             mad: MappedBuffer::new(&self.pd, bytes, envelope::SIZE, Direction::ToDevice)?,
             to: AddressHandle::new(path).map_err(engine_error)?,
         };
-        let working = self.outbox.take().and_then(|mut outbox| {
-            (outbox.collect(batch) && outbox.pkey_index == path.pkey_index()).then_some(outbox)
-        });
-        let mut outbox = match working {
+        let mut outbox = match self.outbox.take() {
             Some(outbox) => outbox,
             None => Outbox::new(&self.pd, &self.signals, path).map_err(engine_error)?,
         };

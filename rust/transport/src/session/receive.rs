@@ -3,8 +3,9 @@
 //! Takes in a session's frames. A frame counts whole or not at all.
 
 use super::{complete_up_to, Session};
+use crate::backlog::Backlog;
 use crate::history::History;
-use crate::shared::{add, count, Shared, Trouble, PROTOCOL_ERROR};
+use crate::shared::{count, tally, Shared, Trouble, PROTOCOL_ERROR};
 use crate::{Cause, Notice, MAX_HEADER, MAX_PAYLOAD};
 use rgni_engine::{Platform, Span};
 use rgni_hal::{Hal, Remote};
@@ -52,11 +53,17 @@ impl<P: Platform> Session<P> {
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
+        backlog: &mut Backlog,
         bytes: &[u8],
     ) -> Result<bool, Trouble> {
         let header = self.check(shared, history, bytes)?;
         count(&mut shared.counters.frames_received);
-        self.hear(shared, history, header.timeout, header.pause);
+        let pause = if header.congested { 0 } else { header.pause };
+        self.hear(shared, history, header.timeout, pause);
+        if core::mem::replace(&mut self.peer_congested, header.congested) {
+            // The peer lives, and the wait was its wish.
+            self.clock_floor = self.clock_floor.max(shared.now);
+        }
         self.take_acknowledgement(shared, header.ack);
         if header.close {
             return Err(Trouble::Session(Cause::PeerClosed));
@@ -68,6 +75,10 @@ impl<P: Platform> Session<P> {
         }
 
         let census = census(bytes, header.sequence != 0)?;
+        if census.immediates > 0 && backlog.is_overrun() {
+            // The frame is not acknowledged, so it comes again on the next link.
+            return Err(Trouble::Link(Cause::Protocol));
+        }
         self.make_room_for_requests(shared, census.requests)?;
         self.make_room_for_errands(census.errands)?;
         for record in Records::of_frame(bytes).flatten() {
@@ -87,7 +98,10 @@ impl<P: Platform> Session<P> {
             self.announce |=
                 header.ack_now || self.received.saturating_sub(self.ack_sent) >= ACK_EVERY;
         }
-        add(&mut shared.counters.immediate_received, census.immediates);
+        if census.immediates > 0 {
+            backlog.took_frame();
+        }
+        tally(&mut shared.counters.immediate_received, census.immediates);
         Ok(census.immediates > 0 || census.requests > 0)
     }
 

@@ -6,7 +6,7 @@ use super::{complete_up_to, Session, Transfer};
 use crate::frames::Contents;
 use crate::history::History;
 use crate::operation::{Queue, Stage};
-use crate::shared::{add, count, Shared, Trouble};
+use crate::shared::{count, tally, Shared, Trouble, MAX_TIMEOUT};
 use crate::{Cause, Checksum, Outcome, Verb};
 use rgni_engine::{Error, Fault, Id, Instant, Payload, Platform, Rejected, Storage};
 use rgni_fabric::{EndpointId, Outgoing, HEADER};
@@ -15,7 +15,7 @@ use rgni_wire::frame::{self, Builder, Flow, Header, Record};
 use rgni_wire::NoRoom;
 
 /// The most frames kept for a peer that returns credits but acknowledges nothing.
-const OUTBOX_LIMIT: u32 = 64;
+pub(crate) const OUTBOX_LIMIT: u32 = 64;
 
 impl<P: Platform> Session<P> {
     /// Sends all that credits and queues allow, under one doorbell.
@@ -95,7 +95,8 @@ impl<P: Platform> Session<P> {
     }
 
     fn may_start<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> bool {
-        shared.quiesce.is_none() && !self.peer_quiesced && self.closing.is_none()
+        let paused = shared.quiesce.is_some() || self.peer_quiesced || self.peer_congested;
+        !paused && self.closing.is_none()
     }
 
     fn must_announce_close(&self, now: Instant) -> bool {
@@ -278,7 +279,7 @@ impl<P: Platform> Session<P> {
         };
         list.push(&mut operations.all, id);
         count(&mut shared.counters.immediate_sent);
-        add(&mut shared.counters.immediate_bytes, size);
+        tally(&mut shared.counters.immediate_bytes, size);
         Ok(true)
     }
 
@@ -366,11 +367,11 @@ impl<P: Platform> Session<P> {
         (self.ack_sent, self.ack_due) = (self.received, Instant::NEVER);
         self.last_sent = shared.now;
         count(&mut shared.counters.frames_sent);
-        add(
+        tally(
             &mut shared.counters.frames_repeated,
             contents.repeated.into(),
         );
-        add(&mut shared.counters.keepalives, contents.idle.into());
+        tally(&mut shared.counters.keepalives, contents.idle.into());
         Ok(())
     }
 
@@ -382,17 +383,24 @@ impl<P: Platform> Session<P> {
     ) -> Result<(), NoRoom> {
         let level = shared.settings.checksum;
         let peer_nonce = self.link.as_ref().and_then(|link| link.nonces.peer);
+        let congested = self.congested && shared.quiesce.is_none();
+        let pause = match congested {
+            // A peer that does not know the flag takes it for a quiesce, which each keepalive renews.
+            true => (self.timeout(shared).min(MAX_TIMEOUT).as_millis() / 2) as u32,
+            false => shared.wire_pause(),
+        };
         let mut header = Header {
             version: self.terms.version,
             repeated: contents.repeated,
             ack_now: contents.ack_now || shared.quiesce.is_some() || self.closing.is_some(),
             close: contents.close,
             sums_data: level >= Checksum::Immediate,
+            congested,
             checksum: 0,
             link: peer_nonce.unwrap_or(0) as u32,
             sequence: contents.sequence,
             ack: self.received,
-            pause: shared.wire_pause(),
+            pause,
             timeout: shared.wire_timeout(),
         };
         header.emit(bytes)?;

@@ -48,7 +48,7 @@ impl<H: Hal> Transport<H> {
         shared.poll_again = true;
         self.attachment = self.attachment.wrapping_add(1);
         self.device_failed = H::Platform::fault(Fault::FatalAtReset);
-        self.with_all_peers(|_, _| ());
+        self.with_all_peers(|peer, _| peer.absence.excused_until = now);
         Ok(())
     }
 
@@ -77,7 +77,10 @@ impl<H: Hal> Transport<H> {
         self.shared.now = now;
         match (core::mem::replace(&mut self.shared.link_up, up), up) {
             (true, false) => self.with_all_peers(cut_off),
-            (false, true) => self.with_all_peers(|peer, _| peer.doubtful = false),
+            (false, true) => self.with_all_peers(|peer, _| {
+                peer.absence.excused_until = now;
+                peer.end_back_off();
+            }),
             _ => {}
         }
     }

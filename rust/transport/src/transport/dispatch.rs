@@ -3,7 +3,7 @@
 //! Routes timers, completions and datagrams to their peers.
 
 use super::Transport;
-use crate::shared::{add, count, Trouble};
+use crate::shared::{count, tally, Trouble};
 use crate::{handshake, Cause, Delivery, Event, Notice, Outcome, Refusal};
 use rgni_engine::{Fault, Id, Instant, Platform};
 use rgni_fabric::{Arrival, Message, Source};
@@ -79,18 +79,21 @@ impl<H: Hal> Transport<H> {
             let atomics = &mut self.shared.atomic_counters;
             match operation.outcome {
                 Some(Outcome::Applied(old)) => atomics.local.count(old.is_some()),
-                _ => add(&mut atomics.errors, operation.is_atomic().into()),
+                _ => tally(&mut atomics.errors, operation.is_atomic().into()),
             }
             let (payload, outcome) = operation.payload.zip(operation.outcome)?;
             if let Outcome::NotSent(cause) | Outcome::Unknown(cause) = outcome {
                 let counters = &mut self.shared.counters;
                 count(&mut counters.failures);
-                add(&mut counters.timeouts, (cause == Cause::TimedOut).into());
+                tally(&mut counters.timeouts, (cause == Cause::TimedOut).into());
             }
             return Some(Event::Completed(payload, outcome));
         }
         if let Some((address, reason)) = self.refusal.take() {
             return Some(Event::Notice(address, Notice::Refused(reason)));
+        }
+        if let Some((address, lack)) = self.shared.lack.take() {
+            return Some(Event::Notice(address, Notice::Lacking(lack)));
         }
         core::mem::take(&mut self.device_failed).then_some(Event::DeviceFailed)
     }
@@ -194,7 +197,8 @@ impl<H: Hal> Transport<H> {
             let current = peer.endpoint() == Some(source.endpoint);
             let session = peer.session.as_mut().filter(|_| current)?;
             let tag = session.tag;
-            let result = session.receive(shared, &mut peer.history, frame.bytes());
+            let (history, backlog) = (&mut peer.history, &mut peer.backlog);
+            let result = session.receive(shared, history, backlog, frame.bytes());
             peer.cope(shared, result.map(drop));
             (result == Ok(true)).then_some((peer.address, tag))
         });

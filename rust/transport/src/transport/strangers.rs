@@ -3,7 +3,7 @@
 //! Bounds what an address can cost us that has only ever sent datagrams.
 
 use super::Transport;
-use crate::shared::add;
+use crate::shared::tally;
 use rgni_engine::{Id, Instant, Span};
 use rgni_hal::{Address, Hal};
 
@@ -42,7 +42,7 @@ impl<H: Hal> Transport<H> {
     pub(super) fn admit_stranger(&mut self, address: Address) -> Option<Id> {
         let room = self.shared.strangers < self.shared.config.handshakes;
         let id = room.then(|| self.add_stranger(address)).flatten();
-        add(
+        tally(
             &mut self.shared.counters.handshakes_deferred,
             id.is_none().into(),
         );

@@ -6,7 +6,7 @@ use super::Step;
 use crate::frames::Contents;
 use crate::history::History;
 use crate::session::{spoiled_if, Session};
-use crate::shared::{add, count, Shared, Trouble, PROTOCOL_ERROR};
+use crate::shared::{count, tally, Shared, Trouble, PROTOCOL_ERROR};
 use crate::{Cause, Checksum, Dialect, Notice, Outcome};
 use rgni_engine::{Error, Fault, Id, Payload, Platform, Rejected, Result, Span};
 use rgni_fabric::{Access, Domain, EndpointId, Range, RegistrationId};
@@ -136,7 +136,7 @@ impl<P: Platform> Session<P> {
             let outcome = Outcome::Unknown(Cause::Checksum);
             return self.conclude(shared, id, outcome, Some(Verdict::Corrupt));
         }
-        add(&mut shared.counters.checksums_verified, (ours != 0).into());
+        tally(&mut shared.counters.checksums_verified, (ours != 0).into());
         let moved = report.offset.saturating_add(report.len);
         shared.transfer(id)?.moved = moved;
         if report.last || moved == shared.operation(id)?.size {
@@ -224,7 +224,11 @@ impl<P: Platform> Session<P> {
         };
         match stepped {
             Err(Error::InvalidArgument) => {
-                Ok(self.abort(shared, id, Cause::Memory).map(|()| None)?)
+                let cause = match &shared.operation(id)?.payload {
+                    Some(payload) if !payload.cpu_accessible() => Cause::DeviceMemory,
+                    _ => Cause::Memory,
+                };
+                Ok(self.abort(shared, id, cause).map(|()| None)?)
             }
             other => Ok(other?),
         }
@@ -300,10 +304,10 @@ fn move_piece<H: Hal>(
     transfer.offer = None;
     if writing {
         transfer.moved = offset.saturating_add(len);
-        add(&mut shared.counters.bytes_written, len);
+        tally(&mut shared.counters.bytes_written, len);
         return Ok(Some(report));
     }
     transfer.step = Step::Reading(report, offer);
-    add(&mut shared.counters.bytes_read, len);
+    tally(&mut shared.counters.bytes_read, len);
     Ok(None)
 }
