@@ -35,7 +35,7 @@ $(call crate,rgni_atomic,rust/atomic)
 $(call crate,rgni_control,rust/control)
 $(call crate,rgni_hal,rust/hal,rgni_atomic rgni_engine)
 $(call crate,rgni_mad,rust/mad,rgni_engine rgni_hal)
-$(call crate,rgni_wire,rust/wire)
+$(call crate,rgni_wire,rust/wire,rgni_engine)
 $(call crate,rgni_fabric,rust/fabric,rgni_atomic rgni_engine rgni_hal)
 $(call crate,rgni_transport,rust/transport,rgni_atomic rgni_engine rgni_hal rgni_wire rgni_fabric)
 $(call crate,rgni_roce,rust/roce,rgni_engine)
@@ -60,8 +60,7 @@ $(call crate,rgni_verbs,rust/sys/verbs,rgni_atomic rgni_base rgni_engine rgni_ha
 $(call crate,kgnilnd,rust/kgnilnd,rgni_base rgni_client rgni_control rgni_lnet)
 $(call crate,rgni,rust/rgni,rgni_base rgni_command rgni_control rgni_engine rgni_hal rgni_mad \
 	rgni_server rgni_trace rgni_transport rgni_verbs rgni_wire $(call kunit-only,rgni_base_tests))
-$(call crate,rgni_perf,rust/perf,rgni_base rgni_client rgni_command rgni_control \
-	$(call kunit-only,rgni_engine))
+$(call crate,rgni_perf,rust/perf,rgni_base rgni_client rgni_command rgni_control rgni_engine)
 $(call crate,rdma_rroce,rust/rroce,rgni_base rgni_engine rgni_provider rgni_roce)
 $(call crate,rgni_example_rust,examples/rust,rgni_base rgni_client)
 

@@ -2,7 +2,7 @@
 
 //! Queues threaded through the values of a [`Slab`], so that queueing cannot fail.
 
-use crate::{Id, Platform, Slab};
+use crate::{add, must, sub, Id, Platform, Slab};
 
 /// A value's place in a [`List`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,7 +49,8 @@ impl<const KIND: u8> List<KIND> {
 
     /// Appends `id`, unless it is in a list of this kind already.
     pub fn push<P: Platform, T: Linked<KIND>>(&mut self, slab: &mut Slab<P, T>, id: Id) {
-        let Some(links) = slab.get_mut(id).map(T::links).filter(|links| !links.listed) else {
+        let links = must!(slab.get_mut(id)).map(T::links);
+        let Some(links) = links.filter(|links| !links.listed) else {
             return;
         };
         *links = Links {
@@ -57,11 +58,15 @@ impl<const KIND: u8> List<KIND> {
             next: None,
             listed: true,
         };
-        match self.last.replace(id).and_then(|last| slab.get_mut(last)) {
+        match self
+            .last
+            .replace(id)
+            .and_then(|last| must!(slab.get_mut(last)))
+        {
             Some(last) => last.links().next = Some(id),
             None => self.first = Some(id),
         }
-        self.len = self.len.saturating_add(1);
+        self.len = add!(self.len, 1);
     }
 
     /// Takes out `id`, which is in this list or in none of its kind.
@@ -70,20 +75,21 @@ impl<const KIND: u8> List<KIND> {
             return;
         };
         let Links { previous, next, .. } = core::mem::take(links);
-        match previous.and_then(|previous| slab.get_mut(previous)) {
+        match previous.and_then(|previous| must!(slab.get_mut(previous))) {
             Some(previous) => previous.links().next = next,
             None => self.first = next,
         }
-        match next.and_then(|next| slab.get_mut(next)) {
+        match next.and_then(|next| must!(slab.get_mut(next))) {
             Some(next) => next.links().previous = previous,
             None => self.last = previous,
         }
-        self.len = self.len.saturating_sub(1);
+        self.len = sub!(self.len, 1);
     }
 
     /// Takes out the oldest value.
     pub fn pop<P: Platform, T: Linked<KIND>>(&mut self, slab: &mut Slab<P, T>) -> Option<Id> {
         let first = self.first?;
+        must!(slab.get(first))?;
         self.remove(slab, first);
         Some(first)
     }

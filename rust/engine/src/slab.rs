@@ -2,7 +2,7 @@
 
 //! A table of values named by ids that go stale when the value is removed.
 
-use crate::{Error, Platform, Rejected, Result, Storage};
+use crate::{add, must, sub, Error, Platform, Rejected, Result, Storage};
 
 /// Names a value in a [`Slab`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -85,12 +85,12 @@ impl<P: Platform, T> Slab<P, T> {
             Ok(slot) => slot,
             Err(error) => return Err(Rejected(error, value)),
         };
-        let Some(entry) = self.entries.get_mut(slot as usize) else {
+        let Some(entry) = must!(self.entries.get_mut(slot as usize)) else {
             return Err(Rejected(Error::NoMatch, value));
         };
         entry.value = Some(value);
         self.first_free = entry.next_free.take();
-        self.len = self.len.saturating_add(1);
+        self.len = add!(self.len, 1);
         Ok(Id {
             slot,
             generation: entry.generation,
@@ -118,7 +118,7 @@ impl<P: Platform, T> Slab<P, T> {
         let value = (entry.generation == id.generation).then(|| entry.value.take())??;
         entry.generation = entry.generation.wrapping_add(1);
         entry.next_free = self.first_free.replace(id.slot);
-        self.len = self.len.saturating_sub(1);
+        self.len = sub!(self.len, 1);
         Some(value)
     }
 

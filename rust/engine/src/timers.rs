@@ -2,7 +2,7 @@
 
 //! One timer for each value of a [`Slab`](crate::Slab), in a binary heap.
 
-use crate::{Id, Instant, Platform, Result, Storage};
+use crate::{must, Id, Instant, Platform, Result, Storage};
 
 /// The timers of one slab.
 pub struct Timers<P: Platform> {
@@ -46,7 +46,7 @@ impl<P: Platform> Timers<P> {
 
     /// Makes the timer of `id` fire at `when`.
     pub fn set(&mut self, id: Id, when: Instant) {
-        if let Some(position) = self.position(id) {
+        if let Some(position) = must!(self.position(id)) {
             if let Some(entry) = self.heap.get_mut(position) {
                 entry.0 = when;
             }
@@ -56,7 +56,7 @@ impl<P: Platform> Timers<P> {
 
     /// Makes the timer of `id` fire at `when`, unless it fires sooner.
     pub fn hasten(&mut self, id: Id, when: Instant) {
-        if self.position(id).is_some_and(|at| when < self.when(at)) {
+        if must!(self.position(id)).is_some_and(|at| when < self.when(at)) {
             self.set(id, when);
         }
     }

@@ -7,6 +7,8 @@
 //! [`MIN_WINDOW`], so their settings need not agree: a receiver adds credits for
 //! a busy sender, and takes them back when the sender says that it is idle.
 
+use rgni_engine::{add, must, sub};
+
 /// The smallest window in which credit updates do not answer each other for ever.
 pub const MIN_WINDOW: u16 = 3;
 
@@ -83,12 +85,12 @@ impl Credits {
 
     /// The buffers that the peer may yet fill, which must be posted.
     pub fn promised(&self) -> u16 {
-        self.granted.saturating_add(self.owed)
+        add!(self.granted, self.owed)
     }
 
     /// All the buffers set aside for the peer.
     pub fn window(&self) -> u16 {
-        self.promised().saturating_add(self.held)
+        add!(self.promised(), self.held)
     }
 
     /// Whether a message may go. The last credit is kept for one that returns credits,
@@ -112,11 +114,11 @@ impl Credits {
         let kept = if idle { MIN_WINDOW } else { u16::MAX }.min(self.available);
         let header = Header {
             returned: self.owed,
-            surrendered: self.available.saturating_sub(kept),
+            surrendered: sub!(self.available, kept),
             idle,
             update: false,
         };
-        self.available = kept.saturating_sub(1);
+        self.available = sub!(kept, 1);
         self.granted = self.promised();
         self.owed = 0;
         Some(header)
@@ -145,9 +147,9 @@ impl Credits {
     /// Accounts for a released message. Its credit lapses if the window is above `limit`.
     pub fn release(&mut self, limit: u16) {
         let keep = self.window() <= limit.max(MIN_WINDOW);
-        if let Some(held) = self.held.checked_sub(1) {
+        if let Some(held) = must!(self.held.checked_sub(1)) {
             self.held = held;
-            self.owed = self.owed.saturating_add(keep.into());
+            self.owed = add!(self.owed, u16::from(keep));
         }
     }
 
@@ -162,6 +164,6 @@ impl Credits {
 
     /// Adds credits for the peer, whose buffers are posted.
     pub fn grow(&mut self, credits: u16) {
-        self.owed = self.owed.saturating_add(credits);
+        self.owed = add!(self.owed, credits);
     }
 }

@@ -8,7 +8,7 @@
 
 use crate::Domain;
 use rgni_engine::{
-    Error, Fault, Id, Index, Instant, Linked, Links, List, Platform, Result, Slab, Span,
+    must, Error, Fault, Id, Index, Instant, Linked, Links, List, Platform, Result, Slab, Span,
     Timers,
 };
 use rgni_hal::{Datagram, Destination, Hal, Waiter, DATAGRAM_SIZE};
@@ -118,7 +118,7 @@ impl<P: Platform> Posts<P> {
 
     /// Sends a directed post's datagram, and sets the time of the next.
     fn call(&mut self, hal: &mut impl Hal, id: Id, now: Instant) {
-        let Some(call) = self.all.get_mut(id).and_then(|post| post.call.as_mut()) else {
+        let Some(call) = must!(self.all.get_mut(id).and_then(|post| post.call.as_mut())) else {
             return;
         };
         call.failed |= send(hal, call.to, call.bytes.get(..call.len).unwrap_or_default()).is_err();

@@ -8,7 +8,9 @@ use crate::memory::{RegionPool, RegistrationState};
 use crate::rdma::RdmaState;
 use crate::receives::Receives;
 use crate::{Event, Source, HEADER};
-use rgni_engine::{Error, Fault, Id, Index, List, Platform, Rejected, Result, Slab};
+use rgni_engine::{
+    add, must, sub, Error, Fault, Id, Index, List, Platform, Rejected, Result, Slab,
+};
 use rgni_hal::{BufferOf, Destination, Failure, Hal, Limits, RegionId, Work};
 
 /// How a domain is set up.
@@ -188,7 +190,7 @@ impl<H: Hal> Domain<H> {
         result: Result<(), Failure>,
         buffer: Option<BufferOf<H>>,
     ) -> Option<Event<H::Platform>> {
-        let Pending { source, purpose } = self.pending.remove(work)?;
+        let Pending { source, purpose } = must!(self.pending.remove(work))?;
         let spoiled = match purpose {
             Purpose::Send(_) => H::Platform::fault(Fault::SendResult),
             Purpose::Rdma(_) | Purpose::Atomic(_) => H::Platform::fault(Fault::RdmaResult),
@@ -200,7 +202,7 @@ impl<H: Hal> Domain<H> {
             result
         };
         if let Some(endpoint) = self.endpoints.get_mut(source.endpoint.0) {
-            endpoint.in_flight = endpoint.in_flight.saturating_sub(1);
+            endpoint.in_flight = sub!(endpoint.in_flight, 1);
         }
         let progress = match result {
             Ok(()) => Some(Event::Ready(source)),
@@ -210,15 +212,15 @@ impl<H: Hal> Domain<H> {
             Purpose::Send(token) => Some(Event::Sent {
                 source,
                 token,
-                buffer: buffer?,
+                buffer: must!(buffer)?,
                 result,
             }),
             Purpose::CreditUpdate => {
-                self.receives.give(buffer?);
+                self.receives.give(must!(buffer)?);
                 progress
             }
             Purpose::Rdma(rdma) => self.rdma_completed(rdma, result).or(progress),
-            Purpose::Atomic(token) => Some(self.fetched(source, token, result, buffer?)),
+            Purpose::Atomic(token) => Some(self.fetched(source, token, result, must!(buffer)?)),
             Purpose::Register(free) => {
                 if let Some(region) = free {
                     self.regions.give(&mut self.hal, region);
@@ -249,7 +251,7 @@ impl<H: Hal> Domain<H> {
             self.pending.remove(id);
             return Err(rejected);
         }
-        endpoint.in_flight = endpoint.in_flight.saturating_add(1);
+        endpoint.in_flight = add!(endpoint.in_flight, 1);
         endpoint.needs_ring = true;
         Ok(id)
     }

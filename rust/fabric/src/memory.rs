@@ -5,7 +5,8 @@
 use crate::domain::Purpose;
 use crate::{Domain, EndpointId, Event, Range, Source};
 use rgni_engine::{
-    Error, Fault, Id, Linked, Links, List, Payload, Platform, Rejected, Result, Slab,
+    add, must, sub, Error, Fault, Id, Linked, Links, List, Payload, Platform, Rejected, Result,
+    Slab,
 };
 use rgni_hal::{Direction, Failure, Hal, MappingId, PayloadOf, RegionId, Remote, Work};
 
@@ -104,7 +105,7 @@ impl<P: Platform> RegionPool<P> {
 /// Destroys a region that no unreported work on a live queue pair names.
 pub(crate) fn destroy(hal: &mut impl Hal, region: RegionId) {
     // If the device refuses, the mapping cannot end either, so no page is exposed.
-    let _ = hal.destroy_region(region);
+    let _ = must!(hal.destroy_region(region));
 }
 
 /// The length of the longest start of `range` that has no inner gap and fits `pages`.
@@ -114,7 +115,7 @@ fn gapless_len(payload: &impl Payload, range: Range, pages: u32) -> u32 {
         if len > 0 && !fragment.starts_page {
             break;
         }
-        len = len.saturating_add(fragment.len);
+        len = add!(len, fragment.len);
         if len >= range.len || !fragment.ends_page {
             break;
         }
@@ -162,7 +163,7 @@ impl<H: Hal> Domain<H> {
             Err(error) => {
                 // Its key may be out of step with the device's now.
                 destroy(&mut self.hal, region);
-                Err(Rejected(error, self.hal.unmap(mapping).ok()))
+                Err(Rejected(error, must!(self.hal.unmap(mapping)).ok()))
             }
         }
     }
@@ -171,7 +172,7 @@ impl<H: Hal> Domain<H> {
     fn leave_keys_for_others(&self, endpoint: EndpointId) -> Result {
         let state = self.endpoints.get(endpoint.0).ok_or(Error::NoMatch)?;
         let (limit, used) = (self.config.regions, self.registrations.len());
-        let others = self.endpoints.len().saturating_sub(1);
+        let others = sub!(self.endpoints.len(), 1);
         let common = limit.saturating_sub(others).max(limit / 4);
         if (common..limit).contains(&used) && !state.open_keys.is_empty() {
             return Err(Error::NotYet);
@@ -196,7 +197,7 @@ impl<H: Hal> Domain<H> {
             opening,
             links: Links::default(),
         })?;
-        if let Some(state) = self.endpoints.get_mut(source.endpoint.0) {
+        if let Some(state) = must!(self.endpoints.get_mut(source.endpoint.0)) {
             state.open_keys.push(&mut self.registrations, id);
         }
         Ok((RegistrationId(id), remote))
@@ -243,7 +244,7 @@ impl<H: Hal> Domain<H> {
     }
 
     fn leave_open(&mut self, id: Id, key: Key) {
-        let Some(state) = self.registrations.get_mut(id) else {
+        let Some(state) = must!(self.registrations.get_mut(id)) else {
             return;
         };
         state.key = key;
@@ -254,7 +255,7 @@ impl<H: Hal> Domain<H> {
 
     /// Closes a key by destroying its region, which needs no queue pair.
     pub(crate) fn revoke(&mut self, id: Id) {
-        if let Some(state) = self.registrations.get_mut(id) {
+        if let Some(state) = must!(self.registrations.get_mut(id)) {
             state.key = Key::Closed;
             if let Some(region) = state.region.take() {
                 destroy(&mut self.hal, region);
@@ -281,7 +282,7 @@ impl<H: Hal> Domain<H> {
         token: u64,
         result: Result<(), Failure>,
     ) -> Option<Event<H::Platform>> {
-        let source = self.registrations.get(id)?.source;
+        let source = must!(self.registrations.get(id))?.source;
         if result.is_err() {
             self.revoke(id);
         }
@@ -295,8 +296,8 @@ impl<H: Hal> Domain<H> {
 
     /// Unmaps a registration whose key is closed.
     fn retire(&mut self, id: Id) -> Result<PayloadOf<H>> {
-        let state = self.registrations.get_mut(id).ok_or(Error::NoMatch)?;
-        let payload = self.hal.unmap(state.mapping)?;
+        let state = must!(self.registrations.get_mut(id)).ok_or(Error::NoMatch)?;
+        let payload = must!(self.hal.unmap(state.mapping))?;
         state.key = Key::Held;
         if !state.hold {
             self.forget(id);
@@ -305,7 +306,7 @@ impl<H: Hal> Domain<H> {
     }
 
     fn forget(&mut self, id: Id) {
-        let Some(state) = self.registrations.remove(id) else {
+        let Some(state) = must!(self.registrations.remove(id)) else {
             return;
         };
         // The peer's answer can overtake the report of the request that opened the key.

@@ -4,7 +4,9 @@
 
 use crate::domain::Purpose;
 use crate::{Domain, EndpointId, Event, Source};
-use rgni_engine::{Error, Fault, Id, Linked, Links, Payload, Platform, Rejected, Result};
+use rgni_engine::{
+    add, must, sub, Error, Fault, Id, Linked, Links, Payload, Platform, Rejected, Result,
+};
 use rgni_hal::{Direction, Failure, Hal, MappingId, PayloadOf, Rdma, Remote, Work};
 
 /// Some bytes of a payload.
@@ -51,7 +53,7 @@ impl<H: Hal> Domain<H> {
             .fragments(range.offset)
             .take(self.limits.fragments as usize)
         {
-            reach = reach.saturating_add(fragment.len);
+            reach = add!(reach, fragment.len);
             if reach >= range.len {
                 return range.len;
             }
@@ -130,8 +132,8 @@ impl<H: Hal> Domain<H> {
             links: Links::default(),
         });
         // `admit_rdma` found the endpoint and reserved the slot.
-        if let Some(state) = self.endpoints.get_mut(endpoint.0) {
-            state.unfinished = rdma.ok();
+        if let Some(state) = must!(self.endpoints.get_mut(endpoint.0)) {
+            state.unfinished = must!(rdma).ok();
         }
         // What does not fit now is posted by a later call, which reports any error.
         let _ = self.continue_rdma(endpoint);
@@ -159,17 +161,17 @@ impl<H: Hal> Domain<H> {
     pub(crate) fn continue_rdma(&mut self, endpoint: EndpointId) -> Result {
         while let Some(id) = self.endpoints.get(endpoint.0).and_then(|e| e.unfinished) {
             let source = self.room(endpoint)?;
-            let rdma = self.rdmas.get(id).ok_or(Error::NoMatch)?;
-            let (first, remote) = rdma.next.ok_or(Error::NoMatch)?;
+            let rdma = must!(self.rdmas.get(id)).ok_or(Error::NoMatch)?;
+            let (first, remote) = must!(rdma.next).ok_or(Error::NoMatch)?;
             let (mapping, direction) = (rdma.mapping, rdma.direction);
             let (most, work): (_, fn(_) -> _) = match direction {
                 Direction::ToDevice => (self.limits.write_segments, Work::Write),
                 Direction::FromDevice => (self.limits.read_segments, Work::Read),
             };
-            let (count, bytes) = (first..first.saturating_add(most))
+            let (count, bytes) = (first..add!(first, most))
                 .map_while(|segment| self.hal.segment_len(mapping, segment))
                 .fold((0u32, 0u64), |(count, bytes), len| {
-                    (count.saturating_add(1), bytes.saturating_add(len.into()))
+                    (add!(count, 1), add!(bytes, u64::from(len)))
                 });
             let request = Rdma {
                 mapping,
@@ -179,18 +181,18 @@ impl<H: Hal> Domain<H> {
             };
             self.post(source, Purpose::Rdma(id), work(request))?;
 
-            let first = first.saturating_add(count);
+            let first = add!(first, count);
             // The peer chose the address, and its device checks it.
             let address = remote.address.wrapping_add(bytes);
             let next = self
                 .hal
                 .segment_len(mapping, first)
                 .map(|_| (first, Remote { address, ..remote }));
-            if let Some(rdma) = self.rdmas.get_mut(id) {
-                rdma.in_flight = rdma.in_flight.saturating_add(1);
+            if let Some(rdma) = must!(self.rdmas.get_mut(id)) {
+                rdma.in_flight = add!(rdma.in_flight, 1);
                 rdma.next = next;
             }
-            if let Some(state) = self.endpoints.get_mut(endpoint.0) {
+            if let Some(state) = must!(self.endpoints.get_mut(endpoint.0)) {
                 state.unfinished = next.map(|_| id);
             }
         }
@@ -199,7 +201,7 @@ impl<H: Hal> Domain<H> {
 
     /// Gives up the part of a put or get that was not posted.
     pub(crate) fn abandon_rdma(&mut self, id: Id) {
-        if let Some(rdma) = self.rdmas.get_mut(id) {
+        if let Some(rdma) = must!(self.rdmas.get_mut(id)) {
             rdma.next = None;
             rdma.result = rdma.result.and(Err(Failure::Flushed));
             if rdma.in_flight == 0 {
@@ -213,18 +215,18 @@ impl<H: Hal> Domain<H> {
         id: Id,
         result: Result<(), Failure>,
     ) -> Option<Event<H::Platform>> {
-        let rdma = self.rdmas.get_mut(id)?;
-        rdma.in_flight = rdma.in_flight.saturating_sub(1);
+        let rdma = must!(self.rdmas.get_mut(id))?;
+        rdma.in_flight = sub!(rdma.in_flight, 1);
         rdma.result = rdma.result.and(result);
         (rdma.in_flight == 0 && rdma.next.is_none()).then(|| self.finish_rdma(id))?
     }
 
     pub(crate) fn finish_rdma(&mut self, id: Id) -> Option<Event<H::Platform>> {
-        let rdma = self.rdmas.remove(id)?;
+        let rdma = must!(self.rdmas.remove(id))?;
         Some(Event::Moved {
             source: rdma.source,
             token: rdma.token,
-            payload: self.hal.unmap(rdma.mapping).ok()?,
+            payload: must!(self.hal.unmap(rdma.mapping)).ok()?,
             result: rdma.result,
         })
     }

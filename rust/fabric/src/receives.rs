@@ -3,7 +3,7 @@
 //! Keeps a buffer in the shared receive queue for every credit given out.
 
 use crate::credits::Credits;
-use rgni_engine::{Error, Fault, Platform, Result, Storage};
+use rgni_engine::{add, sub, Error, Fault, Platform, Result, Storage};
 use rgni_hal::{BufferOf, Hal, Limits};
 
 /// Idle buffers that are kept, so that steady traffic allocates none.
@@ -40,7 +40,7 @@ impl<H: Hal> Receives<H> {
             node,
             spare: Default::default(),
             slack,
-            capacity: queue_size.saturating_sub(slack),
+            capacity: sub!(queue_size, slack),
             posted: 0,
             promised: 0,
             reserved: 0,
@@ -80,24 +80,24 @@ impl<H: Hal> Receives<H> {
 
     /// Notes that the device gave a posted buffer back.
     pub(crate) fn consumed(&mut self) {
-        self.posted = self.posted.saturating_sub(1);
+        self.posted = sub!(self.posted, 1);
     }
 
     /// Posts a used buffer again, unless the queue has enough.
     pub(crate) fn restock(&mut self, hal: &mut H, mut buffer: BufferOf<H>) {
         H::Platform::discard_contents(&mut buffer);
-        if self.posted >= self.promised.saturating_add(self.slack) {
+        if self.posted >= add!(self.promised, self.slack) {
             self.give(buffer);
         } else if hal.post_receive(buffer).is_ok() {
-            self.posted = self.posted.saturating_add(1);
+            self.posted = add!(self.posted, 1);
         }
     }
 
     /// Replaces an endpoint's share of the sums.
     pub(crate) fn account(&mut self, before: Option<&Credits>, after: Option<&Credits>) {
         let replace = |sum: u32, share: fn(&Credits) -> u16| {
-            sum.saturating_sub(before.map_or(0, share).into())
-                .saturating_add(after.map_or(0, share).into())
+            let share = |credits: Option<&Credits>| u32::from(credits.map_or(0, share));
+            add!(sub!(sum, share(before)), share(after))
         };
         self.promised = replace(self.promised, Credits::promised);
         self.reserved = replace(self.reserved, Credits::window);
@@ -105,23 +105,23 @@ impl<H: Hal> Receives<H> {
 
     /// Whether windows may grow. Half of what the minimum windows leave stays free for new endpoints.
     pub(crate) fn may_grow(&self, credits: u16, minimum_windows: u32) -> bool {
-        let wanted = self.reserved.saturating_add(credits.into());
+        let wanted = add!(self.reserved, u32::from(credits));
         let room = self.capacity.saturating_sub(minimum_windows) / 2;
         wanted.saturating_sub(minimum_windows) <= room.min(GROWTH_LIMIT)
     }
 
     /// Posts buffers for all promises, and for `extra` that are about to be made.
     pub(crate) fn cover(&mut self, hal: &mut H, extra: u16) -> Result {
-        if self.reserved.saturating_add(extra.into()) > self.capacity {
+        if add!(self.reserved, u32::from(extra)) > self.capacity {
             return Err(Error::NoResource);
         }
-        let needed = self.promised.saturating_add(extra.into());
-        while self.posted < needed.saturating_add(self.slack) {
+        let needed = add!(self.promised, u32::from(extra));
+        while self.posted < add!(needed, self.slack) {
             match self
                 .take(SPARE_RESERVE)
                 .and_then(|buffer| Ok(hal.post_receive(buffer)?))
             {
-                Ok(()) => self.posted = self.posted.saturating_add(1),
+                Ok(()) => self.posted = add!(self.posted, 1),
                 Err(_) if self.posted >= needed => break,
                 Err(error) => return Err(error),
             }

@@ -6,7 +6,7 @@ use crate::credits::{Credits, Header, MIN_WINDOW};
 use crate::domain::Purpose;
 use crate::receives::LAST_RESERVE;
 use crate::{Domain, EndpointId, Event, Source};
-use rgni_engine::{Error, Fault, Platform, Rejected, Result};
+use rgni_engine::{add, bug, must, Error, Fault, Platform, Rejected, Result};
 use rgni_hal::{BufferOf, Failure, Hal, QueuePairId, RegionId, Work};
 
 /// The bytes at the start of a message buffer that belong to the fabric.
@@ -22,7 +22,7 @@ pub struct Message<P: Platform> {
 impl<P: Platform> Message<P> {
     /// What the sender put behind the [`HEADER`].
     pub fn bytes(&self) -> &[u8] {
-        self.buffer.get(HEADER..self.end).unwrap_or_default()
+        must!(self.buffer.get(HEADER..self.end)).unwrap_or_default()
     }
 }
 
@@ -87,7 +87,7 @@ impl<H: Hal> Domain<H> {
         mut buffer: BufferOf<H>,
         outgoing: Outgoing,
     ) -> Result<(), Rejected<BufferOf<H>>> {
-        let len = outgoing.len.saturating_add(HEADER as u32);
+        let len = add!(outgoing.len, HEADER as u32);
         let Some(room) = buffer
             .get_mut(..len as usize)
             .and_then(<[u8]>::first_chunk_mut)
@@ -112,10 +112,11 @@ impl<H: Hal> Domain<H> {
             inline: len <= self.limits.inline,
             invalidate: outgoing.invalidate,
         };
-        if let Err(Rejected(error, Work::Send { buffer, .. })) = self.post(source, purpose, work) {
-            return Err(Rejected(error, buffer));
+        match self.post(source, purpose, work) {
+            Ok(_) => self.store_credits(source.endpoint, credits),
+            Err(Rejected(error, Work::Send { buffer, .. })) => return Err(Rejected(error, buffer)),
+            Err(_) => bug!("a send came back as other work"),
         }
-        self.store_credits(source.endpoint, credits);
         Ok(())
     }
 
@@ -143,7 +144,7 @@ impl<H: Hal> Domain<H> {
     }
 
     fn store_credits(&mut self, endpoint: EndpointId, credits: Credits) {
-        if let Some(state) = self.endpoints.get_mut(endpoint.0) {
+        if let Some(state) = must!(self.endpoints.get_mut(endpoint.0)) {
             self.receives.account(Some(&state.credits), Some(&credits));
             state.credits = credits;
         }

@@ -3,7 +3,7 @@
 //! One channel: its filters and its bounded queue.
 
 use crate::{Filter, Place, Pool, Record};
-use rgni_engine::{Error, Id, Linked, Links, List, Platform, Result, Slab, Storage};
+use rgni_engine::{must, sub, Error, Id, Linked, Links, List, Platform, Result, Slab, Storage};
 
 /// Names a filter. No other will ever have the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,7 +108,7 @@ impl<P: Platform, V, T> Channel<P, V, T> {
     /// Takes one user from a filter, and returns the filter if that was the last.
     pub(crate) fn release_filter(&mut self, position: usize, pool: &mut Pool) -> Option<Filter<V>> {
         let entry = self.filters.get_mut(position)?;
-        entry.users = entry.users.saturating_sub(1);
+        entry.users = sub!(entry.users, 1);
         (entry.users == 0).then_some(())?;
         // PANIC: The slice starts with the entry.
         self.filters.get_mut(position..)?.rotate_left(1);
@@ -144,7 +144,7 @@ impl<P: Platform, V, T> Channel<P, V, T> {
             pool.take().map_err(|_| Loss::NoBuffer)?;
         }
         // The room was reserved.
-        if let Ok(id) = self.records.insert(Queued(*record, Links::default())) {
+        if let Ok(id) = must!(self.records.insert(Queued(*record, Links::default()))) {
             self.order.push(&mut self.records, id);
         }
         Ok(())

@@ -5,7 +5,7 @@
 use crate::calls::Calls;
 use crate::channel::{count, Channel, Entry};
 use crate::{ChannelCounters, Filter, FilterId, Kind, Loss, Record, Shape};
-use rgni_engine::{Error, Id, Instant, Platform, Result, Slab, Span, Storage};
+use rgni_engine::{add, sub, Error, Id, Instant, Platform, Result, Slab, Span, Storage};
 
 /// The least time between two complaints of one kind of [`Loss`].
 const COMPLAINT_PACE: Span = Span::secs(5);
@@ -53,13 +53,13 @@ impl Pool {
             count(&mut self.exhausted);
             return Err(Error::NoResource);
         }
-        self.used = self.used.saturating_add(1);
+        self.used = add!(self.used, 1);
         self.high_water = self.high_water.max(self.used);
         Ok(())
     }
 
     pub(crate) fn give(&mut self, amount: u32) {
-        self.used = self.used.saturating_sub(amount);
+        self.used = sub!(self.used, amount);
     }
 }
 
@@ -214,8 +214,8 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
             let admits = |veto: &V, record: &Record| listener.admits(ChannelId(id), veto, record);
             if let filter @ Some(_) = channel.newest_match(record, admits) {
                 let queued = self.offer(id, filter, record, now, listener).is_some();
-                delivery.matched = delivery.matched.saturating_add(1);
-                delivery.copies = delivery.copies.saturating_add(queued.into());
+                delivery.matched = add!(delivery.matched, 1);
+                delivery.copies = add!(delivery.copies, u32::from(queued));
             }
         }
         // A record that was dropped is still claimed: overload is no unsupported attribute.

@@ -10,6 +10,7 @@ use kernel::sync::Arc;
 use rgni_base::errno::{ECANCELED, ESTALE};
 use rgni_base::{random_u64, time::now_us};
 use rgni_client::{Atomic, AtomicFailure, AtomicOp, ByteOrder, Cell, Type, MAX_WORDS};
+use rgni_engine::must;
 
 use crate::faults::Fault;
 use crate::mailbox::Mailbox;
@@ -276,7 +277,7 @@ impl AtomicRun {
             return self.outcome.claims.faults.add(Fault::Duplicate, 1);
         };
         // There is room for every place.
-        let _ = self.free.push_within_capacity(place);
+        let _ = must!(self.free.push_within_capacity(place));
         let old = match result {
             Ok(old) => old,
             Err(failure) => return self.fail(flight, failure),

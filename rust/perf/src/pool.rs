@@ -7,6 +7,7 @@
 
 use kernel::prelude::*;
 use rgni_client::Buffer;
+use rgni_engine::must;
 
 use crate::faults::{Fault, Faults};
 use crate::layout::Layout;
@@ -103,15 +104,15 @@ impl<T: Default> Pool<T> {
         }
         // Neither push can fail: `idle` has room for all, and `resting` has just been given some.
         if !failed {
-            let _ = self.idle.push_within_capacity(buffer);
+            let _ = must!(self.idle.push_within_capacity(buffer));
             return;
         }
         if self.resting.len() == self.depth {
             if let Ok(oldest) = self.resting.remove(0) {
-                let _ = self.idle.push_within_capacity(oldest);
+                let _ = must!(self.idle.push_within_capacity(oldest));
             }
         }
-        let _ = self.resting.push_within_capacity(buffer);
+        let _ = must!(self.resting.push_within_capacity(buffer));
     }
 
     /// Checks every byte of the buffers that are not in use.

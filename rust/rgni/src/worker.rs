@@ -4,7 +4,7 @@
 
 use kernel::prelude::*;
 use rgni_base::thread::{self, Current};
-use rgni_engine::Instant;
+use rgni_engine::{must, Instant};
 use rgni_server::Client;
 use rgni_transport::{Delivery, Event, Notice};
 
@@ -72,7 +72,7 @@ impl Worker {
                 break;
             };
             // There is room: see `events`.
-            let _ = self.events.push_within_capacity(event);
+            let _ = must!(self.events.push_within_capacity(event));
         }
         // The device only wakes us once a poll has found it empty.
         let drained = self.events.len() < budget;
@@ -107,7 +107,7 @@ impl Worker {
                         client.receive(delivery.peer(), message);
                     }
                     // There is room: see `spent`.
-                    let _ = self.spent.push_within_capacity(delivery);
+                    let _ = must!(self.spent.push_within_capacity(delivery));
                 }
                 Event::Completed(payload, outcome) => {
                     client.complete(payload.pages, payload.token, errors::completion(outcome));

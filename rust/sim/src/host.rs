@@ -85,7 +85,9 @@ thread_local! {
 }
 
 pub(crate) fn reseed(seed: u64) {
-    HOST.with_borrow_mut(|host| (host.random, host.entropy) = (Random::new(seed), Random::new(!seed)));
+    HOST.with_borrow_mut(|host| {
+        (host.random, host.entropy) = (Random::new(seed), Random::new(!seed))
+    });
 }
 
 /// Arms a fault point, for all nodes.

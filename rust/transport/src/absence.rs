@@ -87,7 +87,7 @@ impl<P: Platform> Peer<P> {
             .queue
             .fail(&mut shared.operations, outcome, |options, started| {
                 let waited = started.max(excused).after(PATIENCE) <= now;
- options.fail_fast.covers(cause) && (hopeless || waited)
+                options.fail_fast.covers(cause) && (hopeless || waited)
             });
         self.absence.doubtful |= failed;
     }

@@ -8,7 +8,7 @@ use crate::peer::Peer;
 use crate::session::{Exchange, Session, Terms};
 use crate::shared::{count, Shared};
 use crate::{Cause, Lack, Notice, Refusal};
-use rgni_engine::{Error, Fault, Id, Instant, Platform, Result, Span, TracePoint};
+use rgni_engine::{add, must, sub, Error, Fault, Id, Instant, Platform, Result, Span, TracePoint};
 use rgni_fabric::{Endpoint, EndpointId, PostId, Retry};
 use rgni_hal::{Address, Connection, Destination, Failure, Hal};
 use rgni_wire::datagram::{Body, Handshake, Hello};
@@ -61,14 +61,14 @@ impl Attempt {
     fn cancel_post<H: Hal>(&mut self, shared: &mut Shared<H>) {
         if let Some((domain, post)) = shared.domain.as_mut().zip(self.post.take()) {
             // Our posts never expire, so it is there.
-            let _ = domain.cancel_datagram(post);
+            let _ = must!(domain.cancel_datagram(post));
         }
     }
 
     /// Releases all but the endpoint.
     fn retire<H: Hal>(&mut self, shared: &mut Shared<H>) {
         self.cancel_post(shared);
-        shared.strangers = shared.strangers.saturating_sub(self.stranger.into());
+        shared.strangers = sub!(shared.strangers, u32::from(self.stranger));
     }
 }
 
@@ -115,7 +115,7 @@ impl<P: Platform> Peer<P> {
         let endpoint = shared.domain()?.create_endpoint(id.to_bits());
         let endpoint = endpoint.inspect_err(|_| self.lacks(shared, Lack::QueuePair))?;
         let stranger = asked && self.session.is_none();
-        shared.strangers = shared.strangers.saturating_add(stranger.into());
+        shared.strangers = add!(shared.strangers, u32::from(stranger));
         count(&mut shared.counters.handshakes);
         self.attempt = Some(Attempt {
             nonce: P::nonce(),
@@ -258,7 +258,7 @@ impl<P: Platform> Peer<P> {
             return self.end_session(shared, cause);
         }
         self.suspend(shared, Cause::Replaced);
-        let Some(mut attempt) = self.attempt.take() else {
+        let Some(mut attempt) = must!(self.attempt.take()) else {
             return;
         };
         attempt.retire(shared);
@@ -340,7 +340,7 @@ impl<P: Platform> Peer<P> {
         hello: Hello,
         echoed: bool,
     ) {
-        let Some(attempt) = &mut self.attempt else {
+        let Some(attempt) = must!(self.attempt.as_mut()) else {
             return;
         };
         let bound = attempt.bound.get_or_insert(Bound {

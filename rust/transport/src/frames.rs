@@ -4,7 +4,7 @@
 //! sent again on a new link.
 
 use crate::shared::Shared;
-use rgni_engine::{Id, Linked, Links, List, Platform, Result};
+use rgni_engine::{add, bug, must, Id, Linked, Links, List, Platform, Result};
 use rgni_hal::{BufferOf, Hal};
 
 /// Slots at the start, so that frames can be made when allocations fail.
@@ -48,7 +48,7 @@ impl<H: Hal> Shared<H> {
     }
 
     fn discard_frame(&mut self, id: Id) {
-        match self.frames.get_mut(id) {
+        match must!(self.frames.get_mut(id)) {
             Some(frame) if frame.buffer.is_none() => frame.discarded = true,
             _ => {
                 let buffer = self.frames.remove(id).and_then(|frame| frame.buffer);
@@ -61,7 +61,7 @@ impl<H: Hal> Shared<H> {
 
     /// Takes a frame's buffer back from the fabric, and returns the frame's number.
     pub(crate) fn restore_frame(&mut self, id: Id, buffer: BufferOf<H>) -> u64 {
-        let Some(frame) = self.frames.get_mut(id) else {
+        let Some(frame) = must!(self.frames.get_mut(id)) else {
             return 0;
         };
         frame.buffer = Some(buffer);
@@ -73,7 +73,7 @@ impl<H: Hal> Shared<H> {
     }
 
     fn sequence_of(&self, frame: Id) -> u64 {
-        self.frames.get(frame).map_or(0, |f| f.contents.sequence)
+        must!(self.frames.get(frame)).map_or(0, |f| f.contents.sequence)
     }
 }
 
@@ -87,7 +87,7 @@ pub(crate) struct Outbox {
 
 impl Outbox {
     pub(crate) fn len(&self) -> u32 {
-        self.unsent.len().saturating_add(self.unacknowledged.len())
+        add!(self.unsent.len(), self.unacknowledged.len())
     }
 
     pub(crate) fn next_unsent(&self) -> Option<Id> {
@@ -107,7 +107,7 @@ impl Outbox {
             discarded: false,
             links: Links::default(),
         };
-        if let Ok(id) = shared.frames.insert(frame) {
+        if let Ok(id) = must!(shared.frames.insert(frame)) {
             self.unsent.push(&mut shared.frames, id);
         }
     }
@@ -117,7 +117,7 @@ impl Outbox {
         match self.unsent.pop(&mut shared.frames) {
             Some(id) if shared.sequence_of(id) == 0 => shared.discard_frame(id),
             Some(id) => self.unacknowledged.push(&mut shared.frames, id),
-            None => {}
+            None => bug!("a frame was posted that was not queued"),
         }
     }
 

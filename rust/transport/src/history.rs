@@ -3,7 +3,7 @@
 //! A peer's recent notices. They double as the queue of notices for the owner.
 
 use crate::{Cause, Notice, HISTORY};
-use rgni_engine::Instant;
+use rgni_engine::{add, sub, Instant};
 
 #[derive(Default)]
 pub(crate) struct History {
@@ -19,7 +19,7 @@ impl History {
         if let Some(newest) = self.entries.last_mut() {
             *newest = Some((now, notice));
         }
-        self.unreported = self.unreported.saturating_add(1).min(HISTORY);
+        self.unreported = add!(self.unreported, 1).min(HISTORY);
         match notice {
             Notice::Suspended(cause) | Notice::Down(cause) | Notice::Closed(cause)
                 if !cause.is_orderly() =>
@@ -36,8 +36,8 @@ impl History {
 
     /// The oldest notice that the owner has not seen.
     pub(crate) fn take_news(&mut self) -> Option<Notice> {
-        let entry = self.entries.get(HISTORY.saturating_sub(self.unreported))?;
-        self.unreported = self.unreported.saturating_sub(1);
+        let entry = self.entries.get(sub!(HISTORY, self.unreported))?;
+        self.unreported = sub!(self.unreported, 1);
         entry.map(|(_, notice)| notice)
     }
 }

@@ -5,7 +5,8 @@
 use crate::session::{Progress, Transfer};
 use crate::{AtomicRequest, FailFast, Options, Outcome, Request, Verb, MAX_HEADER};
 use rgni_engine::{
-    Error, Id, Instant, Linked, Links, List, Payload, Platform, Rejected, Result, Slab,
+    add, bug, must, sub, Error, Id, Instant, Linked, Links, List, Payload, Platform, Rejected,
+    Result, Slab,
 };
 use rgni_wire::frame;
 
@@ -147,7 +148,7 @@ impl<P: Platform> Operations<P> {
 
     /// Ends an operation that is on no list. An outcome that it has already stands.
     pub(crate) fn end(&mut self, id: Id, outcome: Outcome) {
-        let Some(operation) = self.all.get_mut(id) else {
+        let Some(operation) = must!(self.all.get_mut(id)) else {
             return;
         };
         operation.outcome.get_or_insert(outcome);
@@ -161,7 +162,7 @@ impl<P: Platform> Operations<P> {
 
     /// Takes a payload back from the fabric. Returns whether a session needs to know.
     pub(crate) fn restore(&mut self, id: Id, payload: P::Payload) -> bool {
-        let Some(operation) = self.all.get_mut(id) else {
+        let Some(operation) = must!(self.all.get_mut(id)) else {
             return false;
         };
         operation.payload = Some(payload);
@@ -178,14 +179,14 @@ impl<P: Platform> Operations<P> {
 
     pub(crate) fn take_done(&mut self) -> Option<Operation<P>> {
         let id = self.done.pop(&mut self.all)?;
-        let operation = self.all.remove(id)?;
-        self.atomics = self.atomics.saturating_sub(operation.is_atomic().into());
+        let operation = must!(self.all.remove(id))?;
+        self.atomics = sub!(self.atomics, u32::from(operation.is_atomic()));
         Some(operation)
     }
 
     /// When the oldest operation of `list` started.
     pub(crate) fn oldest(&self, list: &List) -> Option<Instant> {
-        Some(self.all.get(list.first()?)?.started)
+        Some(must!(self.all.get(list.first()?))?.started)
     }
 }
 
@@ -217,7 +218,10 @@ impl Queue {
                 frame::immediate_size(waiting.header_len, size as usize) as u64,
                 (waiting.options.fail_fast != FailFast::default()).into(),
             ),
-            _ => (0, 0),
+            _ => {
+                bug!("a queue holds a message that has left");
+                (0, 0)
+            }
         }
     }
 
@@ -237,17 +241,17 @@ impl Queue {
         };
         operations.restore(id, payload);
         self.list.push(&mut operations.all, id);
-        self.bytes = self.bytes.saturating_add(bytes);
-        self.fail_fast = self.fail_fast.saturating_add(fail_fast);
-        operations.atomics = operations.atomics.saturating_add(atomic.into());
+        self.bytes = add!(self.bytes, bytes);
+        self.fail_fast = add!(self.fail_fast, fail_fast);
+        operations.atomics = add!(operations.atomics, u32::from(atomic));
         Ok(id)
     }
 
     pub(crate) fn remove<P: Platform>(&mut self, operations: &mut Operations<P>, id: Id) {
         let (bytes, fail_fast) = Self::share(operations.all.get(id));
         self.list.remove(&mut operations.all, id);
-        self.bytes = self.bytes.saturating_sub(bytes);
-        self.fail_fast = self.fail_fast.saturating_sub(fail_fast);
+        self.bytes = sub!(self.bytes, bytes);
+        self.fail_fast = sub!(self.fail_fast, fail_fast);
     }
 
     /// Ends the messages that `chosen` picks, and returns whether there were any.

@@ -117,7 +117,9 @@ impl<P: Platform> Peer<P> {
     pub(crate) fn wants_attempt<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> bool {
         let wants_link = match &self.session {
             Some(session) => session.link.is_none() && session.closing().is_none(),
-            None => (self.keeps_calling() || !self.queue.list().is_empty()) && shared.quiesce.is_none(),
+            None => {
+                (self.keeps_calling() || !self.queue.list().is_empty()) && shared.quiesce.is_none()
+            }
         };
         wants_link && self.attempt.is_none() && shared.can_call()
     }
@@ -230,7 +232,11 @@ impl<P: Platform> Peer<P> {
         }
     }
 
-    pub(crate) fn fail_queue<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, cause: Cause) {
+    pub(crate) fn fail_queue<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        cause: Cause,
+    ) {
         let outcome = Outcome::NotSent(cause);
         self.queue
             .fail(&mut shared.operations, outcome, |_, _| true);
@@ -269,7 +275,8 @@ impl<P: Platform> Peer<P> {
     }
 
     fn is_in_mutual_pause(&self) -> bool {
-        self.backlog.pauses_peer() && (self.session.as_ref()).is_some_and(Session::is_peer_congested)
+        self.backlog.pauses_peer()
+            && (self.session.as_ref()).is_some_and(Session::is_peer_congested)
     }
 
     /// Does what the time calls for.

@@ -79,7 +79,12 @@ impl Cause {
     pub fn is_local(self) -> bool {
         matches!(
             self,
-            Self::LinkDown | Self::Memory | Self::DeviceMemory | Self::Lacking(_) | Self::Disconnected | Self::Shutdown
+            Self::LinkDown
+                | Self::Memory
+                | Self::DeviceMemory
+                | Self::Lacking(_)
+                | Self::Disconnected
+                | Self::Shutdown
         )
     }
 

@@ -6,7 +6,7 @@ use crate::frames::{Frame, FIRST_SLOTS};
 use crate::operation::Operations;
 use crate::throttle::Throttle;
 use crate::{AtomicCounters, Cause, Config, Counters, Lack, Settings, MAX_HEADER};
-use rgni_engine::{Error, Instant, Payload, Platform, Result, Slab, Span};
+use rgni_engine::{add, must, sub, Error, Instant, Payload, Platform, Result, Slab, Span};
 use rgni_fabric::{Domain, EndpointId, Range};
 use rgni_hal::{Address, BufferOf, Failure, Hal, PayloadOf};
 use rgni_wire::checksum::Sum;
@@ -153,7 +153,7 @@ impl<H: Hal> Shared<H> {
     /// The largest frame that we send or receive.
     pub(crate) fn frame_size(&self) -> u32 {
         let record = frame::immediate_size(MAX_HEADER, self.config.max_immediate as usize);
-        let frame = record.saturating_add(frame::Header::SIZE);
+        let frame = add!(record, frame::Header::SIZE);
         frame.max(MIN_MESSAGE_SIZE - rgni_fabric::HEADER) as u32
     }
 
@@ -185,11 +185,11 @@ impl<H: Hal> Shared<H> {
 
     /// The checksum of `range`, or zero if the CPU cannot read it.
     pub(crate) fn checksum(&mut self, payload: &PayloadOf<H>, range: Range) -> u16 {
-        let end = range.offset.saturating_add(range.len);
+        let end = add!(range.offset, range.len);
         let mut sum = Sum::default();
         for offset in (range.offset..end).step_by(SCRATCH_SIZE) {
-            let len = SCRATCH_SIZE.min(end.saturating_sub(offset) as usize);
-            let chunk = self.scratch.get_mut(..len).unwrap_or_default();
+            let len = SCRATCH_SIZE.min(sub!(end, offset) as usize);
+            let chunk = must!(self.scratch.get_mut(..len)).unwrap_or_default();
             if !payload.cpu_accessible() || payload.read(offset, chunk).is_err() {
                 return 0;
             }

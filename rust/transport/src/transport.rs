@@ -10,10 +10,12 @@ use crate::operation::Waiting;
 use crate::peer::{Peer, NEWS, READY, STARVED, STRANGER};
 use crate::shared::{count, Shared};
 use crate::{
-    AtomicCounters, AtomicRequest, Cause, Config, Counters, Delivery, HoldLimits, Objects, Outcome, PeerInfo,
-    Refusal, Request, Settings, Ticket, ATOMIC_LIMIT, MAX_IMMEDIATE, MAX_PAYLOAD,
+    AtomicCounters, AtomicRequest, Cause, Config, Counters, Delivery, HoldLimits, Objects, Outcome,
+    PeerInfo, Refusal, Request, Settings, Ticket, ATOMIC_LIMIT, MAX_IMMEDIATE, MAX_PAYLOAD,
 };
-use rgni_engine::{Error, Id, Index, Instant, List, Payload, Rejected, Result, Slab, Span, Timers};
+use rgni_engine::{
+    must, Error, Id, Index, Instant, List, Payload, Rejected, Result, Slab, Span, Timers,
+};
 use rgni_fabric::Domain;
 use rgni_hal::{Address, Hal, PayloadOf};
 use strangers::Allowance;
@@ -118,7 +120,7 @@ impl<H: Hal> Transport<H> {
         let rights = self.shared.config.atomics.local;
         let forbidden = waiting.atomic.is_some_and(|it| !rights.allow(&it.atomic));
         self.ready.push(&mut self.peers, id);
-        let Some(peer) = self.peers.get_mut(id) else {
+        let Some(peer) = must!(self.peers.get_mut(id)) else {
             return Err(Rejected(Error::NoMatch, payload));
         };
         let first = peer.queue.list().is_empty() && !waiting.options.fail_fast.remote;
@@ -189,7 +191,9 @@ impl<H: Hal> Transport<H> {
         let current = delivery.attachment == self.attachment;
         if let Some(domain) = self.shared.domain.as_mut().filter(|_| current) {
             domain.release(delivery.frame);
-            self.ready.push(&mut self.peers, delivery.peer);
+            if self.peers.get(delivery.peer).is_some() {
+                self.ready.push(&mut self.peers, delivery.peer);
+            }
         }
     }
 
@@ -216,7 +220,7 @@ impl<H: Hal> Transport<H> {
     pub fn transmit(&mut self, now: Instant) {
         self.shared.now = now;
         while let Some(id) = self.ready.pop(&mut self.peers) {
-            let Some(peer) = self.peers.get_mut(id) else {
+            let Some(peer) = must!(self.peers.get_mut(id)) else {
                 continue;
             };
             let starved = peer.advance(&mut self.shared, id);

@@ -5,6 +5,7 @@
 use crate::cursor::{flag, Reader, Writer};
 use crate::{Malformed, NoRoom};
 use core::fmt;
+use rgni_engine::must;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"RGNI");
 
@@ -189,7 +190,7 @@ impl Handshake {
     pub fn emit(&self) -> [u8; SIZE] {
         let mut bytes = [0; SIZE];
         // The fields add up to `SIZE`.
-        let _ = self.write(&mut Writer(&mut bytes));
+        let _ = must!(self.write(&mut Writer(&mut bytes)));
         bytes
     }
 

@@ -5,6 +5,7 @@
 use crate::checksum::Sum;
 use crate::cursor::{flag, padded, Reader, Writer};
 use crate::{Malformed, NoRoom};
+use rgni_engine::{add, sub};
 
 /// The start of a frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -94,7 +95,7 @@ pub fn checksum(frame: &[u8], sums_data: bool) -> u16 {
             Some(Ok(Record::Immediate { header, .. })) if !sums_data => {
                 immediate_size(header.len(), 0)
             }
-            Some(_) => rest.len().saturating_sub(records.0 .0.len()),
+            Some(_) => sub!(rest.len(), records.0 .0.len()),
         };
         sum.add(rest.get(..covered).unwrap_or_default());
     }
@@ -433,7 +434,7 @@ impl<'a> Builder<'a> {
         to.padded(header.len())?.copy_from_slice(header);
         let filled = fill(to.padded(len)?);
         if filled.is_ok() {
-            self.len = self.len.saturating_add(immediate_size(header.len(), len));
+            self.len = add!(self.len, immediate_size(header.len(), len));
             self.numbered = true;
         }
         Ok(filled)
@@ -506,7 +507,7 @@ impl<'a> Builder<'a> {
             }
         }
         let left = to.0.len();
-        self.len = self.frame.len().saturating_sub(left);
+        self.len = sub!(self.frame.len(), left);
         self.numbered |= record.is_numbered();
         Ok(())
     }

@@ -4,6 +4,7 @@
 
 use crate::cursor::{Reader, Writer};
 use crate::{Malformed, NoRoom};
+use rgni_engine::must;
 
 /// The size of a [`Vitals`].
 pub const VITALS_SIZE: usize = 32;
@@ -48,7 +49,7 @@ impl Vitals {
     pub fn emit(&self, counters: &[u64; COUNTERS.len()]) -> [u8; INFO_SIZE] {
         let mut bytes = [0; INFO_SIZE];
         // The fields add up to `INFO_SIZE`.
-        let _ = self.write(counters, &mut Writer(&mut bytes));
+        let _ = must!(self.write(counters, &mut Writer(&mut bytes)));
         bytes
     }
 

@@ -7,8 +7,8 @@ use rgni_hal::{Address, Destination, Waiter};
 use rgni_sim::{pattern, Network, Pages, Retired, Shape, Sim, SimHal};
 use rgni_transport::handshake::Keys;
 use rgni_transport::{AtomicRequest, Capabilities, Config, Delivery, Dialect, Event, Incoming};
-use rgni_transport::{Objects, Options, Outcome, Request, Settings, Ticket, Transport, Verb};
 use rgni_transport::{HoldLimits, MAX_HEADER, MAX_PAYLOAD};
+use rgni_transport::{Objects, Options, Outcome, Request, Settings, Ticket, Transport, Verb};
 use std::collections::BTreeMap;
 
 pub(super) const VICTIM: Address = Address(0xc000_0201);

@@ -9,7 +9,9 @@ use rgni_atomic::{Atomic, Cell, Op, Type};
 use rgni_engine::{Fault, Span};
 use rgni_sim::host::{self, Trigger};
 use rgni_sim::Shape;
-use rgni_transport::{AtomicRequest, Checksum, Command, FailFast, HoldLimits, Options, Settings, Transport, Verb};
+use rgni_transport::{
+    AtomicRequest, Checksum, Command, FailFast, HoldLimits, Options, Settings, Transport, Verb,
+};
 
 pub(super) fn any_settings(input: &mut Input<'_>) -> Settings {
     use Checksum::*;

@@ -19,7 +19,10 @@ fn pair() -> Cluster {
 fn assert_ends(cluster: &mut Cluster, plan: Plan, outcome: Outcome, after: Span) {
     let (ended, took) = cluster.exchange(A, B, plan);
     assert_eq!(ended, outcome);
-    assert!((after..=after.plus(Span::millis(300))).contains(&took), "{took:?}");
+    assert!(
+        (after..=after.plus(Span::millis(300))).contains(&took),
+        "{took:?}"
+    );
 }
 
 #[test]
@@ -31,7 +34,10 @@ fn an_absent_node_costs_five_seconds_and_then_nothing_while_the_back_off_lasts()
         let peer = cluster.peer(A, B);
         assert_eq!(peer.state, PeerState::BackingOff);
         assert_eq!(peer.backoff, Span::millis(back_off));
-        assert_eq!(cluster.exchange(A, B, Plan::ping()), (NO_ANSWER, Span::ZERO));
+        assert_eq!(
+            cluster.exchange(A, B, Plan::ping()),
+            (NO_ANSWER, Span::ZERO)
+        );
         cluster.run(peer.backoff);
     }
     assert_eq!(cluster.counters(A).handshakes, 1);

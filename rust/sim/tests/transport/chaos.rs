@@ -7,7 +7,9 @@ use crate::ledger::{Answer, Plan};
 use rgni_engine::{Error, Fault, Random, Span};
 use rgni_sim::host::{self, Trigger};
 use rgni_sim::{for_seeds, Dice, Shape, Weather, ROOMY, SMALL};
-use rgni_transport::{Checksum, Command, Dialect, FailFast, Notice, Options, Settings, Transport, Verb};
+use rgni_transport::{
+    Checksum, Command, Dialect, FailFast, Notice, Options, Settings, Transport, Verb,
+};
 use rgni_wire::frame::Header;
 use std::panic::{catch_unwind, AssertUnwindSafe};
 
@@ -62,9 +64,9 @@ fn any_plan(random: &mut Random, severity: Severity) -> Plan {
         options: Options {
             bulk: random.chance(10),
             fail_fast: FailFast {
- local: lasting && random.chance(10),
- remote: lasting && random.chance(10),
-},
+                local: lasting && random.chance(10),
+                remote: lasting && random.chance(10),
+            },
             confirm: random.chance(40),
         },
         answer: match random.below(100) {

@@ -88,7 +88,10 @@ fn a_pause_outlasts_the_time_out_and_stops_only_new_messages() {
         cluster.run(Span(TIMEOUT.0 * 5));
         let (theirs, ours) = (cluster.peer(A, B), cluster.peer(B, A));
         assert!(ours.paused && (LIMIT..=MOST).contains(&ours.held));
-        assert_eq!((theirs.congested, theirs.queued), (knows_flag, 100 - ours.held));
+        assert_eq!(
+            (theirs.congested, theirs.queued),
+            (knows_flag, 100 - ours.held)
+        );
 
         // These take the paused side's acknowledgements, offers and reports.
         for plan in [Plan::ping(), Plan::put(50_000), Plan::get(50_000)] {

@@ -6,7 +6,7 @@ use crate::cluster::{address, Cluster, A, B, TIMEOUT};
 use crate::ledger::{Answer, Plan};
 use rgni_engine::Span;
 use rgni_sim::{for_seeds, host, Weather, ROOMY, SMALL};
-use rgni_transport::{FailFast, Cause, Command, Notice, Outcome, PeerState, Refusal};
+use rgni_transport::{Cause, Command, FailFast, Notice, Outcome, PeerState, Refusal};
 
 fn is_about(span: Span, expected: Span) -> bool {
     (expected..=expected.plus(Span::millis(600))).contains(&span)

@@ -16,7 +16,7 @@ use kernel::{
     sync::Arc,
     time::{Instant, Monotonic},
 };
-use rgni_engine::{Error, Id, Index, Linked, Links, List, Result};
+use rgni_engine::{must, Error, Id, Index, Linked, Links, List, Result};
 use rgni_hal::Address;
 use rgni_mad::Mad;
 
@@ -170,7 +170,7 @@ impl Routes {
         let mut next = self.searching.first();
         while let Some(id) = next {
             next = self.searching.next(&mut self.routes, id);
-            let Some(route) = self.routes.get_mut(id) else {
+            let Some(route) = must!(self.routes.get_mut(id)) else {
                 continue;
             };
             match route

@@ -12,7 +12,7 @@ use crate::operation::{Queue, Stage};
 use crate::shared::{count, Shared};
 use crate::{AtomicRequest, Cause, Outcome};
 use rgni_atomic::{Atomic, ByteOrder, Verb};
-use rgni_engine::{Error, Id, Platform, Result};
+use rgni_engine::{add, must, Error, Id, Platform, Result};
 use rgni_hal::{Failure, Hal, Remote};
 use rgni_wire::frame::{Answer, Builder, Errand, Record};
 
@@ -144,7 +144,7 @@ impl<P: Platform> Session<P> {
         self.next_errand = self.next_errand.wrapping_add(1);
         let (last_word, last_value) = self.last_seen;
         queue.remove(&mut shared.operations, id);
-        let operation = shared.operations.all.get_mut(id).ok_or(Error::NoMatch)?;
+        let operation = must!(shared.operations.all.get_mut(id)).ok_or(Error::NoMatch)?;
         operation.stage = Stage::Atomic(Progress {
             atomic,
             fence,
@@ -183,7 +183,7 @@ impl<P: Platform> Session<P> {
             let word = Remote { address, ..words };
             (shared.domain()?).atomic(endpoint, word, due.verb(), id.to_bits())?;
             count(&mut shared.counters.atomic_verbs);
-            progress(shared, id).ok_or(Error::NoMatch)?.step = Step::Posted;
+            must!(progress(shared, id)).ok_or(Error::NoMatch)?.step = Step::Posted;
         }
         Ok(())
     }
@@ -204,7 +204,7 @@ impl<P: Platform> Session<P> {
         let new = state.atomic.update(word, state.order);
         // An operation that would leave the word as it was found needs no swap.
         if state.way == Way::Loop && word != state.guess && word != new {
-            (state.guess, state.tries) = (word, state.tries.saturating_add(1));
+            (state.guess, state.tries) = (word, add!(state.tries, 1));
             state.step = Step::Due;
             if state.tries >= TRIES {
                 self.end_atomic(shared, id, Outcome::NotSent(Cause::Contended));
@@ -217,7 +217,7 @@ impl<P: Platform> Session<P> {
         if !state.counted {
             return self.end_atomic(shared, id, outcome);
         }
-        if let Some(operation) = shared.operations.all.get_mut(id) {
+        if let Some(operation) = must!(shared.operations.all.get_mut(id)) {
             operation.outcome = Some(outcome);
         }
     }

@@ -7,7 +7,7 @@ use crate::backlog::Backlog;
 use crate::history::History;
 use crate::shared::{count, tally, Shared, Trouble, PROTOCOL_ERROR};
 use crate::{Cause, Notice, MAX_HEADER, MAX_PAYLOAD};
-use rgni_engine::{Platform, Span};
+use rgni_engine::{add, sub, Platform, Span};
 use rgni_hal::{Hal, Remote};
 use rgni_wire::frame::{self, Header, Record, Records};
 
@@ -42,7 +42,7 @@ fn census(bytes: &[u8], numbered: bool) -> Result<Census, Trouble> {
         if header.len() > MAX_HEADER || len > MAX_PAYLOAD {
             return Err(PROTOCOL_ERROR);
         }
-        *counter = counter.saturating_add(1);
+        *counter = add!(*counter, 1);
     }
     Ok(census)
 }
@@ -95,8 +95,7 @@ impl<P: Platform> Session<P> {
         if header.sequence != 0 {
             self.received = header.sequence;
             self.ack_due = self.ack_due.min(shared.now.after(ACK_DELAY));
-            self.announce |=
-                header.ack_now || self.received.saturating_sub(self.ack_sent) >= ACK_EVERY;
+            self.announce |= header.ack_now || sub!(self.received, self.ack_sent) >= ACK_EVERY;
         }
         if census.immediates > 0 {
             backlog.took_frame();
@@ -128,7 +127,7 @@ impl<P: Platform> Session<P> {
         }
         if header.version != self.terms.version
             || header.ack > self.sent
-            || header.sequence > self.received.saturating_add(1)
+            || header.sequence > add!(self.received, 1)
         {
             return Err(PROTOCOL_ERROR);
         }
@@ -154,14 +153,9 @@ impl<P: Platform> Session<P> {
             return Ok(());
         }
         // Transfers linger here after the peer is done with them, but not this many.
-        let limit = u32::from(self.terms.transfers)
-            .saturating_add(2)
-            .saturating_mul(8);
-        let open = self
-            .transfers
-            .len()
-            .saturating_add(self.verdicts.len() as u32);
-        if open.saturating_add(requests) > limit {
+        let limit = add!(u32::from(self.terms.transfers), 2) << 3;
+        let open = add!(self.transfers.len(), self.verdicts.len() as u32);
+        if add!(open, requests) > limit {
             return Err(PROTOCOL_ERROR);
         }
         // Without memory the frame is dropped with the link, and comes again.

@@ -8,7 +8,9 @@ use crate::history::History;
 use crate::operation::{Queue, Stage};
 use crate::shared::{count, tally, Shared, Trouble, MAX_TIMEOUT};
 use crate::{Cause, Checksum, Outcome, Verb};
-use rgni_engine::{Error, Fault, Id, Instant, Payload, Platform, Rejected, Storage};
+use rgni_engine::{
+    add, bug, must, sub, Error, Fault, Id, Instant, Payload, Platform, Rejected, Storage,
+};
 use rgni_fabric::{EndpointId, Outgoing, HEADER};
 use rgni_hal::{Failure, Hal};
 use rgni_wire::frame::{self, Builder, Flow, Header, Record};
@@ -147,7 +149,7 @@ impl<P: Platform> Session<P> {
         let room = buffer
             .get_mut(HEADER..)
             .and_then(|room| room.get_mut(..self.terms.frame_size as usize));
-        let mut builder = Builder::new(room.ok_or(Error::InvalidArgument)?);
+        let mut builder = Builder::new(must!(room).ok_or(Error::InvalidArgument)?);
         let mut contents = Contents::default();
 
         let keyed = self.pack_key(shared, &mut builder).map_err(Trouble::from);
@@ -184,7 +186,7 @@ impl<P: Platform> Session<P> {
     }
 
     pub(super) fn next_sequence(&self) -> u64 {
-        self.sent.saturating_add(1)
+        add!(self.sent, 1)
     }
 
     fn pack_verdicts(&mut self, builder: &mut Builder<'_>) {
@@ -236,7 +238,7 @@ impl<P: Platform> Session<P> {
             waiting.verb == Verb::Put
                 && !waiting.options.bulk
                 && operation.size <= shared.config.max_immediate
-                && record.saturating_add(Header::SIZE) <= self.terms.frame_size as usize
+                && add!(record, Header::SIZE) <= self.terms.frame_size as usize
                 && (operation.size == 0 || payload.cpu_accessible())
         })
     }
@@ -251,9 +253,10 @@ impl<P: Platform> Session<P> {
         contents: &mut Contents,
     ) -> Result<bool, Error> {
         let operations = &mut shared.operations;
-        let operation = operations.all.get(id).ok_or(Error::NoMatch)?;
+        let operation = must!(operations.all.get(id)).ok_or(Error::NoMatch)?;
         let (Stage::Waiting(waiting), Some(payload)) = (&operation.stage, &operation.payload)
         else {
+            bug!("a queue holds a message that has left");
             return Err(Error::InvalidState);
         };
         let (size, confirm) = (operation.size, waiting.options.confirm);
@@ -269,8 +272,9 @@ impl<P: Platform> Session<P> {
             operations.end(id, Outcome::NotSent(Cause::Memory));
             return Ok(true);
         }
-        operations.all.get_mut(id).ok_or(Error::NoMatch)?.stage =
-            Stage::Framed(self.next_sequence());
+        must!(operations.all.get_mut(id))
+            .ok_or(Error::NoMatch)?
+            .stage = Stage::Framed(self.next_sequence());
         contents.ack_now |= confirm;
         let list = if confirm {
             &mut self.confirming
@@ -296,8 +300,9 @@ impl<P: Platform> Session<P> {
         }
         self.reserve_verdicts(1)?;
         let operations = &mut shared.operations;
-        let operation = operations.all.get(id).ok_or(Error::NoMatch)?;
+        let operation = must!(operations.all.get(id)).ok_or(Error::NoMatch)?;
         let Stage::Waiting(waiting) = &operation.stage else {
+            bug!("a queue holds a message that has left");
             return Err(Error::InvalidState);
         };
         let (settings, counters) = (&shared.settings, &mut shared.counters);
@@ -319,10 +324,11 @@ impl<P: Platform> Session<P> {
         }
         count(counter);
         self.next_transfer = number.wrapping_add(1);
-        self.initiated = self.initiated.saturating_add(1);
+        self.initiated = add!(self.initiated, 1);
         queue.remove(operations, id);
-        operations.all.get_mut(id).ok_or(Error::NoMatch)?.stage =
-            Stage::Transfer(Transfer::initiate(number, flow, len));
+        must!(operations.all.get_mut(id))
+            .ok_or(Error::NoMatch)?
+            .stage = Stage::Transfer(Transfer::initiate(number, flow, len));
         self.transfers.push(&mut operations.all, id);
         self.due.push(&mut operations.all, id);
         Ok(true)
@@ -336,7 +342,7 @@ impl<P: Platform> Session<P> {
         id: Id,
     ) -> Result<(), Trouble> {
         shared.domain()?.can_send(endpoint)?;
-        let frame = shared.frames.get_mut(id).ok_or(Error::NoMatch)?;
+        let frame = must!(shared.frames.get_mut(id)).ok_or(Error::NoMatch)?;
         let contents = frame.contents;
         // The last link may not have given it back yet.
         let mut buffer = frame.buffer.take().ok_or(Trouble::Wait)?;
@@ -350,7 +356,7 @@ impl<P: Platform> Session<P> {
             idle: contents.idle,
         };
         let sealed = self.seal(shared, &contents, bytes.unwrap_or_default());
-        let sent = match (sealed, shared.domain()) {
+        let sent = match (must!(sealed), must!(shared.domain())) {
             (Ok(()), Ok(domain)) => domain.send(endpoint, buffer, outgoing),
             _ => Err(Rejected(Error::InvalidState, buffer)),
         };
@@ -360,8 +366,8 @@ impl<P: Platform> Session<P> {
         }
 
         self.outbox.posted(shared);
-        if let Some(link) = &mut self.link {
-            link.in_flight = link.in_flight.saturating_add(1);
+        if let Some(link) = must!(self.link.as_mut()) {
+            link.in_flight = add!(link.in_flight, 1);
         }
         (self.announce, self.idle) = (false, false);
         (self.ack_sent, self.ack_due) = (self.received, Instant::NEVER);
@@ -414,8 +420,8 @@ impl<P: Platform> Session<P> {
 
     /// Notes that the peer's device has the frame with this number.
     pub(crate) fn frame_sent<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, frame: u64) {
-        if let Some(link) = &mut self.link {
-            link.in_flight = link.in_flight.saturating_sub(1);
+        if let Some(link) = must!(self.link.as_mut()) {
+            link.in_flight = sub!(link.in_flight, 1);
         }
         complete_up_to(&mut self.framed, shared, frame);
     }

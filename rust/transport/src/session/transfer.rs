@@ -14,7 +14,9 @@ use crate::history::History;
 use crate::operation::{Operation, Stage};
 use crate::shared::{Shared, Trouble, PROTOCOL_ERROR};
 use crate::{Cause, Outcome, Ticket};
-use rgni_engine::{Error, Fault, Id, Payload, Platform, Rejected, Result, Storage};
+use rgni_engine::{
+    add, bug, must, sub, Error, Fault, Id, Payload, Platform, Rejected, Result, Storage,
+};
 use rgni_fabric::RegistrationId;
 use rgni_hal::Hal;
 use rgni_wire::frame::{Flow, Offer, Report, TransferId, Verdict};
@@ -94,13 +96,16 @@ impl Transfer {
 
 impl<H: Hal> Shared<H> {
     fn operation(&mut self, id: Id) -> Result<&mut Operation<H::Platform>> {
-        self.operations.all.get_mut(id).ok_or(Error::NoMatch)
+        must!(self.operations.all.get_mut(id)).ok_or(Error::NoMatch)
     }
 
     fn transfer(&mut self, id: Id) -> Result<&mut Transfer> {
         match &mut self.operation(id)?.stage {
             Stage::Transfer(transfer) => Ok(transfer),
-            _ => Err(Error::InvalidState),
+            _ => {
+                bug!("an operation is no transfer");
+                Err(Error::InvalidState)
+            }
         }
     }
 }
@@ -108,7 +113,7 @@ impl<H: Hal> Shared<H> {
 impl<P: Platform> Session<P> {
     /// Makes sure that every transfer, and `more` new ones, can leave a verdict.
     pub(super) fn reserve_verdicts(&mut self, more: u32) -> Result {
-        let transfers = self.transfers.len().saturating_add(more);
+        let transfers = add!(self.transfers.len(), more);
         self.verdicts.reserve(transfers as usize)
     }
 
@@ -144,7 +149,7 @@ impl<P: Platform> Session<P> {
         operation.outcome = Some(outcome);
         let transfer = shared.transfer(id)?;
         if let Some(verdict) = verdict {
-            self.verdicts.push((transfer.id, verdict))?;
+            must!(self.verdicts.push((transfer.id, verdict)))?;
         }
         if let Step::Offered(key, _) = transfer.step {
             transfer.step = Step::Close(key);
@@ -169,7 +174,7 @@ impl<P: Platform> Session<P> {
             self.due.push(&mut shared.operations.all, id);
             return Ok(());
         };
-        self.initiated = self.initiated.saturating_sub(initiator.into());
+        self.initiated = sub!(self.initiated, u32::from(initiator));
         self.due.remove(&mut shared.operations.all, id);
         self.transfers.remove(&mut shared.operations.all, id);
         shared.operations.end(id, outcome);
@@ -187,7 +192,8 @@ impl<P: Platform> Session<P> {
         let all = &mut shared.operations.all;
         // The slot was reserved.
         let id = all.insert(Operation::new(stage, len, shared.now));
-        self.transfers.push(all, id.map_err(|_| PROTOCOL_ERROR)?);
+        self.transfers
+            .push(all, must!(id).map_err(|_| PROTOCOL_ERROR)?);
         Ok(())
     }
 
@@ -227,10 +233,11 @@ impl<P: Platform> Session<P> {
         };
         shared.operations.restore(id, payload);
         // The transfer exists, and its verdict has room.
-        let _ = match size {
+        let begun = match size {
             0 => self.conclude(shared, id, Outcome::Delivered(0), Some(Verdict::Moved(0))),
             _ => self.settle(shared, id),
         };
+        let _ = must!(begun);
         Ok(())
     }
 
@@ -318,7 +325,7 @@ impl<P: Platform> Session<P> {
             };
             transfer.offer = None;
             // The keys went with the endpoint, so closing them cannot fail.
-            let _ = match transfer.step {
+            let rewound = match transfer.step {
                 Step::Offered(key, _) | Step::Close(key) => {
                     self.close_key(shared, history, id, key)
                 }
@@ -328,6 +335,7 @@ impl<P: Platform> Session<P> {
                 }
                 _ => self.settle(shared, id),
             };
+            let _ = must!(rewound);
         }
     }
 

@@ -8,7 +8,7 @@ use crate::atomic::permit;
 use crate::shared::{count, Shared, Trouble, PROTOCOL_ERROR};
 use crate::Cause;
 use rgni_atomic::{Atomic, ByteOrder, Cell, Op, Type};
-use rgni_engine::{Platform, Result, Storage};
+use rgni_engine::{add, must, Platform, Result, Storage};
 use rgni_hal::{Hal, Remote};
 use rgni_wire::datagram::Words;
 use rgni_wire::frame::{Answer, Builder, Errand, Record, CONTROL_SIZE};
@@ -60,7 +60,7 @@ impl<P: Platform> Session<P> {
     }
 
     pub(super) fn make_room_for_errands(&mut self, errands: u32) -> Result<(), Trouble> {
-        if self.answers.len().saturating_add(errands as usize) > ANSWER_LIMIT {
+        if add!(self.answers.len(), errands as usize) > ANSWER_LIMIT {
             return Err(PROTOCOL_ERROR);
         }
         // Without memory the frame is dropped with the link, and comes again.
@@ -77,7 +77,7 @@ impl<P: Platform> Session<P> {
             Record::Errand(number, errand) => {
                 let answer = run(shared, errand).unwrap_or(Answer::Forbidden);
                 // The room was reserved.
-                let _ = self.answers.push((number, answer));
+                let _ = must!(self.answers.push((number, answer)));
                 count(&mut shared.counters.atomics_served);
                 matches!(answer, Answer::Applied(_)).then_some(errand.fetch)
             }

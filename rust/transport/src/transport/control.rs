@@ -7,7 +7,7 @@ use crate::peer::Peer;
 use crate::session::Session;
 use crate::shared::{Quiesce, Shared};
 use crate::{Cause, Command, Settings};
-use rgni_engine::{Error, Fault, Instant, Platform, Result, Span};
+use rgni_engine::{add, Error, Fault, Instant, Platform, Result, Span};
 use rgni_fabric::Domain;
 use rgni_hal::{Address, Failure, Hal};
 
@@ -36,9 +36,7 @@ impl<H: Hal> Transport<H> {
         let shared = &mut self.shared;
         let config = rgni_fabric::Config {
             local: shared.config.local,
-            message_size: shared
-                .frame_size()
-                .saturating_add(rgni_fabric::HEADER as u32),
+            message_size: add!(shared.frame_size(), rgni_fabric::HEADER as u32),
             credits: shared.settings.credits,
             regions: REGION_LIMIT,
         };

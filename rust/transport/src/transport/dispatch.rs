@@ -5,7 +5,7 @@
 use super::Transport;
 use crate::shared::{count, tally, Trouble};
 use crate::{handshake, Cause, Delivery, Event, Notice, Outcome, Refusal};
-use rgni_engine::{Fault, Id, Instant, Platform};
+use rgni_engine::{add, must, Fault, Id, Instant, Platform};
 use rgni_fabric::{Arrival, Message, Source};
 use rgni_hal::{Address, Datagram, Failure, Hal, PayloadOf};
 use rgni_wire::datagram::{Body, Handshake};
@@ -32,7 +32,7 @@ impl<H: Hal> Transport<H> {
             let domain = self.shared.domain.as_mut()?;
             let turn = self.since_datagram >= DATAGRAM_TURN;
             if let Some(event) = (!turn).then(|| domain.poll()).flatten() {
-                self.since_datagram = self.since_datagram.saturating_add(1);
+                self.since_datagram = add!(self.since_datagram, 1);
                 self.device_failed |= H::Platform::fault(Fault::DeviceFatal);
                 self.shared.poll_again = true;
                 match self.dispatch(event) {
@@ -81,7 +81,7 @@ impl<H: Hal> Transport<H> {
                 Some(Outcome::Applied(old)) => atomics.local.count(old.is_some()),
                 _ => tally(&mut atomics.errors, operation.is_atomic().into()),
             }
-            let (payload, outcome) = operation.payload.zip(operation.outcome)?;
+            let (payload, outcome) = must!(operation.payload.zip(operation.outcome))?;
             if let Outcome::NotSent(cause) | Outcome::Unknown(cause) = outcome {
                 let counters = &mut self.shared.counters;
                 count(&mut counters.failures);
@@ -173,7 +173,7 @@ impl<H: Hal> Transport<H> {
     ) {
         if self.shared.operations.restore(operation, payload) {
             self.with_peer(Id::from_bits(source.owner), |peer, shared| {
-                if let Some(session) = &mut peer.session {
+                if let Some(session) = must!(peer.session.as_mut()) {
                     let history = &mut peer.history;
                     let done = session.payload_returned(shared, history, operation, result.is_ok());
                     peer.cope(shared, done.map_err(Trouble::from));
@@ -203,7 +203,7 @@ impl<H: Hal> Transport<H> {
             (result == Ok(true)).then_some((peer.address, tag))
         });
         let Some((address, session)) = fresh.flatten() else {
-            self.shared.domain.as_mut()?.release(frame);
+            must!(self.shared.domain.as_mut())?.release(frame);
             return None;
         };
         Some(Delivery {

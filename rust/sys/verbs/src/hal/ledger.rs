@@ -17,7 +17,7 @@ use crate::{
     platform::{Buffer, Table},
 };
 use rgni_atomic::Verb;
-use rgni_engine::{Id, Linked, Links, List};
+use rgni_engine::{bug, must, sub, Id, Linked, Links, List};
 use rgni_hal::{Event, Failure, QueuePairId, Remote};
 
 pub(super) enum Task {
@@ -149,7 +149,7 @@ impl<T> Ledger<T> {
 
     fn end(&mut self, id: Id) -> Option<&mut Item> {
         self.ended.push(&mut self.entries, id);
-        let entry = self.entries.get_mut(id)?;
+        let entry = must!(self.entries.get_mut(id))?;
         entry.ended = true;
         Some(&mut entry.item)
     }
@@ -163,7 +163,7 @@ impl<T> Ledger<T> {
             arrival,
         }) = self.end(id)
         else {
-            return;
+            return bug!("a receive completed as other work");
         };
         let sequence = *sequence;
         let len = match completion.result() {
@@ -211,7 +211,7 @@ impl<T> Ledger<T> {
         while let Some(id) = self.receives.first() {
             let Some(&Item::Receive { sequence, .. }) = self.entries.get(id).map(|e| &e.item)
             else {
-                return;
+                return bug!("other work is listed as a receive");
             };
             if !self.stock.is_missing(sequence) || self.pairs.may_hold(sequence) {
                 return;
@@ -228,16 +228,16 @@ impl<T> Ledger<T> {
     /// Takes out the entry that ended first.
     pub(super) fn report(&mut self) -> Option<Event<Buffer>> {
         let id = self.ended.pop(&mut self.entries)?;
-        Some(match self.entries.remove(id)?.item {
+        Some(match must!(self.entries.remove(id))?.item {
             Item::Work {
                 queue_pair,
                 token,
                 task,
                 result,
             } => {
-                self.unreported = self.unreported.saturating_sub(1);
+                self.unreported = sub!(self.unreported, 1);
                 if let Some(pair) = self.pairs.get_mut(queue_pair) {
-                    pair.unreported = pair.unreported.saturating_sub(1);
+                    pair.unreported = sub!(pair.unreported, 1);
                 }
                 Event::Completed {
                     queue_pair,

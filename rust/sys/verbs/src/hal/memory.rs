@@ -15,7 +15,7 @@ use kernel::{
     alloc::KVVec,
     sync::{atomic::Atomic, Arc},
 };
-use rgni_engine::{Error, Index, Rejected, Result};
+use rgni_engine::{must, sub, Error, Index, Rejected, Result};
 use rgni_hal::{Direction, MappingId, QueuePairId, Rdma, RegionId, Remote};
 
 const MAX_MAPPINGS: u32 = 1 << 18;
@@ -134,8 +134,8 @@ impl<T> Memory<T> {
     }
 
     fn release(&mut self, mapping: Option<MappingId>) {
-        if let Some(mapping) = mapping.and_then(|id| self.mappings.get_mut(id.0)) {
-            mapping.users = mapping.users.saturating_sub(1);
+        if let Some(mapping) = mapping.and_then(|id| must!(self.mappings.get_mut(id.0))) {
+            mapping.users = sub!(mapping.users, 1);
         }
     }
 
@@ -300,10 +300,10 @@ impl<T> Memory<T> {
         let (Access::Register(id, key, _) | Access::Invalidate(id, key)) = *access else {
             return;
         };
-        let Some(region) = self.regions.get_mut(id.0) else {
+        let Some(region) = must!(self.regions.get_mut(id.0)) else {
             return;
         };
-        region.work = region.work.saturating_sub(1);
+        region.work = sub!(region.work, 1);
         if let Some(binding) = region.binding.as_mut().filter(|_| region.mr.key() == key) {
             binding.registration = Registration::Ended;
         }

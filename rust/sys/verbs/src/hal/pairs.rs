@@ -9,7 +9,7 @@ use crate::{
     qp::{Qp, QpKey},
 };
 use kernel::alloc::KVVec;
-use rgni_engine::{Error, Id, Linked, Links, List, Result};
+use rgni_engine::{must, Error, Id, Linked, Links, List, Result};
 use rgni_hal::{Failure, QueuePairId};
 
 pub(super) struct Pair {
@@ -78,7 +78,7 @@ impl Pairs {
         })?;
         let at = self.by_key.partition_point(|entry| entry.0 < key);
         // The room was reserved, and the position is within the array.
-        let _ = self.by_key.insert_within_capacity(at, (key, id));
+        let _ = must!(self.by_key.insert_within_capacity(at, (key, id)));
         Ok((QueuePairId(id), number))
     }
 

@@ -23,7 +23,7 @@ use crate::{
     words::MappedWords,
 };
 use kernel::{alloc::KBox, page::PAGE_SIZE, sync::Arc};
-use rgni_engine::{Error, Rejected, Result};
+use rgni_engine::{bug, must, Error, Rejected, Result};
 use rgni_hal::{Atomicity, Direction, Failure, Limits, QueuePairId, Work};
 
 /// # Invariants
@@ -193,7 +193,7 @@ impl<T> Queues<T> {
             arrival: None,
         };
         // The room was reserved.
-        let Ok(id) = ledger.entries.insert(Entry::new(item)) else {
+        let Ok(id) = must!(ledger.entries.insert(Entry::new(item))) else {
             return Ok(());
         };
         // SAFETY: The buffer is mapped for receiving, and by the invariant stays long enough.
@@ -201,6 +201,8 @@ impl<T> Queues<T> {
             if let Some(Item::Receive { buffer, .. }) = ledger.entries.remove(id).map(|e| e.item) {
                 return Err(Rejected(engine_error(error), buffer.unmap()));
             }
+            bug!("a receive vanished while it was posted");
+            return Ok(());
         }
         ledger.receives.push(&mut ledger.entries, id);
         ledger.stock.posted();
@@ -226,8 +228,8 @@ impl<T> Queues<T> {
         let ledger = &mut self.ledger;
         // `make_room` saw to both.
         if let (Ok(id), Some(pair)) = (
-            ledger.entries.insert(Entry::new(item)),
-            ledger.pairs.get_mut(queue_pair),
+            must!(ledger.entries.insert(Entry::new(item))),
+            must!(ledger.pairs.get_mut(queue_pair)),
         ) {
             pair.staged.push(&mut ledger.entries, id);
             pair.unreported += 1;
@@ -347,7 +349,8 @@ impl<T> Queues<T> {
         chain.clear();
         while let Some(entry) = pair.staged.pop(entries) {
             pair.running.push(entries, entry);
-            let Item::Work { task, .. } = &entries.get(entry)?.item else {
+            let Item::Work { task, .. } = &must!(entries.get(entry))?.item else {
+                bug!("a receive is staged as work");
                 return None;
             };
             let id = entry.to_bits();

@@ -13,6 +13,8 @@
 
 #![forbid(unsafe_code)]
 
+use rgni_engine::sub;
+
 /// The most spare buffers.
 pub(crate) const SPARES: u32 = 64;
 
@@ -73,7 +75,7 @@ impl Stock {
     }
 
     pub(crate) fn handed_back(&mut self) {
-        self.held = self.held.saturating_sub(1);
+        self.held = sub!(self.held, 1);
         self.spares = self.spares.min(self.held);
     }
 

@@ -8,7 +8,7 @@ use crate::history::History;
 use crate::session::{spoiled_if, Session};
 use crate::shared::{count, tally, Shared, Trouble, PROTOCOL_ERROR};
 use crate::{Cause, Checksum, Dialect, Notice, Outcome};
-use rgni_engine::{Error, Fault, Id, Payload, Platform, Rejected, Result, Span};
+use rgni_engine::{add, must, sub, Error, Fault, Id, Payload, Platform, Rejected, Result, Span};
 use rgni_fabric::{Access, Domain, EndpointId, Range, RegistrationId};
 use rgni_hal::{Hal, PayloadOf, Remote};
 use rgni_wire::frame::{Builder, Offer, Record, Report, Verdict, CONTROL_SIZE};
@@ -17,7 +17,7 @@ impl<H: Hal> Shared<H> {
     /// The checksum of a reported piece, or zero.
     fn piece_checksum(&mut self, id: Id, report: &Report) -> Result<u16> {
         let payload = self.operation(id)?.payload.take();
-        let payload = payload.ok_or(Error::InvalidState)?;
+        let payload = must!(payload).ok_or(Error::InvalidState)?;
         let checksum = self.checksum(&payload, range_of(report));
         self.operations.restore(id, payload);
         Ok(checksum)
@@ -55,7 +55,7 @@ impl<H: Hal> Shared<H> {
         call: impl FnOnce(&mut Domain<H>, PayloadOf<H>) -> Result<T, Rejected<Option<PayloadOf<H>>>>,
     ) -> Result<T> {
         let domain = self.domain.as_mut().ok_or(Error::InvalidState)?;
-        let operation = self.operations.all.get_mut(id).ok_or(Error::NoMatch)?;
+        let operation = must!(self.operations.all.get_mut(id)).ok_or(Error::NoMatch)?;
         let payload = operation.payload.take().ok_or(Error::NotYet)?;
         call(domain, payload).map_err(|Rejected(error, payload)| {
             operation.payload = payload;
@@ -100,7 +100,7 @@ impl<P: Platform> Session<P> {
         let transfer = shared.transfer(id)?;
         match transfer.step {
             Step::Reading(report, offer) if succeeded => {
-                transfer.moved = report.offset.saturating_add(report.len);
+                transfer.moved = add!(report.offset, report.len);
                 transfer.step = Step::Read(report, offer);
             }
             Step::Closing => {
@@ -137,7 +137,7 @@ impl<P: Platform> Session<P> {
             return self.conclude(shared, id, outcome, Some(Verdict::Corrupt));
         }
         tally(&mut shared.counters.checksums_verified, (ours != 0).into());
-        let moved = report.offset.saturating_add(report.len);
+        let moved = add!(report.offset, report.len);
         shared.transfer(id)?.moved = moved;
         if report.last || moved == shared.operation(id)?.size {
             let verdict = Some(Verdict::Moved(moved));
@@ -167,7 +167,7 @@ impl<P: Platform> Session<P> {
             match self.step(shared, history, endpoint, id) {
                 Ok(None) => {}
                 Ok(Some((record, used_key))) => {
-                    builder.push(&record).map_err(|_| Error::InvalidState)?;
+                    must!(builder.push(&record)).map_err(|_| Error::InvalidState)?;
                     let allowed = self.terms.features & Dialect::REMOTE_INVALIDATE != 0;
                     contents.invalidate = used_key.filter(|_| allowed);
                 }
@@ -243,7 +243,7 @@ fn offer_piece<H: Hal>(shared: &mut Shared<H>, endpoint: EndpointId, id: Id) -> 
     } else {
         Access::Write
     };
-    let len = shared.operation(id)?.size.saturating_sub(offset);
+    let len = sub!(shared.operation(id)?.size, offset);
     let registration = shared.lend(id, |domain, payload| {
         domain.register(endpoint, payload, Range { offset, len }, access)
     })?;
@@ -267,8 +267,8 @@ fn move_piece<H: Hal>(
     offer: Offer,
 ) -> Result<Option<Report>> {
     let domain = shared.domain.as_ref().ok_or(Error::InvalidState)?;
-    let operation = shared.operations.all.get(id).ok_or(Error::NoMatch)?;
-    let (offset, left) = (offer.offset, operation.size.saturating_sub(offer.offset));
+    let operation = must!(shared.operations.all.get(id)).ok_or(Error::NoMatch)?;
+    let (offset, left) = (offer.offset, sub!(operation.size, offer.offset));
     let len = offer.len.min(left);
     let payload = operation.payload.as_ref().ok_or(Error::NotYet)?;
     let len = domain.reach(payload, Range { offset, len });
@@ -303,7 +303,7 @@ fn move_piece<H: Hal>(
     let transfer = shared.transfer(id)?;
     transfer.offer = None;
     if writing {
-        transfer.moved = offset.saturating_add(len);
+        transfer.moved = add!(offset, len);
         tally(&mut shared.counters.bytes_written, len);
         return Ok(Some(report));
     }
