@@ -50,8 +50,8 @@ $(call crate,rgni_lnet,rust/sys/lnet,rgni_client $(call kunit-only,rgni_engine),
 	bindings.h helpers.c,$(lustre-cflags))
 $(call crate,rgni_provider,rust/sys/provider,rgni_base rgni_engine rgni_roce, \
 	bindings.h events.c helpers.c,$(provider-cflags))
-$(call crate,rgni_server,rust/sys/api-server,rgni_atomic rgni_base rgni_hal rgni_mad \
-	rgni_transport,bindings.h exports.c)
+$(call crate,rgni_server,rust/sys/api-server,rgni_atomic rgni_base rgni_engine rgni_hal \
+	rgni_mad rgni_transport,bindings.h exports.c)
 $(call crate,rgni_trace,rust/sys/trace,rgni_base,bindings.h events.c)
 $(call crate,rgni_verbs,rust/sys/verbs,rgni_atomic rgni_base rgni_engine rgni_hal rgni_mad \
 	$(call kunit-only,rgni_conformance),bindings.h helpers.c)

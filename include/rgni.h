@@ -15,6 +15,7 @@
 
 #include <linux/bvec.h>
 #include <linux/cpumask.h>
+#include <linux/dma-direction.h>
 #include <linux/types.h>
 
 #include "rgni_atomic.h"
@@ -77,13 +78,27 @@ struct rgni_config {
 	u32 atomic_bytes;	/* of our words: a multiple of 8 up to RGNI_MAX_ATOMIC_BYTES */
 };
 
-/* The caller's pages. They and the array are rgni's until the completion. */
+struct device;
+struct scatterlist;
+
+/* Maps device memory that the DMA API does not know, such as a GPU's. Neither may call rgni. */
+struct rgni_dma_ops {
+	/* Each entry lies in one page. Return: the number of segments, or at most 0 on failure. */
+	int (*map)(struct device *device, struct scatterlist *list, int entries,
+		   enum dma_data_direction direction);
+	/* The result is ignored. */
+	int (*unmap)(struct device *device, struct scatterlist *list, int entries,
+		     enum dma_data_direction direction);
+};
+
+/* The caller's pages. They, the array and dma_ops are rgni's until the completion. */
 struct rgni_payload {
 	const struct bio_vec *bvec;
 	u32 count;		/* entries; any may start or end inside its page */
 	u32 offset;		/* of the first byte; may lie beyond the first entry */
 	u32 len;		/* 0 to RGNI_MAX_PAYLOAD */
-	bool device_memory;	/* the CPU must not touch it */
+	bool device_memory;	/* the CPU must not touch it; -EFAULT on a software device */
+	const struct rgni_dma_ops *dma_ops; /* for device memory, or NULL for the DMA API */
 };
 
 enum rgni_op {
@@ -101,6 +116,10 @@ enum rgni_flags {
 	 * to repeat. With this flag it completes, like bulk, when the peer's software has it.
 	 */
 	RGNI_CONFIRM = 4,
+	/* Like RGNI_FAIL_FAST, but only for a fault of this node's port or device. */
+	RGNI_FAIL_FAST_LOCAL = 8,
+	/* Likewise, only for a fault of the peer or of the path. */
+	RGNI_FAIL_FAST_REMOTE = 16,
 };
 
 struct rgni_request {
@@ -151,7 +170,8 @@ struct rgni_message {
 
 enum rgni_event {
 	RGNI_PEER_UP,		/* a session with the peer began */
-	RGNI_PEER_DOWN,		/* it expired, or none could be started */
+	RGNI_PEER_DOWN,		/* it expired, or none could be started; this node is at
+				 * fault if the error is -ENETDOWN or -ENOBUFS */
 	RGNI_LINK_UP,		/* the interface and its verbs device work again */
 	RGNI_LINK_DOWN,
 	RGNI_QUIESCED,
@@ -223,6 +243,21 @@ int rgni_accept(struct rgni_iface *iface, const struct rgni_ticket *ticket,
 /* Turns a request down. Its initiator sees RGNI_REFUSED and -ENOENT. */
 void rgni_refuse(struct rgni_iface *iface, const struct rgni_ticket *ticket);
 
+/**
+ * rgni_hold() - Say that an immediate message was copied aside, and cannot be used yet.
+ * @limit: with so many held, the peer starts no more messages until half are released
+ * @spare: so many more may come if the peer has paused us too, and nothing is released for 2 s
+ *
+ * Call it in receive(). The frames that are on their way when the pause begins still arrive.
+ * A hold outlives its session.
+ *
+ * Return: 0, or -ENOENT if the peer is not listed.
+ */
+int rgni_hold(struct rgni_iface *iface, u32 peer, u32 limit, u32 spare);
+
+/* Ends one hold. Return: 0, or -ENOENT if the peer has none. */
+int rgni_release(struct rgni_iface *iface, u32 peer);
+
 enum rgni_peer_state {
 	RGNI_PEER_IDLE,
 	RGNI_PEER_CONNECTING,
@@ -230,7 +265,7 @@ enum rgni_peer_state {
 	RGNI_PEER_SUSPENDED,	/* the session waits for a new queue pair */
 	RGNI_PEER_QUIESCED,	/* the peer announced a pause */
 	RGNI_PEER_CLOSING,
-	RGNI_PEER_BACKING_OFF,
+	RGNI_PEER_BACKING_OFF,	/* an attempt failed, so sends fail at once for a while */
 	RGNI_PEER_MARKED_DOWN,
 };
 

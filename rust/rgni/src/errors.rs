@@ -5,7 +5,7 @@
 use kernel::prelude::*;
 use rgni_base::errno::{
     EBADMSG, ECANCELED, ECONNABORTED, ECONNREFUSED, ECONNRESET, EHOSTDOWN, EHOSTUNREACH, ENETDOWN,
-    EOPNOTSUPP, EPROTO, EREMOTEIO, ESHUTDOWN,
+    ENOBUFS, EOPNOTSUPP, EPROTO, EREMOTEIO, ESHUTDOWN,
 };
 use rgni_hal::Failure;
 use rgni_server::{Completion, Fate};
@@ -26,6 +26,8 @@ pub(crate) fn of_cause(cause: Cause) -> Error {
         Cause::Link(Failure::Local | Failure::Flushed) => EIO,
         Cause::LinkDown => ENETDOWN,
         Cause::Memory => ENOMEM,
+        Cause::DeviceMemory => EFAULT,
+        Cause::Lacking(_) => ENOBUFS,
         Cause::Disconnected | Cause::Interrupted => ECANCELED,
         Cause::Shutdown => ESHUTDOWN,
         Cause::Forbidden => EOPNOTSUPP,

@@ -9,12 +9,13 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 use kernel::task::Pid;
 use rgni_base::errno::{EDEADLK, ESTALE};
 use rgni_base::thread::{self, Thread};
-use rgni_base::{numa, Pages};
-use rgni_engine::Rejected;
+use rgni_base::{numa, Lent};
+use rgni_engine::{must, Instant, Rejected};
 use rgni_hal::{Address, Destination};
-use rgni_server::{Client, Config, Report, Token};
+use rgni_server::{Client, Config, Report, Returned, Token};
 use rgni_transport::{
-    AtomicCounters, AtomicRequest, Command, Counters, Objects, PeerInfo, Request, Ticket,
+    AtomicCounters, AtomicRequest, Command, Counters, HoldLimits, Objects, PeerInfo, Request,
+    Ticket,
 };
 use rgni_verbs::{kernel_error, OpenError, Options, Payload, PortInfo, Words};
 
@@ -188,7 +189,29 @@ impl Interface {
 
     fn shard_of(&self, peer: Address) -> Result<&Shard> {
         let index = rgni_verbs::shard_of(peer, self.options.shards) as usize;
-        self.shards.get(index).map(|shard| &**shard).ok_or(EINVAL)
+        must!(self.shards.get(index))
+            .map(|shard| &**shard)
+            .ok_or(EINVAL)
+    }
+
+    /// Gives pages to the peer's engine.
+    fn lend(
+        &self,
+        peer: Address,
+        lent: Lent<Token>,
+        errno: fn(rgni_engine::Error) -> Error,
+        call: impl FnOnce(
+            &mut Transport,
+            Payload<Token>,
+            Instant,
+        ) -> Result<(), Rejected<Payload<Token>>>,
+    ) -> Result<(), Returned> {
+        match self.shard_of(peer) {
+            Ok(shard) => shard
+                .drive(|transport, now| call(transport, Payload(lent), now))
+                .map_err(|Rejected(error, Payload(lent))| Returned(errno(error), lent)),
+            Err(error) => Err(Returned(error, lent)),
+        }
     }
 
     pub(crate) fn is_started(&self) -> bool {
@@ -305,23 +328,36 @@ impl rgni_server::Interface for Interface {
         Ok(())
     }
 
-    fn submit(&self, request: &Request<'_>, pages: Pages, token: Token) -> Result {
-        self.shard_of(request.peer)?
-            .drive(|transport, now| transport.submit(request, Payload { pages, token }, now))
-            .map_err(|Rejected(error, _)| kernel_error(error))
+    fn submit(&self, request: &Request<'_>, lent: Lent<Token>) -> Result<(), Returned> {
+        self.lend(
+            request.peer,
+            lent,
+            kernel_error,
+            |transport, payload, now| transport.submit(request, payload, now),
+        )
     }
 
-    fn accept(&self, ticket: Ticket, pages: Pages, token: Token) -> Result {
-        self.shard_of(ticket.peer)?.drive(|transport, now| {
-            match transport.accept(ticket, Payload { pages, token }, now) {
-                Ok(()) => Ok(()),
-                Err(Rejected(rgni_engine::Error::NoMatch, _)) => Err(ESTALE),
-                Err(Rejected(error, _)) => {
-                    transport.refuse(ticket, now);
-                    Err(kernel_error(error))
-                }
-            }
+    fn accept(&self, ticket: Ticket, lent: Lent<Token>) -> Result<(), Returned> {
+        let errno = |error| match error {
+            rgni_engine::Error::NoMatch => ESTALE,
+            _ => kernel_error(error),
+        };
+        self.lend(ticket.peer, lent, errno, |transport, payload, now| {
+            let accepted = transport.accept(ticket, payload, now);
+            accepted.inspect_err(|_| transport.refuse(ticket, now))
         })
+    }
+
+    fn hold(&self, peer: Address, limits: HoldLimits) -> Result {
+        self.shard_of(peer)?
+            .drive(|transport, now| transport.hold(peer, limits, now))
+            .map_err(kernel_error)
+    }
+
+    fn release(&self, peer: Address) -> Result {
+        self.shard_of(peer)?
+            .drive(|transport, now| transport.release(peer, now))
+            .map_err(kernel_error)
     }
 
     fn refuse(&self, ticket: Ticket) {
@@ -379,13 +415,14 @@ impl rgni_server::Interface for Interface {
         }
     }
 
-    fn atomic(&self, request: &AtomicRequest, pages: Pages, token: Token) -> Result {
-        self.shard_of(request.peer)?
-            .drive(|transport, now| transport.post_atomic(request, Payload { pages, token }, now))
-            .map_err(|Rejected(error, _)| match error {
-                rgni_engine::Error::NoResource => ENOSPC,
-                _ => kernel_error(error),
-            })
+    fn atomic(&self, request: &AtomicRequest, lent: Lent<Token>) -> Result<(), Returned> {
+        let errno = |error| match error {
+            rgni_engine::Error::NoResource => ENOSPC,
+            _ => kernel_error(error),
+        };
+        self.lend(request.peer, lent, errno, |transport, payload, now| {
+            transport.post_atomic(request, payload, now)
+        })
     }
 
     fn words(&self) -> &[Atomic<u64>] {

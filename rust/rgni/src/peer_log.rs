@@ -27,7 +27,7 @@ enum Loss {
     Link,
     Session,
     /// The operator has to change something, so a new reason is news.
-    Refusal(Cause),
+    Curable(Cause),
 }
 
 pub(crate) struct PeerLog {
@@ -72,12 +72,12 @@ impl PeerLog {
             Notice::Down(cause) | Notice::Closed(cause) if cause.is_orderly() => None,
             Notice::Down(cause) | Notice::Closed(cause) => {
                 let loss = match cause {
-                    Cause::Refused(_) => Loss::Refusal(cause),
+                    Cause::Refused(_) | Cause::Lacking(_) => Loss::Curable(cause),
                     _ => Loss::Session,
                 };
                 self.remember(peer, loss).then_some(Level::Warning)
             }
-            Notice::Refused(_) | Notice::Corrupt(_) => Some(Level::Warning),
+            Notice::Refused(_) | Notice::Lacking(_) | Notice::Corrupt(_) => Some(Level::Warning),
             Notice::Quiesced(_) | Notice::Unquiesced => Some(Level::Info),
         }
     }

@@ -110,7 +110,7 @@ impl Worker {
                     let _ = must!(self.spent.push_within_capacity(delivery));
                 }
                 Event::Completed(payload, outcome) => {
-                    client.complete(payload.pages, payload.token, errors::completion(outcome));
+                    client.complete(payload.0.into_token(), errors::completion(outcome));
                 }
                 Event::Notice(peer, notice) => {
                     rgni_trace::rgni_connection(interface.local().address.0, peer.0, &notice);

@@ -12,6 +12,8 @@ EXPORT_SYMBOL_GPL(rgni_configure);
 EXPORT_SYMBOL_GPL(rgni_submit);
 EXPORT_SYMBOL_GPL(rgni_accept);
 EXPORT_SYMBOL_GPL(rgni_refuse);
+EXPORT_SYMBOL_GPL(rgni_hold);
+EXPORT_SYMBOL_GPL(rgni_release);
 EXPORT_SYMBOL_GPL(rgni_peer_at);
 EXPORT_SYMBOL_GPL(rgni_peer_control);
 EXPORT_SYMBOL_GPL(rgni_quiesce_limit);

@@ -12,6 +12,7 @@
 #include <rdma/ib_sa.h>
 #include <rdma/ib_verbs.h>
 #include <rdma/rdma_cm.h>
+#include <rgni.h>
 
 struct workqueue_struct *rgni_alloc_unbound_workqueue(const char *name)
 {
@@ -225,16 +226,26 @@ void rgni_ib_dma_unmap_single(struct ib_device *device, u64 address, size_t len,
 	ib_dma_unmap_single(device, address, len, direction);
 }
 
+/* With dma_ops, a struct rgni_dma_ops, it is those that map the list. */
 int rgni_ib_dma_map_sg(struct ib_device *device, struct scatterlist *sg, int entries,
-		       enum dma_data_direction direction)
+		       enum dma_data_direction direction, const void *dma_ops)
 {
+	const struct rgni_dma_ops *ops = dma_ops;
+
+	if (ops)
+		return ops->map(device->dma_device, sg, entries, direction);
 	return ib_dma_map_sg(device, sg, entries, direction);
 }
 
 void rgni_ib_dma_unmap_sg(struct ib_device *device, struct scatterlist *sg, int entries,
-			  enum dma_data_direction direction)
+			  enum dma_data_direction direction, const void *dma_ops)
 {
-	ib_dma_unmap_sg(device, sg, entries, direction);
+	const struct rgni_dma_ops *ops = dma_ops;
+
+	if (ops)
+		ops->unmap(device->dma_device, sg, entries, direction);
+	else
+		ib_dma_unmap_sg(device, sg, entries, direction);
 }
 
 bool rgni_dma_need_sync(struct ib_device *device, dma_addr_t address)

@@ -6,6 +6,6 @@
 #![allow(missing_docs)]
 #![allow(clippy::undocumented_unsafe_blocks)]
 
-use kernel::bindings::{bio_vec, cpumask, seq_file};
+use kernel::bindings::{bio_vec, cpumask, device, dma_data_direction, scatterlist, seq_file};
 
 include!(concat!(env!("RGNI_BINDINGS"), "/bindings.rs"));

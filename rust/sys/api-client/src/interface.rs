@@ -16,7 +16,7 @@ use crate::bindings;
 use crate::callbacks::{Callbacks, Handler};
 use crate::config::{Config, Settings};
 use crate::loan::{Access, Loan, Rejected};
-use crate::message::{Op, Request, Ticket};
+use crate::message::{FailFast, Hold, Op, Request, Ticket};
 use crate::peer::{PeerCommand, PeerInfo};
 
 static NEXT_SERIAL: Atomic<u64> = Atomic::new(0);
@@ -68,6 +68,16 @@ impl<H: Handler> Interface<H> {
     ///
     /// On success [`Handler::complete`] follows in bounded time, perhaps before the return.
     pub fn submit(&self, request: &Request<'_>, loan: H::Loan) -> Result<(), Rejected<H::Loan>> {
+        self.submit_with(request, FailFast::default(), loan)
+    }
+
+    /// Like [`submit`](Self::submit), for a caller that has a way around only some faults.
+    pub fn submit_with(
+        &self,
+        request: &Request<'_>,
+        fail_fast: FailFast,
+        loan: H::Loan,
+    ) -> Result<(), Rejected<H::Loan>> {
         let access = match request.op {
             Op::Put => Access::Source,
             Op::Get => Access::Sink,
@@ -76,7 +86,7 @@ impl<H: Handler> Interface<H> {
             let error = EINVAL;
             return Err(Rejected { error, loan });
         };
-        let request = request.to_c(payload);
+        let request = request.to_c(fail_fast, payload);
         let token = loan.into_token();
         // SAFETY: The interface is open, and the header outlives the call. `Loan` keeps the pages
         // fit for this access until the token is taken back.
@@ -126,6 +136,26 @@ impl<H: Handler> Interface<H> {
         if ticket.issuer == self.serial {
             // SAFETY: The interface is open.
             unsafe { bindings::rgni_refuse(self.raw(), &ticket.raw) };
+        }
+    }
+
+    /// Says, in [`Handler::receive`], that an immediate message was copied aside and cannot be
+    /// used yet.
+    ///
+    /// With `limit` held, the peer starts no more messages until half are released. `spare` more
+    /// may come if it has paused us too, and nothing moves. `None` if the peer is not listed.
+    pub fn hold(&self, peer: u32, limit: u32, spare: u32) -> Option<Hold> {
+        // SAFETY: The interface is open.
+        let status = unsafe { bindings::rgni_hold(self.raw(), peer, limit, spare) };
+        let issuer = self.serial;
+        (status == 0).then_some(Hold { peer, issuer })
+    }
+
+    /// Says that the message has been used.
+    pub fn release(&self, hold: Hold) {
+        if hold.issuer == self.serial {
+            // SAFETY: The interface is open.
+            unsafe { bindings::rgni_release(self.raw(), hold.peer) };
         }
     }
 

@@ -39,8 +39,8 @@ pub use channel::{
 };
 pub use config::{Config, Placement, Settings, DEFAULT_COOKIE};
 pub use interface::{Interface, OpenInterface, Report};
-pub use loan::{Access, Loan, Pages, Rejected};
-pub use message::{Body, Completion, Event, Fate, Message, Op, Request, Ticket};
+pub use loan::{Access, DmaOps, Loan, Pages, Rejected};
+pub use message::{Body, Completion, Event, FailFast, Fate, Hold, Message, Op, Request, Ticket};
 pub use node::{
     interface_node, is_quiesced, quiesce, quiesce_limit, reset, resume, FaultHook, FaultSource,
 };

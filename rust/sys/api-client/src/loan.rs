@@ -19,6 +19,9 @@ pub enum Access {
     Sink,
 }
 
+/// The functions that map device memory, as `include/rgni.h` describes them.
+pub type DmaOps = bindings::rgni_dma_ops;
+
 /// A range of bytes within an array of page fragments.
 pub struct Pages<'a> {
     pub(crate) raw: bindings::rgni_payload,
@@ -52,9 +55,20 @@ impl Pages<'_> {
                 offset,
                 len,
                 device_memory,
+                dma_ops: ptr::null(),
             },
             owner: PhantomData,
         }
+    }
+
+    /// Makes them device memory that `ops` map, in place of the DMA API.
+    ///
+    /// # Safety
+    ///
+    /// The operations must be able to map and unmap these pages, from any thread that may sleep.
+    pub unsafe fn mapped_by(mut self, ops: &'static DmaOps) -> Self {
+        (self.raw.device_memory, self.raw.dma_ops) = (true, ops);
+        self
     }
 }
 

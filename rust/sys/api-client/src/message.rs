@@ -33,9 +33,23 @@ pub struct Request<'a> {
     pub confirm: bool,
 }
 
+/// The faults around which the caller has another way to the peer. A message that has not left
+/// then fails as [`Fate::NotSent`] rather than wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FailFast {
+    /// Those of this node's port or device.
+    pub local: bool,
+    /// Those of the peer, or of the path.
+    pub remote: bool,
+}
+
 impl Request<'_> {
     /// The result points to the header.
-    pub(crate) fn to_c(self, payload: bindings::rgni_payload) -> bindings::rgni_request {
+    pub(crate) fn to_c(
+        self,
+        fail_fast: FailFast,
+        payload: bindings::rgni_payload,
+    ) -> bindings::rgni_request {
         bindings::rgni_request {
             peer: self.peer,
             op: match self.op {
@@ -45,6 +59,8 @@ impl Request<'_> {
             flags: crate::flags([
                 (self.bulk, bindings::RGNI_BULK),
                 (self.fail_fast, bindings::RGNI_FAIL_FAST),
+                (fail_fast.local, bindings::RGNI_FAIL_FAST_LOCAL),
+                (fail_fast.remote, bindings::RGNI_FAIL_FAST_REMOTE),
                 (self.confirm, bindings::RGNI_CONFIRM),
             ]),
             header: self.header.as_ptr().cast(),
@@ -119,6 +135,14 @@ impl Ticket {
     }
 }
 
+/// Stands for a peer's message that was copied aside. Enough of them pause the peer.
+#[must_use = "it counts against the peer until it is released"]
+pub struct Hold {
+    pub(crate) peer: u32,
+    /// The serial number of the interface.
+    pub(crate) issuer: u64,
+}
+
 /// The payload of a message that arrived.
 pub enum Body<'a> {
     /// It came with the header.
@@ -142,7 +166,7 @@ pub struct Message<'a> {
 pub enum Event {
     /// A session with this peer began.
     PeerUp(u32),
-    /// It expired, or none could be started.
+    /// It expired, or none could be started. With `ENETDOWN` or `ENOBUFS` this node is at fault.
     PeerDown(u32, Option<Error>),
     /// The network interface and its verbs device work again.
     LinkUp,

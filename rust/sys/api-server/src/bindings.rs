@@ -12,6 +12,6 @@
     unreachable_pub
 )]
 
-use kernel::bindings::{bio_vec, cpumask, seq_file};
+use kernel::bindings::{bio_vec, cpumask, device, dma_data_direction, scatterlist, seq_file};
 
 include!(concat!(env!("RGNI_BINDINGS"), "/bindings.rs"));

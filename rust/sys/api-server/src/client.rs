@@ -7,22 +7,12 @@ use core::ptr;
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Full};
 use kernel::sync::{self, Arc};
-use rgni_base::Pages;
+use rgni_engine::bug;
 use rgni_hal::Address;
 use rgni_transport::{Incoming, Verb};
 
 use crate::bindings::*;
-
-/// The caller's name for one message or atomic.
-pub struct Token(pub(crate) Purpose);
-
-pub(crate) enum Purpose {
-    Message(*mut c_void),
-    Atomic { cookie: u64, quiet: bool },
-}
-
-// SAFETY: It is only handed back, and the header says that this happens in another thread.
-unsafe impl Send for Token {}
+use crate::token::{Purpose, Token};
 
 /// What is known of a message that ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +68,9 @@ pub(crate) struct Trace {
     /// Completed when its last clone is gone.
     #[pin]
     pub(crate) released: sync::Completion,
+    /// Completed when its last [`Token`] is gone, and no more can be made.
+    #[pin]
+    pub(crate) repaid: sync::Completion,
     /// A bit for each kind of event that nobody has asked about.
     pub(crate) events: Atomic<u32>,
 }
@@ -116,6 +109,7 @@ impl Client {
     pub(crate) unsafe fn new(ops: &rgni_ops, context: *mut c_void) -> Result<(Self, Arc<Trace>)> {
         let trace = pin_init!(Trace {
             released <- sync::Completion::new(),
+            repaid <- sync::Completion::new(),
             events: Atomic::new(0),
         });
         let trace = Arc::pin_init(trace, GFP_KERNEL)?;
@@ -166,9 +160,12 @@ impl Client {
     }
 
     /// Gives it back the pages that came with `token`.
-    pub fn complete(&self, _: Pages, token: Token, completion: Completion) {
+    pub fn complete(&self, token: Token, completion: Completion) {
+        if !token.is_from(&self.0.trace) {
+            return bug!("a completion is for another interface");
+        }
         let error = completion.result.err().map_or(0, Error::to_errno);
-        match (token.0, self.0.atomic) {
+        match (token.purpose, self.0.atomic) {
             (Purpose::Message(token), _) => {
                 let completion = rgni_completion {
                     fate: completion.fate as u32,
@@ -176,8 +173,8 @@ impl Client {
                     local_fault: completion.local_fault,
                     len: completion.result.unwrap_or(0),
                 };
-                // SAFETY: By the invariant of `Callbacks`. A token is used once, since it cannot
-                // be copied.
+                // SAFETY: By the invariant of `Callbacks`. The token is this client's, and is
+                // used once, since it cannot be copied.
                 unsafe { (self.0.complete)(self.0.context, token, &completion) };
             }
             (Purpose::Atomic { cookie, quiet }, Some(callback)) if !quiet || error != 0 => {

@@ -8,7 +8,7 @@ use kernel::prelude::*;
 use rgni_base::Pages;
 use rgni_hal::Address;
 use rgni_transport::{
-    Capabilities, Command, Options, PeerInfo, PeerState, Request, Rights, Ticket, Verb,
+    Capabilities, Command, FailFast, Options, PeerInfo, PeerState, Request, Rights, Ticket, Verb,
 };
 
 use crate::bindings::*;
@@ -17,6 +17,9 @@ use crate::{Config, Report};
 static_assert!(RGNI_MAX_HEADER as usize == rgni_transport::MAX_HEADER);
 static_assert!(RGNI_MAX_PAYLOAD == rgni_transport::MAX_PAYLOAD);
 static_assert!(RGNI_MAX_IMMEDIATE == rgni_transport::MAX_IMMEDIATE);
+
+const FAIL_FAST_LOCAL: u32 = RGNI_FAIL_FAST | RGNI_FAIL_FAST_LOCAL;
+const FAIL_FAST_REMOTE: u32 = RGNI_FAIL_FAST | RGNI_FAIL_FAST_REMOTE;
 
 /// A C array, which may be null if it is empty.
 ///
@@ -98,7 +101,7 @@ pub(crate) fn deadline(nanoseconds: u64) -> u64 {
 ///
 /// The header must be null or have its stated length, while `request` is borrowed.
 pub(crate) unsafe fn request(request: &rgni_request) -> Result<Request<'_>> {
-    let known_flags = RGNI_BULK | RGNI_FAIL_FAST | RGNI_CONFIRM;
+    let known_flags = RGNI_BULK | RGNI_CONFIRM | FAIL_FAST_LOCAL | FAIL_FAST_REMOTE;
     if request.flags & !known_flags != 0 || request.header_len > RGNI_MAX_HEADER {
         return Err(EINVAL);
     }
@@ -113,7 +116,10 @@ pub(crate) unsafe fn request(request: &rgni_request) -> Result<Request<'_>> {
         header: unsafe { array(request.header.cast(), request.header_len) }?,
         options: Options {
             bulk: request.flags & RGNI_BULK != 0,
-            fail_fast: request.flags & RGNI_FAIL_FAST != 0,
+            fail_fast: FailFast {
+                local: request.flags & FAIL_FAST_LOCAL != 0,
+                remote: request.flags & FAIL_FAST_REMOTE != 0,
+            },
             confirm: request.flags & RGNI_CONFIRM != 0,
         },
     })
@@ -121,7 +127,7 @@ pub(crate) unsafe fn request(request: &rgni_request) -> Result<Request<'_>> {
 
 /// # Safety
 ///
-/// As for [`Pages::new`].
+/// As for [`Pages::new`]. The DMA operations must be null or valid.
 pub(crate) unsafe fn pages(payload: &rgni_payload) -> Result<Pages> {
     let rgni_payload {
         bvec,
@@ -129,8 +135,12 @@ pub(crate) unsafe fn pages(payload: &rgni_payload) -> Result<Pages> {
         offset,
         len,
         device_memory,
+        dma_ops,
     } = *payload;
-    if len > RGNI_MAX_PAYLOAD {
+    // SAFETY: By the caller's promise.
+    let dma_ops = unsafe { dma_ops.as_ref() };
+    let usable = |ops: &rgni_dma_ops| device_memory && ops.map.is_some() && ops.unmap.is_some();
+    if len > RGNI_MAX_PAYLOAD || !dma_ops.map_or(true, usable) {
         return Err(EINVAL);
     }
     // SAFETY: By the caller's promise.

@@ -11,20 +11,23 @@ use kernel::seq_file::SeqFile;
 use kernel::sync::Arc;
 use rgni_base::noio;
 use rgni_hal::Address;
+use rgni_transport::{HoldLimits, Verb};
 
 use crate::bindings::{
     self, rgni_config, rgni_iface, rgni_ops, rgni_payload, rgni_peer_command, rgni_peer_info,
     rgni_request, rgni_settings, rgni_ticket,
 };
-use crate::client::{Purpose, Trace};
+use crate::client::Trace;
 use crate::fault_hook::{Hook, HOOK};
 use crate::leftovers::Listing;
-use crate::{convert, Client, Interface, Service, Token, SERVICE};
+use crate::token::{Lender, Purpose};
+use crate::{convert, Client, Interface, Service, SERVICE};
 
 /// What a `struct rgni_iface` is.
 struct Handle {
     interface: Arc<dyn Interface>,
     trace: Arc<Trace>,
+    lender: Arc<Lender>,
     hears_atomics: bool,
     _listing: Listing,
 }
@@ -131,6 +134,7 @@ exports! {
                     pr_err!("an interface needs a name, CPU masks, receive(), complete() and known flags\n");
                 }
             })?;
+            let lender = Lender::new(trace.clone())?;
             let code = ops.receive.map_or(0, |receive| receive as usize);
             // SAFETY: There is a service. The listing goes with an error below, or with the handle.
             let _listing = unsafe { Listing::new(handle.as_ptr().cast(), code) }?;
@@ -140,6 +144,7 @@ exports! {
             let handle = KBox::write(handle, Handle {
                 interface: interface.clone(),
                 trace,
+                lender,
                 hears_atomics: ops.atomic.is_some(),
                 _listing,
             });
@@ -160,9 +165,11 @@ exports! {
             // SAFETY: The interface is open. Callbacks may use it too, so this only borrows it.
             let shared = unsafe { handle(iface) }?;
             shared.interface.close()?;
-            shared.trace.released.wait_for_completion();
+            let trace = shared.trace.clone();
+            trace.released.wait_for_completion();
             // SAFETY: `rgni_open()` made the box. No callback runs, and the caller is done with it.
             drop(unsafe { KBox::from_raw(iface.cast::<Handle>()) });
+            trace.repaid.wait_for_completion();
             Ok(())
         })
     }
@@ -177,12 +184,15 @@ exports! {
         request: *const rgni_request,
         token: *mut c_void,
     ) -> c_int {
-        // SAFETY: The interface is open, and the request is valid during the call. Its pages are
-        // ours until the call fails or completes.
+        // SAFETY: The interface is open, and the request is valid during the call. Its payload is
+        // ours until the call fails or completes, and that of a GET is a sink.
         errno(|| unsafe {
-            let (request, token) = (argument(request)?, Token(Purpose::Message(token)));
-            let pages = convert::pages(&request.payload)?;
-            interface(iface)?.submit(&convert::request(request)?, pages, token)
+            let (handle, asked) = (handle(iface)?, argument(request)?);
+            let (pages, request) = (convert::pages(&asked.payload)?, convert::request(asked)?);
+            let (sink, dma_ops) = (request.verb == Verb::Get, asked.payload.dma_ops.cast());
+            Lender::lend(&handle.lender, pages, sink, dma_ops, Purpose::Message(token), |lent| {
+                handle.interface.submit(&request, lent)
+            })
         })
     }
 
@@ -192,15 +202,17 @@ exports! {
         payload: *const rgni_payload,
         token: *mut c_void,
     ) -> c_int {
-        errno(|| {
-            // SAFETY: The interface is open, and the rest is valid during the call. The pages are
-            // ours until the call fails or completes.
-            let (interface, ticket, pages) = unsafe {
-                let pages = argument(payload).and_then(|payload| convert::pages(payload));
-                (interface(iface)?, convert::ticket(argument(ticket)?), pages)
-            };
-            let pages = pages.inspect_err(|_| interface.refuse(ticket))?;
-            interface.accept(ticket, pages, Token(Purpose::Message(token)))
+        // SAFETY: The interface is open, and the rest is valid during the call. The payload is
+        // ours until the call fails or completes, and that for a peer's PUT is a sink.
+        errno(|| unsafe {
+            let (handle, ticket) = (handle(iface)?, convert::ticket(argument(ticket)?));
+            let (pages, dma_ops) = argument(payload)
+                .and_then(|payload| Ok((convert::pages(payload)?, payload.dma_ops.cast())))
+                .inspect_err(|_| handle.interface.refuse(ticket))?;
+            let sink = ticket.verb == Verb::Put;
+            Lender::lend(&handle.lender, pages, sink, dma_ops, Purpose::Message(token), |lent| {
+                handle.interface.accept(ticket, lent)
+            })
         })
     }
 
@@ -211,6 +223,16 @@ exports! {
                 with(iface, |interface| interface.refuse(convert::ticket(ticket)));
             }
         }
+    }
+
+    unsafe fn rgni_hold(iface: *mut rgni_iface, peer: u32, limit: u32, spare: u32) -> c_int {
+        // SAFETY: The interface is open.
+        errno(|| unsafe { interface(iface) }?.hold(Address(peer), HoldLimits { limit, spare }))
+    }
+
+    unsafe fn rgni_release(iface: *mut rgni_iface, peer: u32) -> c_int {
+        // SAFETY: The interface is open.
+        errno(|| unsafe { interface(iface) }?.release(Address(peer)))
     }
 
     unsafe fn rgni_peer_at(iface: *mut rgni_iface, index: u32, info: *mut rgni_peer_info) -> c_int {

@@ -15,20 +15,22 @@ mod leftovers;
 mod published;
 #[cfg(rgni_kunit)]
 mod tests;
+mod token;
 
 pub use bindings::{rgni_port as Port, rgni_settings as Settings};
 pub use channel::{Admit, Channels};
-pub use client::{Client, Completion, Event, Fate, Token};
+pub use client::{Client, Completion, Event, Fate};
+pub use token::{Returned, Token};
 
 use kernel::cpumask::Cpumask;
 use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
-use rgni_base::{unload, Pages};
+use rgni_base::{unload, Lent};
 use rgni_hal::Address;
 use rgni_transport::{
-    AtomicCounters, AtomicRequest, Capabilities, Command, PeerInfo, Request, Ticket,
+    AtomicCounters, AtomicRequest, Capabilities, Command, HoldLimits, PeerInfo, Request, Ticket,
 };
 
 use published::Published;
@@ -121,8 +123,6 @@ pub trait Service: Send + Sync {
 }
 
 /// The functions that act on a `struct rgni_iface`.
-///
-/// The pages of a call belong to it until it fails, or hands them to [`Client::complete`].
 pub trait Interface: Send + Sync {
     /// Lets the callbacks begin.
     fn start(&self);
@@ -133,11 +133,15 @@ pub trait Interface: Send + Sync {
     /// `rgni_configure()`.
     fn configure(&self, settings: &Settings) -> Result;
     /// `rgni_submit()`.
-    fn submit(&self, request: &Request<'_>, pages: Pages, token: Token) -> Result;
+    fn submit(&self, request: &Request<'_>, lent: Lent<Token>) -> Result<(), Returned>;
     /// `rgni_accept()`.
-    fn accept(&self, ticket: Ticket, pages: Pages, token: Token) -> Result;
+    fn accept(&self, ticket: Ticket, lent: Lent<Token>) -> Result<(), Returned>;
     /// `rgni_refuse()`.
     fn refuse(&self, ticket: Ticket);
+    /// `rgni_hold()`.
+    fn hold(&self, peer: Address, limits: HoldLimits) -> Result;
+    /// `rgni_release()`.
+    fn release(&self, peer: Address) -> Result;
     /// `rgni_peer_at()`.
     fn peer_at(&self, index: u32) -> Option<PeerInfo>;
     /// `rgni_peer_control()`. `None` is all peers.
@@ -147,7 +151,7 @@ pub trait Interface: Send + Sync {
     /// `rgni_clear_stats()`.
     fn clear_stats(&self);
     /// `rgni_atomic()`. The pages are empty.
-    fn atomic(&self, request: &AtomicRequest, pages: Pages, token: Token) -> Result;
+    fn atomic(&self, request: &AtomicRequest, lent: Lent<Token>) -> Result<(), Returned>;
     /// `rgni_atomic_words()`. They are the same for as long as the interface exists.
     fn words(&self) -> &[Atomic<u64>];
     /// `rgni_atomic_counters()`.

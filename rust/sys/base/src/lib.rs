@@ -6,6 +6,7 @@ mod bindings;
 pub mod debugfs;
 pub mod errno;
 pub mod generation;
+mod lent;
 pub mod lock;
 pub mod log;
 pub mod noio;
@@ -20,6 +21,7 @@ pub mod time;
 mod trace;
 pub mod unload;
 
+pub use lent::Lent;
 pub use pages::Pages;
 
 /// The major, minor and patch numbers of the modules.

@@ -7,8 +7,9 @@ use crate::{
     device::Pd,
     platform::{quiet, Buffer},
 };
+use core::ptr::{self, NonNull};
 use kernel::{prelude::*, sync::Arc};
-use rgni_base::Pages;
+use rgni_base::{limited, Lent, Pages};
 use rgni_engine::{Error, Rejected, Result};
 use rgni_hal::Direction;
 
@@ -171,13 +172,17 @@ pub(crate) struct Range {
 /// # Invariants
 ///
 /// Unless `segments` is zero, `list` is mapped in `direction` on the device of
-/// `pd`, and that gave `segments` segments.
+/// `pd`, by `dma_ops` if there are any, and that gave `segments` segments.
 struct ListMapping {
     list: ScatterList,
     segments: usize,
     direction: Direction,
+    dma_ops: *const c_void,
     pd: Arc<Pd>,
 }
+
+// SAFETY: Any thread may call the DMA operations.
+unsafe impl Send for ListMapping {}
 
 impl ListMapping {
     fn end(&mut self) {
@@ -192,6 +197,7 @@ impl ListMapping {
                 list.as_mut_ptr(),
                 list.len() as c_int,
                 raw_direction(self.direction),
+                self.dma_ops,
             );
         }
     }
@@ -204,52 +210,78 @@ impl Drop for ListMapping {
 }
 
 /// Pages that the CPU cannot touch, because some of their bytes are mapped.
-pub(crate) struct MappedPages {
-    // Dropped before the pages.
+pub(crate) struct MappedPages<T> {
+    // Dropped before the pages, which keep its DMA operations valid.
     mapping: ListMapping,
-    pages: Pages,
+    lent: Lent<T>,
     len: u32,
 }
 
-impl MappedPages {
+impl<T> MappedPages<T> {
     /// On success it takes the memory of `list`.
     pub(crate) fn new(
         pd: &Arc<Pd>,
-        pages: Pages,
+        lent: Lent<T>,
         range: Range,
         direction: Direction,
         list: &mut ScatterList,
-    ) -> Result<Self, Rejected<Pages>> {
-        let device = pd.device();
+    ) -> Result<Self, Rejected<Lent<T>>> {
+        let (device, pages) = (pd.device(), lent.pages());
+        if direction == Direction::FromDevice && !lent.is_writable() {
+            return Err(Rejected(Error::InvalidArgument, lent));
+        }
+        // In the build for tests, a software device stands in for an adapter where a stand-in for
+        // the GPU's driver gives it addresses.
+        let stands_in = cfg!(rgni_kunit) && lent.dma_ops().is_some();
+        if pages.is_device_memory() && device.is_software() && !stands_in {
+            limited!(pr_warn!(
+                "GPU memory needs an RDMA adapter, and {} is a software device\n",
+                format_args!("{}", device.name())
+            ));
+            return Err(Rejected(Error::InvalidArgument, lent));
+        }
         // Neighbouring pages of device memory may belong to different devices.
         let longest = match pages.is_device_memory() {
             true => 0,
             false => device.max_segment().min(MAX_SEGMENT),
         };
-        if let Err(error) = list.fill(&pages, range, longest) {
-            return Err(Rejected(error, pages));
+        if let Err(error) = list.fill(pages, range, longest) {
+            return Err(Rejected(error, lent));
         }
-        // SAFETY: The list is complete, and its pages outlive the mapping.
+        let dma_ops = lent.dma_ops().map_or(ptr::null_mut(), NonNull::as_ptr);
+        // SAFETY: The list is complete. Its pages, and the operations that are meant for them,
+        // outlive the mapping.
         let segments = unsafe {
             bindings::rgni_ib_dma_map_sg(
                 device.as_raw(),
                 list.0.as_mut_ptr(),
                 list.0.len() as c_int,
                 raw_direction(direction),
+                dma_ops,
             )
         };
+        if segments <= 0 && !dma_ops.is_null() {
+            // Nothing says that another try would do better.
+            limited!(pr_warn!(
+                "the GPU's driver did not map its memory for {}: result {}\n",
+                format_args!("{}", device.name()),
+                segments
+            ));
+            return Err(Rejected(Error::InvalidArgument, lent));
+        }
         if segments <= 0 {
-            return Err(Rejected(Error::NoMemory, pages));
+            return Err(Rejected(Error::NoMemory, lent));
         }
         let mapping = ListMapping {
             list: core::mem::take(list),
             segments: segments as usize,
             direction,
+            dma_ops,
             pd: pd.clone(),
         };
         Ok(Self {
             mapping,
-            pages,
+            lent,
             len: range.len,
         })
     }
@@ -285,8 +317,8 @@ impl MappedPages {
         }))
     }
 
-    pub(crate) fn unmap(mut self) -> (Pages, ScatterList) {
+    pub(crate) fn unmap(mut self) -> (Lent<T>, ScatterList) {
         self.mapping.end();
-        (self.pages, core::mem::take(&mut self.mapping.list))
+        (self.lent, core::mem::take(&mut self.mapping.list))
     }
 }

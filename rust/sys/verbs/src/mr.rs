@@ -122,7 +122,7 @@ mod tests {
 
     #[test]
     fn a_new_key_has_the_same_index_and_another_tag() {
-        for random in (0..512).chain([u64::MAX]) {
+        for random in (0..512).map(|it| u64::MAX - it) {
             let key = next_key(0x1234_56ff, random);
             assert!(key_index(key) == 0x12_3456 && key != 0x1234_56ff);
         }

@@ -10,7 +10,7 @@ use kernel::{
     alloc::{flags::__GFP_NOWARN, Flags},
     prelude::*,
 };
-use rgni_base::Pages;
+use rgni_base::Lent;
 use rgni_engine::{
     Error, Fault, Fragment, Platform, Rejected, Result, Sample, Slab, Storage, TracePoint,
 };
@@ -155,20 +155,15 @@ impl DerefMut for Buffer {
 }
 
 /// A client's pages, and its name for them.
-pub struct Payload<T> {
-    /// The bytes.
-    pub pages: Pages,
-    /// Not looked at.
-    pub token: T,
-}
+pub struct Payload<T>(pub Lent<T>);
 
 impl<T> rgni_engine::Payload for Payload<T> {
     fn size(&self) -> u32 {
-        self.pages.len()
+        self.0.pages().len()
     }
 
     fn fragments(&self, offset: u32) -> impl Iterator<Item = Fragment> {
-        self.pages.pieces(offset).map(|piece| Fragment {
+        self.0.pages().pieces(offset).map(|piece| Fragment {
             len: piece.len,
             starts_page: piece.starts_page(),
             ends_page: piece.ends_page(),
@@ -176,11 +171,11 @@ impl<T> rgni_engine::Payload for Payload<T> {
     }
 
     fn cpu_accessible(&self) -> bool {
-        !self.pages.is_device_memory()
+        !self.0.pages().is_device_memory()
     }
 
     fn read(&self, offset: u32, to: &mut [u8]) -> Result {
-        let copied = self.pages.read(offset, to);
+        let copied = self.0.pages().read(offset, to);
         copied.map_err(|_| Error::InvalidArgument)
     }
 }

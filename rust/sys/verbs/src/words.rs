@@ -75,7 +75,7 @@ impl MappedWords {
         // SAFETY: The bytes come from `kmalloc`, and outlive the mapping.
         let segments = unsafe {
             bindings::sg_init_one(&mut *entry, words.first.cast(), len);
-            bindings::rgni_ib_dma_map_sg(device, &mut *entry, 1, both)
+            bindings::rgni_ib_dma_map_sg(device, &mut *entry, 1, both, core::ptr::null())
         };
         if segments != 1 {
             return Err(OpenError::Failed(ENOMEM));
@@ -104,6 +104,8 @@ impl Drop for MappedWords {
     fn drop(&mut self) {
         let (device, both) = (self.pd.device().as_raw(), bindings::DMA_BIDIRECTIONAL);
         // SAFETY: By the invariant.
-        unsafe { bindings::rgni_ib_dma_unmap_sg(device, &mut *self.entry, 1, both) };
+        unsafe {
+            bindings::rgni_ib_dma_unmap_sg(device, &mut *self.entry, 1, both, core::ptr::null())
+        };
     }
 }

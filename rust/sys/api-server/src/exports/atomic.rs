@@ -12,8 +12,8 @@ use rgni_transport::AtomicRequest;
 
 use super::{argument, errno, handle, interface, place};
 use crate::bindings::{self, rgni_atomic_op, rgni_atomic_type, rgni_iface};
-use crate::client::Purpose;
-use crate::{convert, Token};
+use crate::convert;
+use crate::token::{Lender, Purpose};
 
 const FLAGS: u32 = bindings::RGNI_ATOMIC_FETCH
     | bindings::RGNI_ATOMIC_FENCE
@@ -54,17 +54,16 @@ exports! {
         cookie: u64,
     ) -> c_int {
         errno(|| {
-            // SAFETY: The interface is open, and the atomic is valid during the call. No pages
-            // are no promise.
-            let (handle, asked, pages) = unsafe {
-                (handle(iface)?, argument(atomic)?, Pages::new(ptr::null(), 0, 0, 0, false)?)
-            };
+            // SAFETY: The interface is open, and the atomic is valid during the call.
+            let (handle, asked) = unsafe { (handle(iface)?, argument(atomic)?) };
             if !handle.hears_atomics {
                 return Err(EINVAL);
             }
             let quiet = asked.flags & bindings::RGNI_ATOMIC_QUIET != 0;
-            let token = Token(Purpose::Atomic { cookie, quiet });
-            handle.interface.atomic(&request(asked)?, pages, token)
+            let (request, purpose) = (request(asked)?, Purpose::Atomic { cookie, quiet });
+            let post = |lent| handle.interface.atomic(&request, lent);
+            // SAFETY: No pages are no promise.
+            unsafe { Lender::lend(&handle.lender, Pages::EMPTY, false, ptr::null(), purpose, post) }
         })
     }
 

@@ -23,8 +23,7 @@ const MAX_REGIONS: u32 = 1 << 18;
 const MAX_IDLE_LISTS: usize = 1024;
 
 struct Mapping<T> {
-    pages: MappedPages,
-    token: T,
+    pages: MappedPages<T>,
     /// Unreported reads and writes, and bound regions.
     users: u32,
 }
@@ -84,23 +83,19 @@ impl<T> Memory<T> {
 
     pub(super) fn map(
         &mut self,
-        Payload { pages, token }: Payload<T>,
+        Payload(lent): Payload<T>,
         range: Range,
         direction: Direction,
     ) -> Result<MappingId, Rejected<Payload<T>>> {
         let mut list = self.idle_lists.pop().unwrap_or_default();
-        let pages = match MappedPages::new(&self.pd, pages, range, direction, &mut list) {
+        let pages = match MappedPages::new(&self.pd, lent, range, direction, &mut list) {
             Ok(pages) => pages,
-            Err(Rejected(error, pages)) => {
+            Err(Rejected(error, lent)) => {
                 self.keep(list);
-                return Err(Rejected(error, Payload { pages, token }));
+                return Err(Rejected(error, Payload(lent)));
             }
         };
-        let mapping = Mapping {
-            pages,
-            token,
-            users: 0,
-        };
+        let mapping = Mapping { pages, users: 0 };
         match self.mappings.insert(mapping) {
             Ok(id) => Ok(MappingId(id)),
             Err(Rejected(error, mapping)) => Err(Rejected(error, self.end(mapping))),
@@ -114,10 +109,10 @@ impl<T> Memory<T> {
         }
     }
 
-    fn end(&mut self, Mapping { pages, token, .. }: Mapping<T>) -> Payload<T> {
-        let (pages, list) = pages.unmap();
+    fn end(&mut self, mapping: Mapping<T>) -> Payload<T> {
+        let (lent, list) = mapping.pages.unmap();
         self.keep(list);
-        Payload { pages, token }
+        Payload(lent)
     }
 
     pub(super) fn segment_len(&self, mapping: MappingId, segment: u32) -> Option<u32> {

@@ -13,7 +13,7 @@ use kernel::{
     },
     time::{delay::fsleep, Delta},
 };
-use rgni_base::{time::now_us, Pages};
+use rgni_base::{time::now_us, Lent, Pages};
 use rgni_conformance::{Fixture, Layout, GUARD};
 use rgni_engine::{Error as EngineError, Fault, Instant};
 use rgni_hal::{Address, Waiter};
@@ -140,8 +140,10 @@ fn new_payload(layout: Layout, byte: impl Fn(u32) -> u8) -> Result<Payload<Backi
     }
     let (entries, count) = (token.entries.as_ptr(), token.entries.len() as u32);
     // SAFETY: The token travels with the pages, and keeps what they name.
-    let pages = unsafe { Pages::new(entries, count, 0, layout.len, false) }?;
-    Ok(Payload { pages, token })
+    Ok(Payload(unsafe {
+        let pages = Pages::new(entries, count, 0, layout.len, false)?;
+        Lent::new(pages, true, core::ptr::null(), token)
+    }))
 }
 
 impl Fixture for TestPort {
@@ -170,7 +172,8 @@ impl Fixture for TestPort {
             return false;
         };
         let mut pages = payload
-            .token
+            .0
+            .token()
             .pages
             .iter()
             .zip(layout.pieces(Self::PAGE_SIZE));
