@@ -4,8 +4,8 @@
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
-use rgni_client::{PeerCommand, PeerInfo, Ticket};
-use rgni_lnet::{Driver, Loss, Message, NetId, Outgoing, Setup, Tunables};
+use rgni_client::{Hold, PeerCommand, PeerInfo, Ticket};
+use rgni_lnet::{Driver, Loss, Message, NetId, Outgoing, Setup, Source, Tunables};
 
 use crate::interface::Interface;
 use crate::nets::Nets;
@@ -36,6 +36,14 @@ impl Driver for Nets {
 
     fn transfer(interface: &Arc<Interface>, ticket: Ticket, message: Option<Message>) {
         interface.transfer(ticket, message);
+    }
+
+    fn fill_device_memory(interface: &Arc<Interface>, sink: Message, payload: KBox<Source>) {
+        interface.fill_device_memory(sink, payload);
+    }
+
+    fn release(interface: &Arc<Interface>, hold: Hold) {
+        interface.transport().release(hold);
     }
 
     fn lost(loss: Loss) {
@@ -69,10 +77,6 @@ impl Driver for Nets {
 
     fn tunables() -> Tunables {
         params::tunables()
-    }
-
-    fn eager_limit() -> u32 {
-        params::EAGER_CREDITS.get()
     }
 
     fn timeout() -> u32 {

@@ -4,16 +4,17 @@
 
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
-use rgni_base::errno::{EADDRNOTAVAIL, EHOSTUNREACH, EOPNOTSUPP, ESTALE};
+use rgni_base::errno::{EADDRNOTAVAIL, EHOSTUNREACH, ENETDOWN, ENOBUFS, EOPNOTSUPP, ESTALE};
 use rgni_base::limited;
 use rgni_client::{
-    Body, Completion, Config, Event, Handler, Op, OpenInterface, Rejected, Request, Settings,
+    Body, Completion, Config, Event, Handler, Hold, Op, OpenInterface, Rejected, Request, Settings,
     Ticket,
 };
 use rgni_control::PeerName;
-use rgni_lnet::{Health, Inet, InetList, Loss, Message, NetId, Ni, Outgoing, Setup};
+use rgni_lnet::{Cargo, Health, Inet, InetList, Loss, Message, NetId, Ni, Outgoing, Setup, Source};
 
 use crate::address::Addressing;
+use crate::gpu;
 use crate::nets::Nets;
 use crate::{health, params, threads};
 
@@ -39,7 +40,8 @@ impl Interface {
         let addresses = setup.addresses();
         let (inet, numa_node) = choose(&setup, &addresses, &name)?;
         let addressing = Addressing::new(net.kind, &inet);
-        let transfers = params::transfers(setup.peer_credits());
+        let peer_credits = setup.peer_credits();
+        let transfers = params::transfers(peer_credits);
         let ni = setup.bind(inet.name, addressing.own_nid(), numa_node)?;
 
         let masks = threads::placement(ni.partitions())?;
@@ -68,7 +70,13 @@ impl Interface {
             placement: Default::default(),
             atomics: Default::default(),
         };
-        let transport = OpenInterface::open(&config, Ok::<_, Error>(Receiver { ni, addressing }))?;
+        let receiver = try_pin_init!(Receiver {
+            ni,
+            addressing,
+            peer_credits,
+            gpu_sinks <- gpu::Sinks::new(config.address),
+        });
+        let transport = OpenInterface::open(&config, receiver)?;
         let interface = pin_init!(Self {
             transport,
             configuring <- new_mutex!(()),
@@ -121,29 +129,52 @@ impl Interface {
             op: if direct_get { Op::Get } else { Op::Put },
             header: header.as_bytes(),
             bulk: false,
-            fail_fast: outgoing.has_other_rail(),
+            fail_fast: false,
             confirm: false,
         };
+        let spare_rails = outgoing.spare_rails();
         let message = match direct_get {
             true => outgoing.into_sink(),
             false => outgoing.into_source(),
         };
-        if let Err(Rejected { error, loan }) = self.transport.submit(&request, message) {
-            loan.fail(error, health::of_rejection(error));
+        let sent = self
+            .transport
+            .submit_with(&request, spare_rails, Cargo::Message(message));
+        if let Err(Rejected {
+            error,
+            loan: Cargo::Message(message),
+        }) = sent
+        {
+            message.fail(error, health::of_rejection(error));
         }
     }
 
     pub(crate) fn transfer(&self, ticket: Ticket, message: Option<Message>) {
-        let Some(message) = message else {
-            return self.transport.refuse(ticket);
+        answer(&self.transport, ticket, message);
+    }
+
+    pub(crate) fn fill_device_memory(&self, sink: Message, payload: KBox<Source>) {
+        let sinks = &self.transport.handler().gpu_sinks;
+        sinks.fill(&self.transport, sink, payload);
+    }
+}
+
+/// Accepts a bulk request with the pages of `message`, or refuses it if there is none.
+fn answer(transport: &Transport, ticket: Ticket, message: Option<Message>) {
+    let Some(message) = message else {
+        return transport.refuse(ticket);
+    };
+    let accepted = transport.accept(ticket, Cargo::Message(message));
+    if let Err(Rejected {
+        error,
+        loan: Cargo::Message(message),
+    }) = accepted
+    {
+        let health = match error {
+            ESTALE => Health::RemoteError,
+            _ => Health::LocalError,
         };
-        if let Err(Rejected { error, loan }) = self.transport.accept(ticket, message) {
-            let health = match error {
-                ESTALE => Health::RemoteError,
-                _ => Health::LocalError,
-            };
-            loan.fail(error, health);
-        }
+        message.fail(error, health);
     }
 }
 
@@ -183,12 +214,28 @@ fn choose<'a>(
 }
 
 /// Passes what the transport reports on to LNet.
+#[pin_data]
 pub(crate) struct Receiver {
     ni: Ni<Nets>,
     addressing: Addressing,
+    /// So many of a peer's messages may wait for LNet before the peer pauses.
+    peer_credits: u32,
+    #[pin]
+    gpu_sinks: gpu::Sinks,
 }
 
 impl Receiver {
+    /// Counts a message that waits for LNet against its sender.
+    fn hold(&self, transport: &Transport, peer: u32) -> Option<Hold> {
+        match params::EAGER_CREDITS
+            .get()
+            .saturating_sub(rgni_lnet::held_messages())
+        {
+            0 => transport.hold(peer, 1, 0),
+            spare => transport.hold(peer, self.peer_credits, spare),
+        }
+    }
+
     fn notify(&self, peer: u32, up: bool) {
         if let Some(nid) = self.addressing.nid_of(peer) {
             self.ni.notify(nid, up);
@@ -197,12 +244,19 @@ impl Receiver {
 }
 
 impl Handler for Receiver {
-    type Loan = Message;
+    type Loan = Cargo;
 
     fn receive(transport: &Transport, message: rgni_client::Message<'_>) {
         let this = transport.handler();
+        if let Some(tag) = this.gpu_sinks.tag_of(&message) {
+            if let Body::Bulk(ticket) = message.body {
+                answer(transport, ticket, this.gpu_sinks.take(tag));
+            }
+            return;
+        }
+        let hold = || this.hold(transport, message.peer);
         let (loss, ticket) = match this.addressing.nid_of(message.peer) {
-            Some(from) => match this.ni.parse(from, message.header, message.body) {
+            Some(from) => match this.ni.parse(from, message.header, message.body, hold) {
                 Ok(()) => return,
                 Err(unparsed) => (unparsed.loss, unparsed.ticket),
             },
@@ -220,10 +274,16 @@ impl Handler for Receiver {
         crate::status::record(loss, Some(PeerName::Ip(message.peer)));
     }
 
-    fn complete(_: &Transport, message: Message, end: Completion) {
-        match end.result {
-            Ok(()) => message.succeed(end.len),
-            Err(error) => message.fail(error, health::of(end.fate, end.local_fault, error)),
+    fn complete(transport: &Transport, cargo: Cargo, end: Completion) {
+        match (cargo, end.result) {
+            (Cargo::Message(message), Ok(())) => message.succeed(end.len),
+            (Cargo::Message(message), Err(error)) => {
+                message.fail(error, health::of(end.fate, end.local_fault, error));
+            }
+            (Cargo::Source(_), Ok(())) => {}
+            (Cargo::Source(source), Err(error)) => {
+                transport.handler().gpu_sinks.abandon(source.tag, error);
+            }
         }
     }
 
@@ -231,6 +291,8 @@ impl Handler for Receiver {
         let this = transport.handler();
         match event {
             Event::PeerUp(peer) => this.notify(peer, true),
+            // The fault is this node's, so the peer may well be alive.
+            Event::PeerDown(_, Some(ENETDOWN | ENOBUFS)) => {}
             Event::PeerDown(peer, _) => this.notify(peer, false),
             Event::LinkUp => this.ni.set_link(true),
             Event::LinkDown => this.ni.set_link(false),

@@ -7,6 +7,7 @@
 mod address;
 mod controls;
 mod driver;
+mod gpu;
 mod health;
 mod interface;
 mod nets;

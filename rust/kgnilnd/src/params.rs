@@ -14,7 +14,7 @@ const LONGEST_TIMEOUT: u16 = 3600;
 rgni_base::parameters! {
     pub(crate) static PARAMETERS;
     pub(crate) CREDITS: u16 {
-        name: "credits", default: 256, range: 1..=65535, access: ReadOnly,
+        name: "credits", default: 65535, range: 1..=65535, access: ReadOnly,
         description: "Unfinished sends on one interface"
     }
     pub(crate) PEER_CREDITS: u16 {
@@ -31,7 +31,7 @@ rgni_base::parameters! {
     }
     pub(crate) EAGER_CREDITS: u32 {
         name: "eager_credits", default: 65536, range: 0..=1 << 24, access: Writable,
-        description: "Most immediate messages that may wait for a buffer"
+        description: "Immediate messages that may wait for a buffer before each sender of one more is paused"
     }
     pub(crate) MAX_IMMEDIATE: u32 {
         name: "max_immediate", default: 8192, range: 0..=rgni_client::MAX_IMMEDIATE as i64,

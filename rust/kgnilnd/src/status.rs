@@ -24,8 +24,6 @@ pub(crate) fn record(loss: Loss, from: Option<PeerName>) {
         Loss::Inactive | Loss::Rejected => return,
         Loss::Malformed(reason) => reason,
         Loss::NoMemory => "out of memory",
-        Loss::NoCredit => "too many wait for a buffer; raise eager_credits",
-        Loss::DeviceMemory => "it is immediate and its buffer is a GPU's; lower max_immediate",
     };
     match from {
         Some(peer) => limited!(pr_warn!(

@@ -8,6 +8,8 @@
 #include <linux/libcfs/libcfs.h>
 #include <linux/libcfs/libcfs_fail.h>
 #include <lnet/lib-lnet.h>
+#include <lnet/lnet_rdma.h>
+#include <rgni.h>
 
 int rgni_lnet_lock_current(void)
 {
@@ -59,11 +61,6 @@ void rgni_lnet_lnds_unlock(void)
 	mutex_unlock(&the_lnet.ln_lnd_mutex);
 }
 
-int rgni_lnet_ni_count(void)
-{
-	return atomic_read(&the_lnet.ln_ni_total);
-}
-
 int rgni_lnet_cpt_of_node(int node)
 {
 	return cfs_cpt_of_node(lnet_cpt_table(), node);
@@ -87,6 +84,22 @@ bool rgni_lnet_msg_is_vmflush(struct lnet_msg *msg)
 bool rgni_lnet_msg_is_gpu(struct lnet_msg *msg)
 {
 	return lnet_md_is_gpu(msg->msg_md);
+}
+
+/* A struct rgni_dma_ops. */
+const void *rgni_lnet_gpu_dma_ops(void)
+{
+	static const struct rgni_dma_ops ops = {
+		.map = lnet_rdma_map_sg_attrs,
+		.unmap = lnet_rdma_unmap_sg,
+	};
+
+	return &ops;
+}
+
+void rgni_lnet_bvec_set_virt(struct bio_vec *entry, void *start, unsigned int len)
+{
+	bvec_set_virt(entry, start, len);
 }
 
 void rgni_lnet_hdr_to_nid4(const struct lnet_hdr *hdr, struct lnet_hdr_nid4 *wire)

@@ -11,9 +11,10 @@ use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{Arc, Completion};
 use kernel::time::{delay::fsleep, Delta};
 use kernel::types::ScopeGuard;
-use rgni_client::{PeerCommand, PeerInfo, Ticket};
+use rgni_client::{Hold, PeerCommand, PeerInfo, Ticket};
 
 use crate::bindings::{self, lnet_msg, lnet_ni};
+use crate::cargo::Source;
 use crate::ioctl;
 use crate::message::{Message, Outgoing};
 use crate::ni::Claim;
@@ -38,6 +39,12 @@ pub trait Driver: Send + Sync + Sized + 'static {
     /// Answers a peer's bulk request with the pages of `message`, or refuses it if there is none.
     fn transfer(interface: &Self::Interface, ticket: Ticket, message: Option<Message>);
 
+    /// Moves the payload of an immediate message into `sink`, which is a GPU's memory.
+    fn fill_device_memory(interface: &Self::Interface, sink: Message, payload: KBox<Source>);
+
+    /// Takes back what [`Ni::parse`](crate::Ni::parse) got for a message that had to wait.
+    fn release(interface: &Self::Interface, hold: Hold);
+
     /// Hears of an immediate message that LNet took, but whose payload will not reach it.
     fn lost(loss: Loss);
 
@@ -49,9 +56,6 @@ pub trait Driver: Send + Sync + Sized + 'static {
 
     /// The defaults for a new net.
     fn tunables() -> Tunables;
-
-    /// How many immediate messages may wait for a buffer.
-    fn eager_limit() -> u32;
 
     /// The time-out that lnetctl shows, in seconds. It must not sleep.
     fn timeout() -> u32;
@@ -99,7 +103,6 @@ impl<D: Driver> Registration<D> {
             lnd_shutdown: Some(Table::<D>::shutdown),
             lnd_ctl: Some(Table::<D>::ctl),
             lnd_send: Some(Table::<D>::send),
-            lnd_eager_recv: Some(Table::<D>::eager_recv),
             lnd_get_timeout: Some(Table::<D>::get_timeout),
             lnd_tun_defaults: Some(Table::<D>::tun_defaults),
             lnd_nl_get: Some(Table::<D>::nl_get),
@@ -293,20 +296,6 @@ impl<D: Driver> Table<D> {
             });
         }
         0
-    }
-
-    /// # Safety
-    ///
-    /// Only LNet may call this, as the `lnd_eager_recv` of a registered table.
-    unsafe extern "C" fn eager_recv(
-        _: *mut lnet_ni,
-        cookie: *mut c_void,
-        _: *mut lnet_msg,
-        _: *mut *mut c_void,
-    ) -> c_int {
-        // SAFETY: LNet calls this between `lnet_parse` and `lnd_recv`. The cookie stays the same.
-        let result = unsafe { receive::reserve::<D>(cookie) };
-        result.err().map_or(0, Error::to_errno)
     }
 
     extern "C" fn get_timeout() -> c_int {

@@ -9,6 +9,7 @@
 //! C header: `include/linux/lnet/lib-lnet.h` of Lustre.
 
 mod bindings;
+mod cargo;
 mod driver;
 mod fail;
 mod header;
@@ -21,6 +22,7 @@ mod receive;
 mod releases;
 mod setup;
 
+pub use cargo::{Cargo, Source};
 pub use driver::{default_timeout, Driver, Registration};
 pub use fail::hook_fail_loc;
 pub use header::WireHeader;

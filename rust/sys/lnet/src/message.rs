@@ -6,7 +6,7 @@ use core::mem::ManuallyDrop;
 use core::ptr;
 
 use kernel::prelude::*;
-use rgni_client::{Access, Loan, Pages};
+use rgni_client::{Access, FailFast, Loan, Pages};
 
 use crate::bindings;
 use crate::header::WireHeader;
@@ -47,7 +47,7 @@ pub(crate) enum Role {
 }
 
 /// The bits of a token that hold the [`Role`].
-const ROLE_BITS: usize = 3;
+pub(crate) const ROLE_BITS: usize = 3;
 
 kernel::static_assert!(core::mem::align_of::<bindings::lnet_msg>() > ROLE_BITS);
 
@@ -140,7 +140,7 @@ unsafe fn finish_get(get: *mut bindings::lnet_msg, result: Result<u32>) {
     // SAFETY: The GET is ours until it is finalized, and so is the REPLY. It is not routed.
     unsafe {
         let health = (*get).msg_health_status;
-        if may_be_resent(health) && rails::has_other(get) {
+        if may_be_resent(get, health) {
             return bindings::lnet_finalize(get, status);
         }
         (*get).msg_no_resend = true;
@@ -159,16 +159,21 @@ unsafe fn finish_get(get: *mut bindings::lnet_msg, result: Result<u32>) {
     }
 }
 
-fn may_be_resent(health: u32) -> bool {
-    matches!(
-        health,
+/// # Safety
+///
+/// The caller must own `message`, which must be committed for sending.
+unsafe fn may_be_resent(message: *mut bindings::lnet_msg, health: u32) -> bool {
+    // SAFETY: By the caller's promise.
+    let spares = || unsafe { rails::spares(message) };
+    match health {
         bindings::LNET_MSG_STATUS_LOCAL_INTERRUPT
-            | bindings::LNET_MSG_STATUS_LOCAL_DROPPED
-            | bindings::LNET_MSG_STATUS_LOCAL_ABORTED
-            | bindings::LNET_MSG_STATUS_LOCAL_NO_ROUTE
-            | bindings::LNET_MSG_STATUS_LOCAL_TIMEOUT
-            | bindings::LNET_MSG_STATUS_REMOTE_DROPPED
-    )
+        | bindings::LNET_MSG_STATUS_LOCAL_DROPPED
+        | bindings::LNET_MSG_STATUS_LOCAL_ABORTED
+        | bindings::LNET_MSG_STATUS_LOCAL_NO_ROUTE
+        | bindings::LNET_MSG_STATUS_LOCAL_TIMEOUT => spares().local,
+        bindings::LNET_MSG_STATUS_REMOTE_DROPPED => spares().remote,
+        _ => false,
+    }
 }
 
 impl Drop for Message {
@@ -189,7 +194,7 @@ unsafe impl Loan for Message {
             return Some(Pages::EMPTY);
         }
         // SAFETY: The message is ours. LNet has checked that its array covers `len` bytes from
-        // the offset.
+        // the offset, and its own operations map the pages that it marks as a GPU's.
         unsafe {
             let (array, count, offset) = match self.role {
                 Role::Fetch => {
@@ -202,8 +207,11 @@ unsafe impl Loan for Message {
                     (*self.raw).msg_offset,
                 ),
             };
-            let device_memory = self.is_device_memory();
-            Some(Pages::from_raw(array, count, offset, len, device_memory))
+            let pages = Pages::from_raw(array, count, offset, len, self.is_device_memory());
+            Some(match self.is_device_memory() {
+                true => pages.mapped_by(&*bindings::rgni_lnet_gpu_dma_ops().cast()),
+                false => pages,
+            })
         }
     }
 
@@ -270,10 +278,10 @@ impl Outgoing {
         self.0.is_device_memory()
     }
 
-    /// Whether LNet would send it again between two other interfaces, were it to fail unsent.
-    pub fn has_other_rail(&self) -> bool {
+    /// The faults around which LNet would send it again, were it to fail unsent.
+    pub fn spare_rails(&self) -> FailFast {
         // SAFETY: The message is ours, and is committed for sending.
-        unsafe { rails::has_other(self.0.raw) }
+        unsafe { rails::spares(self.0.raw) }
     }
 
     /// The size of the sink, if this is a GET whose target can fill it directly.

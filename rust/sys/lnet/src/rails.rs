@@ -3,7 +3,9 @@
 //! Whether LNet has a second way to deliver a message.
 
 use core::mem::offset_of;
-use core::ptr::addr_of_mut;
+use core::ptr::{addr_of_mut, null_mut};
+
+use rgni_client::FailFast;
 
 use crate::bindings::{self, list_head, lnet_msg, lnet_net, lnet_ni, lnet_peer_net, lnet_peer_ni};
 use crate::ni::NetLock;
@@ -12,45 +14,49 @@ use crate::releases;
 
 pub(crate) const NANOS_PER_SECOND: i64 = 1_000_000_000;
 
-/// Whether LNet would resend `message`, and has a working pair of other interfaces for it.
+/// The faults after which LNet would resend `message`, and has a working way that avoids them.
 ///
-/// Both ends must differ: LNet resends after a local fault only with a second local interface,
-/// and after a remote one only with a second remote interface.
+/// After a local fault that takes another interface of ours, and after a remote one another of
+/// the peer's. The other end may stay the same.
 ///
 /// # Safety
 ///
 /// The caller must own `message`, which must be committed for sending.
-pub(crate) unsafe fn has_other(message: *mut lnet_msg) -> bool {
+pub(crate) unsafe fn spares(message: *mut lnet_msg) -> FailFast {
+    let mut spares = FailFast::default();
     // SAFETY: By the caller's promise. LNet's lock guards its nets and peers.
     unsafe {
-        if bindings::rgni_lnet_ni_count() < 2 || !would_be_resent(message) {
-            return false;
+        if !would_be_resent(message) {
+            return spares;
         }
         let (used_ni, used_peer_ni) = ((*message).msg_txni, (*message).msg_txpeer);
         let _lock = NetLock::any();
         let peer = (*(*used_peer_ni).lpni_peer_net).lpn_peer;
         if (*peer).lp_state & bindings::RGNI_PEER_MULTI_RAIL == 0 {
-            return false;
+            return spares;
         }
         let peer_nets = addr_of_mut!((*peer).lp_peer_nets);
-        entries::<lnet_peer_net>(peer_nets, offset_of!(lnet_peer_net, lpn_peer_nets))
-            .flat_map(|net| {
-                let peer_nis = addr_of_mut!((*net).lpn_peer_nis);
-                entries::<lnet_peer_ni>(peer_nis, offset_of!(lnet_peer_ni, lpni_peer_nis))
-            })
-            .any(|peer_ni| {
-                peer_ni != used_peer_ni
-                    && (*peer_ni).lpni_ns_status != bindings::RGNI_NI_STATUS_DOWN
-                    && has_working_ni((*peer_ni).lpni_net, used_ni)
-            })
+        let peer_nis =
+            entries::<lnet_peer_net>(peer_nets, offset_of!(lnet_peer_net, lpn_peer_nets))
+                .flat_map(|net| {
+                    let peer_nis = addr_of_mut!((*net).lpn_peer_nis);
+                    entries::<lnet_peer_ni>(peer_nis, offset_of!(lnet_peer_ni, lpni_peer_nis))
+                })
+                .filter(|&peer_ni| (*peer_ni).lpni_ns_status != bindings::RGNI_NI_STATUS_DOWN);
+        for peer_ni in peer_nis {
+            let net = (*peer_ni).lpni_net;
+            spares.local |= has_working_ni(net, used_ni);
+            spares.remote |= peer_ni != used_peer_ni && has_working_ni(net, null_mut());
+        }
     }
+    spares
 }
 
 /// Whether LNet would send `message` again, and be free to choose its interfaces.
 ///
 /// # Safety
 ///
-/// As for [`has_other`].
+/// As for [`spares`].
 unsafe fn would_be_resent(message: *mut lnet_msg) -> bool {
     // SAFETY: By the caller's promise. The message keeps its interface, and that its LND.
     unsafe {

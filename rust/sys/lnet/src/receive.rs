@@ -3,9 +3,9 @@
 //! From the arrival of a message to LNet's call for its payload.
 //!
 //! That call nearly always comes from inside `lnet_parse`, and then an immediate payload is
-//! copied once and nothing is allocated. But it can come at any later time and on any thread,
-//! with or without the warning of an eager receive. A payload that is still unclaimed when
-//! `lnet_parse` returns is therefore copied aside, within a limit on the number of such copies.
+//! copied once and nothing is allocated. But it can come at any later time and on any thread. A
+//! payload that is still unclaimed when `lnet_parse` returns is therefore copied aside, and held
+//! against its sender until that call.
 
 use core::{mem, ptr};
 
@@ -14,9 +14,10 @@ use kernel::cpu::CpuId;
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Full, Relaxed};
 use kernel::sync::{new_mutex, Arc, Mutex};
-use rgni_client::{Body, Ticket};
+use rgni_client::{Body, Hold, Ticket};
 
 use crate::bindings;
+use crate::cargo::Source;
 use crate::driver::Driver;
 use crate::header::{self, Shape};
 use crate::message::{Health, Message, Role};
@@ -33,10 +34,6 @@ pub enum Loss {
     Inactive,
     /// There was no memory for it.
     NoMemory,
-    /// It had to wait, and [`Driver::eager_limit`] messages already do.
-    NoCredit,
-    /// It was immediate, and its buffer is a GPU's.
-    DeviceMemory,
 }
 
 /// A message that LNet did not take.
@@ -47,7 +44,7 @@ pub struct Unparsed {
     pub ticket: Option<Ticket>,
 }
 
-/// The number of [`Credit`]s.
+/// The number of [`Counted`]s.
 static HELD: Atomic<u32> = Atomic::new(0);
 
 /// How many immediate messages wait for LNet to find them a buffer, on all interfaces.
@@ -55,18 +52,17 @@ pub fn held_messages() -> u32 {
     HELD.load(Relaxed)
 }
 
-/// The right of one immediate message to wait.
-struct Credit(());
+/// One immediate message that waits.
+struct Counted(());
 
-impl Credit {
-    fn take(limit: u32) -> Option<Self> {
-        let before = HELD.fetch_add(1, Relaxed);
-        let credit = Self(());
-        (before < limit).then_some(credit)
+impl Counted {
+    fn new() -> Self {
+        HELD.add(1, Relaxed);
+        Self(())
     }
 }
 
-impl Drop for Credit {
+impl Drop for Counted {
     fn drop(&mut self) {
         HELD.add(1u32.wrapping_neg(), Relaxed);
     }
@@ -79,8 +75,12 @@ impl Drop for Credit {
 /// The bytes of `Lent` are valid: [`Ni::parse`] replaces that variant before it returns.
 enum Payload {
     Taken,
-    Lent(*const [u8], Option<Credit>),
-    Copied { data: KVVec<u8>, _credit: Credit },
+    Lent(*const [u8]),
+    Copied {
+        data: KVVec<u8>,
+        hold: Option<Hold>,
+        _counted: Counted,
+    },
     Lost,
     Bulk(Ticket),
 }
@@ -145,12 +145,19 @@ impl Drop for Spare {
 impl<D: Driver> Ni<D> {
     /// Hands LNet a message from the peer with the given address on this net.
     ///
-    /// It may sleep and call the driver. The caller must have reclaim I/O disabled.
-    pub fn parse(&self, from: u32, header: &[u8], body: Body<'_>) -> Result<(), Unparsed> {
+    /// It may sleep and call the driver. The caller must have reclaim I/O disabled. `hold` runs if
+    /// an immediate message has to wait, and its result comes back in [`Driver::release`].
+    pub fn parse(
+        &self,
+        from: u32,
+        header: &[u8],
+        body: Body<'_>,
+        hold: impl FnOnce() -> Option<Hold>,
+    ) -> Result<(), Unparsed> {
         let shape = Shape::of(&body);
         let payload = match body {
             // INVARIANT: Each path below drops or replaces it.
-            Body::Immediate(data) => Payload::Lent(data, None),
+            Body::Immediate(data) => Payload::Lent(data),
             Body::Bulk(ticket) => Payload::Bulk(ticket),
         };
         let mut header = match header::decode(header, shape) {
@@ -169,8 +176,8 @@ impl<D: Driver> Ni<D> {
         let mut from = self.net().nid(from);
         let cookie = slot.clone().into_raw();
         let direct_get = c_int::from(matches!(shape, Shape::Get(_)));
-        // SAFETY: The interface is active and the header is checked. Only `deliver` and `reserve`
-        // see the cookie.
+        // SAFETY: The interface is active and the header is checked. Only `deliver` sees the
+        // cookie.
         let status = unsafe {
             let cookie = cookie.cast_mut().cast();
             bindings::lnet_parse(active.raw, &mut header, &mut from, cookie, direct_get)
@@ -185,7 +192,7 @@ impl<D: Driver> Ni<D> {
         if matches!(*payload, Payload::Taken) {
             drop(payload);
             spare.swap(Some(slot));
-        } else if let Err(loss) = payload.keep(D::eager_limit()) {
+        } else if let Err(loss) = payload.keep(hold) {
             *payload = Payload::Lost;
             D::lost(loss);
         }
@@ -203,50 +210,31 @@ impl Payload {
     }
 
     /// Copies lent bytes.
-    fn keep(&mut self, limit: u32) -> Result<(), Loss> {
-        let Self::Lent(lent, credit) = self else {
+    fn keep(&mut self, hold: impl FnOnce() -> Option<Hold>) -> Result<(), Loss> {
+        let Self::Lent(lent) = self else {
             return Ok(());
         };
-        let credit = credit.take().or_else(|| Credit::take(limit));
-        let _credit = credit.ok_or(Loss::NoCredit)?;
         // SAFETY: By the type's invariant.
         let lent = unsafe { &**lent };
         let mut data = KVVec::new();
         data.extend_from_slice(lent, GFP_KERNEL | __GFP_NOWARN)
             .map_err(|_| Loss::NoMemory)?;
-        *self = Self::Copied { data, _credit };
+        let _counted = Counted::new();
+        *self = Self::Copied {
+            data,
+            hold: hold(),
+            _counted,
+        };
         Ok(())
     }
 
     fn bytes(&self) -> Option<&[u8]> {
         match self {
             // SAFETY: By the type's invariant.
-            Self::Lent(lent, _) => Some(unsafe { &**lent }),
+            Self::Lent(lent) => Some(unsafe { &**lent }),
             Self::Copied { data, .. } => Some(data),
             _ => None,
         }
-    }
-}
-
-/// Decides whether a message may wait for a buffer. If not, LNet drops it and still delivers.
-///
-/// # Safety
-///
-/// `cookie` must come from [`Ni::parse`], and [`deliver`] must not have had it yet.
-pub(crate) unsafe fn reserve<D: Driver>(cookie: *mut c_void) -> Result {
-    // SAFETY: By the caller's promise, the cookie still owns a reference.
-    let slot = unsafe { &*cookie.cast::<Slot>() };
-    match &mut *slot.lock() {
-        Payload::Lent(_, credit @ None) => {
-            *credit = Credit::take(D::eager_limit());
-            if credit.is_none() {
-                D::lost(Loss::NoCredit);
-                return Err(ENOMEM);
-            }
-            Ok(())
-        }
-        Payload::Lost => Err(ENOMEM),
-        _ => Ok(()),
     }
 }
 
@@ -278,24 +266,41 @@ pub(crate) unsafe fn deliver<D: Driver>(
         });
         return D::transfer(interface, ticket, message);
     }
-    let Some(message) = own(Role::Sink) else {
-        return;
-    };
-    let copied = match payload.bytes() {
-        _ if message.len() == 0 => Ok(0),
-        None => Err(ENOMEM),
-        Some(_) if message.is_device_memory() => {
-            D::lost(Loss::DeviceMemory);
-            Err(EFAULT)
-        }
-        // SAFETY: The iterator describes the message's pages, and stops at the wanted length.
-        Some(data) => Ok(unsafe {
-            bindings::rgni_lnet_copy_to_iter(ptr::from_ref(data).cast(), data.len(), sink) as u32
-        }),
-    };
-    drop((payload, guard));
-    match copied {
-        Ok(len) => message.succeed(len),
-        Err(error) => message.fail(error, Health::Ok),
+    let outcome = own(Role::Sink).map(|message| {
+        let moved = match payload.bytes() {
+            _ if message.len() == 0 => Ok(Moved::Bytes(0)),
+            None => Err(ENOMEM),
+            Some(data) if message.is_device_memory() => {
+                let wanted = data.get(..message.len() as usize).unwrap_or(data);
+                Source::copy_of(wanted).map(Moved::Aside)
+            }
+            // SAFETY: The iterator describes the message's pages, and stops at the wanted length.
+            Some(data) => Ok(Moved::Bytes(unsafe {
+                bindings::rgni_lnet_copy_to_iter(ptr::from_ref(data).cast(), data.len(), sink)
+            } as u32)),
+        };
+        (message, moved)
+    });
+    // Ending a message can deliver another.
+    drop(guard);
+    if let Payload::Copied {
+        hold: Some(hold), ..
+    } = payload
+    {
+        D::release(interface, hold);
     }
+    match outcome {
+        Some((message, Ok(Moved::Bytes(len)))) => message.succeed(len),
+        Some((message, Ok(Moved::Aside(copy)))) => D::fill_device_memory(interface, message, copy),
+        Some((message, Err(error))) => message.fail(error, Health::Ok),
+        None => {}
+    }
+}
+
+/// Where an immediate payload went.
+enum Moved {
+    /// Into its sink.
+    Bytes(u32),
+    /// Into a copy, since the CPU must not touch its sink.
+    Aside(KBox<Source>),
 }
