@@ -7,7 +7,9 @@ from testbed.cluster import TOP
 
 STRING = r'"((?:[^"\\]|\\.)*)"'
 LOGGED = re.compile(r"pr_(?:err|warn)!\((.*?)\)[;,)\n]", re.DOTALL)
-REASONS = re.compile(r"impl fmt::Display for (?:Cause|Failure|OpenError|Refusal) .*?\n}", re.DOTALL)
+REASONS = re.compile(
+    r"impl fmt::Display for (?:Cause|Failure|Lack|OpenError|Refusal) .*?\n}", re.DOTALL
+)
 
 
 def phrases():

@@ -51,8 +51,11 @@ def can_serve(node: Node) -> bool:
 
 
 @contextmanager
-def mounted(server: Node, client: Node, server_nid: str) -> Iterator[None]:
-    """Serves an MGS, an MDT and an OST, and mounts them. LNet must be up."""
+def mounted(server: Node, client: Node, server_nid: str, first: str = "") -> Iterator[None]:
+    """Serves an MGS, an MDT and an OST, and mounts them. LNet must be up.
+
+    `first` is a NID at which the client looks for the MGS before the right one.
+    """
     modules = {server: " ".join(SERVER_MODULES), client: "lustre"}
     each(modules, lambda node: node.run(f"modprobe -a {modules[node]}"))
     # osd_wbcfs takes sb_writers twice at mount, and one report would end lockdep for good.
@@ -69,7 +72,8 @@ def mounted(server: Node, client: Node, server_nid: str) -> Iterator[None]:
     # Until then the MDT turns a client away, which would try again only after 25 s.
     connected = "lctl get_param -n 'osp.*.ost_server_uuid' | grep FULL"
     wait_until(lambda: server.succeeds(connected), 60, "the MDT to reach the OST")
-    client.run(f"mkdir -p {MOUNT} && mount -t lustre {server_nid}:/{NAME} {MOUNT}")
+    device = ":".join(filter(None, [first, server_nid, f"/{NAME}"]))
+    client.run(f"mkdir -p {MOUNT} && mount -t lustre {device} {MOUNT}")
     yield
     client.run(f"umount {MOUNT}")
     server.run("umount -f /mnt/MDT /mnt/OST")

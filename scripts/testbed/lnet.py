@@ -12,6 +12,7 @@ from testbed.node import Node, each
 LND_OF_NET = {"gip": "kgnilnd", "gni": "kgnilnd", "o2ib": "ko2iblnd", "tcp": "ksocklnd"}
 # For a router's clients: else a route that is found down stays so for a minute.
 QUICK_ROUTES = {"alive_router_check_interval": 1}
+NO_DISCOVERY = {"lnet_peer_discovery_disabled": 1}
 
 
 def lnd(net: str) -> str:

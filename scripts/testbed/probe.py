@@ -50,6 +50,15 @@ class Buffer:
         return f"layout {self.size} {self.lead} {self.piece} {int(self.gpu)}"
 
 
+@dataclass(frozen=True)
+class Counts:
+    """Messages of floods that left and that failed, and PUTs to the served buffer."""
+
+    sent: int
+    failed: int
+    received: int
+
+
 class Probe:
     """The probe on a node whose LNet is up."""
 
@@ -66,6 +75,9 @@ class Probe:
     def run(self, *commands: object) -> int:
         """Returns the bytes that the last transfer moved. An error shows as its strerror."""
         return int(self.node.run(self.script(*commands)).stdout)
+
+    def counts(self) -> Counts:
+        return Counts(*map(int, self.node.read(f"{PARAMETERS}/counts").split()))
 
     def put(self, target: "Probe", source: Buffer, sink: Buffer, offset: int = 0) -> int:
         """Puts `source` at `offset` in `sink`, and checks that and the bytes around it."""

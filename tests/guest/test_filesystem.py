@@ -14,12 +14,14 @@ OUTAGE_SECONDS = 30
 
 
 @contextmanager
-def verified_io(nodes):
+def verified_io(nodes, first_mgs=""):
     client, server = nodes
     if not filesystem.can_serve(server):
         pytest.skip("the Lustre tree was built without --enable-server")
     _, server_nid = lnet.up(nodes)
-    with filesystem.mounted(server, client, server_nid):
+    with filesystem.mounted(server, client, server_nid, first_mgs):
+        failures = {node: kgnilnd.stats(node)["failures"] for node in nodes}
+        assert [bool(count) for count in failures.values()] == [bool(first_mgs), False]
         workload = filesystem.Workload(client)
         yield workload
         print(workload.finish())
@@ -27,13 +29,21 @@ def verified_io(nodes):
         for node in nodes:
             stats = kgnilnd.stats(node)
             # Lustre would hide a failed message, by sending it again.
-            assert stats["failures"] == 0
+            assert stats["failures"] == failures[node]
             # None has ended. The server also has one with itself.
             assert stats["sessions_started"] == stats["sessions"]
 
 
-def test_io_is_verified_across_a_reset(nodes):
-    with verified_io(nodes) as workload:
+def test_a_mount_past_a_dead_mgs_and_verified_io_across_a_reset(nodes):
+    with verified_io(nodes, first_mgs="192.0.2.99@gip") as workload:
+        # By the kernel's clock. A wait for the whole time-out would be a minute alone.
+        given_up, mounted = (
+            float(nodes[0].wait_for_log(rf"\[ *([\d.]+)\] .*{text}")[1])
+            for text in ("192.0.2.99: down: no answer", "Mounted rgni-client")
+        )
+        started = float(nodes[0].wait_for_log(r"\[ *([\d.]+)\] .*Lustre: Build Version")[1])
+        print(f"gave up after {given_up - started:.0f} s, mounted after {mounted - started:.0f} s")
+        assert given_up < mounted < started + 60
         kgnilnd.control(nodes[1], "stack_reset", 1)
         workload.wait_for_progress()
         for stats in each(nodes, kgnilnd.stats):

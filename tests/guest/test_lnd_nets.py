@@ -32,7 +32,7 @@ def test_lnetctl(nodes):
 
     other_rail = lnet.up(nodes, "gip1", "eth1", flags="--peer-credits 4")[1]
     assert tunables(first, "gip1") == {
-        "credits": 256,
+        "credits": 65535,
         "peer_credits": 4,
         "peer_buffer_credits": 0,
         "peer_timeout": 67,
@@ -97,9 +97,9 @@ def test_lctl_on_a_gni_net(nodes):
     kgnilnd.fail_loc(first, SPOIL_VERSION)
     assert not lnet.ping(first, peer, timeout=2) and not lnet.ping(first, peer, timeout=2)
     kgnilnd.fail_loc(first, None)
-    ping = kgnilnd.waiting_ping(first, peer)
+    assert not lnet.ping(first, peer)
     lctl(f"push {peer}")
-    ping.wait(20)
+    assert lnet.ping(first, peer)
 
     second.run("lnetctl net del --net gni && lnetctl net add --nid 2@gni --skip-mr-route-setup")
     assert lnet.ping(first, peer)

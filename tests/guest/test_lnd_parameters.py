@@ -219,9 +219,13 @@ def test_back_off(nodes):
     # It grows by half each time, to the maximum: 0, 1, 1.5 and then 1 s instead of 2.25.
     node.run("lctl --net gni del_peer")
     kgnilnd.tune(node, min_reconnect_interval=1, max_reconnect_interval=1)
-    for _ in range(4):
+    kgnilnd.clear_stats(node)
+    seen = []
+    while kgnilnd.stats(node)["handshakes"] < 4:
         node.run(f"! lctl ping {peer}")
-    assert 0 < kgnilnd.peer_numbers(node)["backoff_ms"] <= 1000
+        seen.append(kgnilnd.peer_numbers(node)["backoff_ms"])
+        assert len(seen) < 200
+    assert 0 < max(seen) <= 1000
 
 
 def test_what_follows_a_time_out(nodes):

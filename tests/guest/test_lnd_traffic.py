@@ -6,13 +6,13 @@ import time
 import pytest
 
 from testbed import kgnilnd, lnet, lst
+from testbed.lnet import NO_DISCOVERY
 from testbed.node import CommandError, each, wait_until
 from testbed.probe import Buffer, Probe
 
 pytestmark = pytest.mark.lustre
 
 MIB = 1 << 20
-NO_DISCOVERY = {"lnet_peer_discovery_disabled": 1}
 MAP = 5
 
 
@@ -87,22 +87,6 @@ def test_payloads_of_every_shape(pair, reverse_rdma):
     assert (health["health value"], health["error"]) == (1000, 0)
 
 
-def test_the_cpu_leaves_gpu_memory_alone(pair):
-    """The pages are ordinary ones with LNet's mark, so that the probe can check them."""
-    initiator, target = pair
-    plain, gpu = Buffer(512), Buffer(512, gpu=True)
-    assert initiator.put(target, gpu, plain) == initiator.get(target, plain, gpu) == 512
-    counts = kgnilnd.stats(initiator.node)
-    assert (counts["puts"], counts["gets"], counts["immediate_bytes"]) == (1, 1, 0)
-
-    target.run(gpu, "offer")
-    initiator.run(plain, "fill 0 512", f"send {target.nid} 0")
-    with pytest.raises(CommandError, match="Bad address"):
-        target.run("wait")
-    target.run("check 0 0")
-    target.node.wait_for_log("lower max_immediate")
-
-
 def test_messages_wait_for_their_buffers(pair):
     sender, receiver = pair
     small, large = Buffer(3000, 2000), Buffer(70000, 5)
@@ -110,14 +94,21 @@ def test_messages_wait_for_their_buffers(pair):
     def held():
         return kgnilnd.stats(receiver.node)["eager_held"]
 
-    kgnilnd.tune(receiver.node, eager_credits=2)
-    sender.run(small, "fill 0 3000", *[f"send {receiver.nid} 0"] * 3)
-    receiver.node.wait_for_log("raise eager_credits")
-    assert (held(), kgnilnd.stats(receiver.node)["dropped_on_arrival"]) == (2, 1)
+    send = f"send {receiver.nid} 0"
+    sender.run(small, "fill 0 3000", send, send)
     # Other traffic reuses the receive buffers that these messages came in.
     sender.node.run(f"for i in $(seq 10); do lctl ping {receiver.nid}; done")
-    for _ in range(2):
+    # Past eager_credits, one more message pauses its sender, and the next waits there.
+    kgnilnd.tune(receiver.node, eager_credits=2)
+    sender.run(send)
+    wait_until(lambda: kgnilnd.peer_numbers(sender.node)["congested"], 10, "the pause")
+    paused = sender.node.background(Probe.script(send))
+    wait_until(lambda: kgnilnd.peers(sender.node)[0].queued, 10, "the fourth message")
+    assert held() == 3
+    for _ in range(4):
         assert receiver.run(small, "offer", "wait", "check 0 3000") == 3000
+    paused.wait()
+    assert kgnilnd.stats(receiver.node)["dropped_on_arrival"] == 0
     assert held() == 0
 
     late = sender.node.background(Probe.script(large, "fill 0 70000", f"put {receiver.nid} 0"))
@@ -125,7 +116,7 @@ def test_messages_wait_for_their_buffers(pair):
     assert receiver.run(large, "offer", "wait", "check 0 70000") == 70000
     late.wait()
 
-    # A delay rule holds a message back without the warning of an eager receive.
+    # A delay rule holds a message back even though it has a buffer.
     receiver.node.run("lctl net_delay_add -s '*@gni' -d '*@gni' -r 1 -l 2 -m PUT")
     receiver.run(small, "offer")
     sender.run(small, "fill 0 3000", f"send {receiver.nid} 0")

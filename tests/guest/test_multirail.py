@@ -3,8 +3,9 @@
 
 import pytest
 
-from testbed import kgnilnd, lnet, lst, progress
+from testbed import fabric, kgnilnd, lnet, lst, progress
 from testbed.node import PROVIDER, each, wait_until
+from testbed.probe import Buffer, Probe
 
 pytestmark = pytest.mark.lustre
 
@@ -79,6 +80,61 @@ def test_rails_share_the_load_and_stand_in_for_each_other(nodes):
             wait_for_traffic(nodes, *rails)
         session.stop()
         assert session.errors().total == 0
+
+
+@pytest.mark.parametrize("unconfigured", [pytest.param(False, marks=pytest.mark.soak), True])
+def test_one_port_against_two(nodes, probes, unconfigured):
+    """A bridge makes one port of the client's two, so that it reaches both of the server's."""
+    client, server = nodes
+    client.run(
+        f"""set -e
+        ip link add port type bridge mcast_snooping 0
+        for rail in eth0 eth1; do ip address flush $rail; ip link set $rail master port; done
+        ip link set port up
+        ip address add 192.0.2.1/24 dev port; ip route add 198.51.100.0/24 dev port
+        rdma link add verbs9 type {PROVIDER} netdev port"""
+    )
+    server.run("ip route add 192.0.2.0/24 dev eth1 metric 9; sysctl net.ipv4.conf.all.arp_ignore=1")
+    server.netem(interface="eth1")
+    for again in range(1 + unconfigured):
+        if again:
+            each(nodes, lambda node: node.run("lnetctl lnet unconfigure"))
+        client.run("modprobe lnet && lnetctl lnet configure")
+        lnet.add_net(client, "gip", "port")
+        kept, lost = (lnet.up([server], "gip", rail)[0] for rail in ("eth0", "eth1"))
+    near, far = Probe(client, probes, lnet.nid(client)), Probe(server, probes, kept)
+    client.run(f"lnetctl discover {kept} && lnetctl udsp add --dst {lost} --priority 0")
+    server.run(f"lnetctl udsp add --src {lost} --priority 0")
+    small, large = Buffer(100), Buffer(100_000)
+    assert near.put(far, small, small) == far.put(near, small, small) == small.size
+
+    def resent(node):
+        return lnet.lnetctl(node, "stats show")["statistics"]["resend_count"]
+
+    # The path goes dead, and the server does not know. The reset shows it to the client.
+    server.netem("loss 100%", "eth1")
+    fabric.control(client, "reset")
+    for move, buffer in (near.put, small), (near.get, large):
+        client.run("lnetctl peer set --all --health 1000")
+        before = resent(client)
+        assert move(far, buffer, buffer) == buffer.size
+        assert resent(client) > before
+
+    # The port goes down under a message of the server's that has chosen it.
+    server.run("lnetctl net set --all --health 1000")
+    fabric.control(server, "quiesce")
+    near.run(small, "offer")
+    waiting = server.background(Probe.script(small, "fill 0 100", f"put {near.nid} 0"))
+
+    def queued():
+        peers = fabric.records(server, "peers", "peer")
+        return any(it["local"] == server.address("eth1") and it["queued"] != "0" for it in peers)
+
+    wait_until(queued, 10, "the message to choose its port")
+    server.set_link("eth1", up=False)
+    fabric.control(server, "resume")
+    waiting.wait()
+    assert near.run("wait", "check 0 100") == small.size
 
 
 @pytest.mark.soak

@@ -5,6 +5,7 @@
  *
  *   layout SIZE LEAD PIECE GPU   A buffer of SIZE bytes, LEAD bytes into a page, among guard bytes.
  *                                With a PIECE, only so many bytes of each page belong to it.
+ *                                With GPU, LNet gets other pages, which gpu_probe maps to these.
  *   fill OFFSET LEN              Writes the pattern there.
  *   check OFFSET LEN             Fails unless the pattern is there, and guard bytes all around.
  *   offer                        Lets a peer put to the buffer or get from it, once.
@@ -12,6 +13,7 @@
  *   serve                        Lets peers put to a copy of the buffer and get from it, for good.
  *   put|send|get NID OFFSET      Moves the buffer, and waits. Only "send" needs no answer.
  *   stray NID OFFSET             Like "send", but no offer matches it.
+ *   flood NID COUNT              Starts so many of "send", and does not wait.
  *
  * The portal is lazy, so a PUT may come before its offer.
  */
@@ -25,8 +27,10 @@
 #define PORTAL		49
 #define REGION_SIZE	(SZ_4M + 2 * PAGE_SIZE)
 #define GUARD		0xee
+#define HOLLOW		0x5a
 
-static u8 *region, *expected;
+/* The hollow pages stand for those of the region, and nothing may read or write them. */
+static u8 *region, *expected, *hollow;
 static u32 size, lead, piece, gpu;
 static struct bio_vec pieces[LNET_MAX_IOV];
 
@@ -38,6 +42,20 @@ static int status;
 static u8 *served;
 static struct lnet_handle_md served_handle;
 static DECLARE_COMPLETION(served_unlinked);
+
+static bool flooding;
+static struct lnet_handle_md flood_handle;
+static DECLARE_COMPLETION(flood_unlinked);
+
+/* Messages of a flood that left and that failed, and whole PUTs to the served buffer. */
+static atomic_t sent, failed, received;
+
+static int show_counts(char *text, const struct kernel_param *param)
+{
+	return sysfs_emit(text, "%d %d %d\n", atomic_read(&sent), atomic_read(&failed),
+			  atomic_read(&received));
+}
+module_param_call(counts, NULL, show_counts, NULL, 0444);
 
 static unsigned int moved;
 module_param(moved, uint, 0444);
@@ -57,8 +75,18 @@ static void on_event(struct lnet_event *event)
 
 static void on_served_event(struct lnet_event *event)
 {
+	if (event->type == LNET_EVENT_PUT && !event->status && event->mlength == event->rlength)
+		atomic_inc(&received);
 	if (event->unlinked)
 		complete(&served_unlinked);
+}
+
+static void on_flood_event(struct lnet_event *event)
+{
+	if (event->type == LNET_EVENT_SEND)
+		atomic_inc(event->status ? &failed : &sent);
+	if (event->unlinked)
+		complete(&flood_unlinked);
 }
 
 /* The bytes of the region that matter: the buffer, and a page on either side. */
@@ -82,6 +110,15 @@ static int paint(u8 *to, u32 offset, u32 len)
 	return 0;
 }
 
+static int check(u32 offset, u32 len)
+{
+	int error = paint(expected, offset, len);
+
+	if (!error && (memcmp(region, expected, extent()) || memchr_inv(hollow, HOLLOW, extent())))
+		return -EBADMSG;
+	return error;
+}
+
 static int set_layout(const u32 *words)
 {
 	if (words[0] > SZ_4M || words[1] >= PAGE_SIZE || words[2] > PAGE_SIZE - words[1] ||
@@ -96,8 +133,9 @@ static int set_layout(const u32 *words)
 
 static struct lnet_md describe(int threshold, unsigned int options)
 {
+	u8 *pages = gpu ? hollow : region;
 	struct lnet_md md = {
-		.umd_start = region + PAGE_SIZE + lead,
+		.umd_start = pages + PAGE_SIZE + lead,
 		.umd_length = size,
 		.umd_threshold = threshold,
 		.umd_options = options | LNET_MD_GNILND | (gpu ? LNET_MD_GPU_ADDR : 0),
@@ -109,7 +147,7 @@ static struct lnet_md describe(int threshold, unsigned int options)
 		md.umd_length = DIV_ROUND_UP(size, piece);
 		md.umd_options |= LNET_MD_KIOV;
 		for (u32 i = 0; i < md.umd_length; i++)
-			bvec_set_page(&pieces[i], vmalloc_to_page(region + (i + 1) * PAGE_SIZE),
+			bvec_set_page(&pieces[i], vmalloc_to_page(pages + (i + 1) * PAGE_SIZE),
 				      min(piece, size - i * piece), lead);
 	}
 	status = 0;
@@ -188,6 +226,23 @@ static int transfer(const char *verb, const char *nid, u32 offset)
 	return error;
 }
 
+/* All floods send the buffer as it lay for the first. */
+static int flood(const char *nid, u32 count)
+{
+	struct lnet_processid peer = { .pid = LNET_PID_LUSTRE };
+	struct lnet_md md = describe(LNET_MD_THRESH_INF, 0);
+	int error = libcfs_strnid(&peer.nid, nid);
+
+	md.umd_handler = on_flood_event;
+	if (!error && !flooding) {
+		error = LNetMDBind(&md, LNET_RETAIN, &flood_handle);
+		flooding = !error;
+	}
+	while (!error && count--)
+		error = LNetPut(NULL, flood_handle, LNET_NOACK_REQ, &peer, PORTAL, 0, 0, 0);
+	return error;
+}
+
 static int run(const char *text, const struct kernel_param *param)
 {
 	char verb[8], nid[64];
@@ -198,7 +253,7 @@ static int run(const char *text, const struct kernel_param *param)
 	if (sysfs_streq(text, "wait"))
 		return finish(patience * HZ);
 	if (sscanf(text, "check %u %u", &n[0], &n[1]) == 2)
-		return paint(expected, n[0], n[1]) ?: memcmp(region, expected, extent()) ? -EBADMSG : 0;
+		return check(n[0], n[1]);
 	if (linked)
 		return -EBUSY;
 	if (sysfs_streq(text, "offer"))
@@ -209,15 +264,24 @@ static int run(const char *text, const struct kernel_param *param)
 		return set_layout(n);
 	if (sscanf(text, "fill %u %u", &n[0], &n[1]) == 2)
 		return paint(region, n[0], n[1]);
+	if (sscanf(text, "flood %63s %u", nid, &n[0]) == 2)
+		return flood(nid, n[0]);
 	if (sscanf(text, "%7s %63s %u", verb, nid, &n[0]) == 3)
 		return transfer(verb, nid, n[0]);
 	return -EINVAL;
 }
 module_param_call(command, run, NULL, NULL, 0200);
 
+static void link_hollow_pages(bool link)
+{
+	for (size_t at = 0; at < REGION_SIZE; at += PAGE_SIZE)
+		set_page_private(vmalloc_to_page(hollow + at),
+				 link ? (unsigned long)vmalloc_to_page(region + at) : 0);
+}
+
 static int __init probe_init(void)
 {
-	u8 *memory = vmalloc(2 * REGION_SIZE);
+	u8 *memory = vmalloc(3 * REGION_SIZE);
 	int error = memory ? LNetNIInit(LNET_PID_LUSTRE) : -ENOMEM;
 
 	if (error < 0) {
@@ -226,13 +290,20 @@ static int __init probe_init(void)
 	}
 	LNetSetLazyPortal(PORTAL);
 	expected = memory + REGION_SIZE;
+	hollow = memset(expected + REGION_SIZE, HOLLOW, REGION_SIZE);
 	region = memory;
+	link_hollow_pages(true);
 	return 0;
 }
 
 static void __exit probe_exit(void)
 {
 	finish(0);
+	if (flooding) {
+		LNetMDUnlink(flood_handle);
+		wait_for_completion_state(&flood_unlinked, TASK_IDLE);
+		lnet_assert_handler_unused(on_flood_event);
+	}
 	if (served) {
 		LNetMDUnlink(served_handle);
 		wait_for_completion(&served_unlinked);
@@ -242,6 +313,7 @@ static void __exit probe_exit(void)
 	LNetClearLazyPortal(PORTAL);
 	lnet_assert_handler_unused(on_event);
 	LNetNIFini();
+	link_hollow_pages(false);
 	vfree(region);
 }
 

@@ -153,8 +153,9 @@ impl Scene {
         if self.excused {
             let mark_up = |it: &mut Transport<_>, now| it.control(None, Command::MarkUp, now);
             self.victim.call(mark_up).unwrap();
-            // The first may still meet the end of a session.
+            // The first may still meet the end of a session, and start a back-off.
             self.greet();
+            self.run(node::settings().max_reconnect);
         } else {
             let failures = [&self.victim.failures[..], &self.honest.failures].concat();
             assert_eq!(failures, [], "honest messages have failed");

@@ -5,10 +5,10 @@
 use crate::mail::Mail;
 use rgni_engine::{Instant, Random, Span};
 use rgni_hal::{Address, Destination, Limits, Waiter};
-use rgni_sim::{host, Network, Sim, SimHal, ROOMY};
+use rgni_sim::{host, Network, Pages, Sim, SimHal, ROOMY};
 use rgni_transport::handshake::Keys;
 use rgni_transport::{Capabilities, Config, Counters, Dialect, Event, Incoming, Options};
-use rgni_transport::{Request, Settings, Transport, Verb};
+use rgni_transport::{Cause, Notice, Outcome, Request, Settings, Transport, Verb};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -32,6 +32,8 @@ pub(crate) struct Layout {
     pub(crate) datagram_rate: u64,
     /// The servers' `fma_cq_size`.
     pub(crate) queue_entries: u32,
+    /// A client whose first connection takes too long sends again once it stands, as Lustre does.
+    pub(crate) resends: bool,
 }
 
 impl Layout {
@@ -42,6 +44,7 @@ impl Layout {
             servers,
             datagram_rate: 10_000,
             queue_entries: FMA_CQ_SIZE * if fits { 1 } else { 2 },
+            resends: false,
         }
     }
 
@@ -70,10 +73,27 @@ fn node_at(address: Address) -> usize {
     (address.0 - FIRST_ADDRESS) as usize
 }
 
+/// Sends a message that completes once its receiver has it.
+fn submit(transport: &mut Transport<SimHal>, mail: &Mail, payload: Pages, now: Instant) {
+    let (to, header) = mail.envelope(&payload);
+    let request = Request {
+        peer: address(to),
+        verb: Verb::Put,
+        header: &header,
+        options: Options {
+            confirm: true,
+            ..Options::default()
+        },
+    };
+    assert!(transport.submit(&request, payload, now).is_ok());
+}
+
 #[derive(Default)]
 pub(crate) struct Node {
     transport: Option<Box<Transport<SimHal>>>,
     deadline: Instant,
+    /// Messages that got no answer in time, and wait for the news that their server is up.
+    postponed: Vec<Pages>,
     /// What its engines have allocated: now, without peers, and at most.
     pub(crate) bytes: usize,
     pub(crate) bytes_at_boot: usize,
@@ -192,17 +212,8 @@ impl Fleet {
     pub(crate) fn send(&mut self, client: usize, servers: Range<usize>) {
         self.call(client, |transport, mail, now| {
             for server in servers {
-                let (header, payload) = mail.write(client, server);
-                let request = Request {
-                    peer: address(server),
-                    verb: Verb::Put,
-                    header: &header,
-                    options: Options {
-                        confirm: true,
-                        ..Options::default()
-                    },
-                };
-                assert!(transport.submit(&request, payload, now).is_ok());
+                let payload = mail.write(client, server);
+                submit(transport, mail, payload, now);
             }
         });
     }
@@ -214,7 +225,8 @@ impl Fleet {
     /// One round of a node's worker.
     fn serve(&mut self, node: usize) {
         let mut events: Vec<Event<Sim>> = Vec::new();
-        let mut drained = true;
+        let (mut drained, resends) = (true, self.layout.resends);
+        let mut postponed = std::mem::take(&mut self.nodes[node].postponed);
         self.call(node, |transport, mail, now| {
             events.extend(std::iter::from_fn(|| transport.poll(now)).take(LOOPS));
             drained = events.len() < LOOPS;
@@ -229,12 +241,24 @@ impl Fleet {
                         }
                         transport.recycle(delivery);
                     }
+                    Event::Completed(payload, Outcome::NotSent(Cause::Unreachable)) if resends => {
+                        postponed.push(payload);
+                    }
+                    Event::Notice(peer, Notice::Up) => {
+                        for payload in std::mem::take(&mut postponed) {
+                            match mail.envelope(&payload).0 == node_at(peer) {
+                                true => submit(transport, mail, payload, now),
+                                false => postponed.push(payload),
+                            }
+                        }
+                    }
                     Event::Completed(payload, outcome) => mail.complete(&payload, outcome),
                     Event::Notice(..) => {}
                     Event::DeviceFailed => panic!("the device of {node} failed"),
                 }
             }
         });
+        self.nodes[node].postponed = postponed;
         if !drained {
             self.set_deadline(node, Instant(0));
         }

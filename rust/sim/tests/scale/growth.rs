@@ -6,6 +6,7 @@ use crate::fleet::{Fleet, Layout, Node};
 use rgni_engine::Span;
 use rgni_hal::Waiter;
 use rgni_sim::host;
+use rgni_transport::CONNECT_WAIT;
 
 /// Long enough for every client to miss a keepalive's acknowledgement.
 const DOWNTIME: Span = Span::secs(20);
@@ -229,10 +230,24 @@ fn nothing_grows_too_fast_up_to_10000_clients() {
 
 #[test]
 #[ignore = "long"]
-fn slow_servers_are_not_buried_by_retries() {
+fn slow_servers_get_all_their_callers_and_are_not_buried_by_retries() {
     let layout = Layout {
         datagram_rate: 1000,
+        resends: true,
         ..Layout::new(10_000, 2)
     };
     run(layout).check_handshakes(20.0);
+}
+
+#[test]
+fn a_server_that_takes_over_five_seconds_still_gets_all_its_callers() {
+    let layout = Layout {
+        datagram_rate: 150,
+        resends: true,
+        ..Layout::new(800, 1)
+    };
+    let mut fleet = Fleet::new(layout);
+    let took = connect(&mut fleet).took;
+    assert!(took > CONNECT_WAIT && fleet.counters().failures > 0);
+    assert!(took < Span::secs(40), "{took:?}");
 }

@@ -27,17 +27,22 @@ impl Mail {
         self.letters.len() - self.delivered - self.failures.len()
     }
 
-    /// The header and the empty payload of a new message.
-    pub(crate) fn write(&mut self, from: usize, to: usize) -> ([u8; HEADER], Pages) {
+    /// The empty payload of a new message.
+    pub(crate) fn write(&mut self, from: usize, to: usize) -> Pages {
         let id = self.letters.len() as u64;
         self.letters.push(Letter {
             path: (from as u32, to as u32),
             arrived: false,
             ended: false,
         });
+        Pages::new(id, Shape::default(), &[])
+    }
+
+    /// The receiver and the header of a message.
+    pub(crate) fn envelope(&self, payload: &Pages) -> (usize, [u8; HEADER]) {
         let mut header = [0; HEADER];
-        header[HEADER - 8..].copy_from_slice(&id.to_le_bytes());
-        (header, Pages::new(id, Shape::default(), &[]))
+        header[HEADER - 8..].copy_from_slice(&payload.tag.to_le_bytes());
+        (self.letters[payload.tag as usize].path.1 as usize, header)
     }
 
     pub(crate) fn arrive(&mut self, from: usize, to: usize, header: &[u8]) {
