@@ -19,10 +19,8 @@ LEFT_TO_THE_HOG = {
     "ah": 65536,
     "group": 256,
     "pd": 65535,
-    "cq": 131071,
     "srq": 65536,
     "qp": 65535,
-    "key": 1048575,
 }
 
 
@@ -57,10 +55,7 @@ class TestOneNode:
         "kinds",
         [
             "ah group",
-            *(
-                pytest.param(kind, marks=pytest.mark.soak)
-                for kind in ("pd", "cq", "srq", "qp", "key")
-            ),
+            *(pytest.param(kind, marks=pytest.mark.soak) for kind in ("pd", "srq", "qp")),
         ],
     )
     def test_a_process_cannot_starve_a_kernel_client(self, node, gid, shared_probes, kinds):

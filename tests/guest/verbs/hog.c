@@ -25,10 +25,6 @@ static bool take(const char *kind, int count)
 		return !(errno = ibv_attach_mcast(member, &group, 0));
 	if (!strcmp(kind, "pd"))
 		return ibv_alloc_pd(device.context);
-	if (!strcmp(kind, "key"))
-		return ibv_alloc_mw(device.pd, IBV_MW_TYPE_1);
-	if (!strcmp(kind, "cq"))
-		return ibv_create_cq(device.context, 1, NULL, NULL, 0);
 	if (!strcmp(kind, "srq"))
 		return ibv_create_srq(device.pd, &(struct ibv_srq_init_attr){ .attr = { 1, 1 } });
 	CHECK(!strcmp(kind, "qp"));

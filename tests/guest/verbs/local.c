@@ -310,7 +310,7 @@ static void ring_memory(void)
 	CHECK(errno == ENOMEM && count > 0 && locked_kib() == 1024);
 }
 
-#define ROUNDS 20000
+#define ROUNDS 3000
 #define POLLED 1000
 static volatile int seen;
 

@@ -158,7 +158,7 @@ impl<P: Provider> Drop for Registration<P> {
             bindings::rdma_link_unregister(self.link_type.get());
             bindings::ib_unregister_driver(bindings::RDMA_DRIVER_RXE);
         }
-        table::wait_for_retired();
+        table::close();
     }
 }
 

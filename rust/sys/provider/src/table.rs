@@ -19,8 +19,18 @@ use crate::bindings;
 /// The nodes that wait for a grace period.
 static RETIRING: Atomic<i64> = Atomic::new(0);
 
-/// Waits until all that was in a table has been dropped. That can retire further entries.
-pub(crate) fn wait_for_retired() {
+/// Set once nobody will wait for further nodes, whose callbacks could then outlive the module.
+static CLOSED: Atomic<u32> = Atomic::new(0);
+
+/// Waits for all that has left a table. What leaves one afterwards is leaked.
+pub(crate) fn close() {
+    wait_for_retired();
+    CLOSED.xchg(1, Full);
+    wait_for_retired();
+}
+
+/// Dropping a value can retire further entries.
+fn wait_for_retired() {
     loop {
         let last = RETIRING.load(Acquire) == 0;
         // SAFETY: It only sleeps. The last round waits for the callbacks to return.
@@ -205,8 +215,13 @@ impl<T: Send + Sync + 'static> Entry<T> {
         }
 
         if !node.is_null() {
-            RETIRING.add(1, Relaxed);
-            // SAFETY: The node starts with an unused head. The module waits in `wait_for_retired`.
+            // ORDERING: Either `close` sees this node, or we see that it has begun its last wait.
+            RETIRING.fetch_add(1, Full);
+            if CLOSED.load(Relaxed) != 0 {
+                RETIRING.fetch_add(-1, Full);
+                return rgni_engine::bug!("a table entry has outlived the registration");
+            }
+            // SAFETY: The node starts with an unused head. The module waits in `close`.
             unsafe { bindings::call_rcu(node.cast(), Some(free::<T>)) };
         }
     }
