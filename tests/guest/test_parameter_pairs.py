@@ -15,7 +15,9 @@ NO_DISCOVERY = {"lnet_peer_discovery_disabled": 1}
 
 def assert_nothing_lost(nodes):
     for counts in each(nodes, kgnilnd.stats):
-        assert (counts["sessions_started"], counts["failures"]) == (1, 0)
+        # No session has ended. lst's console also has one with itself.
+        assert counts["sessions_started"] == counts["sessions"] > 0
+        assert counts["failures"] == 0
 
 
 @pytest.mark.lustre
