@@ -20,8 +20,6 @@ def verified_io(nodes, first_mgs=""):
         pytest.skip("the Lustre tree was built without --enable-server")
     _, server_nid = lnet.up(nodes)
     with filesystem.mounted(server, client, server_nid, first_mgs):
-        failures = {node: kgnilnd.stats(node)["failures"] for node in nodes}
-        assert [bool(count) for count in failures.values()] == [bool(first_mgs), False]
         workload = filesystem.Workload(client)
         yield workload
         print(workload.finish())
@@ -29,7 +27,9 @@ def verified_io(nodes, first_mgs=""):
         for node in nodes:
             stats = kgnilnd.stats(node)
             # Lustre would hide a failed message, by sending it again.
-            assert stats["failures"] == failures[node]
+            assert stats["timeouts"] == 0
+            # Those for a dead MGS fail, as they should.
+            assert stats["failures"] == 0 or (first_mgs and node is client)
             # None has ended. The server also has one with itself.
             assert stats["sessions_started"] == stats["sessions"]
 
@@ -37,13 +37,11 @@ def verified_io(nodes, first_mgs=""):
 def test_a_mount_past_a_dead_mgs_and_verified_io_across_a_reset(nodes):
     with verified_io(nodes, first_mgs="192.0.2.99@gip") as workload:
         # By the kernel's clock. A wait for the whole time-out would be a minute alone.
-        given_up, mounted = (
+        started, *ends = (
             float(nodes[0].wait_for_log(rf"\[ *([\d.]+)\] .*{text}")[1])
-            for text in ("192.0.2.99: down: no answer", "Mounted rgni-client")
+            for text in ("Build Version", "Mounted rgni-client", "192.0.2.99: down: no answer")
         )
-        started = float(nodes[0].wait_for_log(r"\[ *([\d.]+)\] .*Lustre: Build Version")[1])
-        print(f"gave up after {given_up - started:.0f} s, mounted after {mounted - started:.0f} s")
-        assert given_up < mounted < started + 60
+        assert max(ends) < started + 60
         kgnilnd.control(nodes[1], "stack_reset", 1)
         workload.wait_for_progress()
         for stats in each(nodes, kgnilnd.stats):

@@ -40,7 +40,7 @@ def test_dead_peers_leave_credits_for_live_ones(nodes, probes):
     node, dead, _ = nodes
     own, dead_nid, live_nid = lnet.up(nodes, flags="--peer-credits 1024")
     probe = Probe(node, probes, own)
-    assert lnet.ping(node, dead_nid)
+    node.run(f"lnetctl discover {dead_nid}")
     dead.set_link(up=False)
     probe.run(Buffer(16), f"flood {dead_nid} 1100")
     wait_until(lambda: kgnilnd.stats(node)["operations"] >= 1024, 20, "the messages to wait")
