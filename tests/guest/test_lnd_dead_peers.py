@@ -1,12 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What a peer costs that does not answer."""
+"""What a peer costs that does not answer, and who is blamed."""
 
 import time
 
 import pytest
 
-from testbed import fabric, kgnilnd, lnet
-from testbed.node import wait_until
+from testbed import fabric, kgnilnd, lnet, verbs
+from testbed.node import PROVIDER, wait_until
 from testbed.probe import Buffer, Probe
 
 pytestmark = pytest.mark.lustre
@@ -32,6 +32,28 @@ def test_a_first_connection_has_five_seconds_and_the_back_off_none(nodes):
     (nid,) = lnet.up([late])
     wait_until(lambda: fabric.peer_states(node, late) == {"connected"}, 10, "the session")
     assert lnet.ping(node, nid)
+
+
+def test_a_user_who_takes_all_address_handles(nodes):
+    """rroce keeps its own for the kernel. On a device that does not, the log names the cause."""
+    node, other = nodes
+    _, peer = lnet.up(nodes, options={"timeout": 8})
+    hog = node.background(f"exec {verbs.program('hog')} {verbs.gid_index(node)} ah >/tmp/hog")
+    wait_until(lambda: not hog.running or node.succeeds("grep -q full /tmp/hog"), 600)
+    assert hog.running
+    if PROVIDER == "rroce":
+        assert lnet.ping(node, peer)
+        fabric.control(node, "reset")
+        assert lnet.ping(node, peer)
+        assert kgnilnd.stats(node)["handshakes_starved"] == 0
+    else:
+        assert failing_ping(node, peer) >= 8
+        for line in "cannot connect", "down":
+            node.wait_for_log(f"peer {other.address()}: {line}: this node is out of address")
+        assert kgnilnd.stats(node)["handshakes_starved"] > 0
+    node.run("killall --wait hog; rm /tmp/hog", timeout=600)
+    assert lnet.ping(node, peer)
+    assert "no answer" not in node.log()
 
 
 @pytest.mark.cluster(nodes=3)

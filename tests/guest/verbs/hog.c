@@ -44,7 +44,7 @@ int main(int argc, char **argv)
 
 		while (take(*kind, count))
 			count++;
-		CHECK(errno == ENOMEM);
+		CHECK(errno == (strncmp(device.context->device->name, "rxe", 3) ? ENOMEM : EINVAL));
 		printf("%s %d\n", *kind, count);
 	}
 	puts("full");
