@@ -59,7 +59,8 @@ def test_a_short_ack_timeout_gives_way_to_retry_count(nodes, probes):
 @pytest.mark.lustre
 def test_the_overrides_of_lnetctl_meet_the_parameters(nodes):
     node = nodes[0]
-    lnet.up([node], "gip", options={"peer_credits": 512, "peer_health": 0, "timeout": 0})
+    options = {"credits": 256, "peer_credits": 512, "peer_health": 0, "timeout": 0}
+    lnet.up([node], "gip", options=options)
     lnet.add_net(node, "gip1", flags="--credits 1024")
     lnet.add_net(node, "gip2", flags="--credits 8 --peer-credits 9 --peer-timeout 30")
     shown = [kgnilnd.interfaces(node, net)[0]["tunables"] for net in ("gip", "gip1", "gip2")]
