@@ -92,9 +92,10 @@ fn a_list_is_a_queue_without_repeats() {
                     list.remove(&mut slab, id);
                     model.retain(|member| *member != id);
                 }
+                _ if id == gone => {}
                 _ => {
                     list.push(&mut slab, id);
-                    model.extend((id != gone && !model.contains(&id)).then_some(id));
+                    model.extend((!model.contains(&id)).then_some(id));
                 }
             }
             let found = std::iter::successors(list.first(), |id| list.next(&mut slab, *id));
@@ -102,6 +103,27 @@ fn a_list_is_a_queue_without_repeats() {
             assert_eq!(list.len() as usize, model.len());
         }
     });
+}
+
+#[test]
+#[should_panic(expected = "internal error at rust/engine/src/list.rs")]
+fn listing_a_value_that_is_gone_fails_the_run() {
+    let mut slab = Slab::<Sim, Member>::new(1);
+    let id = slab.insert(Member::default()).unwrap();
+    slab.remove(id);
+    List::<0>::default().push(&mut slab, id);
+}
+
+#[test]
+#[should_panic(expected = "internal error at rust/engine/src/timers.rs")]
+fn setting_a_timer_that_is_gone_fails_the_run() {
+    Timers::<Sim>::default().set(Id::from_bits(0), Instant(0));
+}
+
+#[test]
+#[should_panic(expected = "underflow")]
+fn a_count_that_goes_below_zero_fails_the_run() {
+    rgni_engine::sub!(std::hint::black_box(0u32), 1);
 }
 
 #[test]
@@ -140,6 +162,7 @@ fn timers_fire_in_order() {
                     timers.remove(id);
                     model.remove(&id);
                 }
+                2 | 3 if !model.contains_key(&id) => {}
                 2 => {
                     timers.set(id, when);
                     model.entry(id).and_modify(|due| *due = when);
