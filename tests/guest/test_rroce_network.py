@@ -185,6 +185,11 @@ class TestBesideRxe:
         theirs.emit(UNICAST)
         wait_until(lambda: ours.counted("rcvd_pkts") >= before + 3 * 9)
 
+    def test_a_better_route_through_another_port_is_not_taken(self, ends):
+        route = "2001:db8::2 dev eth1 metric 1"
+        with ends[0].changed(f"ip route add {route}", f"ip route del {route}"):
+            assert arrivals(*ends, {"ipv6": UNICAST["ipv6"]}, "iifname eth0") == {"ipv6"}
+
     def test_a_route_holds_and_a_dead_gateway_delays_nobody(self, ends):
         ours, limit = ends[0], "/sys/module/rdma_rroce/parameters/backlog_kib"
         before = ours.counted("send_deferred")

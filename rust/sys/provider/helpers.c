@@ -11,6 +11,7 @@
 #include <linux/unaligned.h>
 #include <linux/vmalloc.h>
 #include <net/ip.h>
+#include <net/ip6_route.h>
 #include <net/ipv6.h>
 #include <net/route.h>
 #include <net/udp_tunnel.h>
@@ -427,12 +428,21 @@ struct dst_entry *rgni_route6(int oif, const u8 *from, const u8 *to, u16 sport, 
 		.fl6_sport = htons(sport),
 		.fl6_dport = htons(dport),
 	};
+	struct dst_entry *dst;
+	int error;
 
 	if (!IS_ENABLED(CONFIG_IPV6) || !ipv6_mod_enabled())
 		return ERR_PTR(-EAFNOSUPPORT);
 	memcpy(&flow.saddr, from, sizeof(flow.saddr));
 	memcpy(&flow.daddr, to, sizeof(flow.daddr));
-	return ip6_dst_lookup_flow(&init_net, NULL, &flow, NULL);
+	/* Without the flag or a bound socket, the interface only breaks ties. */
+	dst = ip6_route_output_flags(&init_net, NULL, &flow, RT6_LOOKUP_F_IFACE);
+	error = dst->error;
+	if (error) {
+		dst_release(dst);
+		return ERR_PTR(error);
+	}
+	return xfrm_lookup_route(&init_net, dst, flowi6_to_flowi(&flow), NULL, 0);
 }
 
 struct rgni_dst_traits {
