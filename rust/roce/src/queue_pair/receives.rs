@@ -40,9 +40,16 @@ impl<M: Heap> Receive<M> {
     }
 
     /// Like `claim`, but leaves a request in its queue if it is too short for `length` bytes.
+    /// One that is too short even for `least` is taken, or it would block the queue for ever.
     /// Returns whether one is held, or `None` if the queue is empty.
-    pub(super) fn claim_for(&mut self, host: &impl Host, length: usize) -> Option<bool> {
-        let suits = |slot: &[u8]| room(slot, 0, length) != Err(Status::LocalLength);
+    pub(super) fn claim_for(
+        &mut self,
+        host: &impl Host,
+        length: usize,
+        least: usize,
+    ) -> Option<bool> {
+        let holds = |slot: &[u8], length| room(slot, 0, length) != Err(Status::LocalLength);
+        let suits = |slot: &[u8]| holds(slot, length) || !holds(slot, least);
         self.held = self.held || host.take_receive(&mut self.slot, suits)?;
         Some(self.held)
     }

@@ -434,6 +434,13 @@ fn a_datagram_needs_its_key_and_room_for_its_prefix() {
     assert_eq!((done.length, done.source.unwrap().queue_pair), (140, 1));
     assert_eq!(far.machine().bytes(19, 2), [0, 0x45]);
     assert_eq!(far.machine().bytes(32, 8), [192, 0, 2, 1, 192, 0, 2, 2]);
+
+    // No datagram fits this one, so it must not stay in the way.
+    far.post_receive(3, &[segment(0, 39)]);
+    wire.ends[0].post(keyed(QUEUE_KEY), &[segment(0, 1)]);
+    wire.settle();
+    let last = wire.ends[1].outcomes().pop();
+    assert_eq!(last, Some((3, Status::LocalLength)));
 }
 
 #[test]

@@ -33,7 +33,10 @@ impl<M: Heap> Responder<M> {
             return host.count(Counter::InvalidRequest);
         }
         let length = add!(PREFIX, payload.len() as u32);
-        match self.receive.claim_for(host, length as usize) {
+        match self
+            .receive
+            .claim_for(host, length as usize, PREFIX as usize)
+        {
             None => return host.count(Counter::NoReceive),
             // Anyone can send one that is too long, so that must cost the receiver nothing.
             Some(false) => return host.count(Counter::InvalidRequest),
