@@ -23,6 +23,8 @@ use rgni_mad::Mad;
 const MAX_ROUTES: u32 = 16384;
 /// Each holds an `rdma_cm` id, and with it a port number.
 const MAX_LOOKUPS: u32 = 1024;
+/// Peers whose last look-up failed get only so many, so that dead ones do not keep out the rest.
+const MAX_RETRIES: u32 = MAX_LOOKUPS / 2;
 /// The first use after this time looks the path up again. A peer whose interface was replaced has
 /// another MAC or GID, and cannot be answered until then.
 const LIFETIME_MS: i64 = 1000;
@@ -37,6 +39,8 @@ struct Route {
     address: Address,
     path: Option<(Path, Instant<Monotonic>)>,
     lookup: Option<Lookup>,
+    /// Its last look-up failed.
+    failed: bool,
     waiting: Waiting,
     by_use: Links,
     by_stage: Links,
@@ -66,8 +70,17 @@ pub(crate) struct Waiting {
 pub(crate) enum Answer<'a> {
     Known(&'a Path),
     Searching(&'a mut Waiting),
-    /// No look-up could start, as when the interface is down.
+    /// No look-up could start, as when the interface is down or many peers are dead.
     Unreachable,
+}
+
+/// Whether another look-up may start. Only a peer that has not failed can be wronged by the limit.
+fn may_search(running: u32, failed: bool) -> Result<bool> {
+    match failed {
+        true => Ok(running < MAX_RETRIES),
+        false if running < MAX_LOOKUPS => Ok(true),
+        false => Err(Error::NoResource),
+    }
 }
 
 pub(crate) struct Routes {
@@ -121,6 +134,7 @@ impl Routes {
             address,
             path: None,
             lookup: None,
+            failed: false,
             waiting: Waiting::default(),
             by_use: Links::default(),
             by_stage: Links::default(),
@@ -150,8 +164,8 @@ impl Routes {
         if route.lookup.is_some() || route.path.as_ref().is_some_and(fresh) {
             return Ok(());
         }
-        if self.searching.len() >= MAX_LOOKUPS {
-            return Err(Error::NoResource);
+        if !may_search(self.searching.len(), route.failed)? {
+            return Ok(());
         }
         match Lookup::start(&self.origin, route.address, self.signals.clone()) {
             Ok(lookup) => {
@@ -181,11 +195,15 @@ impl Routes {
                 Some(Poll::Pending) => {}
                 Some(Poll::Ready(Ok(path))) => {
                     route.path = Some((path, Instant::now()));
-                    route.lookup = None;
+                    (route.lookup, route.failed) = (None, false);
                     self.searching.remove(&mut self.routes, id);
                     self.found.push(&mut self.routes, id);
                 }
-                Some(Poll::Ready(Err(_))) | None => self.remove(id),
+                Some(Poll::Ready(Err(_))) | None => {
+                    (route.path, route.lookup, route.failed) = (None, None, true);
+                    route.waiting = Waiting::default();
+                    self.searching.remove(&mut self.routes, id);
+                }
             }
         }
     }
@@ -205,5 +223,20 @@ impl Routes {
                 route.path = None;
             }
         }
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kernel::macros::kunit_tests(rgni_routes)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dead_peers_neither_fill_the_table_nor_count_as_a_shortage() {
+        assert!(may_search(MAX_RETRIES - 1, true) == Ok(true));
+        assert!(may_search(MAX_RETRIES, true) == Ok(false));
+        assert!(may_search(MAX_LOOKUPS, true) == Ok(false));
+        assert!(may_search(MAX_LOOKUPS - 1, false) == Ok(true));
+        assert!(may_search(MAX_LOOKUPS, false) == Err(Error::NoResource));
     }
 }
