@@ -288,7 +288,12 @@ impl<P: Platform> Session<P> {
     }
 
     fn keepalive_due<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> Instant {
-        self.last_sent.after(Span(self.timeout(shared).0 / 4))
+        let mut period = self.timeout(shared);
+        if self.congested {
+            // A peer that takes the pause for a quiesce sits out no more than this at a time.
+            period = period.min(shared.settings.quiesce_limit);
+        }
+        self.last_sent.after(Span(period.0 / 4))
     }
 
     /// Whether something that began at `start` has waited too long.

@@ -107,6 +107,23 @@ fn a_pause_outlasts_the_time_out_and_stops_only_new_messages() {
 }
 
 #[test]
+fn a_pause_that_passes_for_a_quiesce_outlasts_a_short_quiesce_limit() {
+    let cluster = Cluster::new(0, 2, |_, setup| {
+        setup.settings.quiesce_limit = Span::secs(1)
+    });
+    let mut cluster = holding(cluster, &[B], LIMITS);
+    hide_the_flag(&cluster);
+    for _ in 0..100 {
+        cluster.send(A, B, Plan::put(SIZE));
+    }
+    cluster.run(Span::secs(8));
+    assert!(cluster.peer(B, A).held <= MOST);
+    cluster.nodes[B].hold_limits = None;
+    cluster.release(B, usize::MAX);
+    cluster.finish_clean();
+}
+
+#[test]
 fn two_slow_receivers_of_each_other_go_on() {
     for_seeds(0..4, |seed| {
         let mut cluster = holding(Cluster::new(seed, 2, |_, _| {}), &[A, B], LIMITS);
