@@ -296,6 +296,13 @@ impl<P: Platform> Session<P> {
         self.last_sent.after(Span(period.0 / 4))
     }
 
+    /// The latest time at which an outage can have begun: until its next keepalive was due, an
+    /// idle peer had no reason to speak.
+    fn silent_since<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> Instant {
+        let overdue = self.last_heard.after(Span(self.timeout(shared).0 / 4));
+        overdue.min(self.suspended_at.unwrap_or(Instant::NEVER))
+    }
+
     /// Whether something that began at `start` has waited too long.
     pub(crate) fn has_expired<H: Hal<Platform = P>>(
         &self,
@@ -343,7 +350,7 @@ impl<P: Platform> Session<P> {
         let routine = match self.closing {
             Some(closing) if closing.deadline > shared.now => soon.min(closing.deadline),
             None if self.is_at_rest() => {
-                let silence_ends = self.last_heard.after(self.timeout(shared));
+                let silence_ends = self.silent_since(shared).after(self.timeout(shared));
                 let pause_ends = self.peer_quiesced.then_some(self.clock_floor);
                 self.keepalive_due(shared)
                     .min(silence_ends.max(soon))
@@ -381,7 +388,7 @@ impl<P: Platform> Session<P> {
             }
         }
         let (acknowledged, since) = self.acknowledged;
-        if self.has_expired(shared, self.last_heard)
+        if self.has_expired(shared, self.silent_since(shared))
             || (acknowledged < self.sent && self.has_expired(shared, since))
             || P::fault(Fault::SessionTimeout)
         {

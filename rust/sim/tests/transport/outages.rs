@@ -223,6 +223,20 @@ fn an_outage_of_thirty_seconds_loses_nothing_and_takes_no_more_room() {
 }
 
 #[test]
+fn an_idle_session_outlives_an_outage_of_nearly_the_whole_time_out() {
+    // The outage begins at each point between two keepalives.
+    for idle in (0..2600).step_by(200).map(Span::millis) {
+        let mut cluster = Cluster::connected();
+        cluster.run(idle);
+        cluster.network.partition(address(A), address(B));
+        cluster.load(A, B);
+        cluster.run(Span(TIMEOUT.0 - Span::millis(600).0));
+        cluster.network.heal();
+        cluster.finish_clean();
+    }
+}
+
+#[test]
 fn a_break_at_any_moment_loses_nothing() {
     let breaks: [fn(&mut Cluster); 4] = [
         |cluster| cluster.reset(A),
