@@ -54,7 +54,7 @@ install-tools:
 	install -D -t $(DESTDIR)$(PREFIX)/sbin $(shell find tools -maxdepth 1 -type f -executable)
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/man/man8 $(wildcard tools/*.8)
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/rgni tools/rgni.lua packaging/{modprobe,lnet}.conf
-	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/doc/rgni README.md
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/doc/rgni README.md CHANGELOG.md
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/doc/rgni/Documentation $(wildcard Documentation/*)
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/include/rgni $(wildcard include/*.h)
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/lib/systemd/system packaging/rroce@.service
