@@ -16,6 +16,11 @@ const ADDRESS: u32 = 0xc000_0201;
 /// An address on the same subnet that no guest has.
 const NOBODY: u32 = 0xc000_02fe;
 
+static NO_DMA_OPS: rgni_dma_ops = rgni_dma_ops {
+    map: None,
+    unmap: None,
+};
+
 /// What the callbacks saw.
 struct Seen {
     iface: Atomic<usize>,
@@ -152,7 +157,7 @@ impl Open {
             ..Default::default()
         };
         adjust(&mut request);
-        // SAFETY: The interface is open, and the request's pointers are null.
+        // SAFETY: The interface is open, and the request's pointers are null or static.
         kernel::error::to_result(unsafe { rgni_submit(self.raw(), &request, ptr::null_mut()) })
     }
 
@@ -224,12 +229,13 @@ mod cases {
         ensure(Open::new(|it| (it.ifindex, it.address) = (1, 0x7f00_0001)).err() == Some(ENODEV))?;
         let open = Open::new(|_| ())?;
         ensure(Open::new(|_| ()).err() == Some(EADDRINUSE))?;
-        let spoilers: [fn(&mut rgni_request); 6] = [
+        let spoilers: [fn(&mut rgni_request); 7] = [
             |it| it.peer = RGNI_ALL_PEERS,
             |it| it.op = 2,
-            |it| it.flags = 8,
+            |it| it.flags = 2 * RGNI_FAIL_FAST_REMOTE,
             |it| it.header_len = 1,
             |it| it.payload.len = 1,
+            |it| (it.payload.device_memory, it.payload.dma_ops) = (true, &NO_DMA_OPS),
             |it| it.payload.len = RGNI_MAX_PAYLOAD + 1,
         ];
         for spoil in spoilers {
@@ -239,6 +245,32 @@ mod cases {
         // SAFETY: The interface is open, and the payload is empty.
         let stale = unsafe { rgni_accept(open.raw(), &ticket, &payload, ptr::null_mut()) };
         ensure(stale == ESTALE.to_errno())
+    }
+
+    #[test]
+    fn held_messages_pause_their_sender() -> Result {
+        let open = Open::new(|_| ())?;
+        // SAFETY: The interface is open.
+        let hold = |peer| unsafe { rgni_hold(open.raw(), peer, 1, 0) };
+        // SAFETY: Likewise.
+        let release = |peer| unsafe { rgni_release(open.raw(), peer) };
+        ensure(hold(NOBODY) == ENOENT.to_errno())?;
+        open.submit(ADDRESS, |_| ())?;
+        ensure(open.completed(RGNI_DELIVERED, 1) && hold(ADDRESS) == 0)?;
+        let info = || {
+            let mut info = rgni_peer_info::default();
+            // SAFETY: The interface is open.
+            unsafe { rgni_peer_at(open.raw(), 0, &mut info) };
+            info
+        };
+        // Those that leave before the pause is heard of still arrive.
+        let waiting = (2..100).find(|_| {
+            let submitted = open.submit(ADDRESS, |_| ()).is_ok();
+            fsleep(Delta::from_millis(200));
+            submitted && info().queued > 0
+        });
+        ensure(release(ADDRESS) == 0 && release(ADDRESS) == ENOENT.to_errno())?;
+        ensure(waiting.is_some_and(|count| open.completed(RGNI_DELIVERED, count)))
     }
 
     #[test]
