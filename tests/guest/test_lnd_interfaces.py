@@ -78,7 +78,18 @@ def test_a_vlan_is_made_anew(nodes):
     pair.assert_same_sessions()
 
 
+@pytest.fixture
+def eth0_first_again(nodes):
+    """A new eth0 is listed after eth1, which changes what "the first interface" is."""
+    yield
+    nodes[0].run(
+        "device=$(basename $(readlink /sys/class/net/eth1/device)) && "
+        f"echo $device >{DRIVER}/unbind && echo $device >{DRIVER}/bind"
+    )
+
+
 @pytest.mark.lustre
+@pytest.mark.usefixtures("eth0_first_again")
 def test_the_driver_is_bound_anew_and_the_address_moves(nodes):
     pair, (near, far) = Pair(nodes), nodes
     device = near.run("basename $(readlink /sys/class/net/eth0/device)").stdout.strip()
