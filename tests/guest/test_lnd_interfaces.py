@@ -78,30 +78,19 @@ def test_a_vlan_is_made_anew(nodes):
     pair.assert_same_sessions()
 
 
-@pytest.fixture
-def eth0_first_again(nodes):
-    """A new eth0 is listed after eth1, which changes what "the first interface" is."""
-    yield
-    nodes[0].run(
-        "device=$(basename $(readlink /sys/class/net/eth1/device)) && "
-        f"echo $device >{DRIVER}/unbind && echo $device >{DRIVER}/bind"
-    )
-
-
+@pytest.mark.soak
 @pytest.mark.lustre
-@pytest.mark.usefixtures("eth0_first_again")
-def test_the_driver_is_bound_anew_and_the_address_moves(nodes):
+def test_the_driver_is_bound_anew_and_the_address_moves(request, nodes):
     pair, (near, far) = Pair(nodes), nodes
+    # A new eth0 has another index, which other tests would see in names and in order.
+    request.addfinalizer(lambda: near.control("reboot"))
     device = near.run("basename $(readlink /sys/class/net/eth0/device)").stdout.strip()
     bind = f"echo {device} >{DRIVER}/bind"
     add = f"rdma link add fresh type {near.provider} netdev eth0"
-    try:
-        pair.replace(
-            f"echo {device} >{DRIVER}/unbind",
-            f"{bind} && ip link set eth0 mtu 4200 up && {vlan(near)} && {add}",
-        )
-    finally:
-        near.run(f"[ -e {DRIVER}/{device} ] || {bind}")
+    pair.replace(
+        f"echo {device} >{DRIVER}/unbind",
+        f"{bind} && ip link set eth0 mtu 4200 up && {vlan(near)} && {add}",
+    )
     near.run("rdma dev set fresh name renamed")
     pair.assert_same_sessions()
 
