@@ -38,6 +38,7 @@ def test_every_cell_between_both_providers(nodes):
 
 @both_providers
 @pytest.mark.cluster(nodes=3)
+@pytest.mark.soak(debug=True)
 def test_three_nodes_on_one_word(nodes, provider):
     serve(nodes, provider)
     count, target = 400, nodes[0]

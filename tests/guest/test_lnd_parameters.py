@@ -158,6 +158,7 @@ def test_checksums_and_reverse_rdma(nodes, probes):
         assert ("state=" in second.log(), "first bytes" in second.log()) == (depth > 0, depth > 1)
 
 
+@pytest.mark.soak(debug=True)
 def test_limits_under_load(nodes, probes):
     first, second = nodes
     (client,) = lnet.up([first], "gni")

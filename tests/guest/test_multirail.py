@@ -63,6 +63,7 @@ def test_an_interface_follows_its_carrier_and_its_port(nodes):
     wait_for_status(node, "gip1", "up")
 
 
+@pytest.mark.soak(debug=True)
 def test_rails_share_the_load_and_stand_in_for_each_other(nodes):
     # Nothing may expire, however slow the guests: that would free RPCs that the lost rail holds.
     rails = two_rails(nodes, timeout=600)

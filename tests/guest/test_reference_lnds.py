@@ -13,6 +13,7 @@ O2IB = pytest.param(
 
 
 @pytest.mark.parametrize("net", ["tcp", O2IB])
+@pytest.mark.soak(debug=True)
 def test_bulk_runs_clean(nodes, net):
     client, server = lnet.up(nodes, net, options={"peer_credits": 16})
     assert nodes[0].read(f"/sys/module/{lnet.lnd(net)}/parameters/peer_credits") == "16"

@@ -64,6 +64,7 @@ def test_kernel_warning_fails_the_cluster(run_script, provoke):
     assert "WARNING:" in result.stderr
 
 
+@pytest.mark.soak
 def test_hung_guest_fails_the_cluster(run_script, provoke):
     result = run_script(f"on 1 'insmod {provoke} hang=1'; echo $?", RGNI_HANG_SECONDS="8")
     assert (result.returncode, result.stdout) == (1, "255\n")
