@@ -187,7 +187,11 @@ class TestBesideRxe:
 
     def test_a_better_route_through_another_port_is_not_taken(self, ends):
         route = "2001:db8::2 dev eth1 metric 1"
-        with ends[0].changed(f"ip route add {route}", f"ip route del {route}"):
+        # ib_core does follow that route, to find the MAC address of an address handle.
+        mac = ends[1].node.read("/sys/class/net/eth0/address")
+        neighbour = f"2001:db8::2 dev eth1 lladdr {mac}"
+        add, delete = (f"ip route {it} {route}; ip neigh {it} {neighbour}" for it in ("add", "del"))
+        with ends[0].changed(add, delete):
             assert arrivals(*ends, {"ipv6": UNICAST["ipv6"]}, "iifname eth0") == {"ipv6"}
 
     def test_a_route_holds_and_a_dead_gateway_delays_nobody(self, ends):
