@@ -21,6 +21,7 @@ def atomic(peer, options):
     return perf.command(peer, f"--op atomic {options}")
 
 
+@pytest.mark.soak(debug=True)
 def test_every_cell_between_both_providers(nodes):
     serve(nodes, "rroce", "rxe")
     for node, peer in nodes, reversed(nodes):

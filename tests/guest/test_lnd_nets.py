@@ -120,6 +120,7 @@ def test_unusable_interfaces_are_refused(nodes):
     node.run("rmmod kgnilnd")
 
 
+@pytest.mark.soak(debug=True)
 def test_both_sides_log_a_refusal(nodes, probes):
     first, second = nodes
 
@@ -183,6 +184,7 @@ def test_an_unreachable_peer_does_not_hold_up_removal(nodes, removal):
 
 
 @pytest.mark.cluster(nodes=3)
+@pytest.mark.soak(debug=True)
 def test_a_gip_peer_behind_an_ip_router(nodes):
     first, router, last = nodes
     router.write("/proc/sys/net/ipv4/ip_forward", 1)
@@ -221,6 +223,7 @@ def workers(node, net):
 
 
 @pytest.mark.cluster(cpus=2)
+@pytest.mark.soak(debug=True)
 def test_threads_follow_cpu_partitions(nodes):
     node = nodes[0]
     lnet.up([node], "gip1", lnet_options={"cpu_npartitions": 2})

@@ -87,6 +87,7 @@ def test_defaults_and_ranges_are_those_of_the_manual(nodes):
     assert_refused(f"rmmod kgnilnd && ! modprobe kgnilnd {options}", cases)
 
 
+@pytest.mark.soak(debug=True)
 def test_load_time_parameters(nodes, probes):
     first, second = nodes
     options = {
@@ -229,6 +230,7 @@ def test_back_off(nodes):
     assert 0 < max(seen) <= 1000
 
 
+@pytest.mark.soak(debug=True)
 def test_what_follows_a_time_out(nodes):
     first, second = nodes
     own, peer = lnet.up(nodes, "gni", lnet_options=NO_DISCOVERY)

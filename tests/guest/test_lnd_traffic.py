@@ -127,6 +127,7 @@ def test_messages_wait_for_their_buffers(pair):
 
 
 @pytest.mark.cluster(nodes=3)
+@pytest.mark.soak(debug=True)
 def test_through_an_lnet_router(nodes, probes):
     """LU-16211, LU-15914: a forwarded message has no memory descriptor, nor has an ACK."""
     first, router, last = nodes

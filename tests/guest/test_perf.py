@@ -183,6 +183,7 @@ def test_the_command_loads_the_module_and_unloading_leaves_nothing(nodes):
     assert each(nodes, remains) == before
 
 
+@pytest.mark.soak(debug=True)
 def test_refusals_and_restarts(nodes):
     client, server = nodes
     perf.serve([client], timeout=5, max_immediate=65536)

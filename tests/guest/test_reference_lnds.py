@@ -26,6 +26,7 @@ def test_bulk_runs_clean(nodes, net):
     assert not lnet.ping(nodes[0], server)
 
 
+@pytest.mark.soak(debug=True)
 def test_damaged_bulk_is_counted(nodes):
     client, server = lnet.up(nodes, "tcp")
     nodes[0].modprobe("lnet_selftest", brw_inject_errors=1000)

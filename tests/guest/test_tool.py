@@ -39,6 +39,7 @@ def metrics(text):
     return samples
 
 
+@pytest.mark.soak(debug=True)
 def test_without_the_module_or_an_interface(nodes):
     node = nodes[0]
     assert all(word in tool(node, "--help") for word in ["quiesce", "resume", "reset", "peers"])
@@ -159,6 +160,7 @@ class TestWithAPeer:
         perf.assert_clean([send(near, far)])
         assert fabric.records(near, "status", "status")[0]["device_errors"] == errors
 
+    @pytest.mark.soak(debug=True)
     def test_losing_and_regaining_a_peer(self, nodes):
         near, far = nodes
         near.mark()
