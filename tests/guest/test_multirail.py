@@ -90,7 +90,7 @@ def test_one_port_against_two(nodes, probes, unconfigured):
     client.run(
         f"""set -e
         ip link add port type bridge mcast_snooping 0
-        for rail in eth0 eth1; do ip address flush $rail; ip link set $rail master port; done
+        for rail in eth0 eth1; do ip -4 address flush $rail; ip link set $rail master port; done
         ip link set port up
         ip address add 192.0.2.1/24 dev port; ip route add 198.51.100.0/24 dev port
         rdma link add verbs9 type {PROVIDER} netdev port"""
