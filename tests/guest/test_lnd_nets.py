@@ -188,8 +188,8 @@ def test_an_unreachable_peer_does_not_hold_up_removal(nodes, removal):
 def test_a_gip_peer_behind_an_ip_router(nodes):
     first, router, last = nodes
     router.write("/proc/sys/net/ipv4/ip_forward", 1)
-    first.run("ip address flush dev eth1 && ip route add 198.51.100.0/24 via 192.0.2.2")
-    last.run("ip address flush dev eth0 && ip route add 192.0.2.0/24 via 198.51.100.2")
+    first.run("ip -4 address flush dev eth1 && ip route add 198.51.100.0/24 via 192.0.2.2")
+    last.run("ip -4 address flush dev eth0 && ip route add 192.0.2.0/24 via 198.51.100.2")
     (client,) = lnet.up([first], "gip", "eth0")
     (server,) = lnet.up([last], "gip", "eth1")
     with lst.session([first, last], client, server) as session:

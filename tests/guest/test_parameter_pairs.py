@@ -142,7 +142,7 @@ def test_ten_is_ten_everywhere(nodes, lustre):
 @pytest.mark.soak
 def test_the_tools_read_ten_alike(nodes):
     near, far = nodes
-    far.run("ip address flush dev eth0 && ip address add 192.0.2.10/24 dev eth0")
+    far.run("ip -4 address flush dev eth0 && ip address add 192.0.2.10/24 dev eth0")
     perf.serve(nodes)
     peer = "192.0.2.010"
     output = near.run(

@@ -130,12 +130,15 @@ class TestBesideRxe:
             theirs.changed("ip link set eth0 mtu 1500", "ip link set eth0 mtu 4200"),
             ours.ipsec(protection(ours, mode)),
             theirs.ipsec(protection(theirs, mode)),
-            verbs.capture(theirs.node, tmp_path / "all.pcap", "") as path,
+            # A receiver's capture also shows what it has taken out of a tunnel.
+            verbs.capture(ours.node, tmp_path / "ours.pcap", "outbound") as from_ours,
+            verbs.capture(theirs.node, tmp_path / "theirs.pcap", "outbound") as from_theirs,
         ):
             for address in ours.destinations(UNICAST).values():
                 verbs.rping(theirs.node, ours.node, address, count=1)
         carried = Counter(
             frame[IP].proto if IP in frame else frame[IPv6].nh
+            for path in (from_ours, from_theirs)
             for frame in rdpcap(str(path))
             if IP in frame or IPv6 in frame
         )
