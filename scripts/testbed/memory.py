@@ -3,6 +3,8 @@
 
 import re
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from testbed.node import Node
 
@@ -54,3 +56,23 @@ def leaks(node: Node) -> str:
     # An object is reported once it has not changed between two scans.
     scan = f"echo scan >{KMEMLEAK}"
     return node.run(f"{scan} && {scan} && cat {KMEMLEAK}", timeout=900).stdout
+
+
+@contextmanager
+def shortage(node: Node, module: str, outside: str) -> Iterator[Callable[[], int]]:
+    """Fails what `module` allocates, unless the module `outside` is on the stack too.
+
+    Yields a function that counts the failures.
+    """
+    folder, plenty = "/sys/kernel/debug/failslab", 1 << 30
+    settings: dict[str, object] = {"ignore-gfp-wait": "N", "verbose": 0, "times": plenty}
+    for kind, name in ("require", module), ("reject", outside):
+        text = node.run(f"grep -i ' t .*\\[{name}]' /proc/kallsyms").stdout
+        addresses = [int(line.split()[0], 16) for line in text.splitlines()]
+        settings |= {f"{kind}-start": hex(min(addresses)), f"{kind}-end": hex(max(addresses))}
+    settings["probability"] = 100
+    node.run(" && ".join(f"echo {value} >{folder}/{name}" for name, value in settings.items()))
+    try:
+        yield lambda: plenty - int(node.read(f"{folder}/times"))
+    finally:
+        node.write(f"{folder}/probability", 0)

@@ -3,7 +3,7 @@
 
 import pytest
 
-from testbed import fabric, kgnilnd, lnet, release
+from testbed import fabric, kgnilnd, lnet, memory, release
 from testbed.node import each, wait_until
 from testbed.probe import Buffer, Probe
 
@@ -129,6 +129,23 @@ def test_two_nodes_that_pause_each_other_keep_their_session(nodes, probes):
         wait_until(lambda p=probe: p.counts().received == 400, 30, "all messages")
         assert probe.counts().failed == 0
         assert kgnilnd.stats(probe.node)["sessions_started"] == 1
+
+
+@pytest.mark.abuse
+def test_a_waiting_message_outlasts_a_shortage_of_memory(nodes, probes):
+    """The first lacks memory for its copy, and the second for its record."""
+    nids = lnet.up(nodes, lnet_options=lnet.NO_DISCOVERY)
+    source, sink = [Probe(node, probes, nid) for node, nid in zip(nodes, nids, strict=True)]
+    assert lnet.ping(source.node, sink.nid)
+    source.run(BLOCK, f"fill 0 {BLOCK.size}")
+    for held in 1, 2:
+        with memory.shortage(sink.node, "kgnilnd", outside="lnet") as failures:
+            source.run(f"flood {sink.nid} 1")
+            wait_until(lambda f=failures: f() > 10, 10, "repeated tries")
+        wait_until(lambda n=held: kgnilnd.stats(sink.node)["eager_held"] == n, 10, "the copy")
+    sink.run(BLOCK, "serve")
+    wait_until(lambda: sink.counts().received == 2, 10, "both messages")
+    assert kgnilnd.stats(sink.node)["dropped_on_arrival"] == 0
 
 
 @pytest.mark.cluster(nodes=3)

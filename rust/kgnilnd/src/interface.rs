@@ -4,6 +4,7 @@
 
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
+use kernel::time::{delay::fsleep, Delta, Instant, Monotonic};
 use rgni_base::errno::{EADDRNOTAVAIL, EHOSTUNREACH, ENETDOWN, ENOBUFS, EOPNOTSUPP, ESTALE};
 use rgni_base::limited;
 use rgni_client::{
@@ -236,6 +237,13 @@ impl Receiver {
         }
     }
 
+    /// Pauses between tries to find memory for a message, since its sender counts it as delivered.
+    /// Like any other, the message waits for at most the time-out.
+    fn wait_for_memory(&self, since: Instant<Monotonic>) -> bool {
+        fsleep(Delta::from_millis(10));
+        since.elapsed() < Delta::from_secs(params::timeout().into()) && !self.ni.is_leaving()
+    }
+
     fn notify(&self, peer: u32, up: bool) {
         if let Some(nid) = self.addressing.nid_of(peer) {
             self.ni.notify(nid, up);
@@ -255,8 +263,13 @@ impl Handler for Receiver {
             return;
         }
         let hold = || this.hold(transport, message.peer);
+        let mut since = None;
+        let wait = || this.wait_for_memory(*since.get_or_insert_with(Instant::now));
         let (loss, ticket) = match this.addressing.nid_of(message.peer) {
-            Some(from) => match this.ni.parse(from, message.header, message.body, hold) {
+            Some(from) => match this
+                .ni
+                .parse(from, message.header, message.body, hold, wait)
+            {
                 Ok(()) => return,
                 Err(unparsed) => (unparsed.loss, unparsed.ticket),
             },

@@ -5,11 +5,12 @@
 //! That call nearly always comes from inside `lnet_parse`, and then an immediate payload is
 //! copied once and nothing is allocated. But it can come at any later time and on any thread. A
 //! payload that is still unclaimed when `lnet_parse` returns is therefore copied aside, and held
-//! against its sender until that call.
+//! against its sender until that call. While there is no memory for the copy, `parse` does not
+//! return, so the payload stays in its receive buffer.
 
 use core::{mem, ptr};
 
-use kernel::alloc::flags::__GFP_NOWARN;
+use kernel::alloc::{flags::__GFP_NOWARN, AllocError};
 use kernel::cpu::CpuId;
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Full, Relaxed};
@@ -147,12 +148,14 @@ impl<D: Driver> Ni<D> {
     ///
     /// It may sleep and call the driver. The caller must have reclaim I/O disabled. `hold` runs if
     /// an immediate message has to wait, and its result comes back in [`Driver::release`].
+    /// `wait_for_memory` runs when an allocation has failed, and says whether to try again.
     pub fn parse(
         &self,
         from: u32,
         header: &[u8],
         body: Body<'_>,
-        hold: impl FnOnce() -> Option<Hold>,
+        hold: impl Fn() -> Option<Hold>,
+        mut wait_for_memory: impl FnMut() -> bool,
     ) -> Result<(), Unparsed> {
         let shape = Shape::of(&body);
         let payload = match body {
@@ -168,8 +171,12 @@ impl<D: Driver> Ni<D> {
             return Err(payload.unparsed(Loss::Inactive));
         };
         let spare = self.spares.local();
-        let Some(slot) = spare.swap(None).or_else(new_slot) else {
-            return Err(payload.unparsed(Loss::NoMemory));
+        let slot = loop {
+            match spare.swap(None).or_else(new_slot) {
+                Some(slot) => break slot,
+                None if wait_for_memory() => {}
+                None => return Err(payload.unparsed(Loss::NoMemory)),
+            }
         };
         *slot.lock() = payload;
 
@@ -189,12 +196,19 @@ impl<D: Driver> Ni<D> {
             drop(unsafe { Arc::from_raw(cookie) });
             return Err(mem::replace(&mut *payload, Payload::Taken).unparsed(Loss::Rejected));
         }
+        while payload.keep(&hold).is_err() {
+            // LNet may come for the lent bytes meanwhile.
+            drop(payload);
+            let again = wait_for_memory();
+            payload = slot.lock();
+            if !again && matches!(*payload, Payload::Lent(_)) {
+                *payload = Payload::Lost;
+                D::lost(Loss::NoMemory);
+            }
+        }
         if matches!(*payload, Payload::Taken) {
             drop(payload);
             spare.swap(Some(slot));
-        } else if let Err(loss) = payload.keep(hold) {
-            *payload = Payload::Lost;
-            D::lost(loss);
         }
         Ok(())
     }
@@ -210,15 +224,14 @@ impl Payload {
     }
 
     /// Copies lent bytes.
-    fn keep(&mut self, hold: impl FnOnce() -> Option<Hold>) -> Result<(), Loss> {
+    fn keep(&mut self, hold: impl FnOnce() -> Option<Hold>) -> Result<(), AllocError> {
         let Self::Lent(lent) = self else {
             return Ok(());
         };
         // SAFETY: By the type's invariant.
         let lent = unsafe { &**lent };
         let mut data = KVVec::new();
-        data.extend_from_slice(lent, GFP_KERNEL | __GFP_NOWARN)
-            .map_err(|_| Loss::NoMemory)?;
+        data.extend_from_slice(lent, GFP_KERNEL | __GFP_NOWARN)?;
         let _counted = Counted::new();
         *self = Self::Copied {
             data,
