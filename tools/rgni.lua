@@ -12,7 +12,7 @@ local CONNECTION, PING, INFO, GET_RESPONSE = 0x10, 0x11, 0x12, 0x81
 
 local METHODS = { "Get", "Set", "Send", [GET_RESPONSE] = "GetResp" }
 local ATTRIBUTES = { [CONNECTION] = "handshake", [PING] = "ping", [INFO] = "info" }
-local HANDSHAKES = { "request", "reply", "confirm", "disown", "refuse" }
+local HANDSHAKES = { "request", "reply", "confirm", "disown", "refuse", "busy" }
 local REFUSALS = { "cookie", "version", "destination", "limits", "shutting down", "partition" }
 local RECORDS = { "immediate", "request", "offer", "report", "finish", "words", "errand", "answer", "count" }
 local FLOWS = { [0] = "PUT", "GET", "reverse PUT", "reverse GET" }

@@ -150,6 +150,14 @@ impl<H: Hal> Domain<H> {
         send(&mut self.hal, to, payload)
     }
 
+    /// Sends a datagram once, unless that would take what other datagrams need.
+    pub fn send_optional_datagram(&mut self, to: Destination, payload: &[u8]) -> Result {
+        match H::Platform::fault(Fault::DatagramSend) {
+            true => Ok(()),
+            false => self.hal.send_optional_datagram(to, payload),
+        }
+    }
+
     /// Makes a directed post, and sends for the first time. There is one for each address.
     pub fn post_datagram(
         &mut self,

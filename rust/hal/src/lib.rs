@@ -45,6 +45,11 @@ pub trait Hal {
     /// Sends at most [`DATAGRAM_SIZE`] bytes. They may be lost, repeated or delayed.
     fn send_datagram(&mut self, to: Destination, payload: &[u8]) -> Result;
 
+    /// The same, for a datagram that may be dropped to leave the look-ups of routes to others.
+    fn send_optional_datagram(&mut self, to: Destination, payload: &[u8]) -> Result {
+        self.send_datagram(to, payload)
+    }
+
     /// The next datagram. The queue is bounded, and drops what does not fit.
     ///
     /// A datagram for a destination that nobody has open goes to another user of

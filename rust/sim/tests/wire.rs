@@ -370,6 +370,8 @@ fn a_handshake_has_these_bytes() {
         );
         assert_eq!(Handshake::parse(&bytes).map(|parsed| parsed.body), Ok(body));
     }
+    let body = Body::Busy;
+    assert_eq!(Handshake { nonce, echo, body }.emit()[4], 6);
 }
 
 #[test]
@@ -383,7 +385,7 @@ fn any_datagram_is_refused_or_survives_a_round_trip() {
             let parsed = Handshake::parse(&bytes[..len]);
             assert_eq!(
                 parsed.is_ok(),
-                len >= datagram::SIZE && (1..=5).contains(&kind)
+                len >= datagram::SIZE && (1..=6).contains(&kind)
             );
             assert_eq!(parsed.and_then(|ok| Handshake::parse(&ok.emit())), parsed);
         }

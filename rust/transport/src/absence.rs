@@ -10,6 +10,8 @@ use rgni_hal::Hal;
 
 /// How long a peer without a session may leave our requests unanswered.
 pub const CONNECT_WAIT: Span = Span::secs(5);
+/// The same, once it has said that it is busy. Its full queue then loses many of our requests.
+pub const BUSY_WAIT: Span = Span::secs(15);
 /// How long a fail-fast message waits for a link, when nothing says that none will come.
 const PATIENCE: Span = Span::millis(1500);
 
@@ -24,6 +26,8 @@ pub(crate) struct Absence {
     pub(crate) calling_until: Option<Instant>,
     /// The silence before this is not the peer's: it answered, or we could not ask.
     pub(crate) excused_until: Instant,
+    /// Until then it counts as alive, since it said that it was busy.
+    busy_until: Instant,
     /// What we last lacked for a handshake, and when.
     lack: Option<(Lack, Instant)>,
     /// The way to the peer is probably broken, not just being rebuilt.
@@ -44,6 +48,12 @@ impl<P: Platform> Peer<P> {
         let absence = &mut self.absence;
         (absence.back_off, absence.next_back_off) = (None, Span::ZERO);
         absence.doubtful = false;
+    }
+
+    /// Notes that the peer has put our request off.
+    pub(crate) fn hear_busy(&mut self, now: Instant) {
+        self.end_back_off();
+        (self.absence.excused_until, self.absence.busy_until) = (now, now.after(BUSY_WAIT));
     }
 
     /// Notes that the handshake stands still through this node's fault.
@@ -70,8 +80,9 @@ impl<P: Platform> Peer<P> {
         start: Instant,
     ) -> bool {
         let silent = start.max(self.absence.excused_until);
+        let should_answer = shared.can_call() && self.absence.busy_until <= shared.now;
         shared.has_expired(start, start, shared.settings.timeout)
-            || (shared.can_call() && shared.has_expired(silent, silent, CONNECT_WAIT))
+            || (should_answer && shared.has_expired(silent, silent, CONNECT_WAIT))
     }
 
     /// Gives back the messages that have another way around the fault.
@@ -102,8 +113,8 @@ impl<P: Platform> Peer<P> {
 
         let (absence, settings) = (&mut self.absence, shared.settings);
         if cause == Cause::Unreachable {
-            // The attempt goes on. So a server that is only swamped gets all its callers, and
-            // one that comes back ends the back-off.
+            // The attempt goes on. So a server that is too swamped to answer gets all its
+            // callers, and one that comes back ends the back-off.
             absence.calling_until = Some(now.after(settings.timeout));
             absence.next_back_off = absence.next_back_off.max(settings.min_reconnect);
         } else {

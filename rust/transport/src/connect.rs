@@ -7,7 +7,7 @@ use crate::handshake::{self, Nonces, Reaction};
 use crate::peer::Peer;
 use crate::session::{Exchange, Session, Terms};
 use crate::shared::{count, Shared};
-use crate::{Cause, Lack, Notice, Refusal};
+use crate::{Cause, Dialect, Lack, Notice, Refusal};
 use rgni_engine::{add, must, sub, Error, Fault, Id, Instant, Platform, Result, Span, TracePoint};
 use rgni_fabric::{Endpoint, EndpointId, PostId, Retry};
 use rgni_hal::{Address, Connection, Destination, Failure, Hal};
@@ -82,13 +82,18 @@ impl<H: Hal> Shared<H> {
 
     /// Answers a datagram once. If the answer is lost, the question comes again.
     pub(crate) fn answer(&mut self, to: Destination, question: &Handshake, body: Body) {
-        let answer = Handshake {
-            nonce: question.echo,
-            echo: question.nonce,
-            body,
-        };
         if let Some(domain) = &mut self.domain {
-            let _ = domain.send_datagram(to, &answer.emit());
+            let _ = domain.send_datagram(to, &question.answer(body).emit());
+        }
+    }
+
+    /// Tells the sender of a request for which there is no room that we are alive.
+    pub(crate) fn put_off(&mut self, address: Address, request: &Handshake, hello: &Hello) {
+        count(&mut self.counters.handshakes_deferred);
+        let understood = hello.features & self.config.dialect.features & Dialect::BUSY != 0;
+        let to = self.destination(address);
+        if let Some(domain) = self.domain.as_mut().filter(|_| understood) {
+            let _ = domain.send_optional_datagram(to, &request.answer(Body::Busy).emit());
         }
     }
 }
@@ -312,8 +317,11 @@ impl<P: Platform> Peer<P> {
                 let crowded = self.session.is_none()
                     && self.attempt.is_none()
                     && shared.strangers >= shared.config.handshakes;
+                if crowded {
+                    return shared.put_off(self.address, datagram, &hello);
+                }
                 let hasty = shared.now < self.listen_at;
-                if crowded || hasty || self.begin(shared, id, true).is_err() {
+                if hasty || self.begin(shared, id, true).is_err() {
                     return count(&mut shared.counters.handshakes_deferred);
                 }
                 self.listen_at = shared.now.after(PACE);
@@ -327,6 +335,7 @@ impl<P: Platform> Peer<P> {
             Reaction::DropAttempt => self.drop_attempt(shared),
             Reaction::DropLink => self.suspend(shared, Cause::Replaced),
             Reaction::Refused(reason) => self.refused(shared, reason),
+            Reaction::Wait => self.hear_busy(shared.now),
         }
         // The peer's first frames may be right behind, so the link cannot wait for the
         // next transmission. That one retries whatever fails here.

@@ -44,6 +44,8 @@ pub enum Reaction {
     DropLink,
     /// The peer refused the attempt.
     Refused(Refusal),
+    /// The peer is alive, but has no room for the attempt yet.
+    Wait,
 }
 
 /// Decides what a datagram means to a side with this link and this attempt.
@@ -68,7 +70,8 @@ pub fn react(link: Option<Nonces>, attempt: Option<Nonces>, datagram: &Handshake
         Body::Disown if link == named => Reaction::DropLink,
         Body::Disown if attempt == named => Reaction::DropAttempt,
         Body::Refuse { reason, .. } if attempt.is_some_and(echoed) => Reaction::Refused(reason),
-        Body::Disown | Body::Refuse { .. } => Reaction::Ignore,
+        Body::Busy if attempt.is_some_and(echoed) => Reaction::Wait,
+        Body::Disown | Body::Refuse { .. } | Body::Busy => Reaction::Ignore,
     }
 }
 

@@ -37,7 +37,7 @@ mod shared;
 mod throttle;
 mod transport;
 
-pub use absence::CONNECT_WAIT;
+pub use absence::{BUSY_WAIT, CONNECT_WAIT};
 pub use atomic::{AtomicCounters, AtomicRequest, Capabilities, Rights, Tally, ATOMIC_LIMIT};
 pub use backlog::HoldLimits;
 pub use message::*;

@@ -28,12 +28,14 @@ pub struct Dialect {
 impl Dialect {
     /// Feature: the frame that ends a bulk piece may invalidate its key.
     pub const REMOTE_INVALIDATE: u32 = 1;
+    /// Feature: a request may be answered with "busy".
+    pub const BUSY: u32 = 2;
 
     /// All that this release speaks.
     pub const CURRENT: Self = Self {
         oldest: 1,
         newest: 1,
-        features: Self::REMOTE_INVALIDATE,
+        features: Self::REMOTE_INVALIDATE | Self::BUSY,
     };
 }
 

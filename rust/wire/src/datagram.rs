@@ -172,6 +172,8 @@ pub enum Body {
         /// The address that the request was meant for.
         subject: u32,
     },
+    /// Puts a request off, and shows that the sender is alive. Only for a caller with that feature.
+    Busy,
 }
 
 /// A handshake datagram.
@@ -186,6 +188,15 @@ pub struct Handshake {
 }
 
 impl Handshake {
+    /// The datagram that answers this one with `body`.
+    pub fn answer(&self, body: Body) -> Self {
+        Self {
+            nonce: self.echo,
+            echo: self.nonce,
+            body,
+        }
+    }
+
     /// The wire form.
     pub fn emit(&self) -> [u8; SIZE] {
         let mut bytes = [0; SIZE];
@@ -202,6 +213,7 @@ impl Handshake {
             Body::Confirm => (3, 0, 0, none),
             Body::Disown => (4, 0, 0, none),
             Body::Refuse { reason, subject } => (5, reason.code(), subject, none),
+            Body::Busy => (6, 0, 0, none),
         };
         to.u32(MAGIC)?.u8(kind)?.u8(reason)?;
         to.u8(hello.oldest)?.u8(hello.newest)?;
@@ -251,6 +263,7 @@ impl Handshake {
                 reason: Refusal::from_code(reason),
                 subject: hello.words.count,
             },
+            (MAGIC, 6) => Body::Busy,
             _ => return Err(Malformed),
         };
         Ok(Self { nonce, echo, body })

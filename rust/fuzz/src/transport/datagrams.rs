@@ -56,11 +56,12 @@ pub(super) fn connect(scene: &mut Scene, input: &mut Input<'_>) {
 
 fn any_body(input: &mut Input<'_>, hello: Hello) -> Body {
     use Refusal::*;
-    match input.below(12) {
+    match input.below(13) {
         0..=3 => Body::Request(hello),
         4..=6 => Body::Reply(hello),
         7 | 8 => Body::Confirm,
         9 => Body::Disown,
+        10 => Body::Busy,
         _ => Body::Refuse {
             reason: input.pick(&[Destination, Destination, Cookie, Shutdown, Other(9)]),
             subject: input.pick(&[ROGUE, ROGUE, ROGUE, HONEST]).0,

@@ -80,6 +80,7 @@ fn only_an_echoed_nonce_makes_or_breaks_anything() {
         Body::Confirm,
         Body::Disown,
         Body::Refuse { reason, subject },
+        Body::Busy,
     ];
     let nonces = |own, peer| Some(Nonces { own, peer });
     for link in [None, nonces(1, Some(11))] {
@@ -91,7 +92,9 @@ fn only_an_echoed_nonce_makes_or_breaks_anything() {
                     Reaction::Accept(_) => attempt == named || attempt == nonces(echo, None),
                     Reaction::Commit | Reaction::DropAttempt => attempt == named,
                     Reaction::Confirm | Reaction::DropLink => link == named,
-                    Reaction::Refused(_) => attempt.is_some_and(|attempt| attempt.own == echo),
+                    Reaction::Refused(_) | Reaction::Wait => {
+                        attempt.is_some_and(|attempt| attempt.own == echo)
+                    }
                     Reaction::Begin(_) | Reaction::Reply(_) => matches!(body, Body::Request(_)),
                     Reaction::Disown => link != named && attempt != named && body != Body::Disown,
                     Reaction::Ignore => attempt != named,

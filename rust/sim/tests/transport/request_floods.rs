@@ -8,7 +8,7 @@ use crate::ledger::Plan;
 use rgni_engine::Span;
 use rgni_hal::Address;
 use rgni_sim::{host, Weather};
-use rgni_transport::{Command, Notice};
+use rgni_transport::{Cause, Command, Dialect, Notice, Outcome, BUSY_WAIT, CONNECT_WAIT};
 use rgni_wire::datagram::{Body, Handshake, Hello};
 
 /// These limits are those of the manual.
@@ -80,6 +80,52 @@ fn requests_from_many_addresses_hold_few_queue_pairs() {
     cluster.reset(A);
     assert!(cluster.ping(A, B) < Span::millis(20));
     recover(cluster, RECOVERY);
+}
+
+/// C has called B for twice as long as a silent peer gets, while a stranger held B's only place.
+fn crowded_out(features: u32) -> (Cluster, usize) {
+    let mut cluster = Cluster::new(0, 3, |node, setup| {
+        (setup.config.handshakes, setup.settings.timeout) = (1, Span::secs(60));
+        if node == C {
+            setup.config.dialect.features = features;
+        }
+    });
+    let mut message = None;
+    for _ in 0..2 * CONNECT_WAIT.0 / Span::millis(100).0 {
+        // Each new nonce renews the stranger's attempt.
+        let (nonce, echo, body) = (cluster.random.nonce(), 0, Body::Request(HELLO));
+        let request = datagram(&cluster, forged(1), B, Handshake { nonce, echo, body });
+        cluster.network.deliver(request);
+        cluster.run(Span::millis(100));
+        message.get_or_insert_with(|| cluster.send(C, B, Plan::ping()));
+    }
+    (cluster, message.unwrap())
+}
+
+#[test]
+fn a_caller_waits_for_a_node_that_says_it_is_busy() {
+    let (mut cluster, _) = crowded_out(Dialect::BUSY);
+    assert_eq!(cluster.counters(C).sessions_started, 0);
+    cluster.run(RECOVERY);
+    cluster.finish_clean();
+}
+
+#[test]
+fn a_busy_node_that_dies_does_not_cost_the_whole_time_out() {
+    let (mut cluster, message) = crowded_out(Dialect::BUSY);
+    cluster.crash(B);
+    cluster.run(BUSY_WAIT.plus(Span::millis(300)));
+    assert_eq!(cluster.counters(C).failures, 1);
+    let no_answer = Outcome::NotSent(Cause::Unreachable);
+    assert_eq!(cluster.outcome(message).0, no_answer);
+    cluster.finish();
+}
+
+#[test]
+fn a_caller_without_the_feature_gets_no_busy_answer() {
+    let (mut cluster, _) = crowded_out(0);
+    assert_eq!(cluster.counters(C).failures, 1);
+    cluster.finish();
 }
 
 #[test]

@@ -141,6 +141,10 @@ impl<T> State<T> {
         (self.sender).send(&mut self.routes, mad, &mut self.queues.batch)
     }
 
+    fn send_optional(&mut self, mad: Mad) -> Result {
+        (self.sender).send_optional(&mut self.routes, mad, &mut self.queues.batch)
+    }
+
     fn take_signals(&mut self) {
         let raised = self.queues.cq.signals().take();
         if !raised.any() {
@@ -219,6 +223,11 @@ impl<H: Host> Hal for Verbs<H> {
     fn send_datagram(&mut self, to: Destination, payload: &[u8]) -> Result {
         let mad = Mad::connection(self.0.label().destination, to, payload);
         self.0.send(mad.ok_or(Error::InvalidArgument)?)
+    }
+
+    fn send_optional_datagram(&mut self, to: Destination, payload: &[u8]) -> Result {
+        let mad = Mad::connection(self.0.label().destination, to, payload);
+        self.0.send_optional(mad.ok_or(Error::InvalidArgument)?)
     }
 
     fn receive_datagram(&mut self) -> Option<Datagram> {

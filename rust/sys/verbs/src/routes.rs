@@ -25,6 +25,8 @@ const MAX_ROUTES: u32 = 16384;
 const MAX_LOOKUPS: u32 = 1024;
 /// Peers whose last look-up failed get only so many, so that dead ones do not keep out the rest.
 const MAX_RETRIES: u32 = MAX_LOOKUPS / 2;
+/// Datagrams that nobody depends on get only so many, since their addresses may be forged.
+const MAX_OPTIONAL: u32 = MAX_LOOKUPS / 4;
 /// The first use after this time looks the path up again. A peer whose interface was replaced has
 /// another MAC or GID, and cannot be answered until then.
 const LIFETIME_MS: i64 = 1000;
@@ -124,6 +126,16 @@ impl Routes {
             (None, Some(_)) => Ok(Answer::Searching(&mut route.waiting)),
             (None, None) => searched.map(|()| Answer::Unreachable),
         }
+    }
+
+    /// The path, however old, if one is known.
+    pub(crate) fn peek(&self, address: Address) -> Option<&Path> {
+        let route = self.routes.get(self.index.get(address.0)?)?;
+        route.path.as_ref().map(|(path, _)| path)
+    }
+
+    pub(crate) fn has_spare_lookups(&self) -> bool {
+        self.searching.len() < MAX_OPTIONAL
     }
 
     fn insert(&mut self, address: Address) -> Result<Id> {

@@ -109,6 +109,20 @@ impl Sender {
         Ok(())
     }
 
+    /// The same, but it renews no path, and starts a look-up only while few are running.
+    pub(crate) fn send_optional(
+        &mut self,
+        routes: &mut Routes,
+        mad: Mad,
+        batch: &mut Batch,
+    ) -> Result {
+        match routes.peek(mad.datagram.to.address) {
+            Some(path) => self.post(path, &mad, batch),
+            None if routes.has_spare_lookups() => self.send(routes, mad, batch),
+            None => Ok(()),
+        }
+    }
+
     fn post(&mut self, path: &Path, mad: &Mad, batch: &mut Batch) -> Result {
         // First, since it gives back the address handles of earlier sends.
         self.outbox = self.outbox.take().and_then(|mut outbox| {

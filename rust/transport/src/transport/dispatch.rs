@@ -231,7 +231,7 @@ impl<H: Hal> Transport<H> {
             Body::Request(hello) | Body::Reply(hello) => {
                 handshake::agree(config.dialect, config.keys, &hello).map(|_| from.address)
             }
-            Body::Confirm | Body::Disown => Ok(from.address),
+            Body::Confirm | Body::Disown | Body::Busy => Ok(from.address),
         };
         let address = match checked {
             Ok(address) => address,
@@ -248,7 +248,10 @@ impl<H: Hal> Transport<H> {
         };
         let id = match (self.by_address.get(address.0), handshake.body) {
             (Some(id), _) => Some(id),
-            (None, Body::Request(_)) => self.admit_stranger(address),
+            (None, Body::Request(hello)) => self.admit_stranger(address).or_else(|| {
+                self.shared.put_off(address, &handshake, &hello);
+                None
+            }),
             (None, Body::Reply(_) | Body::Confirm) if self.may_answer(address) => {
                 return self.shared.answer(from, &handshake, Body::Disown);
             }

@@ -3,7 +3,6 @@
 //! Bounds what an address can cost us that has only ever sent datagrams.
 
 use super::Transport;
-use crate::shared::tally;
 use rgni_engine::{Id, Instant, Span};
 use rgni_hal::{Address, Hal};
 
@@ -41,12 +40,7 @@ impl<H: Hal> Transport<H> {
     /// Lists the unknown sender of a request, if another handshake may start.
     pub(super) fn admit_stranger(&mut self, address: Address) -> Option<Id> {
         let room = self.shared.strangers < self.shared.config.handshakes;
-        let id = room.then(|| self.add_stranger(address)).flatten();
-        tally(
-            &mut self.shared.counters.handshakes_deferred,
-            id.is_none().into(),
-        );
-        id
+        room.then(|| self.add_stranger(address)).flatten()
     }
 
     fn add_stranger(&mut self, address: Address) -> Option<Id> {

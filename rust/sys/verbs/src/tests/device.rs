@@ -246,7 +246,8 @@ mod cases {
         assert!(near.send_datagram(to, b"x").is_ok());
         until(|| (bell.take() != 0).then_some(()))?;
         assert!(far.receive_datagram().is_some());
-        Ok(())
+        assert!(near.send_optional_datagram(to, b"x").is_ok());
+        until(|| far.receive_datagram().map(drop))
     }
 
     #[test]
