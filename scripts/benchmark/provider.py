@@ -19,6 +19,7 @@ KIB, MIB = 1 << 10, 1 << 20
 SIZES = [64, KIB, 4 * KIB, 16 * KIB, 64 * KIB, MIB]
 ATOMIC_DEPTH = 16
 ATOMIC_CELLS = ["sum:u64", "compare_swap:u64", "sum:u32", "sum:f64", "max:i64"]
+IPERF_SERVER = "iperf3 -s -1 -D; until ss -ltn | grep -q :5201; do sleep 0.1; done"
 BULK = "{}, 64 KiB, MTU {}, MiB/s"
 
 # Figures by name.
@@ -47,7 +48,7 @@ def bandwidth(client: Node, server: Node) -> Figures:
 def tcp(client: Node, server: Node) -> Figures:
     for size in 4200, 1500:
         with mtu([client, server], size):
-            server.run("iperf3 -s -1 -D; until ss -ltn | grep -q :5201; do sleep 0.1; done")
+            server.run(IPERF_SERVER)
             report = json.loads(client.run(f"iperf3 -J -t 2 -c {server.address()}").stdout)
             yield (
                 BULK.format("write", size),

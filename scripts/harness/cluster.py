@@ -43,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--cpus", type=integer(1, 8), default=1, metavar="C", help="CPUs in each (default 1)")
     add("--numa", action="store_true", help="two NUMA nodes, with the NICs on the second")
     add("--debug", action="store_true", help="with KASAN, lockdep, kmemleak and fault injection")
+    add("--count", action="store_true", help="count the kernels' instructions; never with KVM")
     add("--root", type=Path, help="boot this Debian root and its kernel, with none of our builds")
     add("--append", action="append", default=[], metavar="ARGS", help="for the kernel")
     add("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a program and its arguments")
@@ -139,11 +140,12 @@ def main() -> int:
         for step in (
             [f"{qemu.SCRIPTS}/setup", "root" if args.root else flavour],
             [f"{qemu.SCRIPTS}/enter", f"{qemu.SCRIPTS}/harness/stage", source, folder],
+            *([qemu.plugin_build_command(folder)] if args.count else []),
         ):
             if subprocess.call(step, stdin=subprocess.DEVNULL):
                 return 1
         append = " ".join(args.append)
         plan = qemu.Plan(
-            Path(folder), args.nodes, args.cpus, args.numa, args.mtu, args.debug, append
+            Path(folder), args.nodes, args.cpus, args.numa, args.mtu, args.debug, append, args.count
         )
         return asyncio.run(run(plan, args.script))

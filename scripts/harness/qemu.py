@@ -39,20 +39,26 @@ class Plan:
     mtu: int
     debug: bool
     append: str
+    counts_instructions: bool
 
     @property
     def has_hub(self) -> bool:
         return self.nodes > 2
 
 
-def _accelerator() -> list[str]:
+def _accelerator(plan: Plan) -> list[str]:
     # With five-level paging (la57), KASAN misjudges an interrupt that arrives in identify_cpu().
     # /dev/kvm can exist, and hang every guest, on a CPU without these flags.
     virtualises = re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text())
-    if virtualises and os.access("/dev/kvm", os.R_OK | os.W_OK):
+    if virtualises and os.access("/dev/kvm", os.R_OK | os.W_OK) and not plan.counts_instructions:
         return ["-accel", "kvm", "-cpu", "host,-la57"]
     # Emulated string instructions would make the kernel's memcpy ten times slower.
     return ["-accel", "tcg", "-cpu", "max,-la57,-erms,-fsrm"]
+
+
+def plugin_build_command(folder: str) -> list[str]:
+    compiler = [str(SCRIPTS / "enter"), "clang", "-O2", "-Wall", "-Werror", "-shared", "-fPIC"]
+    return [*compiler, "-o", f"{folder}/count_blocks.so", str(SCRIPTS / "harness/count_blocks.c")]
 
 
 def _stream(name: str, path: Path, *, listens: bool) -> list[str]:
@@ -97,7 +103,7 @@ def guest_command(plan: Plan, node: int) -> list[str]:
     initrd = plan.folder / "initrd.img"
     command = [
         *QEMU,
-        *_accelerator(),
+        *_accelerator(plan),
         *(
             "-machine",
             "q35,sata=off",
@@ -116,6 +122,8 @@ def guest_command(plan: Plan, node: int) -> list[str]:
         *_share("root", plan.folder / "root"),
         *_share("files", files),
     ]
+    if plan.counts_instructions:
+        command += ["-plugin", f"{plan.folder}/count_blocks.so,table={prefix}.blocks"]
     for index, path in enumerate((files / "usr/lib/harness/shares").read_text().splitlines()):
         command += _share(f"share{index}", Path(path))
     # Last, since later devices would be put on its bus.

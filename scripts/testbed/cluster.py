@@ -42,6 +42,7 @@ def boot(
     leaks: bool = False,
     *,
     debug: bool = False,
+    count: bool = False,
     root: Path | None = None,
 ) -> Iterator[Cluster]:
     command = [
@@ -49,6 +50,7 @@ def boot(
         *(["--numa"] if numa else []),
         *([f"--root={root}"] if root else []),
         *(["--debug"] if debug else []),
+        *(["--count"] if count else []),
         # Tracking leaks unwinds the stack at every allocation.
         *(["--append=kmemleak=off"] if debug and not leaks else []),
         *("/bin/sh", "-c", 'echo "$RGNI_CLUSTER"; exec cat'),
