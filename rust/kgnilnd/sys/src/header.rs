@@ -1,0 +1,235 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! LNet's header on the wire.
+//!
+//! It is a `struct lnet_hdr_nid4` when both NIDs fit one, and a `struct lnet_hdr_nid16`
+//! otherwise. Its length tells which.
+
+use core::mem::size_of;
+
+use rgni_client::{Body, Op};
+
+use crate::bindings;
+use crate::nid;
+
+const SHORT: usize = size_of::<bindings::lnet_hdr_nid4>();
+const LONG: usize = size_of::<bindings::lnet_hdr_nid16>();
+/// The `nid_size` of a NID with an address of 16 bytes.
+const LARGEST_NID: u8 = 12;
+
+kernel::static_assert!(SHORT == 72 && LONG == 96);
+
+/// An encoded header.
+pub struct WireHeader {
+    bytes: [u8; LONG],
+    len: usize,
+}
+
+impl WireHeader {
+    pub(crate) fn encode(header: &bindings::lnet_hdr) -> Self {
+        let mut bytes = [0; LONG];
+        let wire = bytes.as_mut_ptr();
+        let len = if header.dest_nid.nid_size == 0 && header.src_nid.nid_size == 0 {
+            // SAFETY: There is room for either form, and both are packed.
+            unsafe { bindings::rgni_lnet_hdr_to_nid4(header, wire.cast()) };
+            SHORT
+        } else {
+            // SAFETY: As above.
+            unsafe { bindings::rgni_lnet_hdr_to_nid16(header, wire.cast()) };
+            LONG
+        };
+        Self { bytes, len }
+    }
+
+    /// What goes on the wire.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+/// What came with a header.
+#[derive(Clone, Copy)]
+pub(crate) enum Shape {
+    /// This many bytes.
+    Immediate(usize),
+    /// An offer of this many bytes.
+    Put(u32),
+    /// Room for this many bytes.
+    Get(u32),
+}
+
+impl Shape {
+    pub(crate) fn of(body: &Body<'_>) -> Self {
+        match body {
+            Body::Immediate(data) => Self::Immediate(data.len()),
+            Body::Bulk(ticket) => match ticket.op() {
+                Op::Put => Self::Put(ticket.size()),
+                Op::Get => Self::Get(ticket.size()),
+            },
+        }
+    }
+}
+
+/// Decodes a peer's header and checks what LNet takes on trust, or says what is wrong with it.
+pub(crate) fn decode(wire: &[u8], shape: Shape) -> Result<bindings::lnet_hdr, &'static str> {
+    let mut header = bindings::lnet_hdr::default();
+    match wire.len() {
+        // SAFETY: `wire` is as long as that form, which is packed.
+        SHORT => unsafe { bindings::rgni_lnet_hdr_from_nid4(&mut header, wire.as_ptr().cast()) },
+        // SAFETY: As above.
+        LONG => unsafe { bindings::rgni_lnet_hdr_from_nid16(&mut header, wire.as_ptr().cast()) },
+        _ => return Err("its header has an unknown size"),
+    }
+    if !is_remote(header.dest_nid) || !is_remote(header.src_nid) {
+        return Err("its header has an impossible NID");
+    }
+    let len = header.payload_length;
+    let fits = match (header.type_, shape) {
+        (bindings::LNET_MSG_ACK | bindings::LNET_MSG_GET, Shape::Immediate(size)) => {
+            len == 0 && size == 0
+        }
+        (bindings::LNET_MSG_PUT | bindings::LNET_MSG_REPLY, Shape::Immediate(size)) => {
+            len as usize == size
+        }
+        (bindings::LNET_MSG_PUT | bindings::LNET_MSG_REPLY, Shape::Put(size)) => len == size,
+        (bindings::LNET_MSG_GET, Shape::Get(size)) => {
+            // SAFETY: The union is all integers, and all of it was decoded.
+            len == 0 && u32::from_le(unsafe { header.msg.get.sink_length }) == size
+        }
+        _ => return Err("its type is unknown, or wrong for its payload"),
+    };
+    fits.then_some(header)
+        .ok_or("its header and its payload differ in length")
+}
+
+/// Whether a NID can name an end of a message that crossed a network.
+fn is_remote(nid: bindings::lnet_nid) -> bool {
+    nid.nid_size <= LARGEST_NID && !nid::is_any(nid) && u32::from(nid.nid_type) != bindings::LOLND
+}
+
+#[cfg(rgni_kunit)]
+#[kernel::macros::kunit_tests(rgni_lnet_header)]
+mod tests {
+    use super::*;
+    use crate::{NetId, NetType};
+    use kernel::prelude::{Error, KVec, GFP_KERNEL};
+    use rgni_util::Random;
+
+    const NET: NetId = NetId {
+        kind: NetType::Gip,
+        number: 1,
+    };
+
+    fn header(kind: u32, payload_length: u32) -> bindings::lnet_hdr {
+        bindings::lnet_hdr {
+            dest_nid: NET.nid(0xc000_0202),
+            src_nid: NET.nid(0xc000_0201),
+            dest_pid: 12345,
+            src_pid: 54321,
+            type_: kind,
+            payload_length,
+            ..Default::default()
+        }
+    }
+
+    fn accepts(header: &bindings::lnet_hdr, shape: Shape) -> bool {
+        decode(WireHeader::encode(header).as_bytes(), shape).is_ok()
+    }
+
+    #[test]
+    fn small_nids_take_the_short_form() {
+        let wire = WireHeader::encode(&header(bindings::LNET_MSG_PUT, 7));
+        let bytes = wire.as_bytes();
+        assert_eq!(bytes.len(), 72);
+        assert_eq!(bytes[..8], [2, 2, 0, 0xc0, 1, 0, 14, 0]);
+        assert_eq!(bytes[24..32], [1, 0, 0, 0, 7, 0, 0, 0]);
+        let source = decode(bytes, Shape::Immediate(7)).map(|back| NET.address(back.src_nid));
+        assert_eq!(source, Ok(Some(0xc000_0201)));
+    }
+
+    #[test]
+    fn a_large_nid_survives() {
+        let mut sent = header(bindings::LNET_MSG_REPLY, 9);
+        sent.src_nid.nid_size = LARGEST_NID;
+        sent.src_nid.nid_addr = [1, 2, 3, 4];
+        let wire = WireHeader::encode(&sent);
+        assert_eq!(wire.as_bytes().len(), 96);
+        let source = decode(wire.as_bytes(), Shape::Put(9)).map(|back| back.src_nid.nid_addr);
+        assert_eq!(source, Ok([1, 2, 3, 4]));
+    }
+
+    #[test]
+    fn other_sizes_are_refused() {
+        let mut wire = [0; 128];
+        let good = WireHeader::encode(&header(bindings::LNET_MSG_ACK, 0));
+        wire[..SHORT].copy_from_slice(good.as_bytes());
+        for len in (0..=wire.len()).filter(|&len| len != LONG) {
+            let accepted = decode(&wire[..len], Shape::Immediate(0)).is_ok();
+            assert_eq!(accepted, len == SHORT);
+        }
+    }
+
+    #[test]
+    fn impossible_nids_are_refused() {
+        for (size, kind) in [(13, 14), (255, 14), (0, 255), (0, bindings::LOLND as u8)] {
+            let mut bad = header(bindings::LNET_MSG_ACK, 0);
+            (bad.src_nid.nid_size, bad.src_nid.nid_type) = (size, kind);
+            assert!(!accepts(&bad, Shape::Immediate(0)));
+            (bad.src_nid, bad.dest_nid) = (bad.dest_nid, bad.src_nid);
+            assert!(!accepts(&bad, Shape::Immediate(0)));
+        }
+    }
+
+    #[test]
+    fn type_and_length_must_match_the_payload() {
+        let put = header(bindings::LNET_MSG_PUT, 8);
+        assert!(accepts(&put, Shape::Put(8)));
+        for shape in [Shape::Immediate(7), Shape::Put(9), Shape::Get(8)] {
+            assert!(!accepts(&put, shape));
+        }
+        let mut get = header(bindings::LNET_MSG_GET, 0);
+        get.msg.get.sink_length = 8u32.to_le();
+        assert!(accepts(&get, Shape::Get(8)) && accepts(&get, Shape::Immediate(0)));
+        for shape in [Shape::Immediate(8), Shape::Put(0), Shape::Get(9)] {
+            assert!(!accepts(&get, shape));
+        }
+        let hello = header(bindings::LNET_MSG_HELLO, 0);
+        assert!(!accepts(&hello, Shape::Immediate(0)));
+    }
+
+    #[test]
+    fn fuzzed_headers_get_every_verdict_and_mean_the_same_when_passed_on() -> Result<(), Error> {
+        let (mut random, mut verdicts) = (Random::new(1), KVec::new());
+        for _ in 0..20_000 {
+            let [len, size] = [(); 2].map(|()| random.below(2) as u32);
+            let mut sent = header(random.below(5) as u32, len);
+            sent.src_nid.nid_size = LARGEST_NID * random.below(2) as u8;
+            let mut wire = WireHeader::encode(&sent);
+            for _ in 0..random.below(8) {
+                wire.bytes[random.below(LONG as u64) as usize] = random.bits() as u8;
+            }
+            wire.len -= usize::from(random.below(50) == 0);
+            let shapes = [
+                Shape::Immediate(size as usize),
+                Shape::Put(size),
+                Shape::Get(size),
+            ];
+            let form = random.below(3) as usize;
+
+            let taken = decode(wire.as_bytes(), shapes[form]);
+            if let Ok(taken) = &taken {
+                let passed_on = WireHeader::encode(taken);
+                let again = decode(passed_on.as_bytes(), shapes[form]);
+                assert!(again.is_ok_and(|it| WireHeader::encode(&it).bytes == passed_on.bytes));
+                assert!(taken.payload_length <= size);
+            }
+            let verdict = taken.map(|it| (it.type_, form));
+            if !verdicts.contains(&verdict) {
+                verdicts.push(verdict, GFP_KERNEL)?;
+            }
+        }
+        // Seven pairs of type and payload, and four reasons to refuse.
+        assert_eq!(verdicts.len(), 7 + 4);
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The one trait between the fabric and a device: kernel verbs, or the simulation.
+//!
+//! No sequence of calls can let the device reach memory that the caller has
+//! back. Buffers and payloads move into the back end while the device may use
+//! them, and everything else is named by an id that the back end checks.
+
+#![no_std]
+#![forbid(unsafe_code)]
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::arithmetic_side_effects,
+        clippy::expect_used,
+        clippy::indexing_slicing,
+        clippy::panic,
+        clippy::unwrap_used
+    )
+)]
+
+mod types;
+
+pub use types::*;
+
+use rgni_util::{Instant, Platform, Rejected, Result};
+
+/// The message buffer of a back end.
+pub type BufferOf<H> = <<H as Hal>::Platform as Platform>::Buffer;
+/// The payload of a back end.
+pub type PayloadOf<H> = <<H as Hal>::Platform as Platform>::Payload;
+
+/// A share of one device port, for one thread at a time: a protection domain, a
+/// completion queue, a shared receive queue, and a place to send and receive datagrams.
+///
+/// No call waits for the network. Dropping the value stops the device's use of
+/// all memory first, and then frees all that it holds.
+pub trait Hal {
+    /// Where memory comes from.
+    type Platform: Platform;
+
+    /// What the queues can take. Constant.
+    fn limits(&self) -> Limits;
+
+    /// Sends at most [`DATAGRAM_SIZE`] bytes. They may be lost, repeated or delayed.
+    fn send_datagram(&mut self, to: Destination, payload: &[u8]) -> Result;
+
+    /// The same, for a datagram that may be dropped to leave the look-ups of routes to others.
+    fn send_optional_datagram(&mut self, to: Destination, payload: &[u8]) -> Result {
+        self.send_datagram(to, payload)
+    }
+
+    /// The next datagram. The queue is bounded, and drops what does not fit.
+    ///
+    /// A datagram for a destination that nobody has open goes to another user of
+    /// the port, so that it can be refused.
+    fn receive_datagram(&mut self) -> Option<Datagram>;
+
+    /// Creates a reliable queue pair on the shared receive queue.
+    fn create_queue_pair(&mut self) -> Result<QueuePair>;
+
+    /// Makes the queue pair ready to receive and to send, once.
+    ///
+    /// `NotYet` means that the route to the peer is being looked up. Then
+    /// [`Event::Route`] follows, if there is one.
+    fn connect(&mut self, queue_pair: QueuePairId, connection: &Connection) -> Result;
+
+    /// Destroys the queue pair. On return the device has stopped using it, and
+    /// [`Hal::poll`] reports all its unfinished work without further waiting.
+    fn destroy_queue_pair(&mut self, queue_pair: QueuePairId);
+
+    /// Adds a buffer to the shared receive queue. It comes back in an event.
+    fn post_receive(&mut self, buffer: BufferOf<Self>) -> Result<(), Rejected<BufferOf<Self>>>;
+
+    /// Maps `len` bytes at `offset` for DMA: at least one, in at most
+    /// [`Limits::fragments`] fragments.
+    fn map(
+        &mut self,
+        payload: PayloadOf<Self>,
+        offset: u32,
+        len: u32,
+        direction: Direction,
+    ) -> Result<MappingId, Rejected<PayloadOf<Self>>>;
+
+    /// The length of a mapping's segment; `None` past the last. Neighbouring
+    /// fragments may have been merged into one segment.
+    fn segment_len(&self, mapping: MappingId, segment: u32) -> Option<u32>;
+
+    /// Ends a mapping. `InvalidState` while a read or write that uses it has not
+    /// been reported, or a region is bound to it.
+    fn unmap(&mut self, mapping: MappingId) -> Result<PayloadOf<Self>>;
+
+    /// Creates a region for fast registration.
+    fn create_region(&mut self) -> Result<RegionId>;
+
+    /// Binds an unbound region to a whole mapping, under a fresh key. The mapping has no
+    /// inner gap and at most [`Limits::region_pages`] fragments.
+    ///
+    /// The key opens once [`Work::Register`] has run, for writing if the mapping is
+    /// [`Direction::FromDevice`] and else for reading. The region is unbound again when
+    /// [`Hal::poll`] reports a successful [`Work::Invalidate`], or a peer's invalidation.
+    fn bind_region(&mut self, region: RegionId, mapping: MappingId) -> Result<Remote>;
+
+    /// Binds an unbound region to the [`Limits::words`], under a fresh key, for good. The key
+    /// opens to atomics alone, once [`Work::Register`] has run.
+    fn bind_words(&mut self, region: RegionId) -> Result<Remote>;
+
+    /// A compare-swap by the CPU on one of the words, which returns the old value.
+    /// `None` past the last word, or if it would not be atomic against the device.
+    fn swap_word(&self, index: u32, expected: u64, new: u64) -> Option<u64>;
+
+    /// Destroys a region, bound or not. On return its key opens nothing.
+    /// `InvalidState` while unreported work on a live queue pair names it.
+    fn destroy_region(&mut self, region: RegionId) -> Result;
+
+    /// Adds work to a connected queue pair; it starts at the next [`Hal::ring`].
+    ///
+    /// Accepted work gets exactly one [`Event::Completed`] with `token`, in the order
+    /// of posting. Until then it counts against [`Limits::send_depth`] and [`Limits::work`];
+    /// past those the result is `NoResource`.
+    fn post(
+        &mut self,
+        queue_pair: QueuePairId,
+        token: u64,
+        work: Work<BufferOf<Self>>,
+    ) -> Result<(), Rejected<Work<BufferOf<Self>>>>;
+
+    /// Hands the posted work to the device as one chain, with one signalled completion.
+    /// A failure is reported as [`Event::Broken`].
+    fn ring(&mut self, queue_pair: QueuePairId);
+
+    /// The next event.
+    fn poll(&mut self) -> Option<Event<BufferOf<Self>>>;
+}
+
+/// Lets a caller of the fabric sleep. The engines themselves never do.
+pub trait Waiter {
+    /// The time.
+    fn now(&self) -> Instant;
+
+    /// Returns at `deadline`, or sooner, as when the back end may have news.
+    fn wait(&mut self, deadline: Instant);
+}

@@ -1,0 +1,260 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The values that pass through [`Hal`](crate::Hal).
+
+use core::fmt;
+use rgni_atomic::Verb;
+use rgni_util::Id;
+
+/// The most that a datagram carries.
+pub const DATAGRAM_SIZE: usize = 128;
+
+/// An IPv4 address, in host byte order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Address(pub u32);
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        core::net::Ipv4Addr::from(self.0).fmt(f)
+    }
+}
+
+/// One user of the fabric on one address.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Destination {
+    /// The interface.
+    pub address: Address,
+    /// Tells the users of an address apart, as a port number does.
+    pub service: u32,
+}
+
+/// A datagram that arrived.
+#[derive(Clone, Copy, Debug)]
+pub struct Datagram {
+    /// Who sent it.
+    pub from: Destination,
+    /// Whom it was meant for.
+    pub to: Destination,
+    /// How many of the bytes count.
+    pub len: u8,
+    /// The payload, then padding.
+    pub bytes: [u8; DATAGRAM_SIZE],
+}
+
+impl Datagram {
+    /// The payload.
+    pub fn payload(&self) -> &[u8] {
+        self.bytes.get(..self.len.into()).unwrap_or_default()
+    }
+}
+
+/// What a back end's queues can take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Unreported work on one queue pair.
+    pub send_depth: u32,
+    /// Unreported work on all queue pairs together.
+    pub work: u32,
+    /// Buffers in the shared receive queue.
+    pub receives: u32,
+    /// Segments in one write.
+    pub write_segments: u32,
+    /// Segments in one read.
+    pub read_segments: u32,
+    /// Bytes in an inline send.
+    pub inline: u32,
+    /// Fragments in one mapping.
+    pub fragments: u32,
+    /// Pages in one region, no more than `fragments`.
+    pub region_pages: u32,
+    /// Reads in flight on one queue pair, in each direction.
+    pub reads: u8,
+    /// What its atomics are worth.
+    pub atomics: Atomicity,
+    /// The 64-bit words that it can open to them. They outlive the back end.
+    pub words: u32,
+    /// The NUMA node that buffers should be on.
+    pub node: Option<u32>,
+}
+
+/// What a device's atomics are atomic against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomicity {
+    /// It has none.
+    None,
+    /// Its own other atomics.
+    Device,
+    /// Those of the CPUs too.
+    Global,
+}
+
+/// Names a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueuePairId(pub Id);
+
+/// Names a DMA mapping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MappingId(pub Id);
+
+/// Names a memory region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RegionId(pub Id);
+
+/// A new queue pair.
+#[derive(Clone, Copy, Debug)]
+pub struct QueuePair {
+    /// Its name in this back end. Live queue pairs have distinct, small slots.
+    pub id: QueuePairId,
+    /// Its name on the wire.
+    pub number: u32,
+    /// The port's active MTU in bytes: a power of two from 256 to 4096.
+    pub mtu: u16,
+}
+
+/// What connects a queue pair to another.
+#[derive(Clone, Copy, Debug)]
+pub struct Connection {
+    /// The peer's interface. It may be our own, and the queue pair this very one.
+    pub peer: Address,
+    /// The peer's queue pair.
+    pub number: u32,
+    /// The first packet sequence number that we send.
+    pub send_psn: u32,
+    /// The first one that we expect.
+    pub receive_psn: u32,
+    /// The path MTU in bytes.
+    pub mtu: u16,
+    /// Reads in flight, in each direction.
+    pub reads: u8,
+}
+
+/// Which way mapped bytes move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// The device reads them.
+    ToDevice,
+    /// The device writes them.
+    FromDevice,
+}
+
+/// Registered memory as a peer names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    /// The address of the first byte.
+    pub address: u64,
+    /// The key that opens it.
+    pub key: u32,
+}
+
+/// Neighbouring segments of a mapping, and the remote bytes that they pair with.
+#[derive(Clone, Copy, Debug)]
+pub struct Rdma {
+    /// The local bytes.
+    pub mapping: MappingId,
+    /// The first segment.
+    pub first: u32,
+    /// The number of segments, at least one.
+    pub count: u32,
+    /// The remote bytes.
+    pub remote: Remote,
+}
+
+/// A work request.
+pub enum Work<B> {
+    /// Sends the start of a buffer.
+    Send {
+        /// It comes back in the completion.
+        buffer: B,
+        /// How many bytes.
+        len: u32,
+        /// The bytes travel in the request itself.
+        inline: bool,
+        /// A key of the peer's that the arrival invalidates.
+        invalidate: Option<u32>,
+    },
+    /// Writes from a [`Direction::ToDevice`] mapping.
+    Write(Rdma),
+    /// Reads into a [`Direction::FromDevice`] mapping.
+    Read(Rdma),
+    /// Acts on a word of the peer's. It counts as a read against [`Connection::reads`].
+    Atomic {
+        /// It comes back in the completion, and its first eight bytes hold the old value.
+        buffer: B,
+        /// An aligned word.
+        word: Remote,
+        /// What to do.
+        verb: Verb,
+    },
+    /// Opens the key of a bound region.
+    Register(RegionId),
+    /// Closes it.
+    Invalidate(RegionId),
+}
+
+/// Why work failed. Any failure costs the queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The queue pair was already lost.
+    Flushed,
+    /// The peer did not answer.
+    Unreachable,
+    /// The peer had no receive buffer.
+    ReceiverNotReady,
+    /// The peer refused the key, the range or the request.
+    Remote,
+    /// This device refused the request.
+    Local,
+}
+
+impl Failure {
+    /// Whether the same work may succeed on a new queue pair.
+    pub fn is_recoverable(self) -> bool {
+        !matches!(self, Self::Remote | Self::Local)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Flushed => "queue pair flushed",
+            Self::Unreachable => "no answer from the peer's device",
+            Self::ReceiverNotReady => "peer had no receive buffer",
+            Self::Remote => "peer's device refused a request",
+            Self::Local => "local device refused a request",
+        })
+    }
+}
+
+/// Something that happened in a back end.
+pub enum Event<B> {
+    /// Posted work ended. A failure does not say that it had no effect.
+    Completed {
+        /// Where it was posted; perhaps destroyed since.
+        queue_pair: QueuePairId,
+        /// As given to [`Hal::post`](crate::Hal::post).
+        token: u64,
+        /// How it ended.
+        result: Result<(), Failure>,
+        /// The buffer of a send or an atomic.
+        buffer: Option<B>,
+    },
+    /// A message arrived on a live queue pair.
+    Received {
+        /// Where it arrived.
+        queue_pair: QueuePairId,
+        /// It holds the message.
+        buffer: B,
+        /// The message's length, within the buffer.
+        len: u32,
+        /// The region whose key the sender invalidated.
+        invalidated: Option<RegionId>,
+    },
+    /// A receive buffer comes back empty, since a lost queue pair had taken it.
+    Unused(B),
+    /// A live queue pair failed, with or without work on it. It may be reported again.
+    Broken(QueuePairId, Failure),
+    /// The route to this address is now known.
+    Route(Address),
+    /// The device or a shared queue failed. Drop the back end and open another.
+    Fatal,
+}

@@ -1,0 +1,239 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The management channels that other modules have open.
+
+use kernel::prelude::*;
+use kernel::sync::{new_mutex, Arc, Mutex};
+use rgni_base::errno::ESHUTDOWN;
+use rgni_base::generation::Generation;
+use rgni_base::limited;
+use rgni_hal::Address;
+use rgni_mad::{ChannelCounters, Filter, FilterId, Kind, Mad, Place, Record, Shape};
+use rgni_server::Admit;
+use rgni_util::{Error as EngineError, Instant, Span};
+use rgni_verbs::{kernel_error, Channel, Client, Courier, Interface, Predicate, Veto, Waker};
+
+use crate::config::Name;
+use crate::now;
+
+/// Wakes all tasks that wait for something.
+#[pin_data]
+pub(crate) struct Gong {
+    #[pin]
+    pub(crate) generation: Generation,
+}
+
+impl Gong {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        Arc::pin_init(
+            pin_init!(Self { generation <- Generation::new() }),
+            GFP_KERNEL,
+        )
+    }
+}
+
+impl rgni_verbs::Wake for Gong {
+    fn wake(&self) {
+        self.generation.advance();
+    }
+}
+
+/// A channel on the port of one address, which tasks can wait on.
+pub(crate) struct Station {
+    pub(crate) channel: Channel,
+    address: Address,
+    place: Place,
+    gong: Arc<Gong>,
+}
+
+impl Station {
+    pub(crate) fn open(
+        verbs: &Client,
+        name: &str,
+        address: Address,
+        depth: u32,
+        reserved: u32,
+    ) -> Result<Self> {
+        let port = Interface::with_address(address).and_then(|it| verbs.find(it));
+        let port = port.inspect_err(|error| {
+            limited!(pr_err!(
+                "channel {name}: {}\n",
+                format_args!("{address}: {error}")
+            ));
+        });
+        let (place, gong) = (port?.place, Gong::new()?);
+        let shape = Shape {
+            depth,
+            reserved,
+            place: Some(place),
+            takes_unclaimed: false,
+        };
+        let channel = Channel::open(verbs, fmt!("{name}"), shape, gong.clone());
+        Ok(Self {
+            channel: channel.map_err(kernel_error)?,
+            address,
+            place,
+            gong,
+        })
+    }
+
+    pub(crate) fn receive(&self, deadline: Instant) -> Result<Record> {
+        loop {
+            let seen = self.gong.generation.get();
+            match self.channel.receive(deadline) {
+                Err(EngineError::NotYet) => self.gong.generation.wait(seen, deadline.0)?,
+                Err(EngineError::NoMatch) => return Err(ESHUTDOWN),
+                result => return result.map_err(kernel_error),
+            };
+        }
+    }
+}
+
+struct Callback(Admit);
+
+impl Predicate for Callback {
+    fn admits(&self, record: &Record) -> bool {
+        self.0.admits(record)
+    }
+
+    fn identity(&self) -> [usize; 2] {
+        self.0.identity()
+    }
+}
+
+/// The open channels by their numbers, which rise.
+#[derive(Default)]
+struct Table {
+    stations: KVec<(u64, Arc<Station>)>,
+    last_number: u64,
+}
+
+impl Table {
+    fn position(&self, number: u64) -> Result<usize> {
+        let found = self.stations.binary_search_by_key(&number, |it| it.0);
+        found.map_err(|_| EBADF)
+    }
+}
+
+#[pin_data]
+pub(crate) struct Channels {
+    #[pin]
+    table: Mutex<Table>,
+    #[pin]
+    pub(crate) courier: Courier,
+    verbs: Client,
+}
+
+impl Channels {
+    /// `waker` belongs to the thread that tends the courier.
+    pub(crate) fn new(verbs: &Client, waker: Waker) -> impl PinInit<Self, Error> + '_ {
+        try_pin_init!(Self {
+            table <- new_mutex!(Table::default()),
+            courier <- Courier::new(verbs, waker),
+            verbs: verbs.clone(),
+        })
+    }
+
+    fn station(&self, number: u64) -> Result<Arc<Station>> {
+        let table = self.table.lock();
+        let entry = table.stations.get(table.position(number)?);
+        Ok(entry.ok_or(EBADF)?.1.clone())
+    }
+}
+
+/// A call that races with the channel's close finds no match.
+fn of_channel(error: EngineError) -> Error {
+    match error {
+        EngineError::NoMatch => EBADF,
+        _ => kernel_error(error),
+    }
+}
+
+impl rgni_server::Channels for Channels {
+    fn open(&self, name: &CStr, address: Address, depth: u32, reserved: u32) -> Result<u64> {
+        let station = Station::open(
+            &self.verbs,
+            Name::new(name)?.as_str(),
+            address,
+            depth,
+            reserved,
+        )?;
+        let station = Arc::new(station, GFP_KERNEL)?;
+        let mut table = self.table.lock();
+        let number = table.last_number.wrapping_add(1);
+        table.stations.push((number, station), GFP_KERNEL)?;
+        table.last_number = number;
+        Ok(number)
+    }
+
+    fn close(&self, channel: u64) -> Result {
+        let mut table = self.table.lock();
+        let position = table.position(channel)?;
+        let (_, station) = table.stations.remove(position)?;
+        drop(table);
+        // A waiting task still holds the station.
+        station.channel.close();
+        Ok(())
+    }
+
+    fn close_calling(&self, gone: &dyn Fn(usize) -> bool) -> usize {
+        let stations = &mut self.table.lock().stations;
+        let before = stations.len();
+        stations.retain(|(_, station)| {
+            let stale = station.channel.has_predicate(|[code, _]| gone(code));
+            if stale {
+                station.channel.close();
+            }
+            !stale
+        });
+        before.saturating_sub(stations.len())
+    }
+
+    fn add_filter(&self, channel: u64, filter: Filter<Admit>) -> Result<u64> {
+        let station = self.station(channel)?;
+        let veto = filter.veto.map(|it| Arc::new(Callback(it), GFP_KERNEL));
+        let filter = Filter {
+            value: filter.value,
+            mask: filter.mask,
+            kind: filter.kind,
+            device: filter.device,
+            port: filter.port,
+            queue_pair: filter.queue_pair,
+            veto: veto.transpose()?.map(|it| Veto::Custom(it)),
+            once: filter.once,
+        };
+        Ok(station.channel.add_filter(filter).map_err(of_channel)?.0)
+    }
+
+    fn remove_filter(&self, channel: u64, filter: u64, purge: bool) -> Result {
+        let removed = self
+            .station(channel)?
+            .channel
+            .remove_filter(FilterId(filter), purge);
+        removed.map_err(kernel_error)
+    }
+
+    fn send(&self, channel: u64, mut mad: Mad, timeout_ms: u32) -> Result {
+        mad.datagram.from.address = self.station(channel)?.address;
+        let deadline = (timeout_ms != 0).then(|| now().after(Span::millis(timeout_ms.into())));
+        self.courier.send(mad, deadline)
+    }
+
+    fn inject(&self, channel: u64, mut mad: Mad) -> Result<u32> {
+        let station = self.station(channel)?;
+        mad.datagram.from.address = station.address;
+        let (kind, place) = (Kind::Internal, station.place);
+        Ok(station.channel.inject(&Record { kind, place, mad }).copies)
+    }
+
+    fn receive(&self, channel: u64, deadline_us: u64) -> Result<Record> {
+        self.station(channel)?.receive(Instant(deadline_us))
+    }
+
+    fn counters(&self, channel: u64) -> Result<ChannelCounters> {
+        self.station(channel)?
+            .channel
+            .counters()
+            .map_err(of_channel)
+    }
+}

@@ -1,0 +1,157 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One transport engine, and how other threads meet its worker.
+
+use kernel::prelude::*;
+use kernel::sync::atomic::{Atomic, Relaxed};
+use kernel::sync::{new_condvar, new_mutex, Arc, CondVar, Mutex, MutexGuard};
+use kernel::task::Pid;
+use rgni_base::signal::Signal;
+use rgni_util::Instant;
+use rgni_verbs::kernel_error;
+
+use crate::config::Settings;
+use crate::device::Standing;
+use crate::{now, Transport};
+
+const NOBODY: Pid = -1;
+
+/// Wakes a worker. The device holds it too, so it is apart from the shard that holds the device.
+#[pin_data]
+pub(crate) struct Bell {
+    #[pin]
+    pub(crate) signal: Signal,
+}
+
+impl Bell {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        Arc::pin_init(pin_init!(Self { signal <- Signal::new() }), GFP_KERNEL)
+    }
+}
+
+impl rgni_verbs::Wake for Bell {
+    fn wake(&self) {
+        self.signal.raise();
+    }
+}
+
+/// Where a worker is while the lock is free.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Phase {
+    /// It looks at the engine again at this time, or when it is woken.
+    SleepsUntil(Instant),
+    /// It runs callbacks, and transmits right afterwards.
+    Calling,
+    /// It has ended.
+    Stopped,
+}
+
+pub(crate) struct State {
+    pub(crate) transport: KBox<Transport>,
+    pub(crate) settings: Settings,
+    pub(crate) phase: Phase,
+    /// What the worker last made of the device and of the node's requests.
+    pub(crate) standing: Standing,
+    waiters: u32,
+}
+
+#[pin_data]
+pub(crate) struct Shard {
+    #[pin]
+    state: Mutex<State>,
+    #[pin]
+    progress: CondVar,
+    pub(crate) bell: Arc<Bell>,
+    /// The worker's id, or [`NOBODY`].
+    worker: Atomic<Pid>,
+}
+
+impl Shard {
+    /// Not inlined, to keep the engine off the stack while the device is opened.
+    #[inline(never)]
+    pub(crate) fn new(
+        engine: rgni_transport::Config,
+        settings: Settings,
+    ) -> Result<Pin<KBox<Self>>> {
+        let bell = Bell::new()?;
+        let transport = KBox::new_uninit(GFP_KERNEL)?;
+        let transport = match Transport::new(engine, settings.transport) {
+            Ok(made) => KBox::write(transport, made),
+            Err(error) => return Err(kernel_error(error)),
+        };
+        let state = State {
+            transport,
+            settings,
+            phase: Phase::SleepsUntil(Instant::NEVER),
+            standing: Standing::default(),
+            waiters: 0,
+        };
+        let shard = pin_init!(Self {
+            state <- new_mutex!(state),
+            progress <- new_condvar!(),
+            bell,
+            worker: Atomic::new(NOBODY),
+        });
+        KBox::pin_init(shard, GFP_KERNEL)
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    pub(crate) fn worker(&self) -> Pid {
+        self.worker.load(Relaxed)
+    }
+
+    /// Runs `work` as the shard's worker.
+    pub(crate) fn work(&self, work: impl FnOnce()) {
+        self.worker.store(current!().pid(), Relaxed);
+        work();
+        self.worker.store(NOBODY, Relaxed);
+    }
+
+    pub(crate) fn wake(&self) {
+        self.bell.signal.raise();
+    }
+
+    /// Gives the engine work, and sees to it that the work is done.
+    ///
+    /// The caller transmits, so a message needs no wake-up unless it brings a timer forward.
+    pub(crate) fn drive<R>(&self, action: impl FnOnce(&mut Transport, Instant) -> R) -> R {
+        let mut state = self.lock();
+        let now = now();
+        let result = action(&mut state.transport, now);
+        if let Phase::SleepsUntil(planned) = state.phase {
+            state.transport.transmit(now);
+            let needed = state.transport.next_deadline();
+            if needed < planned {
+                // Woken, it runs at once, so later callers need not wake it too.
+                state.phase = Phase::SleepsUntil(Instant(0));
+                drop(state);
+                self.wake();
+            }
+        }
+        result
+    }
+
+    /// Waits until `done` holds or the worker has ended.
+    ///
+    /// The engine must bound the wait. A worker must not call this.
+    pub(crate) fn wait_until(&self, done: impl Fn(&State) -> bool) {
+        let mut state = self.lock();
+        // OVERFLOW: It counts tasks.
+        state.waiters += 1;
+        while state.phase != Phase::Stopped && !done(&state) {
+            self.progress.wait(&mut state);
+        }
+        state.waiters -= 1;
+    }
+
+    /// Ends a round of the worker.
+    pub(crate) fn enter(&self, state: &mut State, phase: Phase) {
+        state.phase = phase;
+        if state.waiters != 0 {
+            self.progress.notify_all();
+        }
+    }
+}

@@ -1,0 +1,386 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A peer: its waiting messages, its session, and what to do when that goes wrong.
+
+use crate::absence::Absence;
+use crate::backlog::{Backlog, HoldLimits};
+use crate::connect::Attempt;
+use crate::history::History;
+use crate::operation::Queue;
+use crate::session::{Session, OUTBOX_LIMIT, TICK};
+use crate::shared::{count, Shared, Trouble};
+use crate::{Cause, Command, Notice, Outcome, PeerInfo, PeerState};
+use rgni_fabric::EndpointId;
+use rgni_hal::{Address, Failure, Hal};
+use rgni_util::{add, Id, Instant, Linked, Links, Platform, Result, Sample, Span, TracePoint};
+
+/// The list kind of peers that may have something to send.
+pub(crate) const READY: u8 = 0;
+/// Of peers that wait for something shared.
+pub(crate) const STARVED: u8 = 1;
+/// Of peers with notices for the owner.
+pub(crate) const NEWS: u8 = 2;
+/// Of peers that called us, and of which the owner has never heard.
+pub(crate) const STRANGER: u8 = 3;
+
+/// How long a peer without a session stays listed.
+const LINGER: Span = Span::secs(600);
+
+pub(crate) struct Peer<P: Platform> {
+    pub(crate) address: Address,
+    /// Our id for the present or the next session.
+    pub(crate) session_id: u64,
+    pub(crate) incarnation: u64,
+    pub(crate) session: Option<Session<P>>,
+    pub(crate) attempt: Option<Attempt>,
+    pub(crate) queue: Queue,
+    pub(crate) backlog: Backlog,
+    pub(crate) history: History,
+    /// No attempt of ours starts before this.
+    pub(crate) retry_at: Instant,
+    /// No request of the peer's starts an attempt before this.
+    pub(crate) listen_at: Instant,
+    pub(crate) absence: Absence,
+    /// Start a session even with nothing to send.
+    pub(crate) eager: bool,
+    pub(crate) marked_down: bool,
+    /// When to forget it, once it has no session and no work.
+    pub(crate) forget_at: Instant,
+    ready: Links,
+    starved: Links,
+    news: Links,
+    stranger: Links,
+}
+
+macro_rules! linked {
+    ($($kind:ident: $field:ident),*) => {$(
+        impl<P: Platform> Linked<$kind> for Peer<P> {
+            fn links(&mut self) -> &mut Links {
+                &mut self.$field
+            }
+        }
+    )*};
+}
+linked!(READY: ready, STARVED: starved, NEWS: news, STRANGER: stranger);
+
+impl<P: Platform> Peer<P> {
+    pub(crate) fn new<H: Hal<Platform = P>>(shared: &mut Shared<H>, address: Address) -> Self {
+        Self {
+            address,
+            session_id: P::nonce(),
+            incarnation: 0,
+            session: None,
+            attempt: None,
+            queue: Queue::default(),
+            backlog: Backlog::default(),
+            history: History::default(),
+            retry_at: Instant(0),
+            listen_at: Instant(0),
+            absence: Absence::default(),
+            eager: false,
+            marked_down: false,
+            forget_at: shared.now.after(LINGER),
+            ready: Links::default(),
+            starved: Links::default(),
+            news: Links::default(),
+            stranger: Links::default(),
+        }
+    }
+
+    /// Keeps the peer listed for a good while yet.
+    pub(crate) fn keep(&mut self, now: Instant) {
+        self.forget_at = self.forget_at.max(now.after(LINGER));
+    }
+
+    pub(crate) fn endpoint(&self) -> Option<EndpointId> {
+        Some(self.session.as_ref()?.link.as_ref()?.endpoint)
+    }
+
+    pub(crate) fn is_unused(&self) -> bool {
+        self.session.is_none() && !self.is_wanted() && self.backlog.held() == 0 && !self.marked_down
+    }
+
+    fn is_wanted(&self) -> bool {
+        self.attempt.is_some() || !self.queue.list().is_empty() || self.keeps_calling()
+    }
+
+    /// Whether it is called even with nothing to send.
+    pub(crate) fn keeps_calling(&self) -> bool {
+        self.eager || self.absence.calling_until.is_some()
+    }
+
+    pub(crate) fn can_be_forgotten(&self, now: Instant) -> bool {
+        self.is_unused() && self.forget_at <= now
+    }
+
+    /// Whether an attempt should start, once [`Peer::retry_at`] has come.
+    pub(crate) fn wants_attempt<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> bool {
+        let wants_link = match &self.session {
+            Some(session) => session.link.is_none() && session.closing().is_none(),
+            None => {
+                (self.keeps_calling() || !self.queue.list().is_empty()) && shared.quiesce.is_none()
+            }
+        };
+        wants_link && self.attempt.is_none() && shared.can_call()
+    }
+
+    /// Connects and sends as far as possible. Returns whether something shared ran short.
+    pub(crate) fn advance<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, id: Id) -> bool {
+        let mut starved = self.connect(shared, id).is_err();
+        if let Some(session) = &mut self.session {
+            let result = session.transmit(shared, &mut self.history, &mut self.queue);
+            starved |= result == Err(Trouble::Starved);
+            self.cope(shared, result);
+            P::trace(TracePoint::Turn, || self.sample(shared));
+        }
+        if self.queue.has_fail_fast() && self.endpoint().is_none() && shared.quiesce.is_none() {
+            self.fail_fast(shared);
+        }
+        starved
+    }
+
+    pub(crate) fn hold<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        limits: HoldLimits,
+    ) -> Result {
+        let session = self.session.as_ref();
+        let window = session.map_or(0, |session| session.frames_in_flight(shared));
+        // A new link brings the frames that the last one lost, paused or not.
+        let in_flight = add!(window, OUTBOX_LIMIT);
+        self.backlog.hold(limits, in_flight, shared.now)?;
+        self.follow_backlog(shared);
+        Ok(())
+    }
+
+    pub(crate) fn release<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) -> Result {
+        self.backlog.release(shared.now)?;
+        self.follow_backlog(shared);
+        Ok(())
+    }
+
+    pub(crate) fn follow_backlog<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
+        if let Some(session) = &mut self.session {
+            session.follow(shared, &self.backlog);
+        }
+    }
+
+    /// Acts on what went wrong in the session.
+    pub(crate) fn cope<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        result: Result<(), Trouble>,
+    ) {
+        if let Err(Trouble::Link(Cause::Protocol) | Trouble::Session(Cause::Protocol)) = result {
+            count(&mut shared.counters.protocol_errors);
+        }
+        match result {
+            Ok(()) | Err(Trouble::Wait | Trouble::Starved) => {}
+            Err(Trouble::Link(cause)) => self.suspend(shared, cause),
+            Err(Trouble::Session(cause)) => self.end_session(shared, cause),
+        }
+    }
+
+    /// Gives up the link, and keeps the session.
+    pub(crate) fn suspend<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, cause: Cause) {
+        let Some(session) = self.session.as_mut().filter(|s| s.link.is_some()) else {
+            return;
+        };
+        if session.closing().is_some() {
+            return self.end_session(shared, cause);
+        }
+        session.lose_link(shared, &mut self.history);
+        self.absence.doubtful = cause == Cause::Link(Failure::Unreachable);
+        self.history.note(shared.now, Notice::Suspended(cause));
+        count(&mut shared.counters.links_lost);
+    }
+
+    /// Ends the session, and returns the reason that counts. Our id stays.
+    pub(crate) fn drop_session<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        cause: Cause,
+    ) -> Option<Cause> {
+        let session = self.session.take()?;
+        let cause = session.closing().unwrap_or(cause);
+        session.end(shared, &mut self.history, cause);
+        Some(cause)
+    }
+
+    pub(crate) fn end_session<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        cause: Cause,
+    ) {
+        let closing = self.session.as_ref().and_then(Session::closing);
+        let timed_out = cause == Cause::TimedOut && closing.is_none();
+        let Some(cause) = self.drop_session(shared, self.blame(shared, cause)) else {
+            return;
+        };
+        // The peer may still hold the old id, and must not take the next session for it.
+        self.session_id = P::nonce();
+        self.drop_attempt(shared);
+        if cause != Cause::Disconnected {
+            self.keep(shared.now);
+        }
+        if timed_out {
+            self.marked_down |= shared.settings.wait_for_peer;
+            self.eager = shared.settings.reconnect_when_idle && !self.marked_down;
+            self.give_up(shared, cause);
+        } else {
+            self.history.note(shared.now, Notice::Closed(cause));
+        }
+    }
+
+    pub(crate) fn fail_queue<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        cause: Cause,
+    ) {
+        let outcome = Outcome::NotSent(cause);
+        self.queue
+            .fail(&mut shared.operations, outcome, |_, _| true);
+    }
+
+    /// Fails what waits, and closes the session in good order.
+    pub(crate) fn disconnect<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, why: Cause) {
+        (self.eager, self.absence.calling_until) = (false, None);
+        self.drop_attempt(shared);
+        self.fail_queue(shared, why);
+        if let Some(session) = &mut self.session {
+            session.close(why, shared.now);
+        }
+    }
+
+    pub(crate) fn obey<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, command: Command) {
+        match command {
+            Command::Add => self.forget_at = Instant::NEVER,
+            Command::Disconnect => {
+                self.keep(shared.now);
+                self.disconnect(shared, Cause::Disconnected);
+            }
+            Command::Delete => {
+                (self.forget_at, self.marked_down) = (shared.now, false);
+                self.disconnect(shared, Cause::Disconnected);
+            }
+            Command::MarkDown => {
+                self.marked_down = true;
+                self.disconnect(shared, Cause::MarkedDown);
+            }
+            Command::MarkUp | Command::ClearBackoff => {
+                self.marked_down &= command != Command::MarkUp;
+                self.end_back_off();
+            }
+        }
+    }
+
+    fn is_in_mutual_pause(&self) -> bool {
+        self.backlog.pauses_peer()
+            && (self.session.as_ref()).is_some_and(Session::is_peer_congested)
+    }
+
+    /// Does what the time calls for.
+    pub(crate) fn tick<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
+        if let Some(session) = &mut self.session {
+            let result = session.tick(shared, &mut self.history);
+            self.cope(shared, result);
+        }
+        if self.is_in_mutual_pause() {
+            self.backlog.break_stalemate(shared.now);
+            self.follow_backlog(shared);
+        }
+        self.expire_attempt(shared);
+        while let Some(id) = self.queue.list().first() {
+            let started = shared.operations.oldest(self.queue.list());
+            let started = started.unwrap_or(shared.now);
+            match &self.session {
+                Some(session) if session.has_expired(shared, started) => {
+                    self.queue.remove(&mut shared.operations, id);
+                    let cause = self.blame(shared, Cause::TimedOut);
+                    shared.operations.end(id, Outcome::NotSent(cause));
+                }
+                None if self.has_waited(shared, started) => {
+                    self.give_up(shared, Cause::Unreachable);
+                }
+                _ => break,
+            }
+        }
+    }
+
+    /// When [`Peer::tick`] and [`Peer::advance`] must run next.
+    pub(crate) fn next_tick<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> Instant {
+        let mut next = match &self.session {
+            Some(session) => session.next_tick(shared),
+            None if self.is_unused() => self.forget_at,
+            None => self.absence.calling_until.unwrap_or(Instant::NEVER),
+        };
+        // No message times out in a quiesce, and its end looks at every peer.
+        let ageing = !self.queue.list().is_empty() && shared.quiesce.is_none();
+        if self.attempt.is_some() || ageing || self.is_in_mutual_pause() {
+            next = next.min(shared.now.after(TICK));
+        }
+        if self.wants_attempt(shared) {
+            next = next.min(self.retry_at);
+        }
+        next
+    }
+
+    fn state(&self, now: Instant) -> PeerState {
+        match &self.session {
+            Some(session) if session.closing().is_some() => PeerState::Closing,
+            Some(session) if session.is_peer_quiesced() => PeerState::Quiesced,
+            Some(session) if session.link.is_some() => PeerState::Connected,
+            Some(_) => PeerState::Suspended,
+            None if self.marked_down => PeerState::MarkedDown,
+            None if self.absence.back_off(now).is_some() => PeerState::BackingOff,
+            None if self.is_wanted() => PeerState::Connecting,
+            None => PeerState::Idle,
+        }
+    }
+
+    #[cold]
+    pub(crate) fn sample<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> Sample {
+        let info = self.describe(shared);
+        Sample {
+            local: shared.config.local.address.0,
+            peer: info.address.0,
+            credits: info.credits.into(),
+            window: info.window.into(),
+            queued: info.queued,
+            frames: info.unacknowledged,
+            transfers: info.transfers,
+        }
+    }
+
+    pub(crate) fn describe<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> PeerInfo {
+        let now = shared.now;
+        let waiting_since = shared.operations.oldest(self.queue.list());
+        let mut info = PeerInfo {
+            address: self.address,
+            state: self.state(now),
+            incarnation: self.incarnation,
+            version: 0,
+            features: 0,
+            timeout: shared.settings.timeout,
+            sent: 0,
+            received: 0,
+            queued: self.queue.list().len(),
+            unacknowledged: 0,
+            transfers: 0,
+            credits: 0,
+            window: 0,
+            held: self.backlog.held(),
+            paused: self.backlog.pauses_peer(),
+            congested: false,
+            oldest: now.since(waiting_since.unwrap_or(now)),
+            silent: Span::ZERO,
+            backoff: (self.absence.back_off(now)).map_or(Span::ZERO, |(until, _)| until.since(now)),
+            last_error: self.history.last_error,
+            history: self.history.entries,
+        };
+        if let Some(session) = &self.session {
+            session.describe(shared, &mut info);
+        }
+        info
+    }
+}

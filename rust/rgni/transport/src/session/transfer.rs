@@ -1,0 +1,362 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The rendezvous that moves a bulk payload.
+//!
+//! All four flows are one machine. The *offering* side opens one piece at a time
+//! with a key, counts the progress, and gives the verdict. The *moving* side does the
+//! RDMA for whatever is offered, and keeps its pages until that verdict. So after a
+//! lost link the offering side just offers the unfinished piece again.
+
+mod pieces;
+
+use super::Session;
+use crate::history::History;
+use crate::operation::{Operation, Stage};
+use crate::shared::{Shared, Trouble, PROTOCOL_ERROR};
+use crate::{Cause, Outcome, Ticket};
+use rgni_fabric::RegistrationId;
+use rgni_hal::Hal;
+use rgni_util::{
+    add, bug, must, sub, Error, Fault, Id, Payload, Platform, Rejected, Result, Storage,
+};
+use rgni_wire::frame::{Flow, Offer, Report, TransferId, Verdict};
+
+#[derive(Clone, Copy)]
+enum Step {
+    /// The owner has not accepted the request.
+    Unanswered,
+    /// Waiting for an offer, or for the verdict.
+    Listening,
+    /// A read is in flight.
+    Reading(Report, Offer),
+    /// The read has ended, and the peer must hear of it.
+    Read(Report, Offer),
+    /// The next piece needs a key.
+    Offer,
+    /// The peer has a key for so many bytes.
+    Offered(RegistrationId, u32),
+    /// The key must be closed.
+    Close(RegistrationId),
+    /// It is being closed.
+    Closing,
+}
+
+/// The state of one bulk transfer on one side.
+pub(crate) struct Transfer {
+    /// As we name it in our records.
+    id: TransferId,
+    flow: Flow,
+    step: Step,
+    /// The bytes before this offset have been moved.
+    moved: u32,
+    /// On the moving side, an offer that waits.
+    offer: Option<Offer>,
+    /// On the offering side, a report that counts once its key is closed.
+    report: Option<Report>,
+}
+
+impl Transfer {
+    fn new(number: u64, initiator: bool, flow: Flow) -> Self {
+        Self {
+            id: TransferId { number, initiator },
+            flow,
+            step: Step::Unanswered,
+            moved: 0,
+            offer: None,
+            report: None,
+        }
+    }
+
+    pub(super) fn initiate(number: u64, flow: Flow, size: u32) -> Self {
+        let mut transfer = Self::new(number, true, flow);
+        transfer.begin(size);
+        transfer
+    }
+
+    fn begin(&mut self, size: u32) {
+        self.step = if self.offers() && size > 0 {
+            Step::Offer
+        } else {
+            Step::Listening
+        };
+    }
+
+    pub(crate) fn is_unanswered(&self) -> bool {
+        matches!(self.step, Step::Unanswered)
+    }
+
+    fn offers(&self) -> bool {
+        self.flow.initiator_offers() == self.id.initiator
+    }
+
+    fn is_source(&self) -> bool {
+        self.flow.initiator_is_source() == self.id.initiator
+    }
+}
+
+impl<H: Hal> Shared<H> {
+    fn operation(&mut self, id: Id) -> Result<&mut Operation<H::Platform>> {
+        must!(self.operations.all.get_mut(id)).ok_or(Error::NoMatch)
+    }
+
+    fn transfer(&mut self, id: Id) -> Result<&mut Transfer> {
+        match &mut self.operation(id)?.stage {
+            Stage::Transfer(transfer) => Ok(transfer),
+            _ => {
+                bug!("an operation is no transfer");
+                Err(Error::InvalidState)
+            }
+        }
+    }
+}
+
+impl<P: Platform> Session<P> {
+    /// Makes sure that every transfer, and `more` new ones, can leave a verdict.
+    pub(super) fn reserve_verdicts(&mut self, more: u32) -> Result {
+        let transfers = add!(self.transfers.len(), more);
+        self.verdicts.reserve(transfers as usize)
+    }
+
+    /// Finds a transfer by the name that the peer's records give it.
+    fn find<H: Hal<Platform = P>>(&self, shared: &mut Shared<H>, named: TransferId) -> Option<Id> {
+        let ours = TransferId {
+            initiator: !named.initiator,
+            ..named
+        };
+        let mut next = self.transfers.first();
+        while let Some(id) = next {
+            if shared.transfer(id).ok()?.id == ours {
+                // One that has its outcome listens no more.
+                return shared.operation(id).ok()?.outcome.is_none().then_some(id);
+            }
+            next = self.transfers.next(&mut shared.operations.all, id);
+        }
+        None
+    }
+
+    /// Fixes the outcome, and tells the peer `verdict`. The completion waits for the device.
+    fn conclude<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        id: Id,
+        outcome: Outcome,
+        verdict: Option<Verdict>,
+    ) -> Result {
+        let operation = shared.operation(id)?;
+        if operation.outcome.is_some() {
+            return Ok(());
+        }
+        operation.outcome = Some(outcome);
+        let transfer = shared.transfer(id)?;
+        if let Some(verdict) = verdict {
+            must!(self.verdicts.push((transfer.id, verdict)))?;
+        }
+        if let Step::Offered(key, _) = transfer.step {
+            transfer.step = Step::Close(key);
+        }
+        self.settle(shared, id)
+    }
+
+    fn abort<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        id: Id,
+        why: Cause,
+    ) -> Result {
+        self.conclude(shared, id, Outcome::Unknown(why), Some(Verdict::Aborted))
+    }
+
+    /// Completes a transfer that has its outcome and its pages, or else has it take its next step.
+    fn settle<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, id: Id) -> Result {
+        let initiator = shared.transfer(id)?.id.initiator;
+        let operation = shared.operation(id)?;
+        let Some(outcome) = operation.outcome.filter(|_| !operation.is_busy()) else {
+            self.due.push(&mut shared.operations.all, id);
+            return Ok(());
+        };
+        self.initiated = sub!(self.initiated, u32::from(initiator));
+        self.due.remove(&mut shared.operations.all, id);
+        self.transfers.remove(&mut shared.operations.all, id);
+        shared.operations.end(id, outcome);
+        Ok(())
+    }
+
+    pub(super) fn take_request<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        number: u64,
+        flow: Flow,
+        len: u32,
+    ) -> Result<(), Trouble> {
+        let stage = Stage::Transfer(Transfer::new(number, false, flow));
+        let all = &mut shared.operations.all;
+        // The slot was reserved.
+        let id = all.insert(Operation::new(stage, len, shared.now));
+        self.transfers
+            .push(all, must!(id).map_err(|_| PROTOCOL_ERROR)?);
+        Ok(())
+    }
+
+    fn unanswered<H: Hal<Platform = P>>(
+        &self,
+        shared: &mut Shared<H>,
+        ticket: Ticket,
+    ) -> Result<Id> {
+        let (number, initiator) = (ticket.transfer, true);
+        let id = self.find(shared, TransferId { number, initiator });
+        let id = id.ok_or(Error::NoMatch)?;
+        let same_verb = ticket.verb == shared.transfer(id)?.flow.into();
+        let open = same_verb && shared.operation(id)?.is_unanswered();
+        open.then_some(id).ok_or(Error::NoMatch)
+    }
+
+    pub(crate) fn accept<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        ticket: Ticket,
+        payload: P::Payload,
+    ) -> Result<(), Rejected<P::Payload>> {
+        let size = payload.size();
+        let begun = self.unanswered(shared, ticket).and_then(|id| {
+            let operation = shared.operation(id)?;
+            if size > operation.size {
+                self.refuse(shared, ticket)?;
+                return Err(Error::InvalidArgument);
+            }
+            operation.size = size;
+            shared.transfer(id)?.begin(size);
+            Ok(id)
+        });
+        let id = match begun {
+            Ok(id) => id,
+            Err(error) => return Err(Rejected(error, payload)),
+        };
+        shared.operations.restore(id, payload);
+        // The transfer exists, and its verdict has room.
+        let begun = match size {
+            0 => self.conclude(shared, id, Outcome::Delivered(0), Some(Verdict::Moved(0))),
+            _ => self.settle(shared, id),
+        };
+        let _ = must!(begun);
+        Ok(())
+    }
+
+    pub(crate) fn refuse<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        ticket: Ticket,
+    ) -> Result {
+        let id = self.unanswered(shared, ticket)?;
+        self.conclude(shared, id, Outcome::Refused, Some(Verdict::Declined))
+    }
+
+    pub(super) fn take_offer<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        named: TransferId,
+        offer: Offer,
+    ) -> Result<(), Trouble> {
+        let Some(id) = self.find(shared, named) else {
+            return Ok(());
+        };
+        let transfer = shared.transfer(id)?;
+        let turn = matches!(transfer.step, Step::Unanswered | Step::Listening);
+        if transfer.offers() || !turn || transfer.offer.replace(offer).is_some() {
+            return Err(PROTOCOL_ERROR);
+        }
+        Ok(self.settle(shared, id)?)
+    }
+
+    pub(super) fn take_report<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        history: &mut History,
+        named: TransferId,
+        report: Report,
+    ) -> Result<(), Trouble> {
+        let Some(id) = self.find(shared, named) else {
+            return Ok(());
+        };
+        let transfer = shared.transfer(id)?;
+        let Step::Offered(key, len) = transfer.step else {
+            return Err(PROTOCOL_ERROR);
+        };
+        if report.offset != transfer.moved || !(1..=len).contains(&report.len) {
+            return Err(PROTOCOL_ERROR);
+        }
+        (transfer.step, transfer.report) = (Step::Close(key), Some(report));
+        // If the key cannot be closed now, the next transmission tries again.
+        if self.close_key(shared, history, id, key).is_err() {
+            self.settle(shared, id)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn take_verdict<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        named: TransferId,
+        verdict: Verdict,
+    ) -> Result<(), Trouble> {
+        let Some(id) = self.find(shared, named) else {
+            return Ok(());
+        };
+        let outcome = match verdict {
+            Verdict::Moved(len) if len == shared.transfer(id)?.moved => Outcome::Delivered(len),
+            Verdict::Moved(_) => return Err(PROTOCOL_ERROR),
+            Verdict::Declined => Outcome::Refused,
+            Verdict::Corrupt => Outcome::Unknown(Cause::Checksum),
+            Verdict::Aborted => Outcome::Unknown(Cause::Aborted),
+        };
+        Ok(self.conclude(shared, id, outcome, None)?)
+    }
+
+    /// Forgets all that held only on the link that was just destroyed.
+    pub(super) fn rewind_transfers<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        history: &mut History,
+    ) {
+        let mut next = self.transfers.first();
+        while let Some(id) = next {
+            next = self.transfers.next(&mut shared.operations.all, id);
+            let Ok(transfer) = shared.transfer(id) else {
+                continue;
+            };
+            transfer.offer = None;
+            // The keys went with the endpoint, so closing them cannot fail.
+            let rewound = match transfer.step {
+                Step::Offered(key, _) | Step::Close(key) => {
+                    self.close_key(shared, history, id, key)
+                }
+                Step::Reading(..) | Step::Read(..) => {
+                    transfer.step = Step::Listening;
+                    Ok(())
+                }
+                _ => self.settle(shared, id),
+            };
+            let _ = must!(rewound);
+        }
+    }
+
+    pub(super) fn expire_transfers<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+    ) -> Result<(), Trouble> {
+        let mut result = Ok(());
+        let mut next = self.transfers.first();
+        while let Some(id) = next {
+            next = self.transfers.next(&mut shared.operations.all, id);
+            let operation = shared.operation(id)?;
+            let (started, busy) = (operation.started, operation.is_busy());
+            if self.has_expired(shared, started) || P::fault(Fault::TransferTimeout) {
+                self.abort(shared, id, Cause::TimedOut)?;
+                // Only the end of the link is sure to make the devices let go.
+                if busy {
+                    result = Err(Trouble::Link(Cause::TimedOut));
+                }
+            }
+        }
+        result
+    }
+}

@@ -1,0 +1,200 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What all peers of a transport share.
+
+use crate::frames::{Frame, FIRST_SLOTS};
+use crate::operation::Operations;
+use crate::throttle::Throttle;
+use crate::{AtomicCounters, Cause, Config, Counters, Lack, Settings, MAX_HEADER};
+use rgni_fabric::{Domain, EndpointId, Range};
+use rgni_hal::{Address, BufferOf, Failure, Hal, PayloadOf};
+use rgni_util::{add, must, sub, Error, Instant, Payload, Platform, Result, Slab, Span};
+use rgni_wire::checksum::Sum;
+use rgni_wire::datagram::Words;
+use rgni_wire::frame;
+
+/// Message buffers are at least this large, so that small messages can share a frame.
+const MIN_MESSAGE_SIZE: usize = 16 << 10;
+const SCRATCH_SIZE: usize = 4096;
+/// What is lacking is tried again every few milliseconds, which nobody wants to read.
+const LACK_REPORT_PACE: Span = Span::secs(10);
+
+/// The longest time-out that a peer can ask for.
+pub(crate) const MAX_TIMEOUT: Span = Span::secs(3600);
+
+/// Why a session cannot go on for now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Trouble {
+    /// An event on its own link will come.
+    Wait,
+    /// Something shared ran short, so no such event need come.
+    Starved,
+    /// The link must go.
+    Link(Cause),
+    /// The session must go.
+    Session(Cause),
+}
+
+impl From<Error> for Trouble {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::NotYet => Self::Wait,
+            Error::NoMemory | Error::NoResource => Self::Starved,
+            _ => Self::Link(Cause::Link(Failure::Local)),
+        }
+    }
+}
+
+pub(crate) const PROTOCOL_ERROR: Trouble = Trouble::Session(Cause::Protocol);
+
+/// Our own quiesce.
+#[derive(Clone, Copy)]
+pub(crate) struct Quiesce {
+    pub(crate) until: Instant,
+    /// `None` once the drain is over.
+    pub(crate) drain_deadline: Option<Instant>,
+    /// The peers before this slot have drained.
+    pub(crate) cursor: u32,
+}
+
+pub(crate) struct Shared<H: Hal> {
+    pub(crate) config: Config,
+    pub(crate) settings: Settings,
+    /// The time of the call in progress.
+    pub(crate) now: Instant,
+    pub(crate) domain: Option<Domain<H>>,
+    pub(crate) operations: Operations<H::Platform>,
+    pub(crate) frames: Slab<H::Platform, Frame<H::Platform>>,
+    pub(crate) counters: Counters,
+    pub(crate) atomic_counters: AtomicCounters,
+    pub(crate) throttle: Throttle,
+    pub(crate) link_up: bool,
+    pub(crate) quiesce: Option<Quiesce>,
+    /// No time-out counts the time before this. It lies ahead during a quiesce.
+    pub(crate) clock_floor: Instant,
+    pub(crate) shutting_down: bool,
+    /// Attempts that peers without a session have started.
+    pub(crate) strangers: u32,
+    /// The domain may hold events of which the device will not tell the owner.
+    pub(crate) poll_again: bool,
+    /// What a handshake lacked, until the owner has heard of it.
+    pub(crate) lack: Option<(Address, Lack)>,
+    next_lack_report: Instant,
+    scratch: BufferOf<H>,
+}
+
+/// Adds to a counter.
+pub(crate) fn tally(counter: &mut u64, amount: u32) {
+    *counter = counter.wrapping_add(amount.into());
+}
+
+/// Counts one event.
+pub(crate) fn count(counter: &mut u64) {
+    tally(counter, 1);
+}
+
+impl<H: Hal> Shared<H> {
+    pub(crate) fn new(config: Config, settings: Settings) -> Result<Self> {
+        let mut frames = Slab::new(u32::MAX);
+        frames.reserve(FIRST_SLOTS)?;
+        Ok(Self {
+            config,
+            settings,
+            now: Instant(0),
+            domain: None,
+            operations: Operations::new()?,
+            frames,
+            counters: Counters::default(),
+            atomic_counters: AtomicCounters::default(),
+            throttle: Throttle::default(),
+            link_up: true,
+            quiesce: None,
+            clock_floor: Instant(0),
+            shutting_down: false,
+            strangers: 0,
+            poll_again: false,
+            lack: None,
+            next_lack_report: Instant(0),
+            scratch: H::Platform::buffer(SCRATCH_SIZE)?,
+        })
+    }
+
+    pub(crate) fn domain(&mut self) -> Result<&mut Domain<H>> {
+        self.domain.as_mut().ok_or(Error::InvalidState)
+    }
+
+    /// Whether our own device and link let us call a peer.
+    pub(crate) fn can_call(&self) -> bool {
+        self.link_up && self.domain.is_some()
+    }
+
+    /// Counts what held a handshake up, and now and then tells the owner.
+    pub(crate) fn report_lack(&mut self, peer: Address, lack: Lack) {
+        count(&mut self.counters.handshakes_starved);
+        if self.next_lack_report <= self.now {
+            self.next_lack_report = self.now.after(LACK_REPORT_PACE);
+            self.lack = Some((peer, lack));
+        }
+    }
+
+    pub(crate) fn destroy_endpoint(&mut self, endpoint: EndpointId) {
+        if let Some(domain) = &mut self.domain {
+            domain.destroy_endpoint(endpoint);
+            self.poll_again = true;
+        }
+    }
+
+    /// What we can do about atomics on the present device.
+    pub(crate) fn words(&self) -> Words {
+        let offer = |domain: &Domain<H>| self.config.atomics.offer(domain.limits());
+        self.domain.as_ref().map(offer).unwrap_or_default()
+    }
+
+    /// The largest frame that we send or receive.
+    pub(crate) fn frame_size(&self) -> u32 {
+        let record = frame::immediate_size(MAX_HEADER, self.config.max_immediate as usize);
+        let frame = add!(record, frame::Header::SIZE);
+        frame.max(MIN_MESSAGE_SIZE - rgni_fabric::HEADER) as u32
+    }
+
+    /// Our time-out as the wire has it, in seconds.
+    pub(crate) fn wire_timeout(&self) -> u16 {
+        self.settings.timeout.min(MAX_TIMEOUT).as_secs() as u16
+    }
+
+    /// The rest of our quiesce as the wire has it, in milliseconds.
+    pub(crate) fn wire_pause(&self) -> u32 {
+        self.quiesce.map_or(0, |quiesce| {
+            let left = quiesce.until.since(self.now).as_millis();
+            left.clamp(1, u32::MAX.into()) as u32
+        })
+    }
+
+    /// Whether the quiesce has gone so far that even unfinished transfers rest.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.quiesce.is_some_and(|q| q.drain_deadline.is_none())
+    }
+
+    /// Whether something that began at `start` has used up `timeout`, where `floor` is
+    /// the end of the peer's quiesce. Pauses in a row cannot put that off for ever.
+    pub(crate) fn has_expired(&self, start: Instant, floor: Instant, timeout: Span) -> bool {
+        let limit = self.settings.quiesce_limit;
+        let floor = floor.min(start.after(limit).after(limit));
+        start.max(floor).max(self.clock_floor).after(timeout) <= self.now
+    }
+
+    /// The checksum of `range`, or zero if the CPU cannot read it.
+    pub(crate) fn checksum(&mut self, payload: &PayloadOf<H>, range: Range) -> u16 {
+        let end = add!(range.offset, range.len);
+        let mut sum = Sum::default();
+        for offset in (range.offset..end).step_by(SCRATCH_SIZE) {
+            let len = SCRATCH_SIZE.min(sub!(end, offset) as usize);
+            let chunk = must!(self.scratch.get_mut(..len)).unwrap_or_default();
+            if !payload.cpu_accessible() || payload.read(offset, chunk).is_err() {
+                return 0;
+            }
+            sum.add(chunk);
+        }
+        sum.finish()
+    }
+}

@@ -1,0 +1,79 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A queue of receive requests, of one queue pair or shared.
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+use rgni_provider::{Capacity, KernelQp, RecvQueue};
+use rgni_roce::{abi, Segment};
+use rgni_util::must;
+
+use crate::account::{Account, Offer};
+use crate::device::LIMITS;
+use crate::require;
+use crate::ring::{self, Ring};
+
+pub(crate) enum Receives {
+    User(Ring),
+    Kernel(Arc<RecvQueue>),
+}
+
+fn check(capacity: Capacity) -> Result {
+    require(
+        capacity.depth <= LIMITS.requests && capacity.segments <= LIMITS.segments,
+        EINVAL,
+    )
+}
+
+/// Gives a kernel client's queue the room that a ring would have.
+pub(crate) fn resize(queue: &RecvQueue, wanted: Capacity) -> Result {
+    check(wanted)?;
+    queue.resize(Capacity {
+        depth: ring::capacity_for(wanted.depth)?,
+        ..wanted
+    })
+}
+
+/// A ring for a process's receive requests.
+pub(crate) fn offer(wanted: Capacity, account: &Arc<Account>) -> Result<(Ring, Offer)> {
+    check(wanted)?;
+    // OVERFLOW: Checked above.
+    let item = abi::RECEIVE_HEADER + wanted.segments as usize * abi::SEGMENT;
+    Ring::offered(wanted.depth, item, account)
+}
+
+impl Receives {
+    pub(crate) fn depth(&self) -> u32 {
+        match self {
+            Self::User(ring) => ring.capacity(),
+            Self::Kernel(queue) => queue.depth(),
+        }
+    }
+
+    pub(crate) fn waiting(&self) -> u32 {
+        match self {
+            Self::User(ring) => ring.waiting(),
+            Self::Kernel(queue) => queue.waiting(),
+        }
+    }
+
+    /// As [`rgni_roce::Host::take_receive`], for that pair if it is a kernel client's.
+    #[inline]
+    pub(crate) fn take(
+        &self,
+        kernel: Option<&KernelQp>,
+        to: &mut [u8],
+        suits: impl FnOnce(&[u8]) -> bool,
+    ) -> Option<bool> {
+        match self {
+            Self::User(ring) => {
+                let suits = ring.peek(0, to).then(|| suits(to))?;
+                ring.consume(suits.into());
+                Some(suits)
+            }
+            Self::Kernel(_) => must!(kernel)?.take_receive(|segments: &[Segment]| {
+                must!(abi::encode_receive(to, 0, segments)).is_some() && suits(to)
+            }),
+        }
+    }
+}

@@ -1,0 +1,468 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The transport headers: the BTH, and those that its opcode calls for.
+
+use crate::cursor::{put, take, Room};
+use crate::{Atomic, Bytes, Extra, Psn, Remote, Service, MULTICAST_QP};
+use rgni_util::add;
+
+const BTH: usize = 12;
+const CONGESTION_NOTIFICATION: u8 = 0x81;
+/// The syndrome of an ACK that says nothing about credits.
+const NO_CREDITS: u8 = 0x1f;
+
+/// A packet's place in its message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// None came before it.
+    pub first: bool,
+    /// None follows.
+    pub last: bool,
+}
+
+impl Place {
+    /// The whole of a message.
+    pub const ONLY: Self = Self {
+        first: true,
+        last: true,
+    };
+}
+
+/// A range of the responder's memory: the RETH.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Range {
+    /// Its start.
+    pub remote: Remote,
+    /// Its size.
+    pub length: u32,
+}
+
+/// What an acknowledgement says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Syndrome {
+    /// All up to this packet was executed.
+    Ack,
+    /// This packet found no receive. The code says how long to wait.
+    NotReady(u8),
+    /// This packet is missing.
+    Gap,
+    /// This packet broke the protocol.
+    InvalidRequest,
+    /// This packet's key did not allow it.
+    AccessViolation,
+    /// The responder failed at this packet.
+    Failed,
+}
+
+impl Syndrome {
+    fn parse(byte: u8) -> Option<Self> {
+        Some(match byte {
+            0x00..=0x1f => Self::Ack,
+            0x20..=0x3f => Self::NotReady(byte & 0x1f),
+            0x60 => Self::Gap,
+            0x61 => Self::InvalidRequest,
+            0x62 => Self::AccessViolation,
+            0x63 => Self::Failed,
+            _ => return None,
+        })
+    }
+
+    fn byte(self) -> u8 {
+        match self {
+            Self::Ack => NO_CREDITS,
+            Self::NotReady(code) => 0x20 | code & 0x1f,
+            Self::Gap => 0x60,
+            Self::InvalidRequest => 0x61,
+            Self::AccessViolation => 0x62,
+            Self::Failed => 0x63,
+        }
+    }
+}
+
+/// A packet's meaning, with its extension headers. `messages` is the responder's MSN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Body {
+    /// The extra counts only in the last packet.
+    Send {
+        place: Place,
+        extra: Extra,
+    },
+    /// The first packet has the range, and only the last can have an immediate.
+    Write {
+        range: Option<Range>,
+        last: bool,
+        immediate: Option<[u8; 4]>,
+    },
+    Read(Range),
+    Atomic(Remote, Atomic),
+    AtomicWrite(Range),
+    Flush {
+        range: Range,
+        selector: u8,
+    },
+    ReadResponse {
+        place: Place,
+        messages: u32,
+    },
+    Acknowledge {
+        syndrome: Syndrome,
+        messages: u32,
+    },
+    AtomicResponse {
+        original: u64,
+        messages: u32,
+    },
+    Datagram {
+        queue_key: u32,
+        source: u32,
+        immediate: Option<[u8; 4]>,
+    },
+    /// The CNP: packets of the receiver's were marked on their way.
+    Congestion,
+}
+
+/// All of a packet's transport headers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// The service that the opcode belongs to.
+    pub service: Service,
+    /// The receiver is to get an event.
+    pub solicited: bool,
+    /// The P_Key.
+    pub partition: u16,
+    /// The queue pair that it goes to.
+    pub destination: u32,
+    /// The sender wants an acknowledgement.
+    pub wants_ack: bool,
+    /// Its number.
+    pub psn: Psn,
+    /// The rest.
+    pub body: Body,
+}
+
+fn take_u32(bytes: &mut &[u8]) -> Option<u32> {
+    take(bytes).map(u32::from_be_bytes)
+}
+
+fn take_u64(bytes: &mut &[u8]) -> Option<u64> {
+    take(bytes).map(u64::from_be_bytes)
+}
+
+fn take_remote(bytes: &mut &[u8]) -> Option<Remote> {
+    let (address, key) = (take_u64(bytes)?, take_u32(bytes)?);
+    Some(Remote { address, key })
+}
+
+fn take_range(bytes: &mut &[u8]) -> Option<Range> {
+    let (remote, length) = (take_remote(bytes)?, take_u32(bytes)?);
+    Some(Range { remote, length })
+}
+
+fn take_aeth(bytes: &mut &[u8]) -> Option<(Syndrome, u32)> {
+    let word = take_u32(bytes)?;
+    Some((Syndrome::parse((word >> 24) as u8)?, word & MULTICAST_QP))
+}
+
+/// The AETH of a response that carries a result, which can only be an ACK.
+fn take_messages(bytes: &mut &[u8]) -> Option<u32> {
+    let (syndrome, messages) = take_aeth(bytes)?;
+    (syndrome == Syndrome::Ack).then_some(messages)
+}
+
+/// Sends and writes each have six opcodes: first, middle, last, last with immediate, only, and
+/// only with immediate.
+fn place_of(step: u8) -> (Place, bool) {
+    let first = matches!(step, 0 | 4 | 5);
+    (
+        Place {
+            first,
+            last: step >= 2,
+        },
+        matches!(step, 3 | 5),
+    )
+}
+
+fn step_of(place: Place, immediate: bool) -> u8 {
+    match (place.first, place.last) {
+        (true, false) => 0,
+        (false, false) => 1,
+        (false, true) => 2 | u8::from(immediate),
+        (true, true) => 4 | u8::from(immediate),
+    }
+}
+
+fn take_if<T>(present: bool, take: impl FnOnce() -> Option<T>) -> Option<Option<T>> {
+    if present {
+        take().map(Some)
+    } else {
+        Some(None)
+    }
+}
+
+impl Body {
+    #[inline]
+    fn parse(service: Service, code: u8, bytes: &mut &[u8]) -> Option<Self> {
+        Some(match (service, code) {
+            (Service::Datagram, 4 | 5) => Self::Datagram {
+                queue_key: take_u32(bytes)?,
+                source: take_u32(bytes)? & MULTICAST_QP,
+                immediate: take_if(code == 5, || take(bytes))?,
+            },
+            (Service::Datagram, _) => return None,
+            (_, 0..=5) => {
+                let (place, immediate) = place_of(code);
+                let extra =
+                    take_if(immediate, || take(bytes))?.map_or(Extra::None, Extra::Immediate);
+                Self::Send { place, extra }
+            }
+            (_, 6..=0x0b) => {
+                let (place, immediate) = place_of(code.wrapping_sub(6));
+                Self::Write {
+                    range: take_if(place.first, || take_range(bytes))?,
+                    last: place.last,
+                    immediate: take_if(immediate, || take(bytes))?,
+                }
+            }
+            (Service::Unreliable, _) => return None,
+            (_, 0x0c) => Self::Read(take_range(bytes)?),
+            (_, 0x0d..=0x10) => Self::ReadResponse {
+                place: Place {
+                    first: matches!(code, 0x0d | 0x10),
+                    last: code >= 0x0f,
+                },
+                messages: take_if(code != 0x0e, || take_messages(bytes))?.unwrap_or(0),
+            },
+            (_, 0x11) => {
+                let (syndrome, messages) = take_aeth(bytes)?;
+                Self::Acknowledge { syndrome, messages }
+            }
+            (_, 0x12) => Self::AtomicResponse {
+                messages: take_messages(bytes)?,
+                original: take_u64(bytes)?,
+            },
+            (_, 0x13 | 0x14) => {
+                let (remote, swap, compare) =
+                    (take_remote(bytes)?, take_u64(bytes)?, take_u64(bytes)?);
+                match code {
+                    0x13 => Self::Atomic(remote, Atomic::CompareSwap { compare, swap }),
+                    _ => Self::Atomic(remote, Atomic::FetchAdd(swap)),
+                }
+            }
+            (_, 0x16 | 0x17) => Self::Send {
+                place: Place {
+                    first: code == 0x17,
+                    last: true,
+                },
+                extra: Extra::Invalidate(take_u32(bytes)?),
+            },
+            (_, 0x1c) => Self::Flush {
+                selector: take_u32(bytes)? as u8 & 0x3f,
+                range: take_range(bytes)?,
+            },
+            (_, 0x1d) => Self::AtomicWrite(take_range(bytes)?),
+            _ => return None,
+        })
+    }
+
+    /// Its opcode without the service's bits, and the size of its headers.
+    #[inline]
+    fn layout(&self) -> (u8, usize) {
+        let four_if = |present| if present { 4 } else { 0 };
+        match *self {
+            Self::Send { place, extra } => match extra {
+                Extra::Invalidate(_) if place.last => (0x16 | u8::from(place.first), 4),
+                Extra::Immediate(_) if place.last => (step_of(place, true), 4),
+                _ => (step_of(place, false), 0),
+            },
+            Self::Write {
+                range,
+                last,
+                immediate,
+            } => {
+                let (first, immediate) = (range.is_some(), last && immediate.is_some());
+                let step = step_of(Place { first, last }, immediate);
+                (
+                    step.wrapping_add(6),
+                    if first { 16 } else { 0 } | four_if(immediate),
+                )
+            }
+            Self::Read(_) => (0x0c, 16),
+            Self::ReadResponse { place, .. } => match (place.first, place.last) {
+                (true, false) => (0x0d, 4),
+                (false, false) => (0x0e, 0),
+                (false, true) => (0x0f, 4),
+                (true, true) => (0x10, 4),
+            },
+            Self::Acknowledge { .. } => (0x11, 4),
+            Self::AtomicResponse { .. } => (0x12, 12),
+            Self::Atomic(_, Atomic::CompareSwap { .. }) => (0x13, 28),
+            Self::Atomic(_, Atomic::FetchAdd(_)) => (0x14, 28),
+            Self::Flush { .. } => (0x1c, 20),
+            Self::AtomicWrite(_) => (0x1d, 16),
+            Self::Congestion => (CONGESTION_NOTIFICATION, 16),
+            Self::Datagram { immediate, .. } => (
+                4 | u8::from(immediate.is_some()),
+                8 | four_if(immediate.is_some()),
+            ),
+        }
+    }
+
+    #[inline]
+    fn emit(&self, room: &mut Room<'_>) -> Option<()> {
+        fn remote(room: &mut Room<'_>, remote: Remote) -> Option<()> {
+            put(room, remote.address.to_be_bytes())?;
+            put(room, remote.key.to_be_bytes())
+        }
+        fn reth(room: &mut Room<'_>, range: Range) -> Option<()> {
+            remote(room, range.remote)?;
+            put(room, range.length.to_be_bytes())
+        }
+        fn aeth(room: &mut Room<'_>, syndrome: Syndrome, messages: u32) -> Option<()> {
+            let word = (u32::from(syndrome.byte()) << 24) | messages & MULTICAST_QP;
+            put(room, word.to_be_bytes())
+        }
+
+        match *self {
+            Self::Send { place, extra } => match extra {
+                Extra::Immediate(bytes) if place.last => put(room, bytes),
+                Extra::Invalidate(key) if place.last => put(room, key.to_be_bytes()),
+                _ => Some(()),
+            },
+            Self::Write {
+                range,
+                last,
+                immediate,
+            } => {
+                range.map_or(Some(()), |range| reth(room, range))?;
+                immediate
+                    .filter(|_| last)
+                    .map_or(Some(()), |bytes| put(room, bytes))
+            }
+            Self::Congestion => put(room, [0; 16]),
+            Self::Read(range) | Self::AtomicWrite(range) => reth(room, range),
+            Self::Atomic(at, atomic) => {
+                let (swap, compare) = match atomic {
+                    Atomic::CompareSwap { compare, swap } => (swap, compare),
+                    Atomic::FetchAdd(addend) => (addend, 0),
+                };
+                remote(room, at)?;
+                put(room, swap.to_be_bytes())?;
+                put(room, compare.to_be_bytes())
+            }
+            Self::Flush { range, selector } => {
+                put(room, [0, 0, 0, selector])?;
+                reth(room, range)
+            }
+            Self::ReadResponse { place, .. } if !place.first && !place.last => Some(()),
+            Self::ReadResponse { messages, .. } => aeth(room, Syndrome::Ack, messages),
+            Self::Acknowledge { syndrome, messages } => aeth(room, syndrome, messages),
+            Self::AtomicResponse { original, messages } => {
+                aeth(room, Syndrome::Ack, messages)?;
+                put(room, original.to_be_bytes())
+            }
+            Self::Datagram {
+                queue_key,
+                source,
+                immediate,
+            } => {
+                put(room, queue_key.to_be_bytes())?;
+                put(room, source.to_be_bytes())?;
+                immediate.map_or(Some(()), |bytes| put(room, bytes))
+            }
+        }
+    }
+
+    /// Whether it only tells the peer something, and is neither paced nor marked.
+    #[inline]
+    pub fn is_control(&self) -> bool {
+        matches!(self, Self::Acknowledge { .. } | Self::Congestion)
+    }
+
+    /// Whether it answers a request.
+    #[inline]
+    pub fn is_response(&self) -> bool {
+        matches!(
+            self,
+            Self::ReadResponse { .. } | Self::Acknowledge { .. } | Self::AtomicResponse { .. }
+        )
+    }
+}
+
+impl Header {
+    /// Splits what lies between the UDP header and the ICRC into headers and payload.
+    /// `None` if it is too short, or of an unknown kind.
+    #[inline]
+    pub fn parse(all: Bytes<'_>) -> Option<(Self, Bytes<'_>)> {
+        let mut bytes = all.first;
+        let [opcode, flags] = take(&mut bytes)?;
+        let service = match opcode >> 5 {
+            _ if opcode == CONGESTION_NOTIFICATION => Service::Reliable,
+            0 => Service::Reliable,
+            1 => Service::Unreliable,
+            3 => Service::Datagram,
+            _ => return None,
+        };
+        let partition = u16::from_be_bytes(take(&mut bytes)?);
+        let destination = take_u32(&mut bytes)? & MULTICAST_QP;
+        let sequence = take_u32(&mut bytes)?;
+        let header = Self {
+            service,
+            solicited: flags & 0x80 != 0,
+            partition,
+            destination,
+            wants_ack: sequence >> 31 != 0,
+            psn: Psn::new(sequence),
+            body: match opcode {
+                CONGESTION_NOTIFICATION => take::<16>(&mut bytes).and(Some(Body::Congestion))?,
+                _ => Body::parse(service, opcode & 0x1f, &mut bytes)?,
+            },
+        };
+        let (version, pad) = (flags & 0x0f, usize::from((flags >> 4) & 3));
+        let payload = all.trim(all.first.len().checked_sub(bytes.len())?, pad)?;
+        (version == 0 && all.len() % 4 == 0).then_some((header, payload))
+    }
+
+    /// The bytes before the payload.
+    #[inline]
+    pub fn size_alone(&self) -> usize {
+        add!(self.body.layout().1, BTH)
+    }
+
+    /// The bytes of the headers, the payload and its padding.
+    #[inline]
+    pub fn size(&self, payload: usize) -> usize {
+        let padded = add!(payload, 3) & !3;
+        add!(padded, self.size_alone())
+    }
+
+    /// Writes the headers and the padding into [`Header::size`] bytes. Returns the payload's room.
+    #[inline]
+    pub fn emit<'a>(&self, payload: usize, mut room: &'a mut [u8]) -> Option<&'a mut [u8]> {
+        let base = match self.service {
+            Service::Reliable => 0x00,
+            Service::Unreliable => 0x20,
+            Service::Datagram => 0x60,
+        };
+        let pad = (payload.wrapping_neg() & 3) as u8;
+        // With no alternate path, a queue pair is always in the migrated state.
+        let flags = (u8::from(self.solicited) << 7) | 0x40 | (pad << 4);
+        put(&mut room, [base | self.body.layout().0, flags])?;
+        put(&mut room, self.partition.to_be_bytes())?;
+        let backward_mark = u32::from(matches!(self.body, Body::Congestion)) << 30;
+        put(
+            &mut room,
+            (backward_mark | self.destination & MULTICAST_QP).to_be_bytes(),
+        )?;
+        put(
+            &mut room,
+            ((u32::from(self.wants_ack) << 31) | self.psn.get()).to_be_bytes(),
+        )?;
+        self.body.emit(&mut room)?;
+        room.get_mut(payload..)?
+            .iter_mut()
+            .take(3)
+            .for_each(|pad| *pad = 0);
+        room.get_mut(..payload)
+    }
+}

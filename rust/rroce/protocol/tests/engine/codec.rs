@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The formats, byte by byte.
+
+use crate::end::{crc, path, transport, wrap};
+use rgni_roce::envelope::{self, Damage, Opened};
+use rgni_roce::packet::Header;
+use rgni_roce::{Bytes, Mtu, Path, Psn};
+use rgni_util::Random;
+
+fn gathered(bytes: Bytes<'_>) -> Vec<u8> {
+    let mut all = vec![0; bytes.len()];
+    bytes.copy_to(0, &mut all).unwrap();
+    all
+}
+
+#[test]
+fn bytes_are_the_same_wherever_they_are_cut() {
+    let all: Vec<u8> = (0..9).collect();
+    let ranges = || (0..=9).flat_map(|end| (0..=end).map(move |start| (start, end)));
+    for (first, second) in ranges() {
+        let rest = [&all[first..second], &all[second..]];
+        let bytes = Bytes::new(&all[..first], &rest);
+        for (start, end) in ranges() {
+            let mut copy = vec![0xff; end - start];
+            bytes.copy_to(start, &mut copy).unwrap();
+            assert_eq!(copy, all[start..end]);
+        }
+        assert_eq!(bytes.copy_to(9, &mut [0]), None);
+    }
+}
+
+#[test]
+fn every_opcode_at_every_length_is_refused_or_written_back_the_same() {
+    let mut dice = Random::new(1);
+    let mut known = std::collections::BTreeSet::new();
+    for (opcode, pad) in (0..=255).flat_map(|opcode| (0..4).map(move |pad| (opcode, pad))) {
+        for length in 0..=52 {
+            let mut bytes: Vec<_> = (0..52).map(|_| dice.bits() as u8).collect();
+            // The twelfth is a syndrome, where there is one.
+            (bytes[0], bytes[1], bytes[12]) = (opcode, pad << 4, 0x1f);
+            if let Some((header, payload)) = Header::parse(bytes[..length].into()) {
+                known.insert(opcode);
+                let again = transport(&header, &gathered(payload));
+                assert_eq!((again.len(), again[0]), (length, opcode));
+                let (same, same_payload) = Header::parse(again[..].into()).unwrap();
+                assert_eq!((same, gathered(same_payload)), (header, gathered(payload)));
+            }
+        }
+    }
+    let expected = (0..=0x14)
+        .chain([0x16, 0x17, 0x1c, 0x1d])
+        .chain(0x20..=0x2b)
+        .chain([0x64, 0x65, 0x81]);
+    assert!(known.into_iter().eq(expected));
+}
+
+fn ipv6() -> Path {
+    Path {
+        source: "2001:db8::1".parse().unwrap(),
+        destination: "2001:db8::2".parse().unwrap(),
+        ..path(1, 2)
+    }
+}
+
+#[test]
+fn the_icrc_covers_all_but_what_routers_change() {
+    assert_eq!(crc(!0, &[0xff; 8]), 0xdebb_20e3);
+    for (path, variant) in [
+        (path(1, 2), vec![1, 8, 10, 11, 26, 27, 32]),
+        (ipv6(), vec![0, 1, 2, 3, 7, 46, 47, 52]),
+    ] {
+        let packet = wrap(&path, &[0; 16]);
+        let mut lent = packet.clone();
+        let opened = Opened::new(&mut lent, &[], crc).unwrap();
+        assert_eq!(
+            (opened.source, opened.destination),
+            (path.source, path.destination)
+        );
+        assert_eq!(lent, packet);
+        for index in 0..packet.len() {
+            let mut changed = packet.clone();
+            changed[index] ^= 1;
+            assert_eq!(
+                Opened::new(&mut changed, &[], crc).is_ok(),
+                variant.contains(&index),
+                "{index}"
+            );
+            assert!(Opened::new(&mut lent[..index], &[], crc).is_err());
+        }
+    }
+}
+
+#[test]
+fn an_ipv6_packet_cannot_pass_for_ipv4() {
+    let forged = Path {
+        source: path(1, 2).source,
+        ..ipv6()
+    };
+    assert_eq!(
+        Opened::new(&mut wrap(&forged, &[0; 12]), &[], crc).err(),
+        Some(Damage::Malformed)
+    );
+}
+
+#[test]
+fn the_ipv4_header_has_its_checksum() {
+    let header = [
+        0x45, 0, 0, 44, 0, 1, 0x40, 0, 64, 17, 0xb6, 0xbc, 192, 0, 2, 1, 192, 0, 2, 2,
+    ];
+    assert_eq!(wrap(&path(1, 2), &[0; 12])[..20], header);
+}
+
+#[test]
+fn groups_have_ethernet_addresses() {
+    let mac = |text: &str| envelope::multicast_mac(text.parse().unwrap());
+    assert_eq!(mac("::ffff:239.129.2.3"), Some([1, 0, 0x5e, 1, 2, 3]));
+    assert_eq!(mac("ff0e::102:304"), Some([0x33, 0x33, 1, 2, 3, 4]));
+    assert_eq!(mac("::ffff:192.0.2.1"), None);
+}
+
+#[test]
+fn the_mtu_leaves_room_for_the_longest_headers() {
+    let sizes = [0, 1107, 1108, 1500, 4179, 4180, 9000].map(|link| Mtu::fitting(link).bytes());
+    assert_eq!(sizes, [256, 512, 1024, 1024, 2048, 4096, 4096]);
+}
+
+#[test]
+fn half_of_all_numbers_lie_behind() {
+    let here = Psn::new(5);
+    let behind =
+        [0, 1, (1 << 23) - 1, 1 << 23, (1 << 24) - 1].map(|steps| here.plus(steps).is_behind(here));
+    assert_eq!(behind, [false, false, false, true, true]);
+}

@@ -1,0 +1,144 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Two ends, and the link between them.
+
+use crate::end::{header_of, shape, End};
+use rgni_roce::packet::{Body, Header, Syndrome};
+use rgni_roce::{Psn, Service, Shape};
+use rgni_sim::Dice;
+use rgni_util::{Instant, Random, Span};
+
+/// In percent.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Faults {
+    pub(crate) loss: u32,
+    pub(crate) repeat: u32,
+    pub(crate) delay: u32,
+    pub(crate) corrupt: u32,
+    pub(crate) busy: u32,
+    pub(crate) mark: u32,
+    pub(crate) crowded: u32,
+}
+
+pub(crate) struct Wire {
+    pub(crate) ends: [End; 2],
+    pub(crate) faults: Faults,
+    pub(crate) now: Instant,
+    /// What each end has sent.
+    pub(crate) log: [Vec<Header>; 2],
+    /// The places in each log of packets that are to be lost.
+    pub(crate) doomed: [Vec<usize>; 2],
+    flying: Vec<(Instant, usize, Vec<u8>)>,
+    random: Random,
+}
+
+impl Wire {
+    pub(crate) fn new(service: Service) -> Self {
+        Self::between(
+            [1, 2].map(|number| shape(number, service)),
+            Psn::new(100),
+            0,
+        )
+    }
+
+    /// Each end recovers fast for three seeds in four.
+    pub(crate) fn seeded(service: Service, psn: Psn, seed: u64) -> Self {
+        let shape = |number| Shape {
+            fast_recovery: (seed >> (2 * number - 2)) % 4 != 0,
+            ..shape(number, service)
+        };
+        Self::between([1, 2].map(shape), psn, seed)
+    }
+
+    pub(crate) fn between(shapes: [Shape; 2], psn: Psn, seed: u64) -> Self {
+        Self {
+            ends: shapes.map(|shape| End::new(shape, psn)),
+            doomed: Default::default(),
+            faults: Faults::default(),
+            now: Instant(1),
+            log: Default::default(),
+            flying: Vec::new(),
+            random: Random::new(seed),
+        }
+    }
+
+    fn launch(&mut self, from: usize, packet: Vec<u8>) {
+        self.log[from].push(header_of(&packet));
+        if self.doomed[from].contains(&(self.log[from].len() - 1)) {
+            return;
+        }
+        let (faults, dice) = (self.faults, &mut self.random);
+        let copies = u32::from(!dice.chance(faults.loss)) + u32::from(dice.chance(faults.repeat));
+        for _ in 0..copies {
+            let mut packet = packet.clone();
+            if dice.chance(faults.corrupt) {
+                *packet.last_mut().unwrap() ^= 1;
+            }
+            if dice.chance(faults.mark) {
+                packet[1] |= 3;
+            }
+            let late = if dice.chance(faults.delay) {
+                dice.below(500)
+            } else {
+                0
+            };
+            self.flying
+                .push((self.now.after(Span(50 + late)), 1 - from, packet));
+        }
+    }
+
+    /// Moves on to the next thing that happens, if there is one.
+    pub(crate) fn step(&mut self) -> bool {
+        let arrivals = self.flying.iter().map(|flight| flight.0);
+        let next = arrivals
+            .chain(self.ends.iter().map(|end| end.deadline))
+            .min()
+            .unwrap();
+        if next == Instant::NEVER {
+            return false;
+        }
+        self.now = self.now.max(next);
+        let flying = std::mem::take(&mut self.flying).into_iter();
+        let due: Vec<_>;
+        (due, self.flying) = flying.partition(|flight| flight.0 <= self.now);
+        for (_, to, packet) in due {
+            self.ends[to].deliver(&packet, self.now);
+        }
+        for from in 0..2 {
+            self.ends[from].outbox.busy = self.random.chance(self.faults.busy);
+            let crowded = self.random.chance(self.faults.crowded);
+            self.ends[from].outbox.crowded = crowded;
+            let runs = self.ends[from].deadline <= self.now;
+            self.ends[from].run(self.now);
+            if runs && crowded {
+                let deadline = &mut self.ends[from].deadline;
+                *deadline = self.now.after(Span(300)).min(*deadline);
+            }
+            for packet in std::mem::take(&mut self.ends[from].outbox.packets) {
+                self.launch(from, packet);
+            }
+        }
+        true
+    }
+
+    pub(crate) fn settle(&mut self) {
+        assert!((0..100_000).any(|_| !self.step()), "it never comes to rest");
+    }
+
+    /// rxe would lose track of a read if a plain ACK came in the middle of its response.
+    pub(crate) fn assert_no_ack_within_a_read(&self) {
+        for log in &self.log {
+            let mut open = false;
+            for header in log {
+                match header.body {
+                    Body::ReadResponse { place, .. } => open = !place.last,
+                    Body::Acknowledge {
+                        syndrome: Syndrome::Ack,
+                        ..
+                    } => assert!(!open, "{header:?}"),
+                    _ => {}
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,529 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a program sees of states, statuses and events.
+
+use crate::end::*;
+use crate::link::Wire;
+use rgni_roce::packet::{Body, Place};
+use rgni_roce::*;
+use rgni_util::{Instant, Span};
+
+const SEND: Operation = Operation::Send(Extra::None);
+const WRITE: Operation = Operation::Write(
+    Remote {
+        address: BASE,
+        key: KEY,
+    },
+    None,
+);
+const READ: Operation = Operation::Read(Remote {
+    address: BASE,
+    key: KEY,
+});
+
+/// Posts a request between two good ones, and returns the wire and the request's status.
+fn between_two(
+    operation: Operation,
+    list: &[Segment],
+    prepare: impl Fn(&mut Wire),
+) -> (Wire, Status) {
+    let mut wire = Wire::new(Service::Reliable);
+    prepare(&mut wire);
+    let before = wire.ends[1].machine().memory.clone();
+    wire.ends[0].post(request(0, WRITE), &[]);
+    wire.ends[0].post(
+        Request {
+            signalled: false,
+            ..request(1, operation)
+        },
+        list,
+    );
+    wire.ends[0].post(
+        Request {
+            signalled: false,
+            ..request(2, WRITE)
+        },
+        &[],
+    );
+    wire.settle();
+    let outcomes = wire.ends[0].outcomes();
+    assert_eq!(
+        outcomes,
+        [
+            (0, Status::Success),
+            (1, outcomes[1].1),
+            (2, Status::Flushed)
+        ]
+    );
+    assert_eq!(wire.ends[0].pair.state(), State::Error);
+    assert!(
+        wire.ends[1].machine().memory == before,
+        "{operation:?} touched memory"
+    );
+    (wire, outcomes[1].1)
+}
+
+#[test]
+fn a_bad_local_key_fails_before_the_peer_acts() {
+    let add = Operation::Atomic(remote(0), Atomic::FetchAdd(1));
+    for operation in [SEND, WRITE, READ, add] {
+        let lengths: &[u32] = if operation == add {
+            &[4]
+        } else {
+            &[8, 3 * MTU]
+        };
+        for &length in lengths {
+            let list = [
+                segment(0, length),
+                Segment {
+                    key: KEY + 1,
+                    ..segment(0, 4)
+                },
+            ];
+            assert_eq!(
+                between_two(operation, &list, |_| ()).1,
+                Status::LocalProtection
+            );
+        }
+    }
+    let list = [Segment {
+        key: READ_ONLY_KEY,
+        ..segment(0, 8)
+    }];
+    assert_eq!(between_two(READ, &list, |_| ()).1, Status::LocalProtection);
+}
+
+#[test]
+fn a_bad_remote_key_range_or_right_touches_nothing() {
+    let size = (MEMORY - 2 * GUARD) as u32;
+    for length in [8, 3 * MTU] {
+        let places = [
+            Remote {
+                key: KEY + 1,
+                ..remote(0)
+            },
+            Remote {
+                key: READ_ONLY_KEY,
+                ..remote(0)
+            },
+            Remote {
+                address: BASE - 8,
+                key: KEY,
+            },
+            Remote {
+                address: u64::MAX - 7,
+                key: KEY,
+            },
+            remote(size),
+        ];
+        let mut operations = vec![Operation::Write(remote(size - length + 1), None)];
+        for at in places {
+            let add = Operation::Atomic(at, Atomic::FetchAdd(1));
+            let flush = Operation::Flush {
+                remote: at,
+                length,
+                selector: 1,
+            };
+            operations.extend([Operation::Write(at, None), Operation::Read(at), add, flush]);
+        }
+        for operation in operations {
+            let length = if matches!(operation, Operation::Atomic(..)) {
+                8
+            } else {
+                length
+            };
+            let (mut wire, status) = between_two(operation, &[segment(0, length)], |_| ());
+            assert_eq!(status, Status::RemoteAccess, "{operation:?}");
+            assert_eq!(wire.ends[1].machine().events, [Event::AccessViolation]);
+            assert_eq!(wire.ends[1].pair.state(), State::Error);
+        }
+    }
+}
+
+#[test]
+fn each_status_has_its_cause() {
+    let list = [segment(0, 8)];
+    let huge = [segment(0, MAX_MESSAGE), segment(0, 1)];
+    assert_eq!(between_two(SEND, &huge, |_| ()).1, Status::LocalLength);
+    assert_eq!(
+        between_two(Operation::Invalidate(1), &[], |_| ()).1,
+        Status::LocalOperation
+    );
+    let grant = Grant {
+        key: 0,
+        access: Access(0),
+        start: 0,
+        length: 0,
+    };
+    let bind = Operation::Bind(Bind {
+        window: 0,
+        region: 0,
+        grant,
+    });
+    assert_eq!(between_two(bind, &[], |_| ()).1, Status::Bind);
+    let askew = Operation::Atomic(remote(1), Atomic::FetchAdd(1));
+    assert_eq!(between_two(askew, &list, |_| ()).1, Status::InvalidRequest);
+
+    let write_only = Changes {
+        access: Some(Access::REMOTE_WRITE),
+        ..Changes::default()
+    };
+    assert_eq!(
+        between_two(READ, &list, |wire| wire.ends[1].modify(write_only)).1,
+        Status::InvalidRequest
+    );
+
+    let (mut wire, status) = between_two(SEND, &list, |wire| {
+        wire.ends[1].post_receive(9, &[segment(0, 7)])
+    });
+    assert_eq!(
+        (status, wire.ends[1].outcomes()),
+        (Status::InvalidRequest, vec![(9, Status::LocalLength)])
+    );
+    let locked = [Segment {
+        key: READ_ONLY_KEY,
+        ..segment(0, 8)
+    }];
+    let (mut wire, status) = between_two(SEND, &list, |wire| wire.ends[1].post_receive(9, &locked));
+    assert_eq!(
+        (status, wire.ends[1].outcomes()),
+        (Status::RemoteOperation, vec![(9, Status::LocalProtection)])
+    );
+
+    let patient = Changes {
+        rnr_retries: Some(2),
+        rnr_timer: Some(0),
+        ..Changes::default()
+    };
+    let (mut wire, status) = between_two(SEND, &list, |wire| {
+        wire.ends.iter_mut().for_each(|end| end.modify(patient))
+    });
+    assert_eq!(
+        (status, wire.ends[0].counted(Counter::RnrNak)),
+        (Status::RnrRetriesExceeded, 3)
+    );
+    assert_eq!(wire.now.0 / 655_360, 2);
+}
+
+#[test]
+fn an_atomic_has_eight_bytes_or_changes_nothing() {
+    for length in [0, 7, 8, 9, 16] {
+        let mut wire = Wire::new(Service::Reliable);
+        let before = wire.ends[1].machine().memory.clone();
+        let add = Operation::Atomic(remote(0), Atomic::FetchAdd(1));
+        wire.ends[0].post(request(0, add), &[segment(0, length)]);
+        wire.settle();
+        let status = match length {
+            8 => Status::Success,
+            _ => Status::LocalLength,
+        };
+        assert_eq!(wire.ends[0].outcomes(), [(0, status)]);
+        assert_eq!(wire.ends[1].machine().memory != before, length == 8);
+    }
+}
+
+#[test]
+fn seven_retries_are_seven() {
+    let mut wire = Wire::new(Service::Reliable);
+    wire.faults.loss = 100;
+    wire.ends[0].modify(Changes {
+        timeout: Some(14),
+        ..Changes::default()
+    });
+    wire.ends[0].post(request(0, WRITE), &[]);
+    wire.settle();
+    let sent = wire.log[0].len() as u64 - wire.ends[0].counted(Counter::Probe);
+    assert_eq!(
+        (wire.ends[0].outcomes(), sent),
+        (vec![(0, Status::RetriesExceeded)], 8)
+    );
+    assert_eq!(wire.now.since(Instant(1)), Span(8 * 67_108));
+}
+
+#[test]
+fn a_link_that_stays_busy_ends_every_wait() {
+    for (service, status) in [
+        (Service::Reliable, Status::RetriesExceeded),
+        (Service::Datagram, Status::Success),
+    ] {
+        let mut wire = Wire::new(service);
+        wire.faults.busy = 100;
+        wire.ends[0].post(request(0, SEND), &[]);
+        wire.settle();
+        assert_eq!(wire.ends[0].outcomes(), [(0, status)]);
+    }
+}
+
+#[test]
+fn the_window_the_read_limit_and_a_fence_hold_packets_back() {
+    let sent = |requests: &[(Request, u32)]| {
+        let mut wire = Wire::new(Service::Reliable);
+        requests
+            .iter()
+            .for_each(|(request, length)| wire.ends[0].post(*request, &[segment(0, *length)]));
+        wire.step();
+        wire.log[0].len()
+    };
+    let fenced = Request {
+        fence: true,
+        ..request(0, WRITE)
+    };
+    assert_eq!(sent(&[(request(0, WRITE), 100 * MTU)]), WINDOW as usize);
+    assert_eq!(sent(&[(request(0, READ), 100 * MTU)]), 2);
+    assert_eq!(sent(&[(request(0, READ), 1); 9]), 4);
+    assert_eq!(sent(&[(request(0, READ), 1), (fenced, 1)]), 1);
+    assert_eq!(sent(&[(request(0, WRITE), 1), (fenced, 1)]), 2);
+}
+
+#[test]
+fn a_key_outlives_the_retransmissions_that_need_it() {
+    let mut wire = Wire::new(Service::Reliable);
+    wire.ends[0].post(request(0, WRITE), &[segment(0, 8)]);
+    wire.ends[0].post(request(1, Operation::Invalidate(KEY)), &[]);
+    wire.faults.loss = 100;
+    wire.step();
+    wire.faults.loss = 0;
+    wire.settle();
+    assert_eq!(
+        wire.ends[0].outcomes(),
+        [(0, Status::Success), (1, Status::Success)]
+    );
+    assert_eq!(wire.ends[0].machine().grants.len(), 1);
+}
+
+#[test]
+fn a_send_can_invalidate_a_key() {
+    let mut wire = Wire::new(Service::Reliable);
+    let extra = Extra::Invalidate(READ_ONLY_KEY);
+    wire.ends[1].post_receive(0, &[segment(0, 2 * MTU)]);
+    wire.ends[0].post(
+        Request {
+            solicited: true,
+            ..request(0, Operation::Send(extra))
+        },
+        &[segment(0, 2 * MTU)],
+    );
+    wire.settle();
+    let machine = wire.ends[1].machine();
+    assert_eq!(
+        (
+            machine.completions[0].extra,
+            machine.completions[0].solicited
+        ),
+        (extra, true)
+    );
+    assert_eq!(machine.grants.len(), 1);
+}
+
+#[test]
+fn a_drain_finishes_what_was_begun_and_holds_the_rest() {
+    let mut wire = Wire::new(Service::Reliable);
+    wire.ends[0].post(request(0, WRITE), &[segment(0, 40 * MTU)]);
+    wire.ends[0].post(request(1, WRITE), &[]);
+    wire.step();
+    wire.ends[0].modify(Changes {
+        state: Some(State::SendDrain),
+        report_drain: Some(true),
+        ..Changes::default()
+    });
+    assert!(wire.ends[0].pair.is_draining());
+    wire.settle();
+    assert_eq!(wire.ends[0].outcomes(), [(0, Status::Success)]);
+    assert_eq!(wire.ends[0].machine().events, [Event::Drained]);
+    wire.ends[0].enter(State::ReadyToSend);
+    wire.settle();
+    assert_eq!(wire.ends[0].outcomes().len(), 2);
+}
+
+#[test]
+fn a_time_out_that_is_set_in_a_drain_holds_for_what_is_in_flight() {
+    let with_timeout = |state, timeout| Changes {
+        state: Some(state),
+        timeout: Some(timeout),
+        ..Changes::default()
+    };
+    let mut wire = Wire::new(Service::Reliable);
+    wire.ends[1].enter(State::Reset);
+    wire.ends[0].modify(with_timeout(State::ReadyToSend, 0));
+    wire.ends[0].post(request(0, WRITE), &[]);
+    wire.settle();
+    assert_eq!(wire.ends[0].outcomes(), []);
+    wire.ends[0].modify(with_timeout(State::SendDrain, 14));
+    wire.settle();
+    assert_eq!(wire.ends[0].outcomes(), [(0, Status::RetriesExceeded)]);
+}
+
+#[test]
+fn the_error_state_flushes_own_queues_and_leaves_a_shared_one() {
+    for shared_receives in [false, true] {
+        let mut wire = Wire::new(Service::Reliable);
+        wire.ends[0] = End::new(
+            Shape {
+                shared_receives,
+                ..shape(1, Service::Reliable)
+            },
+            Psn::new(100),
+        );
+        (0..200).for_each(|id| wire.ends[0].post_receive(id, &[]));
+        wire.ends[0].enter(State::Error);
+        wire.ends[0].post(request(200, READ), &[]);
+        wire.settle();
+        let machine = wire.ends[0].machine();
+        assert!(machine
+            .completions
+            .iter()
+            .all(|done| done.status == Status::Flushed));
+        assert_eq!(
+            (machine.completions[0].id, machine.completions[0].kind),
+            (200, Kind::Read)
+        );
+        let (flushed, events) = if shared_receives {
+            (1, vec![Event::LastReceive])
+        } else {
+            (201, vec![])
+        };
+        assert_eq!(
+            (machine.completions.len(), &machine.events),
+            (flushed, &events)
+        );
+    }
+}
+
+#[test]
+fn a_full_completion_queue_stops_the_pair() {
+    let mut wire = Wire::new(Service::Reliable);
+    wire.ends[0].machine().completion_limit = 1;
+    (0..3).for_each(|id| wire.ends[0].post(request(id, WRITE), &[]));
+    wire.settle();
+    assert_eq!(wire.ends[0].machine().events, [Event::Fatal]);
+    assert_eq!(wire.ends[0].pair.state(), State::Error);
+}
+
+#[test]
+fn a_datagram_needs_its_key_and_room_for_its_prefix() {
+    let mut wire = Wire::new(Service::Datagram);
+    let keyed = |queue_key| Request {
+        destination: Destination {
+            queue_key,
+            ..request(0, SEND).destination
+        },
+        ..request(0, SEND)
+    };
+    for (id, room) in [(1, 140), (2, 141)] {
+        wire.ends[1].post_receive(id, &[segment(0, room)]);
+    }
+    wire.ends[0].post(keyed(QUEUE_KEY), &[segment(0, 101)]);
+    wire.settle();
+    assert_eq!(wire.ends[1].counted(Counter::InvalidRequest), 1);
+    // A queue may be shared, so the request must not even be held.
+    assert_eq!(wire.ends[1].machine().receives.len(), 2);
+    for queue_key in [QUEUE_KEY + 1, QUEUE_KEY, 1 << 31, QUEUE_KEY] {
+        wire.ends[0].post(keyed(queue_key), &[segment(0, 100)]);
+    }
+    wire.settle();
+    let far = &mut wire.ends[1];
+    assert_eq!(far.outcomes(), [(1, Status::Success), (2, Status::Success)]);
+    assert_eq!(
+        (
+            far.counted(Counter::BadQueueKey),
+            far.counted(Counter::NoReceive)
+        ),
+        (1, 1)
+    );
+    let done = far.machine().completions[1];
+    assert_eq!((done.length, done.source.unwrap().queue_pair), (140, 1));
+    assert_eq!(far.machine().bytes(19, 2), [0, 0x45]);
+    assert_eq!(far.machine().bytes(32, 8), [192, 0, 2, 1, 192, 0, 2, 2]);
+
+    // No datagram fits this one, so it must not stay in the way.
+    far.post_receive(3, &[segment(0, 39)]);
+    wire.ends[0].post(keyed(QUEUE_KEY), &[segment(0, 1)]);
+    wire.settle();
+    let last = wire.ends[1].outcomes().pop();
+    assert_eq!(last, Some((3, Status::LocalLength)));
+}
+
+#[test]
+fn a_failed_datagram_stops_only_the_send_queue() {
+    let stray = Request {
+        destination: Destination::default(),
+        ..request(0, SEND)
+    };
+    for (bad, length, status) in [
+        (request(0, SEND), MTU + 1, Status::LocalLength),
+        (request(0, READ), 1, Status::LocalOperation),
+        (stray, 1, Status::LocalOperation),
+    ] {
+        let mut wire = Wire::new(Service::Datagram);
+        wire.ends[0].post(bad, &[segment(0, length)]);
+        wire.ends[0].post(request(1, SEND), &[]);
+        wire.settle();
+        assert_eq!(wire.ends[0].pair.state(), State::SendError);
+        wire.ends[0].enter(State::ReadyToSend);
+        wire.ends[0].post(request(2, SEND), &[]);
+        wire.settle();
+        assert_eq!(
+            wire.ends[0].outcomes(),
+            [(0, status), (1, Status::Flushed), (2, Status::Success)]
+        );
+    }
+}
+
+#[test]
+fn a_response_of_the_wrong_size_is_not_placed() {
+    for size in [7, 9] {
+        let mut wire = Wire::new(Service::Reliable);
+        wire.faults.loss = 100;
+        wire.ends[0].post(request(0, READ), &[segment(0, 8)]);
+        wire.step();
+        let mut response = wire.log[0][0];
+        response.body = Body::ReadResponse {
+            place: Place::ONLY,
+            messages: 1,
+        };
+        let near = &mut wire.ends[0];
+        let before = near.machine().memory.clone();
+        near.deliver(
+            &wrap(&path(2, 1), &transport(&response, &vec![0; size])),
+            wire.now,
+        );
+        assert_eq!(near.outcomes(), [(0, Status::BadResponse)]);
+        assert!(near.machine().memory == before);
+    }
+}
+
+#[test]
+fn a_flush_of_a_whole_region_needs_no_address_but_the_pairs_leave() {
+    let remote = Remote {
+        address: 0,
+        key: KEY,
+    };
+    let flush = Operation::Flush {
+        remote,
+        length: 0,
+        selector: 0x11,
+    };
+    let mut wire = Wire::new(Service::Reliable);
+    wire.ends[0].post(request(0, flush), &[]);
+    wire.settle();
+    assert_eq!(wire.ends[0].outcomes(), [(0, Status::Success)]);
+
+    let write_only = Changes {
+        access: Some(Access::REMOTE_WRITE),
+        ..Changes::default()
+    };
+    assert_eq!(
+        between_two(flush, &[], |wire| wire.ends[1].modify(write_only)).1,
+        Status::InvalidRequest
+    );
+}
+
+#[test]
+fn a_failed_receive_completes_once_whatever_state_follows() {
+    let (mut wire, _) = between_two(SEND, &[segment(0, 8)], |wire| {
+        wire.ends[1].post_receive(9, &[])
+    });
+    wire.ends[1].enter(State::ReadyToSend);
+    wire.settle();
+    assert_eq!(wire.ends[1].outcomes(), [(9, Status::LocalLength)]);
+}

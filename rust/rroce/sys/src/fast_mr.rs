@@ -1,0 +1,142 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A kernel client's pages behind a fast-registration MR.
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+use rgni_base::{lock::IrqLock, new_irq_lock};
+use rgni_roce::{Denied, Grant};
+use rgni_util::must;
+
+use crate::{bindings, Entry, Number, PageList, Table};
+
+/// A request, as the address of its QP and its serial number there.
+type Opener = (usize, u32);
+
+/// # Invariants
+///
+/// `open` is reached only while there is a `grant`, and `mapped` is only ever copied to it.
+struct State {
+    /// The latest, also while it is invalid. `None` before and after the MR's life.
+    key: Option<u32>,
+    grant: Option<(Grant, Opener)>,
+    open: PageList,
+    /// A client may map the next pages while the last are still open.
+    mapped: PageList,
+}
+
+/// The pages never leave it. Only a request that the client has posted opens them, and they are
+/// closed before the client hears of an invalidation or a deregistration.
+#[pin_data]
+pub struct FastMr {
+    /// An address, which is only compared.
+    pd: usize,
+    #[pin]
+    state: IrqLock<State>,
+}
+
+impl FastMr {
+    pub(crate) fn new(pd: *mut bindings::ib_pd, pages: u32) -> Result<Arc<Self>> {
+        let state = State {
+            key: None,
+            grant: None,
+            open: PageList::new(pages as usize)?,
+            mapped: PageList::new(pages as usize)?,
+        };
+        let pd = pd as usize;
+        Arc::pin_init(
+            pin_init!(Self { pd, state <- new_irq_lock!(state) }),
+            GFP_KERNEL,
+        )
+    }
+
+    /// Runs `action` under a lock, if it is valid.
+    #[inline]
+    pub fn with_pages<R>(&self, action: impl FnOnce(&Grant, &PageList) -> R) -> Option<R> {
+        self.state
+            .with(|state| Some(action(&state.grant.as_ref()?.0, &state.open)))
+    }
+
+    /// Makes it invalid if `allows` agrees, which gets its key, and its grant if it is valid.
+    pub fn invalidate(
+        &self,
+        allows: impl FnOnce(u32, Option<&Grant>) -> bool,
+    ) -> Result<(), Denied> {
+        self.state.with(|state| {
+            let grant = state.grant.as_ref().map(|(grant, _)| grant);
+            let allowed = allows(state.key.ok_or(Denied)?, grant);
+            allowed.then(|| state.grant = None).ok_or(Denied)
+        })
+    }
+
+    pub(crate) fn map<R>(&self, collect: impl FnOnce(&mut PageList) -> R) -> R {
+        self.state.with(|state| collect(&mut state.mapped))
+    }
+
+    pub(crate) fn register(&self, pd: usize, grant: Grant, by: Opener) -> Result<(), Denied> {
+        self.state.with(|state| {
+            let is_named = state.key.is_some_and(|key| key >> 8 == grant.key >> 8);
+            if pd != self.pd || !is_named || state.grant.is_some() {
+                return Err(Denied);
+            }
+            // SAFETY: The client lends what it has mapped for as long as the grant lasts.
+            let copied = unsafe { state.open.copy_from(&state.mapped) };
+            must!(copied).map_err(|_| Denied)?;
+            (state.key, state.grant) = (Some(grant.key), Some((grant, by)));
+            Ok(())
+        })
+    }
+
+    /// Ends the grant of that key, unless `spares` wants to keep what that request opened.
+    pub(crate) fn close(&self, pd: usize, key: u32, spares: impl FnOnce(Opener) -> bool) {
+        self.state.with(|state| {
+            let ends = |(grant, by): (Grant, Opener)| grant.key == key && !spares(by);
+            if pd == self.pd && state.grant.is_some_and(ends) {
+                state.grant = None;
+            }
+        });
+    }
+}
+
+/// For tests of a provider's keys. Such an MR never has pages.
+#[cfg(rgni_kunit)]
+impl FastMr {
+    /// One of no client.
+    pub fn without_pages() -> Result<Arc<Self>> {
+        Self::new(core::ptr::null_mut(), 0)
+    }
+
+    /// Gives it its first key.
+    pub fn name_for_test(&self, key: u32) {
+        self.state
+            .with(|state| state.key = Some(key).filter(|_| self.pd == 0).or(state.key));
+    }
+
+    /// As a posted request would.
+    pub fn register_for_test(&self, grant: Grant) -> Result<(), Denied> {
+        self.register(0, grant, (0, 0))
+    }
+}
+
+/// Lets an MR be found by its key, and ends it when it is dropped.
+pub(crate) struct Deregistration {
+    pub(crate) mr: Arc<FastMr>,
+    _entry: Entry<FastMr>,
+}
+
+impl Deregistration {
+    pub(crate) fn new(table: &Arc<Table<FastMr>>, mr: Arc<FastMr>, key: u32) -> Result<Self> {
+        let mut entry = Entry::reserve(table, Number::Exactly(key >> 8), GFP_KERNEL)?;
+        entry.publish(mr.clone(), GFP_KERNEL)?;
+        mr.state.with(|state| state.key = Some(key));
+        Ok(Self { mr, _entry: entry })
+    }
+}
+
+impl Drop for Deregistration {
+    fn drop(&mut self) {
+        self.mr
+            .state
+            .with(|state| (state.key, state.grant) = (None, None));
+    }
+}

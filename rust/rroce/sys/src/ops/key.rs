@@ -1,0 +1,223 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Protection domains, regions and windows.
+
+use core::ptr;
+
+use kernel::prelude::*;
+use kernel::types::Opaque;
+use rgni_base::errno::EOPNOTSUPP;
+use rgni_roce::Access;
+use rgni_util::must;
+
+use super::{provider, require, status, DomainObject, User, WindowObject};
+use crate::bindings::{self, ib_mr, ib_mw, ib_pd, ib_udata};
+use crate::fast_mr::Deregistration;
+use crate::{link, Backing, FastMr, Keyed, PageList, PinnedMemory, Provider, Region, DMA_LKEY};
+
+/// Unlike other objects, a region is ours to allocate.
+#[repr(C)]
+struct RegionObject<R> {
+    core: Opaque<ib_mr>,
+    /// It ends first, while the provider still holds its key.
+    fast: Option<Deregistration>,
+    state: R,
+}
+
+pub(super) unsafe extern "C" fn create_domain<P: Provider>(
+    domain: *mut ib_pd,
+    udata: *mut ib_udata,
+) -> c_int {
+    // SAFETY: By the core's contract.
+    status(|| unsafe {
+        DomainObject::<P>::install(
+            domain,
+            provider::<P>((*domain).device).domain(User::new(udata).as_ref())?,
+        );
+        Ok(())
+    })
+}
+
+/// # Safety
+///
+/// `domain` is what an operation of `P` got.
+unsafe fn create_region<P: Provider>(
+    domain: *mut ib_pd,
+    access: c_int,
+    backing: impl FnOnce() -> Result<Backing>,
+) -> *mut ib_mr {
+    let create = || {
+        let unsupported = Access(bindings::IB_ACCESS_ON_DEMAND) | Access::FLUSH_PERSISTENT;
+        let access = Access(access as u32);
+        require(!access.has_any(unsupported), EOPNOTSUPP)?;
+        // SAFETY: By the core's contract.
+        let (link, domain) = unsafe {
+            (
+                link::of::<P>((*domain).device),
+                DomainObject::<P>::state(domain),
+            )
+        };
+        let backing = backing()?;
+        let fast = match &backing {
+            Backing::Fast(mr) => Some(mr.clone()),
+            Backing::Pinned(..) => None,
+        };
+        let state = link.provider.region(domain, backing, access)?;
+        let key = state.key();
+        // Else an address in the region would be taken for a kernel address.
+        must!(require(key >> 8 != DMA_LKEY >> 8, EINVAL))?;
+        let fast = fast
+            .map(|mr| Deregistration::new(&link.fast_mrs, mr, key))
+            .transpose()?;
+        let core = Opaque::new(ib_mr {
+            lkey: key,
+            rkey: key,
+            ..Default::default()
+        });
+        Ok(KBox::into_raw(KBox::new(RegionObject { core, fast, state }, GFP_KERNEL)?).cast())
+    };
+    create().unwrap_or_else(Error::to_ptr)
+}
+
+/// With a `local_dma_lkey` the core asks only for a global rkey, and no packet may ever name a
+/// kernel address.
+pub(super) extern "C" fn refuse_dma_mr(_: *mut ib_pd, _: c_int) -> *mut ib_mr {
+    EOPNOTSUPP.to_ptr()
+}
+
+pub(super) unsafe extern "C" fn create_pinned<P: Provider>(
+    domain: *mut ib_pd,
+    start: u64,
+    length: u64,
+    address: u64,
+    access: c_int,
+    hints: *mut bindings::ib_dmah,
+    _: *mut ib_udata,
+) -> *mut ib_mr {
+    // SAFETY: By the core's contract, and the device was registered without one for DMA.
+    unsafe {
+        create_region::<P>(domain, access, || {
+            require(hints.is_null(), EOPNOTSUPP)?;
+            Ok(Backing::Pinned(
+                PinnedMemory::new((*domain).device, start, length, access)?,
+                address,
+                length,
+            ))
+        })
+    }
+}
+
+pub(super) unsafe extern "C" fn create_fast<P: Provider>(
+    domain: *mut ib_pd,
+    kind: bindings::ib_mr_type,
+    pages: u32,
+) -> *mut ib_mr {
+    let backing = || {
+        require(kind == bindings::IB_MR_TYPE_MEM_REG, EOPNOTSUPP)?;
+        require(pages <= P::LIMITS.pages, EINVAL)?;
+        FastMr::new(domain, pages).map(Backing::Fast)
+    };
+    // SAFETY: By the core's contract.
+    unsafe { create_region::<P>(domain, 0, backing) }
+}
+
+pub(super) unsafe extern "C" fn destroy_region<P: Provider>(
+    region: *mut ib_mr,
+    _: *mut ib_udata,
+) -> c_int {
+    let region = region.cast::<RegionObject<P::Region>>();
+    // SAFETY: It is the box from `create_region`, and on success this is its last operation.
+    status(|| unsafe {
+        // A kernel client takes its pages back whatever we answer.
+        if (*region).fast.is_none() {
+            (*region).state.prepare_to_end()?;
+        }
+        drop(KBox::from_raw(region));
+        Ok(())
+    })
+}
+
+/// Stands in for a region, since the core's callback gets no other argument.
+#[repr(C)]
+struct Collector<'a> {
+    core: ib_mr,
+    pages: &'a mut PageList,
+}
+
+unsafe extern "C" fn collect(collector: *mut ib_mr, block: u64) -> c_int {
+    // SAFETY: It is the collector of `map`, whose list nothing else uses meanwhile.
+    status(|| unsafe {
+        (*collector.cast::<Collector<'_>>())
+            .pages
+            .push(block as usize)
+    })
+}
+
+/// Keeps as many of the entries as make one range and fit, and returns how many.
+pub(super) unsafe extern "C" fn map<P: Provider>(
+    region: *mut ib_mr,
+    entries: *mut bindings::scatterlist,
+    count: c_int,
+    offset: *mut c_uint,
+) -> c_int {
+    // SAFETY: By the core's contract it is a box from `create_region`.
+    let (fast, page_size) = unsafe {
+        (
+            &(*region.cast::<RegionObject<P::Region>>()).fast,
+            (*region).page_size,
+        )
+    };
+    let Some(fast) = fast.as_ref().filter(|_| page_size.is_power_of_two()) else {
+        return EINVAL.to_errno();
+    };
+    fast.mr.map(|pages| {
+        pages.clear();
+        let mut collector = Collector {
+            core: ib_mr {
+                page_size,
+                ..Default::default()
+            },
+            pages,
+        };
+        let stand_in = ptr::from_mut(&mut collector).cast();
+        // SAFETY: By the core's contract. It uses only the page size, address and length of a region.
+        let mapped =
+            unsafe { bindings::ib_sg_to_pages(stand_in, entries, count, offset, Some(collect)) };
+        if mapped >= 0 {
+            let (address, length) = (collector.core.iova, collector.core.length);
+            let (shift, within) = (
+                page_size.trailing_zeros(),
+                address & u64::from(page_size - 1),
+            );
+            // SAFETY: By the core's contract. The client has mapped these bytes for the device.
+            unsafe {
+                ((*region).iova, (*region).length) = (address, length);
+                collector.pages.open(shift, within, length, true);
+            }
+        }
+        mapped
+    })
+}
+
+pub(super) unsafe extern "C" fn create_window<P: Provider>(
+    window: *mut ib_mw,
+    _: *mut ib_udata,
+) -> c_int {
+    // SAFETY: By the core's contract.
+    status(|| unsafe {
+        let (domain, for_one_pair) = (
+            DomainObject::<P>::state((*window).pd),
+            (*window).type_ == bindings::IB_MW_TYPE_2,
+        );
+        let made = provider::<P>((*window).device).window(domain, for_one_pair)?;
+        (*window).rkey = made.key();
+        WindowObject::<P>::install(window, made);
+        Ok(())
+    })
+}
+
+pub(super) unsafe extern "C" fn destroy_window<P: Provider>(window: *mut ib_mw) -> c_int {
+    // SAFETY: By the core's contract this is the window's last operation.
+    unsafe { WindowObject::<P>::destroy(window) };
+    0
+}

@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The provider's tracepoint.
+//!
+//! C header: `events.h`
+
+#![cfg_attr(not(CONFIG_TRACEPOINTS), allow(unused))]
+
+use kernel::prelude::*;
+use rgni_roce::Counter;
+
+use crate::bindings;
+
+/// A queue pair took a step of its recovery, which goes by the name of its counter.
+#[inline]
+pub fn trace_recovery(pair: u32, step: Counter) {
+    #[cfg(CONFIG_TRACEPOINTS)]
+    // SAFETY: `events.h` defines it.
+    if unsafe { rgni_base::is_traced!(rroce_recovery) } {
+        let name = rgni_util::must!(Counter::NAMES.get(step as usize));
+        if let Some(Ok(name)) = name.map(|name| CStr::from_bytes_with_nul(name.as_bytes())) {
+            // SAFETY: The name is a C string.
+            unsafe { bindings::rust_do_trace_rroce_recovery(pair, name.as_char_ptr()) };
+        }
+    }
+}
+
+#[cfg(all(rgni_kunit, CONFIG_TRACEPOINTS))]
+#[kunit_tests(rroce_trace)]
+mod tests {
+    use super::*;
+    use kernel::bindings::{tracepoint_probe_register, tracepoint_probe_unregister};
+    use kernel::error::to_result;
+    use kernel::sync::atomic::{Atomic, Relaxed};
+
+    /// No queue pair has this number.
+    const PAIR: u32 = u32::MAX;
+
+    static TIMEOUTS: Atomic<u32> = Atomic::new(0);
+
+    /// # Safety
+    ///
+    /// Only as a probe of `rroce_recovery`.
+    unsafe extern "C" fn probe(_: *mut c_void, pair: u32, step: *const c_char) {
+        // SAFETY: The tracepoint passes a C string.
+        if pair == PAIR && unsafe { CStr::from_char_ptr(step) } == c"ack_timeouts" {
+            TIMEOUTS.add(1, Relaxed);
+        }
+    }
+
+    #[test]
+    fn a_probe_gets_each_step_by_its_name() -> Result {
+        let point = &raw mut bindings::__tracepoint_rroce_recovery;
+        let (probe, data) = (probe as *mut c_void, core::ptr::null_mut());
+        // SAFETY: The probe has the tracepoint's arguments, and lives as long as it does.
+        to_result(unsafe { tracepoint_probe_register(point, probe, data) })?;
+        trace_recovery(PAIR, Counter::Timeout);
+        trace_recovery(PAIR, Counter::Probe);
+        // SAFETY: It was registered above.
+        to_result(unsafe { tracepoint_probe_unregister(point, probe, data) })?;
+        assert!(TIMEOUTS.load(Relaxed) == 1);
+        Ok(())
+    }
+}

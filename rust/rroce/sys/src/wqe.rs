@@ -1,0 +1,225 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The record of a kernel client's work requests, whose buffers the device may use.
+
+use kernel::alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_NOWARN};
+use kernel::prelude::*;
+use rgni_roce::Segment;
+use rgni_util::{add, must, sub};
+
+use crate::Capacity;
+
+/// The lkey that makes a segment's address a kernel address. No region has its index.
+pub const DMA_LKEY: u32 = 0xffff_ff00;
+
+/// The bits of a request's serial number that an alias has room for.
+const SERIAL_MASK: u32 = 0xff_ffff;
+
+/// What a request does to a fast-registration MR.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Effect {
+    #[default]
+    None,
+    Register(u32),
+    Invalidate(u32),
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Wqe {
+    pub(crate) id: u64,
+    pub(crate) effect: Effect,
+    /// The device may write its segments.
+    pub(crate) writable: bool,
+}
+
+/// Requests, first in and first out.
+///
+/// # Invariants
+///
+/// Of each request in it, the segments with [`DMA_LKEY`] are readable, and writable if it says so.
+#[derive(Default)]
+pub(crate) struct WqeList {
+    /// A power of two of them, each with its number of segments.
+    wqes: KVVec<(Wqe, u8)>,
+    segments: KVVec<Segment>,
+    capacity: Capacity,
+    /// The serial number of the oldest.
+    oldest: u32,
+    len: u32,
+}
+
+/// An address that stands for a segment of a send request, so that finding it takes no search.
+pub(crate) fn alias(serial: u32, segment: u8) -> u64 {
+    (u64::from(serial & SERIAL_MASK) << 40) | (u64::from(segment) << 32)
+}
+
+/// The address of `length` bytes at `offset` in a segment, if they are kernel memory.
+#[inline]
+fn within(segment: &Segment, offset: u64, length: usize) -> Option<*mut c_void> {
+    let room = u64::from(segment.length).checked_sub(offset)?;
+    (segment.key == DMA_LKEY && length as u64 <= room)
+        .then_some(segment.address.wrapping_add(offset) as *mut c_void)
+}
+
+impl WqeList {
+    pub(crate) fn new(capacity: Capacity) -> Result<Self> {
+        if capacity.depth > SERIAL_MASK / 2 || capacity.segments > u8::MAX.into() {
+            return Err(EINVAL);
+        }
+        let slots = capacity.depth.next_power_of_two() as usize;
+        let segments = slots
+            .checked_mul(capacity.segments as usize)
+            .ok_or(EINVAL)?;
+        let flags = GFP_KERNEL_ACCOUNT | __GFP_NOWARN;
+        Ok(Self {
+            wqes: KVVec::from_elem(Default::default(), slots, flags)?,
+            segments: KVVec::from_elem(Segment::default(), segments, flags)?,
+            capacity,
+            oldest: 0,
+            len: 0,
+        })
+    }
+
+    pub(crate) fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    pub(crate) fn len(&self) -> u32 {
+        self.len
+    }
+
+    /// The serial number of the request that has `ahead` others before it.
+    #[inline]
+    pub(crate) fn serial(&self, ahead: u32) -> u32 {
+        self.oldest.wrapping_add(ahead)
+    }
+
+    /// Where a request lies, and where its segments start.
+    #[inline]
+    fn place(&self, ahead: u32) -> (usize, usize) {
+        let slot = self.serial(ahead) as usize & self.wqes.len().wrapping_sub(1);
+        (slot, slot.wrapping_mul(self.capacity.segments as usize))
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, ahead: u32) -> Option<(&Wqe, &[Segment])> {
+        (ahead < self.len).then_some(())?;
+        let (slot, start) = self.place(ahead);
+        let (wqe, count) = must!(self.wqes.get(slot))?;
+        let segments = self.segments.get(start..add!(start, usize::from(*count)));
+        Some((wqe, must!(segments)?))
+    }
+
+    pub(crate) fn set_effect(&mut self, ahead: u32, effect: Effect) {
+        let (slot, _) = self.place(ahead);
+        if let Some((wqe, _)) = must!(self.wqes.get_mut(slot).filter(|_| ahead < self.len)) {
+            wqe.effect = effect;
+        }
+    }
+
+    /// Fails as a post does, unless a request with so many segments fits.
+    #[inline]
+    pub(crate) fn check_room(&self, segments: usize) -> Result {
+        if segments > self.capacity.segments as usize {
+            return Err(EINVAL);
+        }
+        (self.len < self.capacity.depth).then_some(()).ok_or(ENOMEM)
+    }
+
+    /// # Safety
+    ///
+    /// The request fulfils the invariants for as long as it is in the list.
+    #[inline]
+    pub(crate) unsafe fn push(&mut self, wqe: Wqe, segments: &[Segment]) -> Result {
+        self.check_room(segments.len())?;
+        let (slot, start) = self.place(self.len);
+        let room = self.segments.get_mut(start..add!(start, segments.len()));
+        must!(room).ok_or(EINVAL)?.copy_from_slice(segments);
+        // CAST: `new` has limited the number of segments.
+        *must!(self.wqes.get_mut(slot)).ok_or(EINVAL)? = (wqe, segments.len() as u8);
+        self.len = add!(self.len, 1);
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn pop(&mut self) -> Option<Wqe> {
+        let wqe = *self.get(0)?.0;
+        (self.oldest, self.len) = (self.serial(1), sub!(self.len, 1));
+        Some(wqe)
+    }
+
+    pub(crate) fn clear(&mut self) {
+        (self.oldest, self.len) = (self.serial(self.len), 0);
+    }
+
+    /// Moves the oldest request to another list, if that has room.
+    ///
+    /// # Safety
+    ///
+    /// It may stay in `to` for as long as it could have stayed here.
+    #[inline]
+    pub(crate) unsafe fn move_to(&mut self, to: &mut Self) -> Option<()> {
+        let (wqe, segments) = self.get(0)?;
+        // SAFETY: By the requirements.
+        unsafe { to.push(*wqe, segments) }.ok()?;
+        self.pop().map(drop)
+    }
+
+    /// Where the `length` bytes are that lie at an [`alias`] or behind it, and whether they may be
+    /// written. The address is valid while the list is borrowed.
+    #[inline]
+    pub(crate) fn resolve(&self, alias: u64, length: usize) -> Option<(*mut c_void, bool)> {
+        let ahead = ((alias >> 40) as u32).wrapping_sub(self.oldest) & SERIAL_MASK;
+        let (wqe, segments) = self.get(ahead)?;
+        let segment = segments.get(usize::from((alias >> 32) as u8))?;
+        Some((
+            within(segment, u64::from(alias as u32), length)?,
+            wqe.writable,
+        ))
+    }
+
+    /// The same for a plain address in the oldest request.
+    #[inline]
+    pub(crate) fn find(&self, address: u64, length: usize) -> Option<(*mut c_void, bool)> {
+        let (wqe, segments) = self.get(0)?;
+        let at = |segment: &Segment| within(segment, address.checked_sub(segment.address)?, length);
+        Some((segments.iter().find_map(at)?, wqe.writable))
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kunit_tests(rroce_wqe)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_bytes_of_unfinished_requests_are_found() -> Result {
+        let mut list = WqeList::new(Capacity {
+            depth: 3,
+            segments: 2,
+        })?;
+        let buffer = [0u8; 8];
+        let address = buffer.as_ptr() as u64;
+        let segments = [7, DMA_LKEY].map(|key| Segment {
+            address,
+            length: 8,
+            key,
+        });
+        // So that the serial numbers wrap.
+        list.oldest = u32::MAX - 4;
+        for _ in 0..10 {
+            let [other, lent] = [0, 1].map(|segment| alias(list.serial(0), segment));
+            assert!(list.resolve(lent, 1).is_none());
+            // SAFETY: The buffer is readable until the list is dropped.
+            unsafe { list.push(Wqe::default(), &segments) }?;
+            let found = Some(((address + 3) as *mut c_void, false));
+            assert!(list.resolve(lent + 3, 5) == found && list.find(address + 3, 5) == found);
+            assert!(list.resolve(lent + 3, 6).is_none() && list.find(address + 3, 6).is_none());
+            assert!(list.resolve(other, 1).is_none() && list.find(address - 1, 1).is_none());
+            assert!(list.resolve(alias(list.serial(0), 2), 1).is_none());
+            assert!(list.pop().is_some());
+            assert!(list.resolve(lent, 1).is_none() && list.find(address, 1).is_none());
+        }
+        Ok(())
+    }
+}

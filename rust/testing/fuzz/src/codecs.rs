@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Raw bytes into each wire format's parser. What parses must come back when emitted and parsed.
+
+use crate::roce::{any_header, crc, path, transport_bytes, wrap};
+use crate::Input;
+use rgni_fabric::credits;
+use rgni_hal::Destination;
+use rgni_mad::{envelope::SIZE as MAD_SIZE, Mad};
+use rgni_roce::envelope::{self, Opened};
+use rgni_roce::{packet, Service};
+use rgni_sim::Dice;
+use rgni_util::Random;
+use rgni_wire::datagram::{Body, Handshake};
+use rgni_wire::frame::{self, Builder, Records};
+use rgni_wire::status::{Vitals, COUNTERS, VITALS_SIZE};
+
+/// The first byte of an input chooses one.
+const FORMATS: [fn(&[u8]); 6] = [roce_packet, mad, handshake, frame, status, credit_header];
+
+pub(crate) fn run(input: &mut Input<'_>) {
+    input.pick(&FORMATS)(input.rest());
+}
+
+pub(crate) fn seed(random: &mut Random) -> Vec<u8> {
+    let format = random.below(FORMATS.len() as u64) as u8;
+    let mut noise = Vec::from_iter((0..128).map(|_| random.bits() as u8));
+    let bytes = match format {
+        0 => {
+            let service = random.pick(&[Service::Reliable, Service::Unreliable, Service::Datagram]);
+            let header = any_header(&mut Input::new(&noise), service);
+            let transport = transport_bytes(&header, random.below(9) as usize);
+            wrap(&path(2, 3, random.chance(50)), &transport, |_| ())
+        }
+        1 => {
+            let end = Destination::default();
+            Mad::connection(end, end, &noise).unwrap().emit().into()
+        }
+        2 => [b"RGNI", &[random.within(1..=5) as u8][..], &noise].concat(),
+        3 => {
+            let [kind, flags, short, len] = [10, 4, 4, 9].map(|bound| random.below(bound) as u8);
+            noise[frame::Header::SIZE..][..8]
+                .copy_from_slice(&[kind, flags, short, 0, len, 0, 0, 0]);
+            noise
+        }
+        _ => noise,
+    };
+    [&[format], &bytes[..]].concat()
+}
+
+fn roce_packet(bytes: &[u8]) {
+    let mut packet = bytes.to_vec();
+    if envelope::seal(&mut packet, crc).is_none() {
+        return assert!(Opened::new(&mut packet, &[], crc).is_err());
+    }
+    let mut head = packet.clone();
+    let Ok(opened) = Opened::new(&mut head, &[], crc) else {
+        return;
+    };
+    let ip_header = if opened.is_ipv6() { 40 } else { 20 };
+    assert!(opened.prefix().ends_with(&packet[..ip_header]));
+    if let Some((header, payload)) = packet::Header::parse(opened.transport) {
+        let again = transport_bytes(&header, payload.len());
+        assert_eq!(again.len(), opened.transport.len());
+        let (same, rest) = packet::Header::parse(again.as_slice().into()).unwrap();
+        assert_eq!((same, rest.len()), (header, payload.len()));
+    }
+    assert_eq!(head, packet, "opening has changed the packet");
+    *packet.last_mut().unwrap() ^= 1;
+    assert!(Opened::new(&mut packet, &[], crc).is_err());
+}
+
+fn mad(bytes: &[u8]) {
+    let Some(mad) = Mad::parse(&Input::new(bytes).array::<MAD_SIZE>()) else {
+        return;
+    };
+    let gist = |Mad { header, datagram }| {
+        (
+            header,
+            datagram.from,
+            datagram.to,
+            datagram.payload().to_vec(),
+        )
+    };
+    assert_eq!(Mad::parse(&mad.emit()).map(gist), Some(gist(mad)));
+    let answer = mad.answer(1, mad.datagram.payload());
+    assert_eq!(answer.is_some(), mad.header.is_question());
+    if let Some(answer) = answer.map(|it| Mad::parse(&it.emit()).unwrap()) {
+        assert_eq!(
+            (answer.header.tid(), answer.header.status()),
+            (mad.header.tid(), 1)
+        );
+        assert_eq!(answer.datagram.to, mad.datagram.from);
+        assert!(answer.answer(0, &[]).is_none(), "two nodes could bounce it");
+    }
+}
+
+fn handshake(bytes: &[u8]) {
+    if let Ok(datagram) = Handshake::parse(bytes) {
+        assert_eq!(Handshake::parse(&datagram.emit()), Ok(datagram));
+        if let Body::Refuse { reason, .. } = datagram.body {
+            assert!(!reason.to_string().is_empty());
+        }
+    }
+}
+
+fn frame(bytes: &[u8]) {
+    let Ok(header) = frame::Header::parse(bytes) else {
+        return;
+    };
+    assert_ne!(frame::checksum(bytes, header.sums_data), 0);
+    let records = Vec::from_iter(Records::of_frame(bytes).flatten());
+    let mut again = vec![0xee; bytes.len()];
+    let mut builder = Builder::new(&mut again);
+    records
+        .iter()
+        .for_each(|it| builder.push(it).expect("it fitted before"));
+    let size = builder.size();
+    header.emit(&mut again).unwrap();
+    assert_eq!(frame::Header::parse(&again), Ok(header));
+    assert!(Records::of_frame(&again[..size]).eq(records.iter().copied().map(Ok)));
+
+    let mut short = Builder::new(&mut again[..size - 1]);
+    let fit = records.iter().all(|it| short.push(it).is_ok());
+    assert_eq!(fit, records.is_empty());
+}
+
+fn status(bytes: &[u8]) {
+    let Ok((vitals, counters)) = Vitals::parse(bytes) else {
+        return assert!(bytes.len() < VITALS_SIZE);
+    };
+    let (counters, mut all) = (Vec::from_iter(counters), [0; COUNTERS.len()]);
+    assert_eq!(
+        counters.len(),
+        all.len().min((bytes.len() - VITALS_SIZE) / 8)
+    );
+    all.iter_mut()
+        .zip(&counters)
+        .for_each(|(to, (_, value))| *to = *value);
+    let again = vitals.emit(&all);
+    let (same, theirs) = Vitals::parse(&again).unwrap();
+    assert!(same == vitals && Vec::from_iter(theirs).starts_with(&counters));
+}
+
+fn credit_header(bytes: &[u8]) {
+    if let Some(header) = credits::Header::parse(bytes) {
+        assert_eq!(credits::Header::parse(&header.emit()), Some(header));
+    }
+}

@@ -1,0 +1,169 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Two RoCE queue pairs, with forged packets between them or a hostile process behind them.
+
+mod end;
+mod forgery;
+mod host;
+mod modify;
+mod requests;
+mod wire;
+
+use crate::Input;
+use end::End;
+use rgni_roce::{Mtu, Psn, Service, Shape, State};
+use rgni_util::{Instant, Span};
+
+pub(crate) use forgery::any_header;
+pub(crate) use wire::{crc, path, transport_bytes, wrap};
+
+const STEPS: usize = 200;
+/// Rounds in which two pairs that are left alone must come to rest.
+const ROUNDS_TO_REST: usize = 20_000;
+
+/// The processes are honest, and the wire is not.
+pub(crate) fn packets(input: &mut Input<'_>) {
+    play(input, false);
+}
+
+/// The processes write what they like to their queues, and change their attributes.
+pub(crate) fn queues(input: &mut Input<'_>) {
+    play(input, true);
+}
+
+fn play(input: &mut Input<'_>, hostile: bool) {
+    let mut pairs = Pairs::new(input, hostile);
+    for _ in 0..STEPS {
+        if input.is_empty() {
+            break;
+        }
+        pairs.step(input, hostile);
+    }
+    pairs.come_to_rest();
+    pairs.ends.iter_mut().for_each(|end| end.close(pairs.now));
+    drop(pairs);
+    assert_eq!(host::spares_in_use(), 0, "a kept packet has leaked");
+}
+
+struct Pairs {
+    ends: [End; 2],
+    now: Instant,
+}
+
+fn any_shape(input: &mut Input<'_>, number: u32, service: Service) -> Shape {
+    let [privileged, signal_all, shared_receives, slow, slower] = input.flags();
+    Shape {
+        number,
+        service,
+        privileged,
+        signal_all,
+        shared_receives,
+        send_depth: input.pick(&[15, 1, 3, 255]),
+        send_room: host::ROOM,
+        receive_room: host::ROOM,
+        window: input.pick(&[16, 4, 5, 128]),
+        fast_recovery: !(slow && slower),
+    }
+}
+
+impl Pairs {
+    fn new(input: &mut Input<'_>, hostile: bool) -> Self {
+        use Service::*;
+        let service = input.pick(&[Reliable, Reliable, Reliable, Reliable, Unreliable, Datagram]);
+        let agreed = modify::Agreed {
+            ipv6: input.one_in(4),
+            mtu: Mtu::new(input.pick(&[1, 1, 1, 3, 5])).unwrap(),
+            psn: Psn::new(input.pick(&[0, 0x7f_fff8, 0xff_fff8])),
+        };
+        let now = Instant(1);
+        let ends = [2, 3].map(|number| {
+            let mut end = End::new(any_shape(input, number, service), agreed, hostile);
+            while end.state() != State::ReadyToSend {
+                let changes = modify::next_state(input, &end);
+                end.modify(&changes, now);
+            }
+            (0..input.below(8)).for_each(|_| requests::post_plain_receive(&mut end));
+            end
+        });
+        Self { ends, now }
+    }
+
+    fn step(&mut self, input: &mut Input<'_>, hostile: bool) {
+        let (choice, now) = (input.byte(), self.now);
+        let [mut end, mut peer] = self.ends.each_mut();
+        if choice & 0x80 != 0 {
+            std::mem::swap(&mut end, &mut peer);
+        }
+        match choice % 32 {
+            0..=5 => {
+                requests::post_send(input, end);
+                end.ring(now);
+            }
+            6 => {
+                requests::post_send(input, end);
+                end.repeat_last_send(input.pick(&[1, 5, 140]));
+                end.ring(now);
+            }
+            7 | 8 => requests::post_receive(input, end),
+            9..=12 => {
+                let count = input.pick(&[1, 2, 3, usize::MAX]).min(end.sent.len());
+                end.sent
+                    .drain(..count)
+                    .for_each(|packet| peer.deliver(&packet, now));
+            }
+            13..=15 => end.run_if_due(now),
+            16 | 17 => drop(input.draw(&mut end.sent)),
+            18 => {
+                if let Some(mut packet) = end.sent.get(input.below(end.sent.len())).cloned() {
+                    wire::mark_if(input.one_in(2), &mut packet);
+                    peer.deliver(&packet, now);
+                }
+            }
+            19 | 20 => (0..=input.below(4)).for_each(|_| _ = self.round()),
+            21 | 22 => {
+                self.now = now.after(Span(input.pick(&[60, 2500, 20_000, 150_000, 1_100_000])));
+                self.ends
+                    .iter_mut()
+                    .for_each(|end| end.run_if_due(self.now));
+            }
+            23 => end.set_pressure(input),
+            24 | 25 if hostile => requests::scribble(input, end),
+            26..=29 if hostile => {
+                let changes = modify::any_allowed(input, end);
+                end.modify(&changes, now);
+            }
+            _ => end.deliver(&forgery::packet(input, end, peer), now),
+        }
+    }
+
+    /// Delivers all that was sent, and runs the pairs when they are next due, if they ever are.
+    fn round(&mut self) -> bool {
+        for from in [0, 1] {
+            for packet in std::mem::take(&mut self.ends[from].sent) {
+                self.ends[1 - from].deliver(&packet, self.now);
+            }
+        }
+        let due = self.ends[0].deadline.min(self.ends[1].deadline);
+        if due == Instant::NEVER {
+            return false;
+        }
+        self.now = due.max(self.now.after(Span(20)));
+        self.ends
+            .iter_mut()
+            .for_each(|end| end.run_if_due(self.now));
+        true
+    }
+
+    fn come_to_rest(&mut self) {
+        self.ends.iter_mut().for_each(End::calm);
+        let rests = (0..ROUNDS_TO_REST).any(|_| {
+            // Else a sender may wait for a receive for ever.
+            self.ends
+                .iter_mut()
+                .for_each(requests::keep_a_receive_posted);
+            !self.round()
+        });
+        assert!(rests, "the pairs never come to rest");
+        self.ends.iter().for_each(End::assert_nothing_is_stuck);
+    }
+}

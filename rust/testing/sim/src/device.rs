@@ -1,0 +1,320 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The state of one open back end.
+
+use crate::payload::Dma;
+use crate::table::Table;
+use crate::{Buffer, Pages};
+use rgni_atomic::Verb;
+use rgni_hal::{
+    Address, Connection, Datagram, Destination, Direction, Event, Failure, Limits, MappingId,
+    QueuePairId, RegionId, Remote,
+};
+use rgni_util::{Id, Instant};
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::rc::Rc;
+
+pub(crate) type Words = Rc<Vec<Cell<u64>>>;
+/// The address and service of each back end that has news.
+pub(crate) type Woken = Rc<RefCell<BTreeSet<(Address, u32)>>>;
+
+pub(crate) struct Mapping {
+    pub(crate) payload: Pages,
+    pub(crate) dma: Dma,
+    pub(crate) direction: Direction,
+    pub(crate) segments: Vec<u32>,
+    /// It has no inner gap, and fits a region.
+    pub(crate) registrable: bool,
+    /// Unreported work, and bound regions.
+    pub(crate) users: u32,
+}
+
+/// What a key opens.
+#[derive(Clone)]
+pub(crate) struct Window {
+    pub(crate) remote: Remote,
+    pub(crate) dma: Dma,
+    pub(crate) direction: Direction,
+}
+
+#[derive(Default)]
+pub(crate) struct Region {
+    /// What the caller has been told.
+    pub(crate) bound: Option<(MappingId, Window)>,
+    /// What the adapter goes by.
+    pub(crate) open: Option<Window>,
+    /// It is bound to the words instead, and whether that key is open.
+    pub(crate) words: Option<(Remote, bool)>,
+    /// The key that was last registered.
+    pub(crate) key: u32,
+    /// The queue pair of each unreported work request that names it.
+    pub(crate) users: Vec<QueuePairId>,
+}
+
+impl Region {
+    pub(crate) fn is_unbound(&self) -> bool {
+        self.bound.is_none() && self.words.is_none()
+    }
+}
+
+pub(crate) enum Operation {
+    /// With the bytes as they go on the wire, and a key to invalidate.
+    Send(Buffer, Vec<u8>, Option<u32>),
+    Write(Dma, Remote),
+    Read(Dma, Remote),
+    Atomic(Buffer, Remote, Verb),
+    OpenWords(RegionId),
+    /// The window moves to the region when the work runs.
+    Register(RegionId, Option<Window>),
+    Invalidate(RegionId, u32),
+}
+
+/// What a work request keeps busy until it is reported.
+#[derive(Clone, Copy)]
+pub(crate) enum Hold {
+    Nothing,
+    Mapping(MappingId),
+    Registering(RegionId),
+    Invalidating(RegionId),
+}
+
+pub(crate) struct Request {
+    pub(crate) token: u64,
+    pub(crate) operation: Operation,
+    pub(crate) hold: Hold,
+    pub(crate) len: u32,
+    /// The packets of its queue pair that it takes, counted from the first ever.
+    pub(crate) packets: std::ops::Range<u64>,
+    pub(crate) rung: bool,
+    pub(crate) signalled: bool,
+    pub(crate) started: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct QueuePair {
+    pub(crate) number: u32,
+    pub(crate) connection: Option<Connection>,
+    pub(crate) broken: bool,
+    pub(crate) requests: VecDeque<Request>,
+    pub(crate) unreported: u32,
+    /// The packets that were posted, sent and acknowledged.
+    pub(crate) posted: u64,
+    pub(crate) sent: u64,
+    pub(crate) acknowledged: u64,
+    pub(crate) retries: u32,
+    pub(crate) not_ready: u32,
+    pub(crate) retry_at: Option<Instant>,
+    pub(crate) expected_psn: u32,
+    pub(crate) gap_reported: bool,
+    /// The receive buffer of a message that has partly arrived.
+    pub(crate) filling: Option<Buffer>,
+    /// What recent atomics found, by sequence number, for when they are repeated.
+    pub(crate) fetched: VecDeque<(u32, Vec<u8>)>,
+}
+
+pub(crate) struct Device {
+    pub(crate) local: Destination,
+    pub(crate) limits: Limits,
+    pub(crate) words: Words,
+    pub(crate) queue_pairs: Table<QueuePair>,
+    pub(crate) by_number: BTreeMap<u32, Id>,
+    pub(crate) mappings: Table<Mapping>,
+    pub(crate) regions: Table<Region>,
+    pub(crate) receives: VecDeque<Buffer>,
+    /// Receive buffers that have not come back.
+    pub(crate) lent: u32,
+    pub(crate) unreported: u32,
+    pub(crate) events: VecDeque<(Event<Buffer>, Hold)>,
+    /// The events that a fatal error took with it, if there was one.
+    pub(crate) lost: Option<Vec<(Event<Buffer>, Hold)>>,
+    pub(crate) datagrams: VecDeque<Datagram>,
+    /// It hands out no datagram before this.
+    pub(crate) next_datagram: Instant,
+    /// It will be woken then.
+    pub(crate) backlogged: bool,
+    pub(crate) routes: BTreeSet<Address>,
+    woken: Woken,
+}
+
+impl Device {
+    pub(crate) fn new(local: Destination, limits: Limits, words: Words, woken: Woken) -> Self {
+        Self {
+            local,
+            limits,
+            words,
+            queue_pairs: Table::default(),
+            by_number: BTreeMap::new(),
+            mappings: Table::default(),
+            regions: Table::default(),
+            receives: VecDeque::new(),
+            lent: 0,
+            unreported: 0,
+            events: VecDeque::new(),
+            lost: None,
+            datagrams: VecDeque::new(),
+            routes: BTreeSet::new(),
+            next_datagram: Instant(0),
+            backlogged: false,
+            woken,
+        }
+    }
+
+    pub(crate) fn wake(&self) {
+        let Destination { address, service } = self.local;
+        self.woken.borrow_mut().insert((address, service));
+    }
+
+    pub(crate) fn take_wake_up(&self) -> bool {
+        let Destination { address, service } = self.local;
+        self.woken.borrow_mut().remove(&(address, service))
+    }
+
+    pub(crate) fn report(&mut self, event: Event<Buffer>, hold: Hold) {
+        match &mut self.lost {
+            Some(lost) => lost.push((event, hold)),
+            None => {
+                self.events.push_back((event, hold));
+                self.wake();
+            }
+        }
+    }
+
+    /// Ends the oldest request of a queue pair.
+    pub(crate) fn complete(&mut self, id: Id, result: Result<(), Failure>) -> Option<()> {
+        let request = self.queue_pairs.get(id).ok()?.requests.pop_front()?;
+        let event = Event::Completed {
+            queue_pair: QueuePairId(id),
+            token: request.token,
+            result,
+            buffer: match request.operation {
+                Operation::Send(buffer, ..) | Operation::Atomic(buffer, ..) => Some(buffer),
+                _ => None,
+            },
+        };
+        self.report(event, request.hold);
+        Some(())
+    }
+
+    /// Puts a queue pair in the error state. Even acknowledged work fails if it was unsignalled.
+    pub(crate) fn fail(&mut self, id: Id, failure: Failure) {
+        let Ok(queue_pair) = self.queue_pairs.get(id) else {
+            return;
+        };
+        let rung = queue_pair.requests.iter().filter(|work| work.rung).count();
+        let mut cause = Some(failure).filter(|_| !queue_pair.broken);
+        queue_pair.broken = true;
+        queue_pair.retry_at = None;
+        let broken = Event::Broken(QueuePairId(id), cause.unwrap_or(Failure::Flushed));
+        for _ in 0..rung {
+            self.complete(id, Err(cause.take().unwrap_or(Failure::Flushed)));
+        }
+        self.report(broken, Hold::Nothing);
+    }
+
+    /// Loses the events that are queued, and all that follow.
+    pub(crate) fn fail_fatally(&mut self) {
+        if self.lost.is_some() {
+            return;
+        }
+        let (kept, lost) = self.events.drain(..).partition(|(event, _)| {
+            matches!(event, Event::Completed { queue_pair, .. }
+                if self.queue_pairs.get(queue_pair.0).is_err())
+        });
+        self.events = kept;
+        self.report(Event::Fatal, Hold::Nothing);
+        self.lost = Some(lost.into());
+    }
+
+    pub(crate) fn destroy_queue_pair(&mut self, id: QueuePairId) -> rgni_util::Result {
+        let woken = self.take_wake_up();
+        let swallowed = self.queue_pairs.get(id.0)?.filling.take();
+        while self.complete(id.0, Err(Failure::Flushed)).is_some() {}
+        self.by_number
+            .remove(&self.queue_pairs.remove(id.0)?.number);
+
+        for (event, hold) in std::mem::take(&mut self.events) {
+            match event {
+                Event::Broken(queue_pair, _) if queue_pair == id => {}
+                Event::Received {
+                    queue_pair, buffer, ..
+                } if queue_pair == id => self.events.push_back((Event::Unused(buffer), hold)),
+                event => self.events.push_back((event, hold)),
+            }
+        }
+        if let Some(lost) = &mut self.lost {
+            for (mut event, hold) in std::mem::take(lost) {
+                match &mut event {
+                    Event::Completed {
+                        queue_pair, result, ..
+                    } if *queue_pair == id => {
+                        *result = Err(Failure::Flushed);
+                        self.events.push_back((event, hold));
+                    }
+                    _ => lost.push((event, hold)),
+                }
+            }
+        }
+        if let Some(buffer) = swallowed {
+            self.report(Event::Unused(buffer), Hold::Nothing);
+        }
+        // The caller knows to poll, and is promised no wake-up.
+        self.take_wake_up();
+        if woken {
+            self.wake();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn unbind(&mut self, region: RegionId) {
+        let region = self.regions.get(region.0).ok();
+        if let Some((mapping, _)) = region.and_then(|region| region.bound.take()) {
+            self.release(mapping);
+        }
+    }
+
+    fn release(&mut self, mapping: MappingId) {
+        self.mappings.get(mapping.0).expect("it is in use").users -= 1;
+    }
+
+    /// The next event. Only now is what it held free.
+    pub(crate) fn poll(&mut self) -> Option<Event<Buffer>> {
+        let (event, hold) = self.events.pop_front()?;
+        match event {
+            Event::Completed {
+                queue_pair, result, ..
+            } => {
+                self.unreported -= 1;
+                if let Ok(live) = self.queue_pairs.get(queue_pair.0) {
+                    live.unreported -= 1;
+                }
+                self.let_go(hold, queue_pair, result.is_ok());
+            }
+            Event::Received { invalidated, .. } => {
+                self.lent -= 1;
+                if let Some(region) = invalidated {
+                    self.unbind(region);
+                }
+            }
+            Event::Unused(_) => self.lent -= 1,
+            _ => {}
+        }
+        Some(event)
+    }
+
+    fn let_go(&mut self, hold: Hold, queue_pair: QueuePairId, succeeded: bool) {
+        match hold {
+            Hold::Nothing => {}
+            Hold::Mapping(mapping) => self.release(mapping),
+            Hold::Registering(id) | Hold::Invalidating(id) => {
+                if let Ok(Region { users, .. }) = self.regions.get(id.0) {
+                    let user = users.iter().position(|user| *user == queue_pair);
+                    users.swap_remove(user.expect("the work was counted"));
+                }
+                if succeeded && matches!(hold, Hold::Invalidating(_)) {
+                    self.unbind(id);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,442 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The simulated [`Hal`], and the rules that it holds its caller to.
+
+use crate::device::{self, Device, Hold, Mapping, Operation, Region, Request, Window};
+use crate::requester::packets_for;
+use crate::world::{Action, Place, World, PSN_MASK};
+use crate::{host, Buffer, Dice, Network, Pages, Sim};
+use rgni_hal::{
+    Atomicity, Connection, Datagram, Destination, Direction, Event, Hal, Limits, MappingId,
+    QueuePair, QueuePairId, Rdma, RegionId, Remote, Work, DATAGRAM_SIZE,
+};
+use rgni_util::{Class, Error, Id, Payload, Rejected, Result, Span};
+
+/// An open back end of a [`Network`].
+pub struct SimHal {
+    pub(crate) network: Network,
+    pub(crate) id: Id,
+}
+
+fn require(condition: bool, otherwise: Error) -> Result {
+    condition.then_some(()).ok_or(otherwise)
+}
+
+impl SimHal {
+    /// Runs a call, and fails the test if the caller is to blame for its error.
+    #[track_caller]
+    fn call<T>(&self, call: impl FnOnce(&mut World, Id) -> Result<T>) -> Result<T> {
+        let mut world = self.network.0.borrow_mut();
+        let result = call(&mut world, self.id);
+        if let Err(error) = result {
+            if error == Error::NoMatch || error.class() == Class::Usage {
+                world.stats.breaches += 1;
+                assert!(world.lenient, "breach of the hal's rules: {error:?}");
+            }
+        }
+        result
+    }
+
+    #[track_caller]
+    fn with<T>(&self, call: impl FnOnce(&mut Device) -> Result<T>) -> Result<T> {
+        self.call(|world, id| call(world.devices.get(id)?))
+    }
+}
+
+impl Device {
+    fn local_bytes(&mut self, rdma: &Rdma, direction: Direction) -> Result<crate::payload::Dma> {
+        let most = match direction {
+            Direction::ToDevice => self.limits.write_segments,
+            Direction::FromDevice => self.limits.read_segments,
+        };
+        let mapping = self.mappings.get(rdma.mapping.0)?;
+        let allowed = mapping.direction == direction && (1..=most).contains(&rdma.count);
+        require(allowed, Error::InvalidArgument)?;
+        let (first, count) = (rdma.first as usize, rdma.count as usize);
+        let segments = mapping.segments.get(first..first + count);
+        let len = segments.ok_or(Error::InvalidArgument)?.iter().sum();
+        let offset = mapping.segments[..first].iter().sum();
+        Ok(mapping.dma.part(offset, len))
+    }
+
+    /// Checks work, and translates it unless it has a buffer.
+    fn vet(&mut self, id: QueuePairId, work: &Work<Buffer>) -> Result<Option<Operation>> {
+        let queue_pair = self.queue_pairs.get(id.0)?;
+        let connection = queue_pair.connection.ok_or(Error::InvalidState)?;
+        let room = queue_pair.unreported < self.limits.send_depth;
+        let operation = match work {
+            Work::Send {
+                buffer,
+                len,
+                inline,
+                ..
+            } => {
+                let fits = *len as usize <= buffer.len() && (!inline || *len <= self.limits.inline);
+                require(fits, Error::InvalidArgument)?;
+                None
+            }
+            Work::Write(rdma) => {
+                let source = self.local_bytes(rdma, Direction::ToDevice)?;
+                Some(Operation::Write(source, rdma.remote))
+            }
+            Work::Read(rdma) => {
+                require(connection.reads > 0, Error::InvalidState)?;
+                let sink = self.local_bytes(rdma, Direction::FromDevice)?;
+                Some(Operation::Read(sink, rdma.remote))
+            }
+            Work::Atomic { buffer, word, .. } => {
+                let able = self.limits.atomics != Atomicity::None && connection.reads > 0;
+                let sound = buffer.len() >= 8 && word.address % 8 == 0;
+                require(able && sound, Error::InvalidArgument)?;
+                None
+            }
+            Work::Register(region) if self.regions.get(region.0)?.words.is_some() => {
+                Some(Operation::OpenWords(*region))
+            }
+            Work::Register(region) | Work::Invalidate(region) => {
+                let bound = self.regions.get(region.0)?.bound.clone();
+                let (_, window) = bound.ok_or(Error::InvalidState)?;
+                Some(match work {
+                    Work::Register(_) => Operation::Register(*region, Some(window)),
+                    _ => Operation::Invalidate(*region, window.remote.key),
+                })
+            }
+        };
+        let room = room && self.unreported < self.limits.work;
+        require(room, Error::NoResource)?;
+        Ok(operation)
+    }
+
+    fn enqueue(&mut self, id: QueuePairId, mut request: Request) -> Result {
+        match request.hold {
+            Hold::Nothing => {}
+            Hold::Mapping(mapping) => self.mappings.get(mapping.0)?.users += 1,
+            Hold::Registering(region) | Hold::Invalidating(region) => {
+                self.regions.get(region.0)?.users.push(id);
+            }
+        }
+        let queue_pair = self.queue_pairs.get(id.0)?;
+        let first = queue_pair.posted;
+        if matches!(request.hold, Hold::Nothing | Hold::Mapping(_)) {
+            let mtu = queue_pair.connection.ok_or(Error::InvalidState)?.mtu;
+            queue_pair.posted += packets_for(request.len, mtu);
+        }
+        request.packets = first..queue_pair.posted;
+        // Most queue pairs of a large network never have a second.
+        if queue_pair.requests.is_empty() {
+            queue_pair.requests.reserve_exact(1);
+        }
+        queue_pair.requests.push_back(request);
+        queue_pair.unreported += 1;
+        self.unreported += 1;
+        Ok(())
+    }
+}
+
+impl Hal for SimHal {
+    type Platform = Sim;
+
+    fn limits(&self) -> Limits {
+        self.with(|device| Ok(device.limits)).expect("it is open")
+    }
+
+    fn send_datagram(&mut self, to: Destination, payload: &[u8]) -> Result {
+        self.call(|world, id| {
+            require(payload.len() <= DATAGRAM_SIZE, Error::InvalidArgument)?;
+            let mut datagram = Datagram {
+                from: world.devices.get(id)?.local,
+                to,
+                len: payload.len() as u8,
+                bytes: [0; DATAGRAM_SIZE],
+            };
+            datagram.bytes[..payload.len()].copy_from_slice(payload);
+            world.send_datagram(datagram);
+            Ok(())
+        })
+    }
+
+    fn receive_datagram(&mut self) -> Option<Datagram> {
+        self.network.0.borrow_mut().take_datagram(self.id)
+    }
+
+    fn create_queue_pair(&mut self) -> Result<QueuePair> {
+        self.call(|world, id| {
+            host::allocate(0)?;
+            let serial = world.serial();
+            let device = world.devices.get(id)?;
+            require(device.lost.is_none(), Error::Device)?;
+            let port = world.ports.get_mut(&device.local.address);
+            let port = port.ok_or(Error::Device)?;
+            port.last_number += 1;
+            let queue_pair = device::QueuePair {
+                number: port.last_number,
+                ..Default::default()
+            };
+            let id = device.queue_pairs.insert(serial, queue_pair);
+            device.by_number.insert(port.last_number, id);
+            Ok(QueuePair {
+                id: QueuePairId(id),
+                number: port.last_number,
+                mtu: port.mtu,
+            })
+        })
+    }
+
+    fn connect(&mut self, queue_pair: QueuePairId, connection: &Connection) -> Result {
+        self.call(|world, id| {
+            let device = world.devices.get(id)?;
+            let queue_pair = device.queue_pairs.get(queue_pair.0)?;
+            require(queue_pair.connection.is_none(), Error::InvalidState)?;
+            let valid = connection.mtu.is_power_of_two()
+                && (256..=world.ports[&device.local.address].mtu).contains(&connection.mtu)
+                && connection.reads <= device.limits.reads
+                && (connection.number | connection.send_psn | connection.receive_psn) <= PSN_MASK;
+            require(valid, Error::InvalidArgument)?;
+            require(device.lost.is_none(), Error::Device)?;
+            if !device.routes.contains(&connection.peer) {
+                let delay = Span(1 + world.random.below(world.weather.route_delay.0));
+                world.schedule(delay, Action::Route(id, connection.peer));
+                return Err(Error::NotYet);
+            }
+            queue_pair.connection = Some(*connection);
+            queue_pair.expected_psn = connection.receive_psn;
+            Ok(())
+        })
+    }
+
+    fn destroy_queue_pair(&mut self, queue_pair: QueuePairId) {
+        let _counted = self.with(|device| device.destroy_queue_pair(queue_pair));
+    }
+
+    fn post_receive(&mut self, buffer: Buffer) -> Result<(), Rejected<Buffer>> {
+        let mut buffer = Some(buffer);
+        let result = self.with(|device| {
+            require(device.lent < device.limits.receives, Error::NoResource)?;
+            device.receives.extend(buffer.take());
+            device.lent += 1;
+            Ok(())
+        });
+        result.map_err(|error| Rejected(error, buffer.expect("it was not taken")))
+    }
+
+    fn map(
+        &mut self,
+        payload: Pages,
+        offset: u32,
+        len: u32,
+        direction: Direction,
+    ) -> Result<MappingId, Rejected<Pages>> {
+        let mut payload = Some(payload);
+        let result = self.call(|world, id| {
+            let serial = world.serial();
+            let device = world.devices.get(id)?;
+            let pages = payload.as_ref().expect("it was not taken");
+            let inside = (offset.checked_add(len)).is_some_and(|end| end <= pages.size());
+            require(len > 0 && inside, Error::InvalidArgument)?;
+            let fragments = pages.fragments_of(offset, len);
+            let count = fragments.len() as u32;
+            require(count <= device.limits.fragments, Error::InvalidArgument)?;
+            host::allocate(0)?;
+
+            let mut segments = vec![fragments[0].len];
+            let mut registrable = count <= device.limits.region_pages;
+            for pair in fragments.windows(2) {
+                let adjoin = pair[0].ends_page && pair[1].starts_page;
+                registrable &= adjoin;
+                match segments.last_mut() {
+                    Some(last) if adjoin && world.random.chance(25) => *last += pair[1].len,
+                    _ => segments.push(pair[1].len),
+                }
+            }
+            let mapping = Mapping {
+                dma: pages.map(offset, len),
+                payload: payload.take().expect("it was not taken"),
+                direction,
+                segments,
+                registrable,
+                users: 0,
+            };
+            Ok(MappingId(device.mappings.insert(serial, mapping)))
+        });
+        result.map_err(|error| Rejected(error, payload.expect("it was not taken")))
+    }
+
+    fn segment_len(&self, mapping: MappingId, segment: u32) -> Option<u32> {
+        let len = self.with(|device| {
+            let segments = &device.mappings.get(mapping.0)?.segments;
+            Ok(segments.get(segment as usize).copied())
+        });
+        len.ok()?
+    }
+
+    fn unmap(&mut self, mapping: MappingId) -> Result<Pages> {
+        self.with(|device| {
+            let idle = device.mappings.get(mapping.0)?.users == 0;
+            require(idle, Error::InvalidState)?;
+            let payload = device.mappings.remove(mapping.0)?.payload;
+            payload.unmap();
+            Ok(payload)
+        })
+    }
+
+    fn create_region(&mut self) -> Result<RegionId> {
+        self.call(|world, id| {
+            host::allocate(0)?;
+            let serial = world.serial();
+            let device = world.devices.get(id)?;
+            require(device.lost.is_none(), Error::Device)?;
+            Ok(RegionId(device.regions.insert(serial, Region::default())))
+        })
+    }
+
+    fn bind_region(&mut self, region: RegionId, id: MappingId) -> Result<Remote> {
+        self.call(|world, device| {
+            let key = world.serial();
+            let device = world.devices.get(device)?;
+            let region = device.regions.get(region.0)?;
+            let mapping = device.mappings.get(id.0)?;
+            require(region.is_unbound(), Error::InvalidState)?;
+            require(mapping.registrable, Error::InvalidArgument)?;
+            let address = (u64::from(key) << 32) | mapping.dma.offset_in_page();
+            let remote = Remote { address, key };
+            let window = Window {
+                remote,
+                dma: mapping.dma.clone(),
+                direction: mapping.direction,
+            };
+            region.bound = Some((id, window));
+            mapping.users += 1;
+            Ok(remote)
+        })
+    }
+
+    fn bind_words(&mut self, region: RegionId) -> Result<Remote> {
+        self.call(|world, device| {
+            let key = world.serial();
+            let device = world.devices.get(device)?;
+            let able = device.limits.atomics != Atomicity::None && device.limits.words > 0;
+            let region = device.regions.get(region.0)?;
+            require(able && region.is_unbound(), Error::InvalidState)?;
+            let address = u64::from(key) << 32;
+            Ok(region.words.insert((Remote { address, key }, false)).0)
+        })
+    }
+
+    fn swap_word(&self, index: u32, expected: u64, new: u64) -> Option<u64> {
+        let old = self.with(|device| {
+            let safe = device.limits.atomics != Atomicity::Device;
+            let word = device.words.get(index as usize).filter(|_| safe);
+            Ok(word
+                .map(|word| word.replace([word.get(), new][usize::from(word.get() == expected)])))
+        });
+        old.ok()?
+    }
+
+    fn destroy_region(&mut self, region: RegionId) -> Result {
+        self.with(|device| {
+            let mut users = device.regions.get(region.0)?.users.iter();
+            let idle = users.all(|user| device.queue_pairs.get(user.0).is_err());
+            require(idle, Error::InvalidState)?;
+            device.unbind(region);
+            device.regions.remove(region.0).map(drop)
+        })
+    }
+
+    fn post(
+        &mut self,
+        queue_pair: QueuePairId,
+        token: u64,
+        work: Work<Buffer>,
+    ) -> Result<(), Rejected<Work<Buffer>>> {
+        let vetted = match self.with(|device| device.vet(queue_pair, &work)) {
+            Ok(vetted) => vetted,
+            Err(error) => return Err(Rejected(error, work)),
+        };
+        let world = &mut *self.network.0.borrow_mut();
+        let device = world.devices.get(self.id).expect("it is open");
+        let (hold, len) = match (&work, &vetted) {
+            (Work::Send { len, .. }, _) => {
+                world.stats.sends += 1;
+                (Hold::Nothing, *len)
+            }
+            (Work::Write(rdma), Some(Operation::Write(dma, _))) => {
+                world.stats.writes += 1;
+                (Hold::Mapping(rdma.mapping), dma.len)
+            }
+            (Work::Read(rdma), Some(Operation::Read(dma, _))) => {
+                world.stats.reads += 1;
+                (Hold::Mapping(rdma.mapping), dma.len)
+            }
+            (Work::Atomic { .. }, _) => {
+                world.stats.atomics += 1;
+                (Hold::Nothing, 8)
+            }
+            (Work::Register(region), _) => (Hold::Registering(*region), 0),
+            (Work::Invalidate(region), _) => {
+                world.stats.local_invalidations += 1;
+                (Hold::Invalidating(*region), 0)
+            }
+            _ => unreachable!("work keeps its kind"),
+        };
+        let operation = match work {
+            Work::Send {
+                mut buffer,
+                invalidate,
+                ..
+            } => {
+                let mut message = buffer[..len as usize].to_vec();
+                buffer.shrink(len as usize);
+                if let Some(tamper) = &mut world.tamper {
+                    tamper(device.local.address, &mut message);
+                }
+                Operation::Send(buffer, message, invalidate)
+            }
+            Work::Atomic { buffer, word, verb } => Operation::Atomic(buffer, word, verb),
+            _ => vetted.expect("it has no buffer"),
+        };
+        let request = Request {
+            token,
+            operation,
+            hold,
+            len,
+            packets: 0..0,
+            rung: false,
+            signalled: false,
+            started: false,
+        };
+        device.enqueue(queue_pair, request).expect("it was vetted");
+        Ok(())
+    }
+
+    fn ring(&mut self, queue_pair: QueuePairId) {
+        let _counted = self.call(|world, device| {
+            let place = Place {
+                device,
+                queue_pair: queue_pair.0,
+            };
+            let requests = &mut world.queue_pair(place).ok_or(Error::NoMatch)?.requests;
+            if let Some(last) = requests.back_mut().filter(|last| !last.rung) {
+                last.signalled = true;
+                requests.iter_mut().for_each(|work| work.rung = true);
+                world.stats.doorbells += 1;
+                world.schedule(Span(1), Action::Start(place));
+            }
+            Ok(())
+        });
+    }
+
+    fn poll(&mut self) -> Option<Event<Buffer>> {
+        self.with(|device| Ok(device.poll())).ok()?
+    }
+}
+
+impl Drop for SimHal {
+    fn drop(&mut self) {
+        let mut world = self.network.0.borrow_mut();
+        if let Ok(device) = world.devices.remove(self.id) {
+            device.take_wake_up();
+            (world.port(device.local.address).devices).retain(|id| *id != self.id);
+            (device.mappings.iter()).for_each(|(_, mapping)| mapping.payload.unmap());
+        }
+    }
+}

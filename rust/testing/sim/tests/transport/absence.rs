@@ -1,0 +1,159 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Peers that cannot be reached: the wait for a first session, the back-off, and the blame.
+
+use crate::cluster::{address, Cluster, A, B};
+use crate::ledger::Plan;
+use rgni_sim::host::{self, Trigger};
+use rgni_transport::{Cause, FailFast, Lack, Notice, Outcome, PeerState, CONNECT_WAIT};
+use rgni_util::{Fault, Instant, Span};
+
+const TIMEOUT: Span = Span::secs(60);
+const NO_ANSWER: Outcome = Outcome::NotSent(Cause::Unreachable);
+
+fn pair() -> Cluster {
+    Cluster::new(0, 2, |_, setup| setup.settings.timeout = TIMEOUT)
+}
+
+#[track_caller]
+fn assert_ends(cluster: &mut Cluster, plan: Plan, outcome: Outcome, after: Span) {
+    let (ended, took) = cluster.exchange(A, B, plan);
+    assert_eq!(ended, outcome);
+    assert!(
+        (after..=after.plus(Span::millis(300))).contains(&took),
+        "{took:?}"
+    );
+}
+
+#[test]
+fn an_absent_node_costs_five_seconds_and_then_nothing_while_the_back_off_lasts() {
+    let mut cluster = pair();
+    cluster.crash(B);
+    for back_off in [1000, 1500, 2250] {
+        assert_ends(&mut cluster, Plan::ping(), NO_ANSWER, Span::secs(5));
+        let peer = cluster.peer(A, B);
+        assert_eq!(peer.state, PeerState::BackingOff);
+        assert_eq!(peer.backoff, Span::millis(back_off));
+        assert_eq!(
+            cluster.exchange(A, B, Plan::ping()),
+            (NO_ANSWER, Span::ZERO)
+        );
+        cluster.run(peer.backoff);
+    }
+    assert_eq!(cluster.counters(A).handshakes, 1);
+
+    cluster.run(Span::secs(700));
+    assert!(cluster.network.stats().datagrams < 90);
+    assert_eq!(cluster.transport(A).objects(), Default::default());
+    assert_eq!(cluster.transport(A).next_deadline(), Instant::NEVER);
+    cluster.finish();
+}
+
+#[test]
+fn a_node_that_comes_back_ends_the_longest_back_off() {
+    let mut cluster = pair();
+    cluster.crash(B);
+    while {
+        cluster.exchange(A, B, Plan::ping());
+        cluster.peer(A, B).backoff < Span::secs(30)
+    } {
+        cluster.run(Span::secs(1));
+    }
+    cluster.boot(B);
+    cluster.run(Span::millis(1300));
+    assert_eq!(cluster.nodes[A].notices.last(), Some(&(B, Notice::Up)));
+    assert!(cluster.ping(A, B) < Span::millis(1));
+    cluster.finish();
+}
+
+#[test]
+fn a_session_has_the_whole_time_out() {
+    let mut cluster = pair();
+    cluster.ping(A, B);
+    cluster.network.partition(address(A), address(B));
+    cluster.load(A, B);
+    cluster.run(Span::secs(55));
+    cluster.network.heal();
+    cluster.finish_clean();
+}
+
+#[test]
+fn a_first_message_sits_out_our_own_outage() {
+    let outages: [fn(&mut Cluster); 3] = [
+        |cluster| cluster.set_link(A, false),
+        |cluster| cluster.detach(A, Span::secs(30)),
+        |cluster| cluster.quiesce(A, Span::secs(30)),
+    ];
+    for begin in outages {
+        let mut cluster = pair();
+        begin(&mut cluster);
+        cluster.send(A, B, Plan::ping());
+        cluster.run(Span::secs(30));
+        // The peer then has its five seconds.
+        cluster.network.partition(address(A), address(B));
+        cluster.set_link(A, true);
+        cluster.run(Span(CONNECT_WAIT.0 / 2));
+        cluster.network.heal();
+        cluster.finish_clean();
+    }
+}
+
+#[test]
+fn a_local_lack_is_named_and_counted_as_local() {
+    for (point, lack) in [
+        (Fault::EndpointCreate, Lack::QueuePair),
+        (Fault::DatagramPost, Lack::Datagram),
+    ] {
+        let mut cluster = pair();
+        host::arm(point, Trigger::Always);
+        let cause = Cause::Lacking(lack);
+        assert_ends(&mut cluster, Plan::ping(), Outcome::NotSent(cause), TIMEOUT);
+        assert!(cause.is_local() && cluster.counters(A).handshakes_starved > 0);
+        assert_eq!(cluster.nodes[A].notices[0], (B, Notice::Lacking(lack)));
+        assert!(cluster.nodes[A].notices.len() <= 8);
+        assert_eq!(cluster.peer(A, B).last_error, Some(cause));
+
+        // It is no reason to back off.
+        host::calm();
+        assert!(cluster.ping(A, B) < Span::millis(20));
+        cluster.finish();
+    }
+}
+
+#[test]
+fn a_session_that_expires_behind_our_dead_link_does_not_blame_the_peer() {
+    let mut cluster = pair();
+    cluster.ping(A, B);
+    cluster.set_link(A, false);
+    let down = Outcome::NotSent(Cause::LinkDown);
+    assert_ends(&mut cluster, Plan::ping(), down, TIMEOUT);
+    let last = cluster.nodes[A].notices.last();
+    assert_eq!(last, Some(&(B, Notice::Down(Cause::LinkDown))));
+    cluster.set_link(A, true);
+    cluster.ping(A, B);
+    cluster.finish();
+}
+
+#[test]
+fn a_message_fails_fast_only_around_the_fault_that_it_can_avoid() {
+    for (local, remote) in [(true, false), (false, true)] {
+        for our_fault in [true, false] {
+            let (mut cluster, mut plan) = (pair(), Plan::ping());
+            cluster.ping(A, B);
+            cluster.set_link(if our_fault { A } else { B }, false);
+            cluster.send(A, B, Plan::ping());
+            cluster.run(Span::secs(2));
+            plan.options.fail_fast = FailFast { local, remote };
+            let id = cluster.send(A, B, plan);
+            cluster.run(Span::secs(10));
+            [A, B].into_iter().for_each(|it| cluster.set_link(it, true));
+            let expected = match (our_fault, local) {
+                (true, true) => Outcome::NotSent(Cause::LinkDown),
+                (false, false) => NO_ANSWER,
+                _ => Outcome::Delivered(16),
+            };
+            assert_eq!(cluster.outcome(id).0, expected);
+            cluster.finish();
+        }
+    }
+}
