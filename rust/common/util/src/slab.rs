@@ -34,7 +34,7 @@ impl Id {
     }
 }
 
-struct Entry<T> {
+struct SlabEntry<T> {
     generation: u32,
     next_free: Option<u32>,
     value: Option<T>,
@@ -42,7 +42,7 @@ struct Entry<T> {
 
 /// A table that grows up to a limit, and reuses its slots without allocating.
 pub struct Slab<P: Platform, T> {
-    entries: P::Vec<Entry<T>>,
+    entries: P::Vec<SlabEntry<T>>,
     first_free: Option<u32>,
     len: u32,
     limit: u32,
@@ -102,7 +102,7 @@ impl<P: Platform, T> Slab<P, T> {
             Some(slot) => Ok(slot),
             None if self.len >= self.limit => Err(Error::NoResource),
             None => {
-                self.entries.push(Entry {
+                self.entries.push(SlabEntry {
                     generation: 0,
                     next_free: None,
                     value: None,

@@ -8,7 +8,7 @@ use kernel::fmt::{self, Write};
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{new_mutex, Arc, Mutex};
-use rgni_base::sysctl::{File, Folder};
+use rgni_base::sysctl::{SysctlDir, SysctlFile};
 use rgni_client::PeerCommand;
 use rgni_control::Mark;
 
@@ -27,8 +27,8 @@ pub(crate) struct Controls {
     last_mark: Mutex<Option<Mark>>,
 }
 
-static FILES: [File<Controls>; 6] = [
-    File {
+static FILES: [SysctlFile<Controls>; 6] = [
+    SysctlFile {
         name: c"version",
         show: |_, out| {
             let [major, minor, patch] = rgni_base::RELEASE;
@@ -36,12 +36,12 @@ static FILES: [File<Controls>; 6] = [
         },
         store: None,
     },
-    File {
+    SysctlFile {
         name: c"thread_pause",
         show: |_, out| show(out, rgni_client::is_quiesced().into()),
         store: Some(Controls::pause),
     },
-    File {
+    SysctlFile {
         name: c"hw_quiesce",
         show: |this, out| match rgni_client::is_quiesced() {
             true => show(out, this.quiesce_seconds.load(Relaxed)),
@@ -49,7 +49,7 @@ static FILES: [File<Controls>; 6] = [
         },
         store: Some(Controls::quiesce),
     },
-    File {
+    SysctlFile {
         name: c"stack_reset",
         show: |_, out| show(out, 0),
         store: Some(|_, text| {
@@ -57,7 +57,7 @@ static FILES: [File<Controls>; 6] = [
             rgni_client::reset()
         }),
     },
-    File {
+    SysctlFile {
         name: c"rdmaq_override",
         show: |this, out| show(out, this.nets.bulk_limit()),
         store: Some(|this, text| {
@@ -66,7 +66,7 @@ static FILES: [File<Controls>; 6] = [
             Ok(())
         }),
     },
-    File {
+    SysctlFile {
         name: c"peer_state",
         show: |this, out| match *this.last_mark.lock() {
             Some(mark) => out.write_fmt(format_args!("{mark}")),
@@ -77,13 +77,13 @@ static FILES: [File<Controls>; 6] = [
 ];
 
 impl Controls {
-    pub(crate) fn publish(nets: Arc<Nets>) -> Result<Folder<Self>> {
+    pub(crate) fn publish(nets: Arc<Nets>) -> Result<SysctlDir<Self>> {
         let controls = pin_init!(Self {
             nets,
             quiesce_seconds: Atomic::new(0),
             last_mark <- new_mutex!(None),
         });
-        Folder::create(c"kgnilnd", &FILES, Arc::pin_init(controls, GFP_KERNEL)?)
+        SysctlDir::create(c"kgnilnd", &FILES, Arc::pin_init(controls, GFP_KERNEL)?)
     }
 
     fn pause(&self, text: &str) -> Result {

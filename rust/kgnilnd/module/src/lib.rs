@@ -37,10 +37,10 @@ module! {
 struct Kgnilnd {
     _gip: Registration<Nets>,
     _gni: Registration<Nets>,
-    _status: procfs::Folder<Status>,
-    _controls: sysctl::Folder<Controls>,
+    _status: procfs::ProcDir<Status>,
+    _controls: sysctl::SysctlDir<Controls>,
     _fail_loc: FaultHook,
-    _parameters: param::Watch,
+    _parameters: param::ParamWatch,
     _watcher: Thread,
 }
 

@@ -8,7 +8,7 @@ use kernel::seq_print;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{new_mutex, Arc, Mutex};
 use rgni_base::limited;
-use rgni_base::procfs::{File, Folder};
+use rgni_base::procfs::{ProcDir, ProcFile};
 use rgni_client::Report;
 use rgni_control::PeerName;
 use rgni_lnet::Loss;
@@ -42,23 +42,23 @@ pub(crate) struct Status {
     chosen: Mutex<Option<PeerName>>,
 }
 
-static FILES: [File<Status>; 4] = [
-    File {
+static FILES: [ProcFile<Status>; 4] = [
+    ProcFile {
         name: c"stats",
         show: Status::show_stats,
         store: Some(Status::clear_stats),
     },
-    File {
+    ProcFile {
         name: c"peer",
         show: |this, out| this.report(Report::Peers, out),
         store: None,
     },
-    File {
+    ProcFile {
         name: c"conn",
         show: |this, out| this.report(Report::Sessions, out),
         store: None,
     },
-    File {
+    ProcFile {
         name: c"peer_conns",
         show: Status::show_chosen,
         store: Some(Status::choose),
@@ -66,12 +66,12 @@ static FILES: [File<Status>; 4] = [
 ];
 
 impl Status {
-    pub(crate) fn publish(nets: Arc<Nets>) -> Result<Folder<Self>> {
+    pub(crate) fn publish(nets: Arc<Nets>) -> Result<ProcDir<Self>> {
         let status = pin_init!(Self {
             nets,
             chosen <- new_mutex!(None),
         });
-        Folder::create(c"kgnilnd", &FILES, Arc::pin_init(status, GFP_KERNEL)?)
+        ProcDir::create(c"kgnilnd", &FILES, Arc::pin_init(status, GFP_KERNEL)?)
     }
 
     fn report(&self, report: Report, out: &SeqFile) {

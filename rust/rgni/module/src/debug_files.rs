@@ -6,7 +6,7 @@ use core::fmt::{self, Display};
 
 use kernel::prelude::*;
 use kernel::uaccess::UserSliceReader;
-use rgni_base::debugfs::{Content, Folder};
+use rgni_base::debugfs::{Content, DebugfsDir};
 use rgni_verbs::Client;
 
 use crate::fault;
@@ -35,8 +35,8 @@ impl Display for Channels {
 
 impl Content for Channels {}
 
-pub(crate) fn create(verbs: &Client) -> Result<Folder> {
-    let mut folder = Folder::create(c"rgni");
+pub(crate) fn create(verbs: &Client) -> Result<DebugfsDir> {
+    let mut folder = DebugfsDir::create(c"rgni");
     folder.add(c"faults", 0o600, Faults)?;
     folder.add(c"channels", 0o400, Channels(verbs.clone()))?;
     Ok(folder)

@@ -5,7 +5,7 @@
 use kernel::prelude::*;
 use kernel::seq_file::{seq_print, SeqFile};
 use kernel::sync::Arc;
-use rgni_base::procfs::{File, Folder};
+use rgni_base::procfs::{ProcDir, ProcFile};
 use rgni_base::{limited, noio};
 use rgni_control::Command;
 use rgni_server::{Interface as _, Service};
@@ -16,8 +16,8 @@ use crate::{ports, report};
 
 const COMMANDS: &str = "quiesce [SECONDS], resume, reset, reset-interface NAME, clear";
 
-static FILES: [File<Node>; 5] = [
-    File {
+static FILES: [ProcFile<Node>; 5] = [
+    ProcFile {
         name: c"status",
         show: |node, file| {
             report::node(node, file);
@@ -25,30 +25,30 @@ static FILES: [File<Node>; 5] = [
         },
         store: None,
     },
-    File {
+    ProcFile {
         name: c"stats",
         show: |node, file| each(node, |interface| report::stats(interface, file)),
         store: None,
     },
-    File {
+    ProcFile {
         name: c"peers",
         show: |node, file| each(node, |it| report::peers(it, None, file, |_| true)),
         store: None,
     },
-    File {
+    ProcFile {
         name: c"devices",
         show: |node, file| ports::report(node.verbs(), file),
         store: None,
     },
-    File {
+    ProcFile {
         name: c"control",
         show: |_, file: &SeqFile| seq_print!(file, "{}\n", COMMANDS),
         store: Some(control),
     },
 ];
 
-pub(crate) fn create(node: Arc<Node>) -> Result<Folder<Node>> {
-    Folder::create(c"rgni", &FILES, node)
+pub(crate) fn create(node: Arc<Node>) -> Result<ProcDir<Node>> {
+    ProcDir::create(c"rgni", &FILES, node)
 }
 
 fn each(node: &Node, action: impl Fn(&Interface)) {

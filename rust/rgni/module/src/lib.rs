@@ -90,9 +90,9 @@ fn incarnation() -> u64 {
 
 struct Rgni {
     _exports: rgni_server::Registration,
-    _files: procfs::Folder<Node>,
-    _debug_files: debugfs::Folder,
-    _device: rgni_command::Device,
+    _files: procfs::ProcDir<Node>,
+    _debug_files: debugfs::DebugfsDir,
+    _device: rgni_command::CommandDevice,
     // Dropped last, since a device cannot be removed without it while anything can still send.
     _responder: Thread,
 }
@@ -107,7 +107,7 @@ impl kernel::Module for Rgni {
             _files: files::create(node.clone())?,
             // Last, since a module whose start fails is freed even if these are open.
             _debug_files: debug_files::create(node.verbs())?,
-            _device: rgni_command::Device::register(c"rgni", desk)?,
+            _device: rgni_command::CommandDevice::register(c"rgni", desk)?,
         })
     }
 }

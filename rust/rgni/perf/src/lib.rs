@@ -26,8 +26,8 @@ mod server;
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
-use rgni_base::param::Watch;
-use rgni_command::Device;
+use rgni_base::param::ParamWatch;
+use rgni_command::CommandDevice;
 
 module! {
     type: Perf,
@@ -37,8 +37,8 @@ module! {
 }
 
 struct Perf {
-    _device: Device,
-    _watch: Watch,
+    _device: CommandDevice,
+    _watch: ParamWatch,
 }
 
 impl kernel::Module for Perf {
@@ -47,7 +47,7 @@ impl kernel::Module for Perf {
         let service = Arc::new(commands::Service(ports.clone()), GFP_KERNEL)?;
         Ok(Self {
             _watch: params::PARAMETERS.watch(ports)?,
-            _device: Device::register(c"rgni_perf", service)?,
+            _device: CommandDevice::register(c"rgni_perf", service)?,
         })
     }
 }

@@ -153,7 +153,7 @@ impl Context {
     }
 }
 
-impl rgni_provider::Context for Context {
+impl rgni_provider::ContextOps for Context {
     fn map(&self, page: usize, map: impl FnOnce(&SharedMemory) -> Result) -> Result {
         // So that a ring is not found unmapped, and refunded, just before it is mapped.
         let _rings = self.0.rings.lock();

@@ -7,31 +7,31 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
 use rgni_provider::{
-    Backing, Capacity, CqConsumer, Entry, Interface, Limits, Number, PairOptions, PairParts,
-    Provider, Runner, SrqConsumer, SrqOwner, User,
+    Backing, Capacity, CqHandlers, Entry, Interface, Limits, Number, Provider, QpOptions, QpParts,
+    Runner, SrqHandlers, SrqOwner, User,
 };
 use rgni_roce::{Access, Path};
 
-use crate::completions::CompletionQueue;
-use crate::lane::Lane;
-use crate::pair::Pair;
+use crate::cq::Cq;
 use crate::port::Port;
+use crate::qp::Qp;
 use crate::quota::{Owner, Quota, Share};
-use crate::shared_queue::SharedQueue;
-use crate::{account, keys};
+use crate::srq::Srq;
+use crate::txq::Txq;
+use crate::{account, mr};
 
 /// For all processes together, and again for the kernel's clients.
 pub(crate) const LIMITS: Limits = Limits {
-    domains: 1 << 16,
-    pairs: 1 << 16,
-    completion_queues: 1 << 17,
-    shared_queues: 1 << 16,
-    address_handles: 1 << 16,
+    pds: 1 << 16,
+    qps: 1 << 16,
+    cqs: 1 << 17,
+    srqs: 1 << 16,
+    ahs: 1 << 16,
     keys: 1 << 20,
     memberships: 256,
     requests: (1 << 15) - 1,
-    completions: (1 << 17) - 1,
-    segments: 32,
+    cqes: (1 << 17) - 1,
+    sges: 32,
     pages: 512,
 };
 
@@ -42,29 +42,29 @@ fn owner<'a>(caller: Caller<'a, '_>) -> Result<Owner<'a>> {
     caller.map(|user| Ok(&user.context()?.0)).transpose()
 }
 
-/// Names a protection domain, and never another later.
+/// Names a PD, and never another later.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct DomainId(pub(crate) u64);
+pub(crate) struct PdId(pub(crate) u64);
 
-pub(crate) struct Domain {
-    pub(crate) id: DomainId,
+pub(crate) struct Pd {
+    pub(crate) id: PdId,
     /// Its owner also owns all that is made in it.
     share: Share,
 }
 
-/// What an address handle's number stands for.
-pub(crate) struct Route {
-    pub(crate) domain: DomainId,
+/// What a AH's number stands for.
+pub(crate) struct AddressVector {
+    pub(crate) pd: PdId,
     pub(crate) path: Path,
 }
 
-pub(crate) struct AddressHandle {
-    entry: Entry<Route>,
+pub(crate) struct Ah {
+    entry: Entry<AddressVector>,
     path: Path,
     _share: Share,
 }
 
-impl rgni_provider::AddressHandle for AddressHandle {
+impl rgni_provider::AhOps for Ah {
     fn number(&self) -> u32 {
         self.entry.number()
     }
@@ -75,14 +75,14 @@ impl rgni_provider::AddressHandle for AddressHandle {
 }
 
 pub(crate) struct Device {
-    _lanes: KVec<Runner<Lane>>,
+    _txqs: KVec<Runner<Txq>>,
     port: Arc<Port>,
-    domains_made: Atomic<u64>,
-    domains: Quota,
-    completion_queues: Quota,
-    shared_queues: Quota,
-    pairs: Quota,
-    address_handles: Quota,
+    pds_made: Atomic<u64>,
+    pds: Quota,
+    cqs: Quota,
+    srqs: Quota,
+    qps: Quota,
+    ahs: Quota,
     keys: Quota,
 }
 
@@ -92,25 +92,25 @@ impl Provider for Device {
 
     type Receiver = Port;
     type Context = account::Context;
-    type Domain = Domain;
-    type AddressHandle = AddressHandle;
-    type CompletionQueue = CompletionQueue;
-    type SharedQueue = SharedQueue;
-    type Pair = Pair;
-    type Region = keys::Handle;
-    type Window = keys::Handle;
+    type Pd = Pd;
+    type Ah = Ah;
+    type Cq = Cq;
+    type Srq = Srq;
+    type Qp = Qp;
+    type Mr = mr::KeyHandle;
+    type Mw = mr::KeyHandle;
 
     fn new(port: Interface) -> Result<Self> {
-        let (port, lanes) = Port::start(port)?;
+        let (port, txqs) = Port::start(port)?;
         Ok(Self {
-            _lanes: lanes,
+            _txqs: txqs,
             port,
-            domains_made: Atomic::new(0),
-            domains: Quota::new(LIMITS.domains)?,
-            completion_queues: Quota::new(LIMITS.completion_queues)?,
-            shared_queues: Quota::new(LIMITS.shared_queues)?,
-            pairs: Quota::new(LIMITS.pairs)?,
-            address_handles: Quota::new(LIMITS.address_handles)?,
+            pds_made: Atomic::new(0),
+            pds: Quota::new(LIMITS.pds)?,
+            cqs: Quota::new(LIMITS.cqs)?,
+            srqs: Quota::new(LIMITS.srqs)?,
+            qps: Quota::new(LIMITS.qps)?,
+            ahs: Quota::new(LIMITS.ahs)?,
             keys: Quota::new(LIMITS.keys)?,
         })
     }
@@ -127,77 +127,63 @@ impl Provider for Device {
         account::Context::new()
     }
 
-    fn domain(&self, caller: Caller<'_, '_>) -> Result<Domain> {
-        Ok(Domain {
-            share: self.domains.take(owner(caller)?)?,
-            id: DomainId(self.domains_made.fetch_add(1, Relaxed)),
+    fn pd(&self, caller: Caller<'_, '_>) -> Result<Pd> {
+        Ok(Pd {
+            share: self.pds.take(owner(caller)?)?,
+            id: PdId(self.pds_made.fetch_add(1, Relaxed)),
         })
     }
 
-    fn address_handle(&self, domain: &Domain, path: Path, flags: Flags) -> Result<AddressHandle> {
-        let _share = self.address_handles.take(domain.share.owner())?;
+    fn ah(&self, pd: &Pd, path: Path, flags: Flags) -> Result<Ah> {
+        let _share = self.ahs.take(pd.share.owner())?;
         let mut entry = Entry::reserve(&self.port.routes, Number::Next, flags)?;
-        entry.publish(
-            Arc::new(
-                Route {
-                    domain: domain.id,
-                    path,
-                },
-                flags,
-            )?,
-            flags,
-        )?;
-        Ok(AddressHandle {
+        entry.publish(Arc::new(AddressVector { pd: pd.id, path }, flags)?, flags)?;
+        Ok(Ah {
             entry,
             path,
             _share,
         })
     }
 
-    fn completion_queue(
-        &self,
-        size: u32,
-        consumer: CqConsumer,
-        caller: Caller<'_, '_>,
-    ) -> Result<CompletionQueue> {
-        let share = self.completion_queues.take(owner(caller)?)?;
-        CompletionQueue::new(share, size, consumer, caller)
+    fn cq(&self, size: u32, handlers: CqHandlers, caller: Caller<'_, '_>) -> Result<Cq> {
+        let share = self.cqs.take(owner(caller)?)?;
+        Cq::new(share, size, handlers, caller)
     }
 
-    fn shared_queue(
+    fn srq(
         &self,
-        domain: &Domain,
+        pd: &Pd,
         capacity: Capacity,
-        consumer: SrqConsumer,
+        handlers: SrqHandlers,
         owner: SrqOwner<'_, Self>,
-    ) -> Result<SharedQueue> {
-        let share = self.shared_queues.take(domain.share.owner())?;
-        SharedQueue::new(share, domain.id, capacity, consumer, owner)
+    ) -> Result<Srq> {
+        let share = self.srqs.take(pd.share.owner())?;
+        Srq::new(share, pd.id, capacity, handlers, owner)
     }
 
-    fn pair(
+    fn qp(
         &self,
-        parts: PairParts<'_, Self>,
-        options: PairOptions,
+        parts: QpParts<'_, Self>,
+        options: QpOptions,
         caller: Caller<'_, '_>,
-    ) -> Result<Pair> {
-        let share = self.pairs.take(owner(caller)?)?;
-        Pair::new(share, &self.port, parts, options, caller)
+    ) -> Result<Qp> {
+        let share = self.qps.take(owner(caller)?)?;
+        Qp::new(share, &self.port, parts, options, caller)
     }
 
-    fn region(&self, domain: &Domain, backing: Backing, access: Access) -> Result<keys::Handle> {
-        keys::Handle::region(
-            self.keys.take(domain.share.owner())?,
+    fn mr(&self, pd: &Pd, backing: Backing, access: Access) -> Result<mr::KeyHandle> {
+        mr::KeyHandle::mr(
+            self.keys.take(pd.share.owner())?,
             &self.port.keys,
             &self.port.readers,
-            domain.id,
+            pd.id,
             backing,
             access,
         )
     }
 
-    fn window(&self, domain: &Domain, for_one_pair: bool) -> Result<keys::Handle> {
-        let share = self.keys.take(domain.share.owner())?;
-        keys::Handle::window(share, &self.port.keys, domain.id, for_one_pair)
+    fn mw(&self, pd: &Pd, type2: bool) -> Result<mr::KeyHandle> {
+        let share = self.keys.take(pd.share.owner())?;
+        mr::KeyHandle::mw(share, &self.port.keys, pd.id, type2)
     }
 }

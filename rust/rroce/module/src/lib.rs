@@ -7,20 +7,20 @@
 #![forbid(unsafe_code)]
 
 mod account;
-mod completions;
+mod cq;
 mod device;
 mod fifo;
 mod heap;
-mod keys;
-mod lane;
-mod pair;
+mod mr;
 mod params;
 mod port;
+mod qp;
 mod quota;
 mod receives;
 mod ring;
-mod shared_queue;
-mod wire;
+mod srq;
+mod tx;
+mod txq;
 
 use kernel::prelude::*;
 use rgni_provider::Registration;

@@ -14,54 +14,54 @@ use rgni_roce::packet::Header;
 use rgni_roce::{Arrival, Counter, Mtu, MULTICAST_QP};
 use rgni_util::must;
 
-use crate::device::{Route, LIMITS};
-use crate::keys::{self, Key};
-use crate::lane::Lane;
-use crate::pair::Core;
+use crate::device::{AddressVector, LIMITS};
+use crate::mr::{self, Key};
+use crate::qp::Core;
 use crate::quota::{Owner, Quota, Share};
 use crate::require;
+use crate::txq::Txq;
 
 /// The numbers below are InfiniBand's own, or kept for such use.
-const FIRST_PAIR: u32 = 16;
+const FIRST_QP: u32 = 16;
 
 #[pin_data]
 pub(crate) struct Port {
     pub(crate) interface: Interface,
-    pub(crate) pairs: Arc<Table<Core>>,
+    pub(crate) qps: Arc<Table<Core>>,
     pub(crate) keys: Arc<Table<Key>>,
-    pub(crate) routes: Arc<Table<Route>>,
-    /// For the pinned regions among the keys.
+    pub(crate) routes: Arc<Table<AddressVector>>,
+    /// For the pinned MRs among the keys.
     pub(crate) readers: Arc<Readers>,
-    lanes: KVec<Arc<Lane>>,
-    first_lane: Arc<Lane>,
+    txqs: KVec<Arc<Txq>>,
+    first_txq: Arc<Txq>,
     memberships: Quota,
-    /// Each multicast group, with each pair in it.
+    /// Each multicast group, with each QP in it.
     #[pin]
     members: BhLock<KVec<(Ipv6Addr, u32)>>,
 }
 
 impl Port {
-    /// With the runners of its lanes, which must end before it does.
-    pub(crate) fn start(interface: Interface) -> Result<(Arc<Self>, KVec<Runner<Lane>>)> {
-        let pairs = Table::new(FIRST_PAIR..=MULTICAST_QP - 1)?;
-        let (mut runners, mut lanes) = (KVec::new(), KVec::new());
-        let first_lane = Lane::start(pairs.clone())?;
-        let fallback = first_lane.clone();
-        runners.push(first_lane, GFP_KERNEL)?;
+    /// With the runners of its TX queues, which must end before it does.
+    pub(crate) fn start(interface: Interface) -> Result<(Arc<Self>, KVec<Runner<Txq>>)> {
+        let qps = Table::new(FIRST_QP..=MULTICAST_QP - 1)?;
+        let (mut runners, mut txqs) = (KVec::new(), KVec::new());
+        let first_txq = Txq::start(qps.clone())?;
+        let fallback = first_txq.clone();
+        runners.push(first_txq, GFP_KERNEL)?;
         for _ in 1..nr_cpu_ids() {
-            runners.push(Lane::start(pairs.clone())?, GFP_KERNEL)?;
+            runners.push(Txq::start(qps.clone())?, GFP_KERNEL)?;
         }
         runners
             .iter()
-            .try_for_each(|lane| lanes.push(Arc::clone(lane), GFP_KERNEL))?;
+            .try_for_each(|txq| txqs.push(Arc::clone(txq), GFP_KERNEL))?;
         let port = try_pin_init!(Self {
             interface,
-            pairs,
-            keys: Table::new(keys::INDICES)?,
+            qps,
+            keys: Table::new(mr::INDICES)?,
             readers: Readers::new()?,
             routes: Table::new(1..=0xff_ffff)?,
-            lanes,
-            first_lane: fallback,
+            txqs,
+            first_txq: fallback,
             memberships: Quota::new(LIMITS.memberships)?,
             members <- new_bh_lock!(KVec::with_capacity(2 * LIMITS.memberships as usize, GFP_KERNEL)?),
         });
@@ -70,19 +70,19 @@ impl Port {
 
     /// This CPU's. Any other would do too.
     #[inline]
-    pub(crate) fn lane(&self) -> &Lane {
-        must!(self.lanes.get(CpuId::current().as_u32() as usize)).unwrap_or(&self.first_lane)
+    pub(crate) fn txq(&self) -> &Txq {
+        must!(self.txqs.get(CpuId::current().as_u32() as usize)).unwrap_or(&self.first_txq)
     }
 
     #[inline]
     pub(crate) fn count(&self, counter: Counter) {
-        self.lane().add(counter, 1);
+        self.txq().add(counter, 1);
     }
 
     pub(crate) fn counter(&self, index: usize) -> u64 {
-        self.lanes
+        self.txqs
             .iter()
-            .fold(0, |sum, lane| sum.wrapping_add(lane.counter(index)))
+            .fold(0, |sum, txq| sum.wrapping_add(txq.counter(index)))
     }
 
     pub(crate) fn mtu(&self) -> Mtu {
@@ -103,9 +103,9 @@ impl Port {
             payload,
         };
         let deliver = |number| {
-            self.pairs
+            self.qps
                 .get(number, &rcu::read_lock())
-                .map(|pair| pair.receive(&arrival))
+                .map(|qp| qp.receive(&arrival))
         };
         let delivered = match (
             envelope::multicast_mac(envelope.destination),
@@ -138,12 +138,12 @@ impl Receiver for Port {
     }
 }
 
-/// A queue pair's place in a multicast group.
+/// A QP's place in a multicast group.
 pub(crate) struct Membership {
     pub(crate) group: Ipv6Addr,
     /// The core attaches once for each LID, which means nothing here, and detaches as often.
     pub(crate) attachments: u32,
-    pair: u32,
+    qp: u32,
     port: Arc<Port>,
     _joined: Group,
     _share: Share,
@@ -153,7 +153,7 @@ impl Membership {
     pub(crate) fn new(
         port: &Arc<Port>,
         group: Ipv6Addr,
-        pair: u32,
+        qp: u32,
         owner: Owner<'_>,
     ) -> Result<Self> {
         require(envelope::multicast_mac(group).is_some(), EINVAL)?;
@@ -161,12 +161,12 @@ impl Membership {
         let joined = Group::join(port.interface, group)?;
         must!(port
             .members
-            .with(|members| members.push_within_capacity((group, pair))))
+            .with(|members| members.push_within_capacity((group, qp))))
         .map_err(|_| ENOMEM)?;
         Ok(Self {
             group,
             attachments: 1,
-            pair,
+            qp,
             port: port.clone(),
             _joined: joined,
             _share: share,
@@ -178,6 +178,6 @@ impl Drop for Membership {
     fn drop(&mut self) {
         self.port
             .members
-            .with(|members| members.retain(|member| *member != (self.group, self.pair)));
+            .with(|members| members.retain(|member| *member != (self.group, self.qp)));
     }
 }

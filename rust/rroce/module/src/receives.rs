@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A queue of receive requests, of one queue pair or shared.
+//! A queue of receive requests, of one QP or shared.
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_provider::{Capacity, KernelQp, RecvQueue};
-use rgni_roce::{abi, Segment};
+use rgni_roce::{abi, Sge};
 use rgni_util::must;
 
 use crate::account::{Account, Offer};
@@ -20,7 +20,7 @@ pub(crate) enum Receives {
 
 fn check(capacity: Capacity) -> Result {
     require(
-        capacity.depth <= LIMITS.requests && capacity.segments <= LIMITS.segments,
+        capacity.depth <= LIMITS.requests && capacity.sges <= LIMITS.sges,
         EINVAL,
     )
 }
@@ -38,7 +38,7 @@ pub(crate) fn resize(queue: &RecvQueue, wanted: Capacity) -> Result {
 pub(crate) fn offer(wanted: Capacity, account: &Arc<Account>) -> Result<(Ring, Offer)> {
     check(wanted)?;
     // OVERFLOW: Checked above.
-    let item = abi::RECEIVE_HEADER + wanted.segments as usize * abi::SEGMENT;
+    let item = abi::RECEIVE_HEADER + wanted.sges as usize * abi::SGE;
     Ring::offered(wanted.depth, item, account)
 }
 
@@ -57,7 +57,7 @@ impl Receives {
         }
     }
 
-    /// As [`rgni_roce::Host::take_receive`], for that pair if it is a kernel client's.
+    /// As [`rgni_roce::Host::take_receive`], for that QP if it is a kernel client's.
     #[inline]
     pub(crate) fn take(
         &self,
@@ -71,8 +71,8 @@ impl Receives {
                 ring.consume(suits.into());
                 Some(suits)
             }
-            Self::Kernel(_) => must!(kernel)?.take_receive(|segments: &[Segment]| {
-                must!(abi::encode_receive(to, 0, segments)).is_some() && suits(to)
+            Self::Kernel(_) => must!(kernel)?.take_receive(|sges: &[Sge]| {
+                must!(abi::encode_receive(to, 0, sges)).is_some() && suits(to)
             }),
         }
     }

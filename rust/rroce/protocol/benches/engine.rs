@@ -29,7 +29,7 @@ struct Cable {
 
 struct Plug<'a>(&'a mut Cable, &'a SimHost);
 
-impl Link for Plug<'_> {
+impl Transmit for Plug<'_> {
     fn take_turn(&mut self) -> bool {
         true
     }
@@ -59,12 +59,12 @@ impl Link for Plug<'_> {
 
 /// Runs one end, and hands its packets to the other. Returns how many.
 fn step(from: &mut End, cable: &mut Cable, to: &mut End) -> usize {
-    from.pair
+    from.qp
         .run(&from.host, &mut Plug(cable, &from.host), Instant(1));
     for packet in &mut cable.buffers[..cable.used] {
         let envelope = Opened::new(packet, &[], no_crc).unwrap();
         let (header, payload) = Header::parse(envelope.transport).unwrap();
-        to.pair.receive(
+        to.qp.receive(
             &Arrival {
                 envelope,
                 vlan: None,
@@ -81,9 +81,9 @@ fn step(from: &mut End, cable: &mut Cable, to: &mut End) -> usize {
 fn measure(name: &str, operation: Operation, length: u32, mtu: Mtu) {
     let [mut near, mut far] = [1, 2].map(|number| {
         End::new(
-            Shape {
+            QpInit {
                 window: 128,
-                ..shape(number, Service::Reliable)
+                ..shape(number, QpType::Reliable)
             },
             Psn::new(0),
         )
@@ -98,9 +98,9 @@ fn measure(name: &str, operation: Operation, length: u32, mtu: Mtu) {
         (std::time::Instant::now(), Cable::default(), 0, 0);
     while start.elapsed().as_secs() < 1 {
         for id in 0..DEPTH.into() {
-            near.post(request(id, operation), &[segment(0, length)]);
+            near.post(request(id, operation), &[sge(0, length)]);
             if matches!(operation, Operation::Send(_)) {
-                far.post_receive(id, &[segment(0, length)]);
+                far.post_receive(id, &[sge(0, length)]);
             }
         }
         while !near.machine().sends.is_empty() {

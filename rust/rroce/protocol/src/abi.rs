@@ -6,17 +6,17 @@
 
 use crate::cursor::{get, put, set, take};
 use crate::{
-    Access, Atomic, Bind, Completion, Destination, Extra, Grant, Operation, Path, Remote, Request,
-    Segment, Status, MAX_MESSAGE,
+    Access, Atomic, Bind, Completion, Destination, Extra, MrRange, Operation, Path, RemoteAddr,
+    Request, Sge, Status, MAX_MESSAGE,
 };
 use rgni_util::{add, must};
 
-/// The bytes of a send request before its segments or inline data.
+/// The bytes of a send request before its SGEs or inline data.
 pub const SEND_HEADER: usize = 208;
-/// The bytes of a receive request before its segments.
+/// The bytes of a receive request before its SGEs.
 pub const RECEIVE_HEADER: usize = 40;
-/// The bytes of a segment.
-pub const SEGMENT: usize = 16;
+/// The bytes of an SGE.
+pub const SGE: usize = 16;
 /// The bytes of a completion.
 pub const COMPLETION: usize = 48;
 
@@ -26,8 +26,8 @@ const EXTRA: usize = 20;
 /// The room of rxe's old address vector, where a kernel client's datagram has its path.
 const PATH: usize = 56;
 const SEND_LENGTH: usize = 184;
-const SEND_SEGMENTS: usize = 196;
-const RECEIVE_SEGMENTS: usize = 28;
+const SEND_SGES: usize = 196;
+const RECV_SGES: usize = 28;
 
 /// The values of `ib_wr_opcode`.
 mod opcode {
@@ -73,11 +73,11 @@ pub fn id(slot: &[u8]) -> u64 {
     must!(long(slot, 0)).unwrap_or(0)
 }
 
-/// The segments in `list`.
+/// The SGEs in `list`.
 #[inline]
-pub(crate) fn segments(list: &[u8]) -> impl Iterator<Item = Segment> + '_ {
-    list.chunks_exact(SEGMENT).filter_map(|bytes| {
-        Some(Segment {
+pub(crate) fn sges(list: &[u8]) -> impl Iterator<Item = Sge> + '_ {
+    list.chunks_exact(SGE).filter_map(|bytes| {
+        Some(Sge {
             address: long(bytes, 0)?,
             length: word(bytes, 8)?,
             key: word(bytes, 12)?,
@@ -85,27 +85,27 @@ pub(crate) fn segments(list: &[u8]) -> impl Iterator<Item = Segment> + '_ {
     })
 }
 
-/// The sum of the segments' lengths. The sum in the slot is wrong in some releases of rdma-core.
+/// The sum of the SGEs' lengths. The sum in the slot is wrong in some releases of rdma-core.
 pub(crate) fn total(list: &[u8]) -> u64 {
-    segments(list).fold(0u64, |sum, segment| add!(sum, u64::from(segment.length)))
+    sges(list).fold(0u64, |sum, sge| add!(sum, u64::from(sge.length)))
 }
 
 fn list(slot: &[u8], count_at: usize, start: usize) -> Option<&[u8]> {
-    let bytes = (word(slot, count_at)? as usize).checked_mul(SEGMENT)?;
+    let bytes = (word(slot, count_at)? as usize).checked_mul(SGE)?;
     slot.get(start..)?.get(..bytes)
 }
 
-/// The segments of a receive request, unless it claims more than fit.
+/// The SGEs of a receive request, unless it claims more than fit.
 #[inline]
-pub(crate) fn receive_segments(slot: &[u8]) -> Option<&[u8]> {
-    list(slot, RECEIVE_SEGMENTS, RECEIVE_HEADER)
+pub(crate) fn recv_sges(slot: &[u8]) -> Option<&[u8]> {
+    list(slot, RECV_SGES, RECEIVE_HEADER)
 }
 
 fn decode_operation(slot: &[u8], privileged: bool) -> Option<Operation> {
     let address = long(slot, 24)?;
-    let remote = |key_at| word(slot, key_at).map(|key| Remote { address, key });
+    let remote = |key_at| word(slot, key_at).map(|key| RemoteAddr { address, key });
     let grant = || {
-        Some(Grant {
+        Some(MrRange {
             start: address,
             length: long(slot, 32)?,
             key: word(slot, 48)?,
@@ -135,8 +135,8 @@ fn decode_operation(slot: &[u8], privileged: bool) -> Option<Operation> {
         }
         opcode::INVALIDATE => Operation::Invalidate(word(slot, EXTRA)?),
         opcode::BIND => Operation::Bind(Bind {
-            region: word(slot, 40)?,
-            window: word(slot, 44)?,
+            mr: word(slot, 40)?,
+            mw: word(slot, 44)?,
             grant: grant()?,
         }),
         opcode::READ_INVALIDATE if privileged => Operation::ReadAndInvalidate(remote(32)?),
@@ -153,7 +153,7 @@ pub(crate) fn decode(slot: &[u8], privileged: bool) -> Option<Request> {
         id: id(slot),
         operation,
         destination: Destination {
-            queue_pair: word(slot, 24)?,
+            qp: word(slot, 24)?,
             queue_key: word(slot, 28)?,
             handle: word(slot, 36)?,
         },
@@ -164,7 +164,7 @@ pub(crate) fn decode(slot: &[u8], privileged: bool) -> Option<Request> {
     })
 }
 
-/// What follows the header of a send request: its inline data, or else its segments.
+/// What follows the header of a send request: its inline data, or else its SGEs.
 pub(crate) fn send_data<'a>(slot: &'a [u8], request: &Request) -> Option<&'a [u8]> {
     let room = slot.get(SEND_HEADER..)?;
     match request.operation {
@@ -173,7 +173,7 @@ pub(crate) fn send_data<'a>(slot: &'a [u8], request: &Request) -> Option<&'a [u8
         operation if operation.is_local() => Some(&[]),
         operation if request.inline && !operation.is_push() => None,
         _ if request.inline => room.get(..word(slot, SEND_LENGTH)? as usize),
-        _ => list(slot, SEND_SEGMENTS, SEND_HEADER),
+        _ => list(slot, SEND_SGES, SEND_HEADER),
     }
 }
 
@@ -192,29 +192,29 @@ pub(crate) fn length(request: &Request, data: &[u8]) -> Result<u32, Status> {
     fitting.ok_or(Status::LocalLength)
 }
 
-fn encode_segments(slot: &mut [u8], count_at: usize, start: usize, list: &[Segment]) -> Option<()> {
+fn encode_sges(slot: &mut [u8], count_at: usize, start: usize, list: &[Sge]) -> Option<()> {
     set_word(slot, count_at, list.len().try_into().ok()?)?;
-    let mut rooms = slot.get_mut(start..)?.chunks_exact_mut(SEGMENT);
-    list.iter().try_for_each(|segment| {
+    let mut rooms = slot.get_mut(start..)?.chunks_exact_mut(SGE);
+    list.iter().try_for_each(|sge| {
         let room = rooms.next()?;
-        set_long(room, 0, segment.address)?;
-        set_word(room, 8, segment.length)?;
-        set_word(room, 12, segment.key)
+        set_long(room, 0, sge.address)?;
+        set_word(room, 8, sge.length)?;
+        set_word(room, 12, sge.key)
     })
 }
 
-/// Writes a receive request. Fails if the segments do not fit.
-pub fn encode_receive(slot: &mut [u8], id: u64, segments: &[Segment]) -> Option<()> {
+/// Writes a receive request. Fails if the SGEs do not fit.
+pub fn encode_receive(slot: &mut [u8], id: u64, sges: &[Sge]) -> Option<()> {
     set_long(slot, 0, id)?;
-    encode_segments(slot, RECEIVE_SEGMENTS, RECEIVE_HEADER, segments)
+    encode_sges(slot, RECV_SGES, RECEIVE_HEADER, sges)
 }
 
 fn encode_operation(slot: &mut [u8], request: &Request) -> Option<u32> {
-    fn remote(slot: &mut [u8], key_at: usize, remote: Remote) -> Option<()> {
+    fn remote(slot: &mut [u8], key_at: usize, remote: RemoteAddr) -> Option<()> {
         set_long(slot, 24, remote.address)?;
         set_word(slot, key_at, remote.key)
     }
-    fn grant(slot: &mut [u8], grant: Grant) -> Option<()> {
+    fn grant(slot: &mut [u8], grant: MrRange) -> Option<()> {
         set_long(slot, 24, grant.start)?;
         set_long(slot, 32, grant.length)?;
         set_word(slot, 48, grant.key)?;
@@ -223,7 +223,7 @@ fn encode_operation(slot: &mut [u8], request: &Request) -> Option<u32> {
 
     match request.operation {
         Operation::Send(extra) => {
-            set_word(slot, 24, request.destination.queue_pair)?;
+            set_word(slot, 24, request.destination.qp)?;
             set_word(slot, 28, request.destination.queue_key)?;
             set_word(slot, 36, request.destination.handle)?;
             match extra {
@@ -266,16 +266,16 @@ fn encode_operation(slot: &mut [u8], request: &Request) -> Option<u32> {
         }
         Operation::Invalidate(key) => set_word(slot, EXTRA, key).and(Some(opcode::INVALIDATE)),
         Operation::Bind(bind) => {
-            set_word(slot, 40, bind.region)?;
-            set_word(slot, 44, bind.window)?;
+            set_word(slot, 40, bind.mr)?;
+            set_word(slot, 44, bind.mw)?;
             grant(slot, bind.grant).and(Some(opcode::BIND))
         }
-        Operation::Register(region) => grant(slot, region).and(Some(opcode::REGISTER)),
+        Operation::Register(mr) => grant(slot, mr).and(Some(opcode::REGISTER)),
     }
 }
 
-/// Writes a send request. Fails if the segments do not fit.
-pub fn encode_send(slot: &mut [u8], request: &Request, segments: &[Segment]) -> Option<()> {
+/// Writes a send request. Fails if the SGEs do not fit.
+pub fn encode_send(slot: &mut [u8], request: &Request, sges: &[Sge]) -> Option<()> {
     let opcode = encode_operation(slot, request)?;
     let flags = [
         request.inline,
@@ -292,7 +292,7 @@ pub fn encode_send(slot: &mut [u8], request: &Request, segments: &[Segment]) -> 
             .iter()
             .fold(0, |bits, set| (bits << 1) | u32::from(*set)),
     )?;
-    encode_segments(slot, SEND_SEGMENTS, SEND_HEADER, segments)
+    encode_sges(slot, SEND_SGES, SEND_HEADER, sges)
 }
 
 /// Puts a copy of its path in a kernel client's datagram, whose handle may then go.
@@ -328,8 +328,8 @@ pub fn inline_room(slot: &mut [u8], length: u32) -> Option<&mut [u8]> {
     slot.get_mut(SEND_HEADER..)?.get_mut(..length as usize)
 }
 
-/// A completion of that queue pair, as libibverbs copies it into an `ibv_wc`.
-pub fn encode_completion(completion: &Completion, queue_pair: u32) -> [u8; COMPLETION] {
+/// A completion of that QP, as libibverbs copies it into an `ibv_wc`.
+pub fn encode_completion(completion: &Completion, qp: u32) -> [u8; COMPLETION] {
     // Not the kernel's flags: there, 4 is the one for an invalidated key.
     let (extra, flag) = match completion.extra {
         Extra::None => (0, 0),
@@ -343,8 +343,8 @@ pub fn encode_completion(completion: &Completion, queue_pair: u32) -> [u8; COMPL
         0,
         completion.length,
         extra,
-        queue_pair,
-        completion.source.map_or(0, |source| source.queue_pair),
+        qp,
+        completion.source.map_or(0, |source| source.qp),
         flag | u32::from(completion.source.is_some()),
     ];
     slot[..8].copy_from_slice(&completion.id.to_ne_bytes());

@@ -9,7 +9,7 @@ use core::ops::BitOr;
 pub struct Access(pub u32);
 
 impl Access {
-    /// Every region allows this.
+    /// Every MR allows this.
     pub const LOCAL_READ: Self = Self(0);
     /// Receives, reads and atomics may put their results there.
     pub const LOCAL_WRITE: Self = Self(1);
@@ -63,7 +63,7 @@ pub struct Denied;
 
 /// What a valid key opens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grant {
+pub struct MrRange {
     /// The whole key, with its tag.
     pub key: u32,
     /// The rights.
@@ -74,7 +74,7 @@ pub struct Grant {
     pub length: u64,
 }
 
-impl Grant {
+impl MrRange {
     /// The offset of `address`, if all `length` bytes from there may be used as `wanted`.
     /// For no bytes, only the key and the rights count.
     #[inline]

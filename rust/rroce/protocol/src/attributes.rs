@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a queue pair is made with, and what can be changed later.
+//! What a QP is made with, and what can be changed later.
 
 use crate::{Access, Psn, MAX_READS, MULTICAST_QP};
 use core::net::Ipv6Addr;
@@ -8,7 +8,7 @@ use rgni_util::{add, must};
 
 /// A transport service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Service {
+pub enum QpType {
     /// RC.
     Reliable,
     /// UC.
@@ -17,22 +17,22 @@ pub enum Service {
     Datagram,
 }
 
-/// What is fixed when a queue pair is made.
+/// What is fixed when a QP is made.
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
+pub struct QpInit {
     /// Its number.
     pub number: u32,
     /// Its service.
-    pub service: Service,
+    pub qp_type: QpType,
     /// Its requests come from the kernel, and so may register memory.
     pub privileged: bool,
     /// Every request completes visibly, whether it asks to or not.
     pub signal_all: bool,
-    /// Its receives come from a shared queue.
-    pub shared_receives: bool,
+    /// Its receives come from an SRQ.
+    pub uses_srq: bool,
     /// The capacity of its send queue.
     pub send_depth: u32,
-    /// The bytes in a send request for its segments or its inline data.
+    /// The bytes in a send request for its SGEs or its inline data.
     pub send_room: usize,
     /// The same in a receive request.
     pub receive_room: usize,
@@ -160,7 +160,7 @@ pub struct Path {
 
 macro_rules! attributes {
     ($($name:ident: $type:ty, $meaning:literal;)*) => {
-        /// A queue pair's settings.
+        /// A QP's settings.
         #[derive(Clone, Copy, Debug, Default)]
         pub struct Attributes {
             $(#[doc = $meaning] pub $name: $type,)*

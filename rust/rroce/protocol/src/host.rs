@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a queue pair needs from the device around it.
+//! What a QP needs from the device around it.
 
 use crate::packet::Header;
-use crate::{Access, Bind, Completion, Counter, Denied, Grant, Mtu, Path, Remote, Segment};
+use crate::{Access, Bind, Completion, Counter, Denied, MrRange, Mtu, Path, RemoteAddr, Sge};
 use core::ops::DerefMut;
 
-/// Where a queue pair's storage comes from. Its arrays are taken when it is made.
+/// Where a QP's storage comes from. Its arrays are taken when it is made.
 pub trait Heap {
     /// An array whose length is fixed.
     type Array<T>: DerefMut<Target = [T]>;
@@ -17,7 +17,7 @@ pub trait Heap {
     /// An array of `len` times `None`, likewise.
     fn vacancies<T>(len: usize) -> Option<Self::Array<Option<T>>>;
 
-    /// Bytes that a pair can do without.
+    /// Bytes that a QP can do without.
     type Spare: DerefMut<Target = [u8]>;
 
     /// `len` of them, if that takes no wait and there are not too many already.
@@ -49,10 +49,10 @@ impl Atomic {
     }
 }
 
-/// An asynchronous event of a queue pair.
+/// An asynchronous event of a QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// The first packet came before the pair was ready to send.
+    /// The first packet came before the QP was ready to send.
     Established,
     /// The send queue has drained.
     Drained,
@@ -60,17 +60,17 @@ pub enum Event {
     InvalidRequest,
     /// The peer used a key wrongly.
     AccessViolation,
-    /// A completion queue was full.
+    /// A CQ was full.
     Fatal,
-    /// The pair will take nothing more from its shared receive queue.
+    /// The QP will take nothing more from its SRQ.
     LastReceive,
 }
 
-/// A completion queue was full.
+/// A CQ was full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Overrun;
 
-/// One queue pair's queues, and the memory of its protection domain.
+/// One QP's queues, and the memory of its PD.
 pub trait Host {
     /// Copies the start of the send request that has `ahead` unretired ones before it, if any.
     fn peek_send(&self, ahead: u32, to: &mut [u8]) -> bool;
@@ -79,21 +79,21 @@ pub trait Host {
     /// Copies the oldest receive request, and takes it out of its queue if `suits` agrees.
     /// Returns that answer, or `None` if the queue is empty.
     fn take_receive(&self, to: &mut [u8], suits: impl FnOnce(&[u8]) -> bool) -> Option<bool>;
-    /// Adds to the completion queue for that kind.
+    /// Adds to the CQ for that kind.
     fn complete(&self, completion: &Completion) -> Result<(), Overrun>;
 
     /// Whether all of `range` may be used as `wanted`. Remote rights need a remote key.
-    fn check(&self, range: Segment, wanted: Access) -> Result<(), Denied>;
+    fn check(&self, range: Sge, wanted: Access) -> Result<(), Denied>;
     /// Copies `from` to memory. Its last bytes land last, since programs poll them.
-    fn write(&self, to: Remote, wanted: Access, from: &[u8]) -> Result<(), Denied>;
-    /// Copies `from` into a receive request's memory. A shared queue has its own domain for that.
-    fn write_received(&self, to: Remote, from: &[u8]) -> Result<(), Denied> {
+    fn write(&self, to: RemoteAddr, wanted: Access, from: &[u8]) -> Result<(), Denied>;
+    /// Copies `from` into a receive request's memory. An SRQ has its own PD for that.
+    fn write_received(&self, to: RemoteAddr, from: &[u8]) -> Result<(), Denied> {
         self.write(to, Access::LOCAL_WRITE, from)
     }
     /// Replaces eight aligned bytes indivisibly, and returns what they were.
     fn update(
         &self,
-        at: Remote,
+        at: RemoteAddr,
         wanted: Access,
         change: impl Fn(u64) -> u64,
     ) -> Result<u64, Denied>;
@@ -102,14 +102,14 @@ pub trait Host {
     fn invalidate(&self, key: u32, by_peer: bool) -> Result<(), Denied>;
     /// Binds a window.
     fn bind(&self, bind: &Bind) -> Result<(), Denied>;
-    /// Makes a fast-registration region valid, for the request with `ahead` others before it.
-    fn register(&self, ahead: u32, grant: &Grant) -> Result<(), Denied>;
+    /// Makes a fast-registration MR valid, for the request with `ahead` others before it.
+    fn register(&self, ahead: u32, grant: &MrRange) -> Result<(), Denied>;
 
-    /// What an address handle stands for.
+    /// What a AH stands for.
     fn path(&self, handle: u32) -> Option<Path>;
     /// The port's MTU, which limits datagrams.
     fn mtu(&self) -> Mtu;
-    /// Notes an event, to be delivered once the pair is unlocked.
+    /// Notes an event, to be delivered once the QP is unlocked.
     fn raise(&self, event: Event);
     /// Adds one to a counter.
     fn count(&self, counter: Counter);
@@ -128,14 +128,19 @@ pub enum Sent {
 pub trait Sink {
     /// Adds these bytes.
     fn append(&mut self, bytes: &[u8]) -> Result<(), Denied>;
-    /// Adds `length` bytes of the pair's memory, if they may be used as `wanted`.
-    fn append_memory(&mut self, from: Remote, wanted: Access, length: usize) -> Result<(), Denied>;
+    /// Adds `length` bytes of the QP's memory, if they may be used as `wanted`.
+    fn append_memory(
+        &mut self,
+        from: RemoteAddr,
+        wanted: Access,
+        length: usize,
+    ) -> Result<(), Denied>;
 }
 
 /// The way out.
-pub trait Link {
-    /// Whether it is the pair's turn to send more than acknowledgements. If not, the link has the
-    /// pair run again when it is.
+pub trait Transmit {
+    /// Whether it is the QP's turn to send more than acknowledgements. If not, the link has the
+    /// QP run again when it is.
     fn take_turn(&mut self) -> bool;
 
     /// Sends a packet with `length` bytes of payload, which `fill` supplies.

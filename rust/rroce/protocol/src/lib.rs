@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! RoCEv2 as an engine: the packets, the queue pair, and the layout of its work requests.
+//! RoCEv2 as an engine: the packets, the QP, and the layout of its work requests.
 //!
 //! Nothing here panics or warns, whatever a peer sends or a program leaves in its queues.
 
@@ -27,29 +27,29 @@ pub mod envelope;
 mod host;
 pub mod packet;
 mod psn;
-mod queue_pair;
+mod qp;
 mod work;
 
-pub use access::{Access, Denied, Grant};
-pub use attributes::{Attributes, Changes, Mtu, Path, Service, Shape, State};
+pub use access::{Access, Denied, MrRange};
+pub use attributes::{Attributes, Changes, Mtu, Path, QpInit, QpType, State};
 pub use bytes::Bytes;
 pub use counter::Counter;
-pub use host::{Atomic, Event, Heap, Host, Link, Overrun, Sent, Sink};
+pub use host::{Atomic, Event, Heap, Host, Overrun, Sent, Sink, Transmit};
 pub use psn::Psn;
-pub use queue_pair::{Arrival, QueuePair};
+pub use qp::{Arrival, QpEngine};
 pub use work::{
-    Bind, Completion, Destination, Extra, Kind, Operation, Remote, Request, Segment, Source, Status,
+    Bind, Completion, Destination, Extra, Kind, Operation, RemoteAddr, Request, Sge, Source, Status,
 };
 
 /// The UDP port of RoCEv2.
 pub const PORT: u16 = 4791;
 /// The most bytes in a message.
 pub const MAX_MESSAGE: u32 = 1 << 31;
-/// The most reads and atomics that a queue pair has in flight, each way.
+/// The most reads and atomics that a QP has in flight, each way.
 pub const MAX_READS: u8 = 128;
-/// The queue pair that management datagrams go to.
+/// The QP that management datagrams go to.
 pub const MANAGEMENT_QP: u32 = 1;
-/// The destination queue pair of multicast.
+/// The destination QP of multicast.
 pub const MULTICAST_QP: u32 = 0xff_ffff;
 /// The only partition: the default one, with full membership.
 pub const PARTITION_KEY: u16 = 0xffff;

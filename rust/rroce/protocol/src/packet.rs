@@ -3,7 +3,7 @@
 //! The transport headers: the BTH, and those that its opcode calls for.
 
 use crate::cursor::{put, take, Room};
-use crate::{Atomic, Bytes, Extra, Psn, Remote, Service, MULTICAST_QP};
+use crate::{Atomic, Bytes, Extra, Psn, QpType, RemoteAddr, MULTICAST_QP};
 use rgni_util::add;
 
 const BTH: usize = 12;
@@ -32,7 +32,7 @@ impl Place {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Range {
     /// Its start.
-    pub remote: Remote,
+    pub remote: RemoteAddr,
     /// Its size.
     pub length: u32,
 }
@@ -95,7 +95,7 @@ pub enum Body {
         immediate: Option<[u8; 4]>,
     },
     Read(Range),
-    Atomic(Remote, Atomic),
+    Atomic(RemoteAddr, Atomic),
     AtomicWrite(Range),
     Flush {
         range: Range,
@@ -126,12 +126,12 @@ pub enum Body {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     /// The service that the opcode belongs to.
-    pub service: Service,
+    pub qp_type: QpType,
     /// The receiver is to get an event.
     pub solicited: bool,
     /// The P_Key.
     pub partition: u16,
-    /// The queue pair that it goes to.
+    /// The QP that it goes to.
     pub destination: u32,
     /// The sender wants an acknowledgement.
     pub wants_ack: bool,
@@ -149,9 +149,9 @@ fn take_u64(bytes: &mut &[u8]) -> Option<u64> {
     take(bytes).map(u64::from_be_bytes)
 }
 
-fn take_remote(bytes: &mut &[u8]) -> Option<Remote> {
+fn take_remote(bytes: &mut &[u8]) -> Option<RemoteAddr> {
     let (address, key) = (take_u64(bytes)?, take_u32(bytes)?);
-    Some(Remote { address, key })
+    Some(RemoteAddr { address, key })
 }
 
 fn take_range(bytes: &mut &[u8]) -> Option<Range> {
@@ -202,14 +202,14 @@ fn take_if<T>(present: bool, take: impl FnOnce() -> Option<T>) -> Option<Option<
 
 impl Body {
     #[inline]
-    fn parse(service: Service, code: u8, bytes: &mut &[u8]) -> Option<Self> {
-        Some(match (service, code) {
-            (Service::Datagram, 4 | 5) => Self::Datagram {
+    fn parse(qp_type: QpType, code: u8, bytes: &mut &[u8]) -> Option<Self> {
+        Some(match (qp_type, code) {
+            (QpType::Datagram, 4 | 5) => Self::Datagram {
                 queue_key: take_u32(bytes)?,
                 source: take_u32(bytes)? & MULTICAST_QP,
                 immediate: take_if(code == 5, || take(bytes))?,
             },
-            (Service::Datagram, _) => return None,
+            (QpType::Datagram, _) => return None,
             (_, 0..=5) => {
                 let (place, immediate) = place_of(code);
                 let extra =
@@ -224,7 +224,7 @@ impl Body {
                     immediate: take_if(immediate, || take(bytes))?,
                 }
             }
-            (Service::Unreliable, _) => return None,
+            (QpType::Unreliable, _) => return None,
             (_, 0x0c) => Self::Read(take_range(bytes)?),
             (_, 0x0d..=0x10) => Self::ReadResponse {
                 place: Place {
@@ -310,7 +310,7 @@ impl Body {
 
     #[inline]
     fn emit(&self, room: &mut Room<'_>) -> Option<()> {
-        fn remote(room: &mut Room<'_>, remote: Remote) -> Option<()> {
+        fn remote(room: &mut Room<'_>, remote: RemoteAddr) -> Option<()> {
             put(room, remote.address.to_be_bytes())?;
             put(room, remote.key.to_be_bytes())
         }
@@ -396,18 +396,18 @@ impl Header {
     pub fn parse(all: Bytes<'_>) -> Option<(Self, Bytes<'_>)> {
         let mut bytes = all.first;
         let [opcode, flags] = take(&mut bytes)?;
-        let service = match opcode >> 5 {
-            _ if opcode == CONGESTION_NOTIFICATION => Service::Reliable,
-            0 => Service::Reliable,
-            1 => Service::Unreliable,
-            3 => Service::Datagram,
+        let qp_type = match opcode >> 5 {
+            _ if opcode == CONGESTION_NOTIFICATION => QpType::Reliable,
+            0 => QpType::Reliable,
+            1 => QpType::Unreliable,
+            3 => QpType::Datagram,
             _ => return None,
         };
         let partition = u16::from_be_bytes(take(&mut bytes)?);
         let destination = take_u32(&mut bytes)? & MULTICAST_QP;
         let sequence = take_u32(&mut bytes)?;
         let header = Self {
-            service,
+            qp_type,
             solicited: flags & 0x80 != 0,
             partition,
             destination,
@@ -415,7 +415,7 @@ impl Header {
             psn: Psn::new(sequence),
             body: match opcode {
                 CONGESTION_NOTIFICATION => take::<16>(&mut bytes).and(Some(Body::Congestion))?,
-                _ => Body::parse(service, opcode & 0x1f, &mut bytes)?,
+                _ => Body::parse(qp_type, opcode & 0x1f, &mut bytes)?,
             },
         };
         let (version, pad) = (flags & 0x0f, usize::from((flags >> 4) & 3));
@@ -439,13 +439,13 @@ impl Header {
     /// Writes the headers and the padding into [`Header::size`] bytes. Returns the payload's room.
     #[inline]
     pub fn emit<'a>(&self, payload: usize, mut room: &'a mut [u8]) -> Option<&'a mut [u8]> {
-        let base = match self.service {
-            Service::Reliable => 0x00,
-            Service::Unreliable => 0x20,
-            Service::Datagram => 0x60,
+        let base = match self.qp_type {
+            QpType::Reliable => 0x00,
+            QpType::Unreliable => 0x20,
+            QpType::Datagram => 0x60,
         };
         let pad = (payload.wrapping_neg() & 3) as u8;
-        // With no alternate path, a queue pair is always in the migrated state.
+        // With no alternate path, a QP is always in the migrated state.
         let flags = (u8::from(self.solicited) << 7) | 0x40 | (pad << 4);
         put(&mut room, [base | self.body.layout().0, flags])?;
         put(&mut room, self.partition.to_be_bytes())?;

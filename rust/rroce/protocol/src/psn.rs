@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Packet sequence numbers.
+//! PSNs.
 
 const MASK: u32 = 0xff_ffff;
 

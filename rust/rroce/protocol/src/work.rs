@@ -2,12 +2,12 @@
 
 //! Work requests and their completions.
 
-use crate::{Access, Grant, Service};
+use crate::{Access, MrRange, QpType};
 
 /// A piece of local memory, laid out as an `ib_sge`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Segment {
+pub struct Sge {
     /// Its start.
     pub address: u64,
     /// Its size.
@@ -18,15 +18,15 @@ pub struct Segment {
 
 /// A place in the peer's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Remote {
+pub struct RemoteAddr {
     /// Its start.
     pub address: u64,
     /// The key that opens it.
     pub key: u32,
 }
 
-impl Remote {
-    /// So many bytes further on. An address that wraps lies in no region.
+impl RemoteAddr {
+    /// So many bytes further on. An address that wraps lies in no MR.
     #[inline]
     pub(crate) fn plus(self, bytes: u32) -> Self {
         let address = self.address.wrapping_add(bytes.into());
@@ -46,15 +46,15 @@ pub enum Extra {
     Invalidate(u32),
 }
 
-/// The binding of a memory window.
+/// The binding of an MW.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bind {
     /// The window's key so far.
-    pub window: u32,
-    /// The region's key.
-    pub region: u32,
-    /// The window's new key and rights, and its range in the region's addresses.
-    pub grant: Grant,
+    pub mw: u32,
+    /// The MR's key.
+    pub mr: u32,
+    /// The window's new key and rights, and its range in the MR's addresses.
+    pub grant: MrRange,
 }
 
 /// What a send request does.
@@ -63,19 +63,19 @@ pub enum Operation {
     /// Sends into one of the peer's receives.
     Send(Extra),
     /// Writes the peer's memory, with or without an immediate.
-    Write(Remote, Option<[u8; 4]>),
+    Write(RemoteAddr, Option<[u8; 4]>),
     /// Reads the peer's memory.
-    Read(Remote),
-    /// Reads, and then invalidates the key of the first segment.
-    ReadAndInvalidate(Remote),
+    Read(RemoteAddr),
+    /// Reads, and then invalidates the key of the first SGE.
+    ReadAndInvalidate(RemoteAddr),
     /// Changes eight bytes, and returns what they were.
-    Atomic(Remote, crate::Atomic),
+    Atomic(RemoteAddr, crate::Atomic),
     /// Writes eight bytes at once.
-    AtomicWrite(Remote),
+    AtomicWrite(RemoteAddr),
     /// Waits until earlier writes have reached their place.
     Flush {
         /// The start of the range.
-        remote: Remote,
+        remote: RemoteAddr,
         /// Its size.
         length: u32,
         /// The FETH: the level above four bits of placement types.
@@ -85,8 +85,8 @@ pub enum Operation {
     Invalidate(u32),
     /// Binds a window.
     Bind(Bind),
-    /// Makes a region valid on the pages that were last mapped to it.
-    Register(Grant),
+    /// Makes an MR valid on the pages that were last mapped to it.
+    Register(MrRange),
 }
 
 impl Operation {
@@ -106,13 +106,13 @@ impl Operation {
         }
     }
 
-    /// Whether a queue pair of that service can do it.
-    pub fn suits(&self, service: Service) -> bool {
+    /// Whether a QP of that service can do it.
+    pub fn suits(&self, qp_type: QpType) -> bool {
         match self {
             Self::Send(Extra::None | Extra::Immediate(_)) => true,
-            Self::Write(..) => service != Service::Datagram,
-            _ if self.is_local() => service != Service::Datagram,
-            _ => service == Service::Reliable,
+            Self::Write(..) => qp_type != QpType::Datagram,
+            _ if self.is_local() => qp_type != QpType::Datagram,
+            _ => qp_type == QpType::Reliable,
         }
     }
 
@@ -137,7 +137,7 @@ impl Operation {
         !self.is_push() && !self.is_local()
     }
 
-    /// The right that it needs to its segments.
+    /// The right that it needs to its SGEs.
     pub(crate) fn local_access(&self) -> Access {
         if self.is_push() {
             Access::LOCAL_READ
@@ -150,15 +150,15 @@ impl Operation {
 /// Where a datagram goes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Destination {
-    /// The number of an address handle.
+    /// The number of a AH.
     pub handle: u32,
-    /// The queue pair there.
-    pub queue_pair: u32,
+    /// The QP there.
+    pub qp: u32,
     /// Its Q_Key. With the top bit set, the sender's own is used.
     pub queue_key: u32,
 }
 
-/// A send request, without its segments or inline data.
+/// A send request, without its SGEs or inline data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
     /// The caller's name for it.
@@ -173,7 +173,7 @@ pub struct Request {
     pub signalled: bool,
     /// It wakes a receiver that waits for solicited events.
     pub solicited: bool,
-    /// It holds its data, rather than segments.
+    /// It holds its data, rather than SGEs.
     pub inline: bool,
 }
 
@@ -188,7 +188,7 @@ pub enum Status {
     LocalOperation = 2,
     /// A local key did not allow it.
     LocalProtection = 4,
-    /// The queue pair was in error.
+    /// The QP was in error.
     Flushed = 5,
     /// The window could not be bound.
     Bind = 6,
@@ -236,8 +236,8 @@ impl Kind {
 /// Where a datagram came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Source {
-    /// The sending queue pair.
-    pub queue_pair: u32,
+    /// The sending QP.
+    pub qp: u32,
     /// It came over IPv6.
     pub ipv6: bool,
     /// The VLAN that it came on.

@@ -5,7 +5,7 @@
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_base::{lock::IrqLock, new_irq_lock};
-use rgni_roce::{Denied, Grant};
+use rgni_roce::{Denied, MrRange};
 use rgni_util::must;
 
 use crate::{bindings, Entry, Number, PageList, Table};
@@ -16,10 +16,10 @@ type Opener = (usize, u32);
 /// # Invariants
 ///
 /// `open` is reached only while there is a `grant`, and `mapped` is only ever copied to it.
-struct State {
+struct FastMrState {
     /// The latest, also while it is invalid. `None` before and after the MR's life.
     key: Option<u32>,
-    grant: Option<(Grant, Opener)>,
+    grant: Option<(MrRange, Opener)>,
     open: PageList,
     /// A client may map the next pages while the last are still open.
     mapped: PageList,
@@ -32,12 +32,12 @@ pub struct FastMr {
     /// An address, which is only compared.
     pd: usize,
     #[pin]
-    state: IrqLock<State>,
+    state: IrqLock<FastMrState>,
 }
 
 impl FastMr {
     pub(crate) fn new(pd: *mut bindings::ib_pd, pages: u32) -> Result<Arc<Self>> {
-        let state = State {
+        let state = FastMrState {
             key: None,
             grant: None,
             open: PageList::new(pages as usize)?,
@@ -52,7 +52,7 @@ impl FastMr {
 
     /// Runs `action` under a lock, if it is valid.
     #[inline]
-    pub fn with_pages<R>(&self, action: impl FnOnce(&Grant, &PageList) -> R) -> Option<R> {
+    pub fn with_pages<R>(&self, action: impl FnOnce(&MrRange, &PageList) -> R) -> Option<R> {
         self.state
             .with(|state| Some(action(&state.grant.as_ref()?.0, &state.open)))
     }
@@ -60,7 +60,7 @@ impl FastMr {
     /// Makes it invalid if `allows` agrees, which gets its key, and its grant if it is valid.
     pub fn invalidate(
         &self,
-        allows: impl FnOnce(u32, Option<&Grant>) -> bool,
+        allows: impl FnOnce(u32, Option<&MrRange>) -> bool,
     ) -> Result<(), Denied> {
         self.state.with(|state| {
             let grant = state.grant.as_ref().map(|(grant, _)| grant);
@@ -73,7 +73,7 @@ impl FastMr {
         self.state.with(|state| collect(&mut state.mapped))
     }
 
-    pub(crate) fn register(&self, pd: usize, grant: Grant, by: Opener) -> Result<(), Denied> {
+    pub(crate) fn register(&self, pd: usize, grant: MrRange, by: Opener) -> Result<(), Denied> {
         self.state.with(|state| {
             let is_named = state.key.is_some_and(|key| key >> 8 == grant.key >> 8);
             if pd != self.pd || !is_named || state.grant.is_some() {
@@ -90,7 +90,7 @@ impl FastMr {
     /// Ends the grant of that key, unless `spares` wants to keep what that request opened.
     pub(crate) fn close(&self, pd: usize, key: u32, spares: impl FnOnce(Opener) -> bool) {
         self.state.with(|state| {
-            let ends = |(grant, by): (Grant, Opener)| grant.key == key && !spares(by);
+            let ends = |(grant, by): (MrRange, Opener)| grant.key == key && !spares(by);
             if pd == self.pd && state.grant.is_some_and(ends) {
                 state.grant = None;
             }
@@ -113,7 +113,7 @@ impl FastMr {
     }
 
     /// As a posted request would.
-    pub fn register_for_test(&self, grant: Grant) -> Result<(), Denied> {
+    pub fn register_for_test(&self, grant: MrRange) -> Result<(), Denied> {
         self.register(0, grant, (0, 0))
     }
 }

@@ -9,40 +9,40 @@
 use kernel::prelude::*;
 use kernel::sync::{rcu, Arc};
 use rgni_base::{lock::IrqLock, new_irq_lock};
-use rgni_roce::{Completion, Denied, Extra, Grant, Operation, Request, Segment};
+use rgni_roce::{Completion, Denied, Extra, MrRange, Operation, Request, Sge};
 use rgni_util::must;
 
 use crate::memory::copy_in_order;
 use crate::wqe::{alias, Effect, Wqe, WqeList, DMA_LKEY};
-use crate::{bindings, Capacity, FastMr, Frame, PairConsumer, RecvQueue, Table};
+use crate::{bindings, Capacity, FastMr, Frame, QpHandlers, RecvQueue, Table};
 
 /// A completion of a request that was posted, on its way to the client.
 pub struct Cqe {
     pub(crate) completion: Completion,
-    pub(crate) qp: PairConsumer,
+    pub(crate) qp: QpHandlers,
     /// The address of the CQ that the client expects it in.
     pub(crate) cq: usize,
 }
 
 #[derive(Default)]
-struct Lent {
+struct PostedWqes {
     sends: WqeList,
     /// The id of the latest send to be retired, until it is completed.
     retired: Option<u64>,
     /// The receive that is being filled.
     receive: WqeList,
-    aliases: KVVec<Segment>,
+    aliases: KVVec<Sge>,
 }
 
 /// The unfinished requests of a kernel client's QP. A reset and the QP's end take them all away.
 #[pin_data]
 pub struct KernelQp {
     #[pin]
-    lent: IrqLock<Lent>,
+    posted: IrqLock<PostedWqes>,
     receives: Arc<RecvQueue>,
     shares_receives: bool,
     fast_mrs: Arc<Table<FastMr>>,
-    consumer: PairConsumer,
+    handlers: QpHandlers,
     /// Addresses, which are only compared.
     pd: usize,
     send_cq: usize,
@@ -56,7 +56,7 @@ impl KernelQp {
         wanted: &bindings::ib_qp_init_attr,
         srq: Option<Arc<RecvQueue>>,
         fast_mrs: Arc<Table<FastMr>>,
-        consumer: PairConsumer,
+        handlers: QpHandlers,
     ) -> Result<Arc<Self>> {
         let shares_receives = srq.is_some();
         let receives = srq.map_or_else(RecvQueue::new, Ok)?;
@@ -66,11 +66,11 @@ impl KernelQp {
             wanted.recv_cq as usize,
         );
         let qp = pin_init!(Self {
-            lent <- new_irq_lock!(Lent::default()),
+            posted <- new_irq_lock!(PostedWqes::default()),
             receives,
             shares_receives,
             fast_mrs,
-            consumer,
+            handlers,
             pd,
             send_cq,
             recv_cq,
@@ -78,15 +78,15 @@ impl KernelQp {
         Arc::pin_init(qp, GFP_KERNEL)
     }
 
-    /// Makes room for its sends, and for one receive of so many segments. It forgets what it has.
-    pub fn allocate(&self, sends: Capacity, segments: u32) -> Result {
-        let mut new = Lent {
+    /// Makes room for its sends, and for one receive of so many SGEs. It forgets what it has.
+    pub fn allocate(&self, sends: Capacity, sges: u32) -> Result {
+        let mut new = PostedWqes {
             sends: WqeList::new(sends)?,
             retired: None,
-            receive: WqeList::new(Capacity { depth: 1, segments })?,
-            aliases: KVVec::with_capacity(sends.segments as usize, GFP_KERNEL)?,
+            receive: WqeList::new(Capacity { depth: 1, sges })?,
+            aliases: KVVec::with_capacity(sends.sges as usize, GFP_KERNEL)?,
         };
-        self.lent.with(|lent| core::mem::swap(lent, &mut new));
+        self.posted.with(|posted| core::mem::swap(posted, &mut new));
         Ok(())
     }
 
@@ -97,10 +97,10 @@ impl KernelQp {
 
     /// Forgets every request of its own.
     pub(crate) fn clear(&self) {
-        self.lent.with(|lent| {
-            lent.sends.clear();
-            lent.receive.clear();
-            lent.retired = None;
+        self.posted.with(|posted| {
+            posted.sends.clear();
+            posted.receive.clear();
+            posted.retired = None;
             if !self.shares_receives {
                 self.receives.clear();
             }
@@ -115,10 +115,10 @@ impl KernelQp {
     pub(crate) unsafe fn lend(
         &self,
         request: &Request,
-        segments: &[Segment],
-        accept: impl FnOnce(&[Segment]) -> Result,
+        sges: &[Sge],
+        accept: impl FnOnce(&[Sge]) -> Result,
     ) -> Result {
-        let effect = match (request.operation, segments.first()) {
+        let effect = match (request.operation, sges.first()) {
             (Operation::Register(grant), _) => Effect::Register(grant.key),
             (Operation::Invalidate(key), _) => Effect::Invalidate(key),
             (Operation::ReadAndInvalidate(_), Some(first)) => Effect::Invalidate(first.key),
@@ -129,37 +129,34 @@ impl KernelQp {
             effect,
             writable: !request.operation.is_push(),
         };
-        self.lent.with(|Lent { sends, aliases, .. }| {
-            sends.check_room(segments.len())?;
+        self.posted.with(|PostedWqes { sends, aliases, .. }| {
+            sends.check_room(sges.len())?;
             // Inline data is the client's again once the post returns.
-            let lent = match request.inline || request.operation.is_local() {
+            let posted = match request.inline || request.operation.is_local() {
                 true => &[],
-                false => segments,
+                false => sges,
             };
             aliases.clear();
-            for (segment, index) in lent.iter().zip(0..=u8::MAX) {
-                let address = match segment.key {
+            for (sge, index) in posted.iter().zip(0..=u8::MAX) {
+                let address = match sge.key {
                     DMA_LKEY => alias(sends.serial(sends.len()), index),
-                    _ => segment.address,
+                    _ => sge.address,
                 };
-                let aliased = Segment {
-                    address,
-                    ..*segment
-                };
+                let aliased = Sge { address, ..*sge };
                 must!(aliases.push_within_capacity(aliased)).map_err(|_| EINVAL)?;
             }
-            accept(if request.inline { segments } else { aliases })?;
+            accept(if request.inline { sges } else { aliases })?;
             // SAFETY: The client keeps them until it hears of this request or a later one, or of
             // a reset or the QP's end. It has left the list before each of those.
-            unsafe { sends.push(wqe, lent) }
+            unsafe { sends.push(wqe, posted) }
         })
     }
 
     /// Adds bytes of an unfinished send request to a packet.
     #[inline]
     pub fn read(&self, alias: u64, length: usize, to: &mut Frame) -> Option<()> {
-        self.lent.with(|lent| {
-            let (from, _) = lent.sends.resolve(alias, length)?;
+        self.posted.with(|posted| {
+            let (from, _) = posted.sends.resolve(alias, length)?;
             // SAFETY: They are readable while the request is in the list, and no frame is lent.
             unsafe { to.append_from(from, length) }
         })
@@ -168,8 +165,8 @@ impl KernelQp {
     /// Copies `from` into an unfinished read or atomic.
     #[inline]
     pub fn write(&self, alias: u64, from: &[u8]) -> Option<()> {
-        self.lent.with(|lent| {
-            let (to, writable) = lent.sends.resolve(alias, from.len())?;
+        self.posted.with(|posted| {
+            let (to, writable) = posted.sends.resolve(alias, from.len())?;
             // SAFETY: They are writable while the request is in the list.
             writable.then(|| unsafe { copy_in_order(to, from) })
         })
@@ -178,16 +175,16 @@ impl KernelQp {
     /// Copies `from` into the receive that is being filled.
     #[inline]
     pub fn write_received(&self, address: u64, from: &[u8]) -> Option<()> {
-        self.lent.with(|lent| {
-            let (to, writable) = lent.receive.find(address, from.len())?;
+        self.posted.with(|posted| {
+            let (to, writable) = posted.receive.find(address, from.len())?;
             // SAFETY: As in `write`.
             writable.then(|| unsafe { copy_in_order(to, from) })
         })
     }
 
     /// Opens `mr` for the request with `ahead` others before it, if that asks for it. Only once.
-    pub fn register(&self, ahead: u32, mr: &FastMr, grant: Grant) -> Result<(), Denied> {
-        self.lent.with(|Lent { sends, .. }| {
+    pub fn register(&self, ahead: u32, mr: &FastMr, grant: MrRange) -> Result<(), Denied> {
+        self.posted.with(|PostedWqes { sends, .. }| {
             let asked = sends.get(ahead).map(|(wqe, _)| wqe.effect);
             if asked != Some(Effect::Register(grant.key)) {
                 return Err(Denied);
@@ -215,27 +212,27 @@ impl KernelQp {
     /// Gives up the oldest send request, if there is one.
     #[inline]
     pub fn retire_send(&self) -> Option<()> {
-        self.lent.with(|lent| {
-            let wqe = lent.sends.pop()?;
+        self.posted.with(|posted| {
+            let wqe = posted.sends.pop()?;
             if let Effect::Invalidate(key) = wqe.effect {
-                self.close(key, &lent.sends);
+                self.close(key, &posted.sends);
             }
-            lent.retired = Some(wqe.id);
+            posted.retired = Some(wqe.id);
             Some(())
         })
     }
 
-    /// Shows `suits` the segments of the oldest receive, and starts to fill it if that agrees.
+    /// Shows `suits` the SGEs of the oldest receive, and starts to fill it if that agrees.
     /// Returns the answer, or `None` if there is no receive.
     #[inline]
-    pub fn take_receive(&self, suits: impl FnOnce(&[Segment]) -> bool) -> Option<bool> {
-        self.lent.with(|lent| {
+    pub fn take_receive(&self, suits: impl FnOnce(&[Sge]) -> bool) -> Option<bool> {
+        self.posted.with(|posted| {
             self.receives.list.with(|queue| {
                 if !suits(queue.get(0)?.1) {
                     return Some(false);
                 }
                 // SAFETY: The QP's own queue is cleared with it, and a shared one outlives it.
-                let moved = unsafe { queue.move_to(&mut lent.receive) };
+                let moved = unsafe { queue.move_to(&mut posted.receive) };
                 Some(must!(moved).is_some())
             })
         })
@@ -245,18 +242,18 @@ impl KernelQp {
     /// The id is the request's own, whatever `completion` says.
     #[inline]
     pub fn complete(&self, completion: &Completion) -> Option<Cqe> {
-        let (id, cq) = self.lent.with(|lent| {
+        let (id, cq) = self.posted.with(|posted| {
             if !completion.kind.is_receive() {
-                return Some((lent.retired.take()?, self.send_cq));
+                return Some((posted.retired.take()?, self.send_cq));
             }
             if let Extra::Invalidate(key) = completion.extra {
                 self.close(key, &WqeList::default());
             }
-            Some((lent.receive.pop()?.id, self.recv_cq))
+            Some((posted.receive.pop()?.id, self.recv_cq))
         })?;
         Some(Cqe {
             completion: Completion { id, ..*completion },
-            qp: self.consumer.clone(),
+            qp: self.handlers.clone(),
             cq,
         })
     }
@@ -266,24 +263,18 @@ impl KernelQp {
 #[kunit_tests(rroce_kernel_qp)]
 mod tests {
     use super::*;
-    use crate::consumer::Attachment;
     use crate::fast_mr::Deregistration;
-    use rgni_roce::{Access, Kind, Remote, Status};
+    use crate::handlers::Attachment;
+    use rgni_roce::{Access, Kind, RemoteAddr, Status};
 
     const KEY: u32 = 0x177;
 
     fn start(fast_mrs: Arc<Table<FastMr>>) -> Result<Arc<KernelQp>> {
         let pd = core::ptr::null_mut();
         // SAFETY: A null object is never used.
-        let consumer = unsafe { Attachment::new(core::ptr::null_mut()) }?.0.clone();
-        let qp = KernelQp::new(pd, &Default::default(), None, fast_mrs, consumer)?;
-        qp.allocate(
-            Capacity {
-                depth: 3,
-                segments: 1,
-            },
-            1,
-        )?;
+        let handlers = unsafe { Attachment::new(core::ptr::null_mut()) }?.0.clone();
+        let qp = KernelQp::new(pd, &Default::default(), None, fast_mrs, handlers)?;
+        qp.allocate(Capacity { depth: 3, sges: 1 }, 1)?;
         Ok(qp)
     }
 
@@ -302,18 +293,18 @@ mod tests {
             solicited: false,
             inline: false,
         };
-        let segment = Segment {
+        let sge = Sge {
             address: buffer.as_mut_ptr() as u64,
             length: buffer.len() as u32,
             key: DMA_LKEY,
         };
         let mut alias = 0;
-        let accept = |aliases: &[Segment]| {
+        let accept = |aliases: &[Sge]| {
             alias = aliases.first().map_or(0, |first| first.address);
             Ok(())
         };
         // SAFETY: By the requirements.
-        unsafe { qp.lend(&request, &[segment], accept) }?;
+        unsafe { qp.lend(&request, &[sge], accept) }?;
         Ok(alias)
     }
 
@@ -326,7 +317,7 @@ mod tests {
         let (from, to) = unsafe {
             (
                 post(&qp, Operation::Send(Extra::None), &mut source)?,
-                post(&qp, Operation::Read(Remote::default()), &mut sink)?,
+                post(&qp, Operation::Read(RemoteAddr::default()), &mut sink)?,
             )
         };
         assert!(qp.read(from, 1, &mut frame).is_some() && qp.write(from, &[2]).is_none());
@@ -347,7 +338,7 @@ mod tests {
         let (table, mr) = (Table::new(1..=9)?, FastMr::new(core::ptr::null_mut(), 1)?);
         let (owner, qp) = (Deregistration::new(&table, mr.clone(), KEY)?, start(table)?);
         let is_open = || mr.with_pages(|_, _| ()).is_some();
-        let grant = Grant {
+        let grant = MrRange {
             key: KEY,
             access: Access(0),
             start: 0,

@@ -4,9 +4,10 @@
 //!
 //! A module implements [`Provider`], and holds a [`Registration`].
 
+mod bh_work;
 mod bindings;
-mod consumer;
 mod fast_mr;
+mod handlers;
 mod kernel_qp;
 mod link;
 pub mod lock;
@@ -21,18 +22,18 @@ mod revocable;
 mod shared;
 mod table;
 mod trace;
-mod trigger;
 mod wqe;
 
-pub use consumer::{CqConsumer, PairConsumer, SrqConsumer};
+pub use bh_work::{BhWork, Run, Runner};
 pub use fast_mr::FastMr;
+pub use handlers::{CqHandlers, QpHandlers, SrqHandlers};
 pub use kernel_qp::{Cqe, KernelQp};
 pub use locked_memory::LockedMemory;
 pub use memory::{PageList, PinnedMemory};
 pub use net::{
     crc32, filters_loopback, Backlog, Batch, FlowKey, Frame, Group, Interface, Route, Transmitted,
 };
-pub use ops::{Modification, Polled, Posted, Receives, Sends, User};
+pub use ops::{Modification, Polled, Posted, RecvWrs, SendWrs, User};
 pub use provider::*;
 pub use recv_queue::RecvQueue;
 pub use registration::Registration;
@@ -40,7 +41,6 @@ pub use revocable::{Readers, Revocable};
 pub use shared::SharedMemory;
 pub use table::{Entry, Number, Table};
 pub use trace::trace_recovery;
-pub use trigger::{Run, Runner, Trigger};
 pub use wqe::DMA_LKEY;
 
 const __LOG_PREFIX: &[u8] = b"rdma_rroce\0";

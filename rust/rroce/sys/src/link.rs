@@ -25,7 +25,7 @@ pub(crate) struct Link<P: Provider> {
     pub(crate) counters: KVec<bindings::rdma_stat_desc>,
     /// By the index in their keys.
     pub(crate) fast_mrs: Arc<Table<FastMr>>,
-    /// Guards each queue pair's note of whether it is alive.
+    /// Guards each QP's note of whether it is alive.
     pub(crate) queries: Pin<KBox<Mutex<()>>>,
 }
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The memory behind a region. Its owner may use it meanwhile, so it is only ever copied.
+//! The memory behind an MR. Its owner may use it meanwhile, so it is only ever copied.
 
 use core::ops::{Deref, Range};
 use core::ptr::NonNull;

@@ -9,19 +9,19 @@
 // That contract is the safety section of each.
 #![allow(clippy::missing_safety_doc)]
 
-mod completion;
+mod cq;
 mod device;
-mod key;
-mod pair;
+mod mr;
 mod path;
 mod post;
-mod shared_queue;
+mod qp;
+mod srq;
 mod user;
 
-pub use completion::Polled;
+pub use cq::Polled;
 
-pub use pair::Modification;
-pub use post::{Posted, Receives, Sends};
+pub use post::{Posted, RecvWrs, SendWrs};
+pub use qp::Modification;
 pub use user::User;
 
 use kernel::prelude::*;
@@ -30,7 +30,7 @@ use kernel::sync::Arc;
 use crate::bindings::{
     self, ib_ah, ib_cq, ib_device, ib_mw, ib_pd, ib_qp, ib_srq, ib_ucontext, ib_udata,
 };
-use crate::consumer::Attachment;
+use crate::handlers::Attachment;
 use crate::{link, KernelQp, Provider, RecvQueue};
 
 /// The version of rxe's user ABI.
@@ -76,26 +76,19 @@ impl<C, T> Object<C, T> {
 
 // An attachment comes first, so that no handler is called while the rest is dropped.
 type ContextObject<P> = Object<ib_ucontext, <P as Provider>::Context>;
-type DomainObject<P> = Object<ib_pd, <P as Provider>::Domain>;
-type HandleObject<P> = Object<ib_ah, <P as Provider>::AddressHandle>;
-type WindowObject<P> = Object<ib_mw, <P as Provider>::Window>;
-type CqObject<P> = Object<ib_cq, (Attachment<ib_cq>, <P as Provider>::CompletionQueue)>;
-type SrqObject<P> = Object<
-    ib_srq,
-    (
-        Attachment<ib_srq>,
-        <P as Provider>::SharedQueue,
-        Option<SrqLoans>,
-    ),
->;
+type PdObject<P> = Object<ib_pd, <P as Provider>::Pd>;
+type AhObject<P> = Object<ib_ah, <P as Provider>::Ah>;
+type MwObject<P> = Object<ib_mw, <P as Provider>::Mw>;
+type CqObject<P> = Object<ib_cq, (Attachment<ib_cq>, <P as Provider>::Cq)>;
+type SrqObject<P> = Object<ib_srq, (Attachment<ib_srq>, <P as Provider>::Srq, Option<SrqLoans>)>;
 /// The third says whether it is alive, and stays readable until the core frees the allocation.
-type PairState<P> = (
+type QpContents<P> = (
     Attachment<ib_qp>,
-    <P as Provider>::Pair,
+    <P as Provider>::Qp,
     bool,
     Option<QpLoans>,
 );
-type PairObject<P> = Object<ib_qp, PairState<P>>;
+type QpObject<P> = Object<ib_qp, QpContents<P>>;
 
 /// Takes a kernel client's requests from the provider when their QP is destroyed.
 struct QpLoans(Arc<KernelQp>);
@@ -181,48 +174,48 @@ pub(crate) unsafe fn install<P: Provider>(
             disassociate_ucontext: Some(user::disassociate),
             mmap: Some(user::map::<P>),
 
-            size_ib_pd: DomainObject::<P>::SIZE,
-            alloc_pd: Some(key::create_domain::<P>),
-            dealloc_pd: Some(DomainObject::<P>::end_with::<*mut ib_udata>),
-            get_dma_mr: Some(key::refuse_dma_mr),
-            reg_user_mr: Some(key::create_pinned::<P>),
-            alloc_mr: Some(key::create_fast::<P>),
-            map_mr_sg: Some(key::map::<P>),
-            dereg_mr: Some(key::destroy_region::<P>),
-            size_ib_mw: WindowObject::<P>::SIZE,
-            alloc_mw: Some(key::create_window::<P>),
-            dealloc_mw: Some(key::destroy_window::<P>),
+            size_ib_pd: PdObject::<P>::SIZE,
+            alloc_pd: Some(mr::create_pd::<P>),
+            dealloc_pd: Some(PdObject::<P>::end_with::<*mut ib_udata>),
+            get_dma_mr: Some(mr::refuse_dma_mr),
+            reg_user_mr: Some(mr::create_pinned::<P>),
+            alloc_mr: Some(mr::create_fast::<P>),
+            map_mr_sg: Some(mr::map::<P>),
+            dereg_mr: Some(mr::destroy_mr::<P>),
+            size_ib_mw: MwObject::<P>::SIZE,
+            alloc_mw: Some(mr::create_mw::<P>),
+            dealloc_mw: Some(mr::destroy_mw::<P>),
 
-            size_ib_ah: HandleObject::<P>::SIZE,
-            create_ah: Some(path::create_handle::<P>),
-            create_user_ah: Some(path::create_handle::<P>),
-            query_ah: Some(path::query_handle::<P>),
-            destroy_ah: Some(HandleObject::<P>::end_with::<u32>),
+            size_ib_ah: AhObject::<P>::SIZE,
+            create_ah: Some(path::create_ah::<P>),
+            create_user_ah: Some(path::create_ah::<P>),
+            query_ah: Some(path::query_ah::<P>),
+            destroy_ah: Some(AhObject::<P>::end_with::<u32>),
 
             size_ib_cq: CqObject::<P>::SIZE,
-            create_cq: Some(completion::create::<P>),
-            resize_user_cq: Some(completion::resize::<P, _>),
-            poll_cq: Some(completion::poll::<P>),
-            req_notify_cq: Some(completion::arm::<P>),
-            pre_destroy_cq: Some(completion::silence::<P>),
+            create_cq: Some(cq::create::<P>),
+            resize_user_cq: Some(cq::resize::<P, _>),
+            poll_cq: Some(cq::poll::<P>),
+            req_notify_cq: Some(cq::arm::<P>),
+            pre_destroy_cq: Some(cq::silence::<P>),
             destroy_cq: Some(CqObject::<P>::end_with::<*mut ib_udata>),
 
             size_ib_srq: SrqObject::<P>::SIZE,
-            create_srq: Some(shared_queue::create::<P>),
-            modify_srq: Some(shared_queue::modify::<P>),
-            query_srq: Some(shared_queue::query::<P>),
-            post_srq_recv: Some(post::shared_receives::<P>),
+            create_srq: Some(srq::create::<P>),
+            modify_srq: Some(srq::modify::<P>),
+            query_srq: Some(srq::query::<P>),
+            post_srq_recv: Some(post::uses_srq::<P>),
             destroy_srq: Some(SrqObject::<P>::end_with::<*mut ib_udata>),
 
-            size_ib_qp: PairObject::<P>::SIZE,
-            create_qp: Some(pair::create::<P>),
-            modify_qp: Some(pair::modify::<P>),
-            query_qp: Some(pair::query::<P>),
+            size_ib_qp: QpObject::<P>::SIZE,
+            create_qp: Some(qp::create::<P>),
+            modify_qp: Some(qp::modify::<P>),
+            query_qp: Some(qp::query::<P>),
             post_send: Some(post::sends::<P>),
             post_recv: Some(post::receives::<P>),
-            attach_mcast: Some(pair::attach::<P>),
-            detach_mcast: Some(pair::detach::<P>),
-            destroy_qp: Some(pair::destroy::<P>),
+            attach_mcast: Some(qp::attach::<P>),
+            detach_mcast: Some(qp::detach::<P>),
+            destroy_qp: Some(qp::destroy::<P>),
             // SAFETY: Zeroes are no operation, no size and no owner.
             ..unsafe { core::mem::zeroed() }
         }

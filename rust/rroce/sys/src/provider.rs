@@ -10,30 +10,30 @@ use core::net::Ipv6Addr;
 use kernel::alloc::Flags;
 use kernel::prelude::*;
 use kernel::sync::Arc;
-use rgni_roce::{Access, Attributes, Path, Service};
+use rgni_roce::{Access, Attributes, Path, QpType};
 
 use crate::{
-    CqConsumer, FastMr, Interface, KernelQp, Modification, PairConsumer, PinnedMemory, Polled,
-    Receives, RecvQueue, Sends, SharedMemory, SrqConsumer, User,
+    CqHandlers, FastMr, Interface, KernelQp, Modification, PinnedMemory, Polled, QpHandlers,
+    RecvQueue, RecvWrs, SendWrs, SharedMemory, SrqHandlers, User,
 };
 
 /// The most of each thing that a device has.
 #[allow(missing_docs)]
 pub struct Limits {
-    pub domains: u32,
-    pub pairs: u32,
-    pub completion_queues: u32,
-    pub shared_queues: u32,
-    pub address_handles: u32,
-    /// Regions and windows together.
+    pub pds: u32,
+    pub qps: u32,
+    pub cqs: u32,
+    pub srqs: u32,
+    pub ahs: u32,
+    /// MRs and MWs together.
     pub keys: u32,
-    /// In all, and of one pair.
+    /// In all, and of one QP.
     pub memberships: u32,
     /// In one queue.
     pub requests: u32,
-    pub completions: u32,
-    pub segments: u32,
-    /// In a fast-registration region.
+    pub cqes: u32,
+    pub sges: u32,
+    /// In a fast-registration MR.
     pub pages: u32,
 }
 
@@ -42,15 +42,15 @@ pub struct Limits {
 pub struct Capacity {
     /// Requests.
     pub depth: u32,
-    /// Segments in each.
-    pub segments: u32,
+    /// SGEs in each.
+    pub sges: u32,
 }
 
-/// What a queue pair is asked to be, and later is.
+/// What a QP is asked to be, and later is.
 #[derive(Clone, Copy)]
-pub struct PairOptions {
+pub struct QpOptions {
     /// Its service.
-    pub service: Service,
+    pub qp_type: QpType,
     /// It is QP1.
     pub management: bool,
     /// Every request completes visibly.
@@ -63,23 +63,23 @@ pub struct PairOptions {
     pub inline: u32,
 }
 
-/// What a new queue pair stands on.
-pub struct PairParts<'a, P: Provider> {
-    /// Its protection domain.
-    pub domain: &'a P::Domain,
+/// What a new QP stands on.
+pub struct QpParts<'a, P: Provider> {
+    /// Its PD.
+    pub pd: &'a P::Pd,
     /// Where its send requests complete.
-    pub send_completions: &'a P::CompletionQueue,
+    pub send_cq: &'a P::Cq,
     /// Where its receives complete.
-    pub receive_completions: &'a P::CompletionQueue,
+    pub recv_cq: &'a P::Cq,
     /// Where its receives come from, if not from a queue of its own.
-    pub shared_queue: Option<&'a P::SharedQueue>,
+    pub srq: Option<&'a P::Srq>,
     /// Its owner.
-    pub consumer: PairConsumer,
+    pub handlers: QpHandlers,
     /// The record of its requests, if that is a kernel client. It has no room yet.
     pub kernel: Option<Arc<KernelQp>>,
 }
 
-/// What a region opens.
+/// What an MR opens.
 pub enum Backing {
     /// A process's memory, as so many bytes from that address.
     Pinned(PinnedMemory, u64, u64),
@@ -87,7 +87,7 @@ pub enum Backing {
     Fast(Arc<FastMr>),
 }
 
-/// Who makes a shared receive queue.
+/// Who makes an SRQ.
 pub enum SrqOwner<'a, P> {
     /// A process.
     User(User<'a, P>),
@@ -105,21 +105,21 @@ pub trait Provider: Sized + Send + Sync + 'static {
     /// What takes a device's packets. It may outlive the device, and be dropped in a softirq.
     type Receiver: Receiver;
     /// A process that has the device open.
-    type Context: Context;
-    /// A protection domain.
-    type Domain: Send + Sync;
-    /// An address handle. It is made and dropped in any context.
-    type AddressHandle: AddressHandle;
-    /// A completion queue.
-    type CompletionQueue: CompletionQueue<Self>;
-    /// A shared receive queue.
-    type SharedQueue: SharedQueue<Self>;
-    /// A queue pair.
-    type Pair: Pair;
-    /// A memory region.
-    type Region: Region;
-    /// A memory window.
-    type Window: Keyed;
+    type Context: ContextOps;
+    /// A PD.
+    type Pd: Send + Sync;
+    /// A AH. It is made and dropped in any context.
+    type Ah: AhOps;
+    /// A CQ.
+    type Cq: CqOps<Self>;
+    /// An SRQ.
+    type Srq: SrqOps<Self>;
+    /// A QP.
+    type Qp: QpOps;
+    /// An MR.
+    type Mr: MrOps;
+    /// An MW.
+    type Mw: Keyed;
 
     /// A device on that Ethernet port.
     fn new(port: Interface) -> Result<Self>;
@@ -130,46 +130,36 @@ pub trait Provider: Sized + Send + Sync + 'static {
 
     /// Makes a context.
     fn context(&self) -> Result<Self::Context>;
-    /// Makes a protection domain.
-    fn domain(&self, user: Option<&User<'_, Self>>) -> Result<Self::Domain>;
-    /// Makes an address handle. It may sleep only if the flags say so.
-    fn address_handle(
-        &self,
-        domain: &Self::Domain,
-        path: Path,
-        flags: Flags,
-    ) -> Result<Self::AddressHandle>;
-    /// Makes a completion queue of at least that size.
-    fn completion_queue(
+    /// Makes a PD.
+    fn pd(&self, user: Option<&User<'_, Self>>) -> Result<Self::Pd>;
+    /// Makes a AH. It may sleep only if the flags say so.
+    fn ah(&self, pd: &Self::Pd, path: Path, flags: Flags) -> Result<Self::Ah>;
+    /// Makes a CQ of at least that size.
+    fn cq(
         &self,
         size: u32,
-        consumer: CqConsumer,
+        handlers: CqHandlers,
         user: Option<&User<'_, Self>>,
-    ) -> Result<Self::CompletionQueue>;
-    /// Makes a shared receive queue of at least that size.
-    fn shared_queue(
+    ) -> Result<Self::Cq>;
+    /// Makes an SRQ of at least that size.
+    fn srq(
         &self,
-        domain: &Self::Domain,
+        pd: &Self::Pd,
         capacity: Capacity,
-        consumer: SrqConsumer,
+        handlers: SrqHandlers,
         owner: SrqOwner<'_, Self>,
-    ) -> Result<Self::SharedQueue>;
-    /// Makes a queue pair of at least that size.
-    fn pair(
+    ) -> Result<Self::Srq>;
+    /// Makes a QP of at least that size.
+    fn qp(
         &self,
-        parts: PairParts<'_, Self>,
-        options: PairOptions,
+        parts: QpParts<'_, Self>,
+        options: QpOptions,
         user: Option<&User<'_, Self>>,
-    ) -> Result<Self::Pair>;
-    /// Makes a region.
-    fn region(
-        &self,
-        domain: &Self::Domain,
-        backing: Backing,
-        access: Access,
-    ) -> Result<Self::Region>;
-    /// Makes a window: of type 2, which serves one queue pair, or else of type 1.
-    fn window(&self, domain: &Self::Domain, for_one_pair: bool) -> Result<Self::Window>;
+    ) -> Result<Self::Qp>;
+    /// Makes an MR.
+    fn mr(&self, pd: &Self::Pd, backing: Backing, access: Access) -> Result<Self::Mr>;
+    /// Makes an MW: of type 2, which serves one QP, or else of type 1.
+    fn mw(&self, pd: &Self::Pd, type2: bool) -> Result<Self::Mw>;
 }
 
 /// What takes a device's packets.
@@ -182,22 +172,22 @@ pub trait Receiver: Send + Sync + 'static {
 }
 
 /// A process that has a device open.
-pub trait Context: Send + Sync {
+pub trait ContextOps: Send + Sync {
     /// Gives `map` the memory that it was offered at that page of the device's file. The process's
     /// mmap lock is held.
     fn map(&self, page: usize, map: impl FnOnce(&SharedMemory) -> Result) -> Result;
 }
 
 /// The way to a datagram's receiver.
-pub trait AddressHandle: Send + Sync {
+pub trait AhOps: Send + Sync {
     /// What requests call it. Never zero.
     fn number(&self) -> u32;
     /// What it was made with.
     fn path(&self) -> Path;
 }
 
-/// A completion queue.
-pub trait CompletionQueue<P: Provider>: Send + Sync {
+/// A CQ.
+pub trait CqOps<P: Provider>: Send + Sync {
     /// The completions that it can hold.
     fn capacity(&self) -> u32;
     /// Changes its size, and keeps its content.
@@ -208,20 +198,20 @@ pub trait CompletionQueue<P: Provider>: Send + Sync {
     fn arm(&self, solicited_only: bool) -> bool;
 }
 
-/// A shared receive queue.
-pub trait SharedQueue<P: Provider>: Send + Sync {
+/// An SRQ.
+pub trait SrqOps<P: Provider>: Send + Sync {
     /// Its size, and the level below which it reports.
     fn query(&self) -> (Capacity, u32);
     /// Changes its depth, its limit or both.
     fn modify(&self, depth: Option<u32>, limit: Option<u32>, user: Option<&User<'_, P>>) -> Result;
 }
 
-/// A queue pair.
-pub trait Pair: Send + Sync {
+/// A QP.
+pub trait QpOps: Send + Sync {
     /// Its number.
     fn number(&self) -> u32;
     /// What it is.
-    fn options(&self) -> PairOptions;
+    fn options(&self) -> QpOptions;
     /// Its settings, and whether it is still draining.
     fn query(&self) -> (Attributes, bool);
     /// Changes its settings.
@@ -229,23 +219,23 @@ pub trait Pair: Send + Sync {
     /// A process has added to the send queue.
     fn ring(&self) -> Result;
     /// Queues a kernel client's requests, up to the first that fails. In any context.
-    fn post_sends(&self, chain: &mut Sends<'_>) -> Result;
+    fn post_sends(&self, chain: &mut SendWrs<'_>) -> Result;
     /// Likewise.
-    fn post_receives(&self, chain: &mut Receives<'_>) -> Result;
+    fn post_receives(&self, chain: &mut RecvWrs<'_>) -> Result;
     /// Joins a multicast group.
     fn attach(&self, group: Ipv6Addr) -> Result;
     /// Leaves it.
     fn detach(&self, group: Ipv6Addr) -> Result;
 }
 
-/// A region or a window.
+/// An MR or an MW.
 pub trait Keyed: Send + Sync {
     /// The key that it starts with.
     fn key(&self) -> u32;
 }
 
-/// A memory region.
-pub trait Region: Keyed {
-    /// Lets no window be bound to it from now on, and fails if one is. Then it stays as it was.
+/// An MR.
+pub trait MrOps: Keyed {
+    /// Lets no MW be bound to it from now on, and fails if one is. Then it stays as it was.
     fn prepare_to_end(&self) -> Result;
 }

@@ -29,7 +29,7 @@ impl RecvQueue {
         // Whichever list is left over is freed after the lock.
         let mut new = WqeList::new(capacity)?;
         self.list.with(|old| {
-            if old.len() > capacity.depth || old.capacity().segments > capacity.segments {
+            if old.len() > capacity.depth || old.capacity().sges > capacity.sges {
                 return Err(EINVAL);
             }
             for _ in 0..old.len() {

@@ -21,12 +21,12 @@ const WHY: &str = "rxe and rroce share a driver id and UDP port 4791, so a node 
 type Callback = unsafe extern "C" fn(*mut notifier_block, c_ulong, *mut c_void) -> c_int;
 type Chain = unsafe extern "C" fn(*mut notifier_block) -> c_int;
 
-struct Notifier {
+struct NotifierBlock {
     block: KBox<Opaque<notifier_block>>,
     leave: Chain,
 }
 
-impl Notifier {
+impl NotifierBlock {
     /// # Safety
     ///
     /// `join` and `leave` belong to one chain, and `callback` suits it.
@@ -42,7 +42,7 @@ impl Notifier {
     }
 }
 
-impl Drop for Notifier {
+impl Drop for NotifierBlock {
     fn drop(&mut self) {
         // SAFETY: It is on that chain.
         unsafe { (self.leave)(self.block.get()) };
@@ -84,9 +84,9 @@ pub(crate) unsafe fn receivers<'a, P: Provider>() -> &'a Arc<Table<P::Receiver>>
 /// Lets `rdma link add` make devices. Dropping it removes them all, so the module must do that.
 pub struct Registration<P: Provider> {
     link_type: KBox<Opaque<bindings::rdma_link_ops>>,
-    _removals: Notifier,
+    _removals: NotifierBlock,
     _sockets: [Option<Socket>; 2],
-    _veto: Notifier,
+    _veto: NotifierBlock,
     _receivers: Receivers<P>,
 }
 
@@ -101,7 +101,7 @@ impl<P: Provider> Registration<P> {
         let receivers = Receivers::new()?;
         // SAFETY: The callback is one for modules.
         let veto = unsafe {
-            Notifier::new(
+            NotifierBlock::new(
                 bindings::register_module_notifier,
                 bindings::unregister_module_notifier,
                 on_module,
@@ -125,7 +125,7 @@ impl<P: Provider> Registration<P> {
         };
         // SAFETY: The callback is one for network devices.
         let removals = unsafe {
-            Notifier::new(
+            NotifierBlock::new(
                 bindings::register_netdevice_notifier,
                 bindings::unregister_netdevice_notifier,
                 on_netdev::<P>,

@@ -19,23 +19,23 @@ use crate::new_bh_lock;
 /// Each on a cache line of its own.
 #[repr(align(64))]
 #[pin_data]
-struct Seat {
+struct PerCpuLock {
     #[pin]
     lock: BhLock<()>,
 }
 
 /// A lock for each CPU, which serves any number of values.
-pub struct Readers(KVec<Pin<KBox<Seat>>>);
+pub struct Readers(KVec<Pin<KBox<PerCpuLock>>>);
 
 impl Readers {
     /// Makes the locks.
     pub fn new() -> Result<Arc<Self>> {
-        let mut seats = KVec::new();
+        let mut percpu_locks = KVec::new();
         for _ in 0..nr_cpu_ids() {
-            let seat = pin_init!(Seat { lock <- new_bh_lock!(()) });
-            seats.push(KBox::pin_init(seat, GFP_KERNEL)?, GFP_KERNEL)?;
+            let percpu_lock = pin_init!(PerCpuLock { lock <- new_bh_lock!(()) });
+            percpu_locks.push(KBox::pin_init(percpu_lock, GFP_KERNEL)?, GFP_KERNEL)?;
         }
-        Ok(Arc::new(Self(seats), GFP_KERNEL)?)
+        Ok(Arc::new(Self(percpu_locks), GFP_KERNEL)?)
     }
 }
 
@@ -68,8 +68,8 @@ impl<T> Revocable<T> {
     #[inline]
     pub fn with<R>(&self, action: impl FnOnce(&T) -> R) -> Option<R> {
         // Any lock would do, so a move to another CPU does no harm.
-        let seat = must!(self.readers.0.get(CpuId::current().as_u32() as usize))?;
-        seat.lock.with(|()| {
+        let percpu_lock = must!(self.readers.0.get(CpuId::current().as_u32() as usize))?;
+        percpu_lock.lock.with(|()| {
             (self.live.load(Relaxed) == 1).then_some(())?;
             // SAFETY: By the invariants nothing writes it while we hold that lock.
             let value = unsafe { &*self.value.get() };
@@ -83,7 +83,7 @@ impl<T> Revocable<T> {
         self.readers
             .0
             .iter()
-            .for_each(|seat| seat.lock.with(|()| ()));
+            .for_each(|percpu_lock| percpu_lock.lock.with(|()| ()));
         // SAFETY: Whoever takes one of the locks from now on finds `live` cleared.
         unsafe { &mut *self.value.get() }.take()
     }

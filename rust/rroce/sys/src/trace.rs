@@ -11,16 +11,16 @@ use rgni_roce::Counter;
 
 use crate::bindings;
 
-/// A queue pair took a step of its recovery, which goes by the name of its counter.
+/// A QP took a step of its recovery, which goes by the name of its counter.
 #[inline]
-pub fn trace_recovery(pair: u32, step: Counter) {
+pub fn trace_recovery(qp: u32, step: Counter) {
     #[cfg(CONFIG_TRACEPOINTS)]
     // SAFETY: `events.h` defines it.
     if unsafe { rgni_base::is_traced!(rroce_recovery) } {
         let name = rgni_util::must!(Counter::NAMES.get(step as usize));
         if let Some(Ok(name)) = name.map(|name| CStr::from_bytes_with_nul(name.as_bytes())) {
             // SAFETY: The name is a C string.
-            unsafe { bindings::rust_do_trace_rroce_recovery(pair, name.as_char_ptr()) };
+            unsafe { bindings::rust_do_trace_rroce_recovery(qp, name.as_char_ptr()) };
         }
     }
 }
@@ -33,17 +33,17 @@ mod tests {
     use kernel::error::to_result;
     use kernel::sync::atomic::{Atomic, Relaxed};
 
-    /// No queue pair has this number.
-    const PAIR: u32 = u32::MAX;
+    /// No QP has this number.
+    const QP: u32 = u32::MAX;
 
     static TIMEOUTS: Atomic<u32> = Atomic::new(0);
 
     /// # Safety
     ///
     /// Only as a probe of `rroce_recovery`.
-    unsafe extern "C" fn probe(_: *mut c_void, pair: u32, step: *const c_char) {
+    unsafe extern "C" fn probe(_: *mut c_void, qp: u32, step: *const c_char) {
         // SAFETY: The tracepoint passes a C string.
-        if pair == PAIR && unsafe { CStr::from_char_ptr(step) } == c"ack_timeouts" {
+        if qp == QP && unsafe { CStr::from_char_ptr(step) } == c"ack_timeouts" {
             TIMEOUTS.add(1, Relaxed);
         }
     }
@@ -54,8 +54,8 @@ mod tests {
         let (probe, data) = (probe as *mut c_void, core::ptr::null_mut());
         // SAFETY: The probe has the tracepoint's arguments, and lives as long as it does.
         to_result(unsafe { tracepoint_probe_register(point, probe, data) })?;
-        trace_recovery(PAIR, Counter::Timeout);
-        trace_recovery(PAIR, Counter::Probe);
+        trace_recovery(QP, Counter::Timeout);
+        trace_recovery(QP, Counter::Probe);
         // SAFETY: It was registered above.
         to_result(unsafe { tracepoint_probe_unregister(point, probe, data) })?;
         assert!(TIMEOUTS.load(Relaxed) == 1);

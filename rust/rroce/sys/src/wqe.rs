@@ -4,12 +4,12 @@
 
 use kernel::alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_NOWARN};
 use kernel::prelude::*;
-use rgni_roce::Segment;
+use rgni_roce::Sge;
 use rgni_util::{add, must, sub};
 
 use crate::Capacity;
 
-/// The lkey that makes a segment's address a kernel address. No region has its index.
+/// The lkey that makes an SGE's address a kernel address. No MR has its index.
 pub const DMA_LKEY: u32 = 0xffff_ff00;
 
 /// The bits of a request's serial number that an alias has room for.
@@ -28,7 +28,7 @@ pub(crate) enum Effect {
 pub(crate) struct Wqe {
     pub(crate) id: u64,
     pub(crate) effect: Effect,
-    /// The device may write its segments.
+    /// The device may write its SGEs.
     pub(crate) writable: bool,
 }
 
@@ -36,44 +36,42 @@ pub(crate) struct Wqe {
 ///
 /// # Invariants
 ///
-/// Of each request in it, the segments with [`DMA_LKEY`] are readable, and writable if it says so.
+/// Of each request in it, the SGEs with [`DMA_LKEY`] are readable, and writable if it says so.
 #[derive(Default)]
 pub(crate) struct WqeList {
-    /// A power of two of them, each with its number of segments.
+    /// A power of two of them, each with its number of SGEs.
     wqes: KVVec<(Wqe, u8)>,
-    segments: KVVec<Segment>,
+    sges: KVVec<Sge>,
     capacity: Capacity,
     /// The serial number of the oldest.
     oldest: u32,
     len: u32,
 }
 
-/// An address that stands for a segment of a send request, so that finding it takes no search.
-pub(crate) fn alias(serial: u32, segment: u8) -> u64 {
-    (u64::from(serial & SERIAL_MASK) << 40) | (u64::from(segment) << 32)
+/// An address that stands for an SGE of a send request, so that finding it takes no search.
+pub(crate) fn alias(serial: u32, sge: u8) -> u64 {
+    (u64::from(serial & SERIAL_MASK) << 40) | (u64::from(sge) << 32)
 }
 
-/// The address of `length` bytes at `offset` in a segment, if they are kernel memory.
+/// The address of `length` bytes at `offset` in an SGE, if they are kernel memory.
 #[inline]
-fn within(segment: &Segment, offset: u64, length: usize) -> Option<*mut c_void> {
-    let room = u64::from(segment.length).checked_sub(offset)?;
-    (segment.key == DMA_LKEY && length as u64 <= room)
-        .then_some(segment.address.wrapping_add(offset) as *mut c_void)
+fn within(sge: &Sge, offset: u64, length: usize) -> Option<*mut c_void> {
+    let room = u64::from(sge.length).checked_sub(offset)?;
+    (sge.key == DMA_LKEY && length as u64 <= room)
+        .then_some(sge.address.wrapping_add(offset) as *mut c_void)
 }
 
 impl WqeList {
     pub(crate) fn new(capacity: Capacity) -> Result<Self> {
-        if capacity.depth > SERIAL_MASK / 2 || capacity.segments > u8::MAX.into() {
+        if capacity.depth > SERIAL_MASK / 2 || capacity.sges > u8::MAX.into() {
             return Err(EINVAL);
         }
         let slots = capacity.depth.next_power_of_two() as usize;
-        let segments = slots
-            .checked_mul(capacity.segments as usize)
-            .ok_or(EINVAL)?;
+        let sges = slots.checked_mul(capacity.sges as usize).ok_or(EINVAL)?;
         let flags = GFP_KERNEL_ACCOUNT | __GFP_NOWARN;
         Ok(Self {
             wqes: KVVec::from_elem(Default::default(), slots, flags)?,
-            segments: KVVec::from_elem(Segment::default(), segments, flags)?,
+            sges: KVVec::from_elem(Sge::default(), sges, flags)?,
             capacity,
             oldest: 0,
             len: 0,
@@ -94,20 +92,20 @@ impl WqeList {
         self.oldest.wrapping_add(ahead)
     }
 
-    /// Where a request lies, and where its segments start.
+    /// Where a request lies, and where its SGEs start.
     #[inline]
     fn place(&self, ahead: u32) -> (usize, usize) {
         let slot = self.serial(ahead) as usize & self.wqes.len().wrapping_sub(1);
-        (slot, slot.wrapping_mul(self.capacity.segments as usize))
+        (slot, slot.wrapping_mul(self.capacity.sges as usize))
     }
 
     #[inline]
-    pub(crate) fn get(&self, ahead: u32) -> Option<(&Wqe, &[Segment])> {
+    pub(crate) fn get(&self, ahead: u32) -> Option<(&Wqe, &[Sge])> {
         (ahead < self.len).then_some(())?;
         let (slot, start) = self.place(ahead);
         let (wqe, count) = must!(self.wqes.get(slot))?;
-        let segments = self.segments.get(start..add!(start, usize::from(*count)));
-        Some((wqe, must!(segments)?))
+        let sges = self.sges.get(start..add!(start, usize::from(*count)));
+        Some((wqe, must!(sges)?))
     }
 
     pub(crate) fn set_effect(&mut self, ahead: u32, effect: Effect) {
@@ -117,10 +115,10 @@ impl WqeList {
         }
     }
 
-    /// Fails as a post does, unless a request with so many segments fits.
+    /// Fails as a post does, unless a request with so many SGEs fits.
     #[inline]
-    pub(crate) fn check_room(&self, segments: usize) -> Result {
-        if segments > self.capacity.segments as usize {
+    pub(crate) fn check_room(&self, sges: usize) -> Result {
+        if sges > self.capacity.sges as usize {
             return Err(EINVAL);
         }
         (self.len < self.capacity.depth).then_some(()).ok_or(ENOMEM)
@@ -130,13 +128,13 @@ impl WqeList {
     ///
     /// The request fulfils the invariants for as long as it is in the list.
     #[inline]
-    pub(crate) unsafe fn push(&mut self, wqe: Wqe, segments: &[Segment]) -> Result {
-        self.check_room(segments.len())?;
+    pub(crate) unsafe fn push(&mut self, wqe: Wqe, sges: &[Sge]) -> Result {
+        self.check_room(sges.len())?;
         let (slot, start) = self.place(self.len);
-        let room = self.segments.get_mut(start..add!(start, segments.len()));
-        must!(room).ok_or(EINVAL)?.copy_from_slice(segments);
-        // CAST: `new` has limited the number of segments.
-        *must!(self.wqes.get_mut(slot)).ok_or(EINVAL)? = (wqe, segments.len() as u8);
+        let room = self.sges.get_mut(start..add!(start, sges.len()));
+        must!(room).ok_or(EINVAL)?.copy_from_slice(sges);
+        // CAST: `new` has limited the number of SGEs.
+        *must!(self.wqes.get_mut(slot)).ok_or(EINVAL)? = (wqe, sges.len() as u8);
         self.len = add!(self.len, 1);
         Ok(())
     }
@@ -159,9 +157,9 @@ impl WqeList {
     /// It may stay in `to` for as long as it could have stayed here.
     #[inline]
     pub(crate) unsafe fn move_to(&mut self, to: &mut Self) -> Option<()> {
-        let (wqe, segments) = self.get(0)?;
+        let (wqe, sges) = self.get(0)?;
         // SAFETY: By the requirements.
-        unsafe { to.push(*wqe, segments) }.ok()?;
+        unsafe { to.push(*wqe, sges) }.ok()?;
         self.pop().map(drop)
     }
 
@@ -170,20 +168,17 @@ impl WqeList {
     #[inline]
     pub(crate) fn resolve(&self, alias: u64, length: usize) -> Option<(*mut c_void, bool)> {
         let ahead = ((alias >> 40) as u32).wrapping_sub(self.oldest) & SERIAL_MASK;
-        let (wqe, segments) = self.get(ahead)?;
-        let segment = segments.get(usize::from((alias >> 32) as u8))?;
-        Some((
-            within(segment, u64::from(alias as u32), length)?,
-            wqe.writable,
-        ))
+        let (wqe, sges) = self.get(ahead)?;
+        let sge = sges.get(usize::from((alias >> 32) as u8))?;
+        Some((within(sge, u64::from(alias as u32), length)?, wqe.writable))
     }
 
     /// The same for a plain address in the oldest request.
     #[inline]
     pub(crate) fn find(&self, address: u64, length: usize) -> Option<(*mut c_void, bool)> {
-        let (wqe, segments) = self.get(0)?;
-        let at = |segment: &Segment| within(segment, address.checked_sub(segment.address)?, length);
-        Some((segments.iter().find_map(at)?, wqe.writable))
+        let (wqe, sges) = self.get(0)?;
+        let at = |sge: &Sge| within(sge, address.checked_sub(sge.address)?, length);
+        Some((sges.iter().find_map(at)?, wqe.writable))
     }
 }
 
@@ -194,13 +189,10 @@ mod tests {
 
     #[test]
     fn only_the_bytes_of_unfinished_requests_are_found() -> Result {
-        let mut list = WqeList::new(Capacity {
-            depth: 3,
-            segments: 2,
-        })?;
+        let mut list = WqeList::new(Capacity { depth: 3, sges: 2 })?;
         let buffer = [0u8; 8];
         let address = buffer.as_ptr() as u64;
-        let segments = [7, DMA_LKEY].map(|key| Segment {
+        let sges = [7, DMA_LKEY].map(|key| Sge {
             address,
             length: 8,
             key,
@@ -208,10 +200,10 @@ mod tests {
         // So that the serial numbers wrap.
         list.oldest = u32::MAX - 4;
         for _ in 0..10 {
-            let [other, lent] = [0, 1].map(|segment| alias(list.serial(0), segment));
+            let [other, lent] = [0, 1].map(|sge| alias(list.serial(0), sge));
             assert!(list.resolve(lent, 1).is_none());
             // SAFETY: The buffer is readable until the list is dropped.
-            unsafe { list.push(Wqe::default(), &segments) }?;
+            unsafe { list.push(Wqe::default(), &sges) }?;
             let found = Some(((address + 3) as *mut c_void, false));
             assert!(list.resolve(lent + 3, 5) == found && list.find(address + 3, 5) == found);
             assert!(list.resolve(lent + 3, 6).is_none() && list.find(address + 3, 6).is_none());

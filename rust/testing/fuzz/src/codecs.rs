@@ -8,7 +8,7 @@ use rgni_fabric::credits;
 use rgni_hal::Destination;
 use rgni_mad::{envelope::SIZE as MAD_SIZE, Mad};
 use rgni_roce::envelope::{self, Opened};
-use rgni_roce::{packet, Service};
+use rgni_roce::{packet, QpType};
 use rgni_sim::Dice;
 use rgni_util::Random;
 use rgni_wire::datagram::{Body, Handshake};
@@ -27,8 +27,8 @@ pub(crate) fn seed(random: &mut Random) -> Vec<u8> {
     let mut noise = Vec::from_iter((0..128).map(|_| random.bits() as u8));
     let bytes = match format {
         0 => {
-            let service = random.pick(&[Service::Reliable, Service::Unreliable, Service::Datagram]);
-            let header = any_header(&mut Input::new(&noise), service);
+            let qp_type = random.pick(&[QpType::Reliable, QpType::Unreliable, QpType::Datagram]);
+            let header = any_header(&mut Input::new(&noise), qp_type);
             let transport = transport_bytes(&header, random.below(9) as usize);
             wrap(&path(2, 3, random.chance(50)), &transport, |_| ())
         }

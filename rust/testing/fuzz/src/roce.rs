@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Two RoCE queue pairs, with forged packets between them or a hostile process behind them.
+//! Two RoCE QPs, with forged packets between them or a hostile process behind them.
 
 mod end;
 mod forgery;
@@ -11,14 +11,14 @@ mod wire;
 
 use crate::Input;
 use end::End;
-use rgni_roce::{Mtu, Psn, Service, Shape, State};
+use rgni_roce::{Mtu, Psn, QpInit, QpType, State};
 use rgni_util::{Instant, Span};
 
 pub(crate) use forgery::any_header;
 pub(crate) use wire::{crc, path, transport_bytes, wrap};
 
 const STEPS: usize = 200;
-/// Rounds in which two pairs that are left alone must come to rest.
+/// Rounds in which two QPs that are left alone must come to rest.
 const ROUNDS_TO_REST: usize = 20_000;
 
 /// The processes are honest, and the wire is not.
@@ -32,32 +32,32 @@ pub(crate) fn queues(input: &mut Input<'_>) {
 }
 
 fn play(input: &mut Input<'_>, hostile: bool) {
-    let mut pairs = Pairs::new(input, hostile);
+    let mut qps = Qps::new(input, hostile);
     for _ in 0..STEPS {
         if input.is_empty() {
             break;
         }
-        pairs.step(input, hostile);
+        qps.step(input, hostile);
     }
-    pairs.come_to_rest();
-    pairs.ends.iter_mut().for_each(|end| end.close(pairs.now));
-    drop(pairs);
+    qps.come_to_rest();
+    qps.ends.iter_mut().for_each(|end| end.close(qps.now));
+    drop(qps);
     assert_eq!(host::spares_in_use(), 0, "a kept packet has leaked");
 }
 
-struct Pairs {
+struct Qps {
     ends: [End; 2],
     now: Instant,
 }
 
-fn any_shape(input: &mut Input<'_>, number: u32, service: Service) -> Shape {
-    let [privileged, signal_all, shared_receives, slow, slower] = input.flags();
-    Shape {
+fn any_init(input: &mut Input<'_>, number: u32, qp_type: QpType) -> QpInit {
+    let [privileged, signal_all, uses_srq, slow, slower] = input.flags();
+    QpInit {
         number,
-        service,
+        qp_type,
         privileged,
         signal_all,
-        shared_receives,
+        uses_srq,
         send_depth: input.pick(&[15, 1, 3, 255]),
         send_room: host::ROOM,
         receive_room: host::ROOM,
@@ -66,10 +66,10 @@ fn any_shape(input: &mut Input<'_>, number: u32, service: Service) -> Shape {
     }
 }
 
-impl Pairs {
+impl Qps {
     fn new(input: &mut Input<'_>, hostile: bool) -> Self {
-        use Service::*;
-        let service = input.pick(&[Reliable, Reliable, Reliable, Reliable, Unreliable, Datagram]);
+        use QpType::*;
+        let qp_type = input.pick(&[Reliable, Reliable, Reliable, Reliable, Unreliable, Datagram]);
         let agreed = modify::Agreed {
             ipv6: input.one_in(4),
             mtu: Mtu::new(input.pick(&[1, 1, 1, 3, 5])).unwrap(),
@@ -77,7 +77,7 @@ impl Pairs {
         };
         let now = Instant(1);
         let ends = [2, 3].map(|number| {
-            let mut end = End::new(any_shape(input, number, service), agreed, hostile);
+            let mut end = End::new(any_init(input, number, qp_type), agreed, hostile);
             while end.state() != State::ReadyToSend {
                 let changes = modify::next_state(input, &end);
                 end.modify(&changes, now);
@@ -136,7 +136,7 @@ impl Pairs {
         }
     }
 
-    /// Delivers all that was sent, and runs the pairs when they are next due, if they ever are.
+    /// Delivers all that was sent, and runs the QPs when they are next due, if they ever are.
     fn round(&mut self) -> bool {
         for from in [0, 1] {
             for packet in std::mem::take(&mut self.ends[from].sent) {

@@ -35,17 +35,17 @@ type AnyContent = KBox<dyn Content>;
 ///
 /// `entry` is a folder that we made, or an error, which debugfs ignores wherever it is passed.
 /// The data of each file in it points at one of `contents`.
-pub struct Folder {
+pub struct DebugfsDir {
     entry: *mut bindings::dentry,
     contents: KVec<KBox<AnyContent>>,
 }
 
 // SAFETY: Any thread may remove the folder, and the contents are `Send`.
-unsafe impl Send for Folder {}
+unsafe impl Send for DebugfsDir {}
 // SAFETY: A shared reference allows nothing.
-unsafe impl Sync for Folder {}
+unsafe impl Sync for DebugfsDir {}
 
-impl Folder {
+impl DebugfsDir {
     /// Creates it at the top of debugfs, if there is one.
     pub fn create(name: &CStr) -> Self {
         Self {
@@ -68,19 +68,19 @@ impl Folder {
     }
 }
 
-impl Drop for Folder {
+impl Drop for DebugfsDir {
     fn drop(&mut self) {
         // SAFETY: By the type's invariant.
         unsafe { bindings::rgni_debugfs_remove(self.entry) };
     }
 }
 
-struct Operations(bindings::file_operations);
+struct DebugfsOps(bindings::file_operations);
 
 // SAFETY: The table never changes.
-unsafe impl Sync for Operations {}
+unsafe impl Sync for DebugfsOps {}
 
-static OPERATIONS: Operations = Operations(bindings::file_operations {
+static OPERATIONS: DebugfsOps = DebugfsOps(bindings::file_operations {
     owner: ptr::addr_of_mut!(bindings::__this_module),
     open: Some(open),
     read: Some(bindings::seq_read),
@@ -92,7 +92,7 @@ static OPERATIONS: Operations = Operations(bindings::file_operations {
 
 /// # Safety
 ///
-/// Only debugfs may call this, for a file of a live [`Folder`].
+/// Only debugfs may call this, for a file of a live [`DebugfsDir`].
 unsafe extern "C" fn open(inode: *mut bindings::inode, file: *mut bindings::file) -> c_int {
     // SAFETY: Both are valid, and debugfs keeps a file's data in its inode.
     unsafe { bindings::single_open(file, Some(show), (*inode).i_private) }
@@ -111,7 +111,7 @@ unsafe extern "C" fn show(out: *mut bindings::seq_file, _: *mut c_void) -> c_int
 
 /// # Safety
 ///
-/// Only debugfs may call this, for a file of a live [`Folder`].
+/// Only debugfs may call this, for a file of a live [`DebugfsDir`].
 unsafe extern "C" fn write(
     file: *mut bindings::file,
     text: *const c_char,

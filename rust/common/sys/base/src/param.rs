@@ -20,7 +20,7 @@ use kernel::sync::Arc;
 
 /// Who may see and change a parameter once the module is loaded.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Access {
+pub enum Permission {
     /// It is set at load only.
     ReadOnly,
     /// Root may also write it in sysfs.
@@ -102,12 +102,12 @@ impl Parameters {
     }
 
     /// Tells `listener` of every write until the result is dropped. There is room for one.
-    pub fn watch(&'static self, listener: Arc<dyn Listener>) -> Result<Watch> {
+    pub fn watch(&'static self, listener: Arc<dyn Listener>) -> Result<ParamWatch> {
         self.locked(|slot| match slot {
             Some(_) => Err(EBUSY),
             None => {
                 *slot = Some(listener);
-                Ok(Watch(self))
+                Ok(ParamWatch(self))
             }
         })
     }
@@ -131,28 +131,28 @@ impl Parameters {
 }
 
 /// Keeps a [`Listener`] informed. Dropping it waits for a call in progress.
-pub struct Watch(&'static Parameters);
+pub struct ParamWatch(&'static Parameters);
 
-impl Drop for Watch {
+impl Drop for ParamWatch {
     fn drop(&mut self) {
         drop(self.0.locked(Option::take));
     }
 }
 
 /// The part of a parameter that does not depend on its type.
-struct Number {
+struct ParamValue {
     set: &'static Parameters,
     name: &'static str,
     range: RangeInclusive<i64>,
-    access: Access,
+    access: Permission,
     value: Atomic<i64>,
     mentioned: Atomic<i32>,
 }
 
-impl Number {
+impl ParamValue {
     fn store(&self, text: &CStr) -> Result {
         let name = self.name;
-        if self.access == Access::Ignored {
+        if self.access == Permission::Ignored {
             if self.mentioned.xchg(1, Relaxed) == 0 {
                 (self.set.log.notice)(fmt!("{name} has no effect"));
             }
@@ -173,7 +173,7 @@ impl Number {
 
 /// A module parameter.
 pub struct Parameter<T> {
-    number: Number,
+    number: ParamValue,
     _type: PhantomData<T>,
 }
 
@@ -184,13 +184,13 @@ impl<T: Value> Parameter<T> {
         name: &'static str,
         default: i64,
         range: RangeInclusive<i64>,
-        access: Access,
+        access: Permission,
     ) -> Self {
         // PANIC: Only while a static is compiled.
         assert!(*T::RANGE.start() <= *range.start() && *range.end() <= *T::RANGE.end());
         assert!(*range.start() <= default && default <= *range.end());
         Self {
-            number: Number {
+            number: ParamValue {
                 set,
                 name,
                 range,
@@ -212,15 +212,15 @@ impl<T: Value> Parameter<T> {
 ///
 /// # Invariants
 ///
-/// Its argument is a `&'static Number`, whose set belongs to its module.
+/// Its argument is a `&'static ParamValue`, whose set belongs to its module.
 #[doc(hidden)]
 #[repr(transparent)]
-pub struct Entry(bindings::kernel_param);
+pub struct ParamEntry(bindings::kernel_param);
 
 // SAFETY: It never changes, and points only at statics that are `Sync`.
-unsafe impl Sync for Entry {}
+unsafe impl Sync for ParamEntry {}
 
-impl Entry {
+impl ParamEntry {
     const OPS: &'static bindings::kernel_param_ops = &bindings::kernel_param_ops {
         flags: 0,
         set: Some(Self::set),
@@ -234,7 +234,7 @@ impl Entry {
     pub const unsafe fn new<T>(
         module: *mut bindings::module,
         name: &'static str,
-        access: Access,
+        access: Permission,
         parameter: &'static Parameter<T>,
     ) -> Self {
         // INVARIANT: By the caller's promise.
@@ -243,9 +243,9 @@ impl Entry {
             mod_: module,
             ops: Self::OPS,
             perm: match access {
-                Access::ReadOnly => 0o444,
-                Access::Writable => 0o644,
-                Access::Ignored => 0,
+                Permission::ReadOnly => 0o444,
+                Permission::Writable => 0o644,
+                Permission::Ignored => 0,
             },
             level: -1,
             flags: 0,
@@ -257,15 +257,15 @@ impl Entry {
 
     /// # Safety
     ///
-    /// `entry` must point at an [`Entry`].
-    unsafe fn number(entry: *const bindings::kernel_param) -> &'static Number {
+    /// `entry` must point at a [`ParamEntry`].
+    unsafe fn number(entry: *const bindings::kernel_param) -> &'static ParamValue {
         // SAFETY: By the type's invariant.
         unsafe { &*(*entry).__bindgen_anon_1.arg.cast() }
     }
 
     /// # Safety
     ///
-    /// `text` must be a string and `entry` an [`Entry`], whose module's parameter lock is held.
+    /// `text` must be a string and `entry` a [`ParamEntry`], whose module's parameter lock is held.
     unsafe extern "C" fn set(text: *const c_char, entry: *const bindings::kernel_param) -> c_int {
         // SAFETY: By the caller's promise.
         let (number, text) = unsafe { (Self::number(entry), CStr::from_char_ptr(text)) };
@@ -281,7 +281,7 @@ impl Entry {
 
     /// # Safety
     ///
-    /// `page` must be a writable page, and `entry` an [`Entry`].
+    /// `page` must be a writable page, and `entry` a [`ParamEntry`].
     unsafe extern "C" fn get(page: *mut c_char, entry: *const bindings::kernel_param) -> c_int {
         // SAFETY: By the caller's promise.
         let value = unsafe { Self::number(entry) }.value.load(Relaxed);
@@ -342,7 +342,7 @@ macro_rules! parameters {
             #[doc = $description]
             $visibility static $parameter: $crate::param::Parameter<$type> =
                 $crate::param::Parameter::new(
-                    &$set, $name, $default, $range, $crate::param::Access::$access,
+                    &$set, $name, $default, $range, $crate::param::Permission::$access,
                 );
 
             const _: () = {
@@ -357,11 +357,11 @@ macro_rules! parameters {
                 #[link_section = "__param"]
                 #[used(compiler)]
                 // SAFETY: The name ends in a NUL, and the set above belongs to this module.
-                static ENTRY: $crate::param::Entry = unsafe {
-                    $crate::param::Entry::new(
+                static ENTRY: $crate::param::ParamEntry = unsafe {
+                    $crate::param::ParamEntry::new(
                         ::core::ptr::addr_of_mut!(::kernel::bindings::__this_module),
                         ::core::concat!($name, "\0"),
-                        $crate::param::Access::$access,
+                        $crate::param::Permission::$access,
                         &$parameter,
                     )
                 };

@@ -19,7 +19,7 @@ use crate::sysctl::Store;
 const LONGEST_LINE: usize = 64;
 
 /// One file, which acts on a `T`.
-pub struct File<T> {
+pub struct ProcFile<T> {
     /// Its name.
     pub name: &'static CStr,
     /// Prints it. It is called again with a larger buffer if the text did not fit.
@@ -33,19 +33,19 @@ pub struct File<T> {
 /// # Invariants
 ///
 /// `entry` is a folder that we made. The data of each file in it points into `files`.
-pub struct Folder<T: 'static> {
+pub struct ProcDir<T: 'static> {
     entry: NonNull<bindings::proc_dir_entry>,
     files: KVec<Bound<T>>,
 }
 
-type Bound<T> = (&'static File<T>, Arc<T>);
+type Bound<T> = (&'static ProcFile<T>, Arc<T>);
 
 // SAFETY: Any thread may remove the folder, and the context is shared among threads anyway.
-unsafe impl<T: Send + Sync> Send for Folder<T> {}
+unsafe impl<T: Send + Sync> Send for ProcDir<T> {}
 // SAFETY: A shared reference allows nothing.
-unsafe impl<T: Send + Sync> Sync for Folder<T> {}
+unsafe impl<T: Send + Sync> Sync for ProcDir<T> {}
 
-impl<T: Send + Sync> Folder<T> {
+impl<T: Send + Sync> ProcDir<T> {
     const OPS: &'static bindings::proc_ops = &bindings::proc_ops {
         proc_open: Some(Self::open),
         proc_read_iter: Some(bindings::seq_read_iter),
@@ -57,7 +57,7 @@ impl<T: Send + Sync> Folder<T> {
     };
 
     /// Creates `/proc/NAME`.
-    pub fn create(name: &CStr, files: &'static [File<T>], context: Arc<T>) -> Result<Self> {
+    pub fn create(name: &CStr, files: &'static [ProcFile<T>], context: Arc<T>) -> Result<Self> {
         let mut bound = KVec::with_capacity(files.len(), GFP_KERNEL)?;
         for file in files {
             bound.push((file, context.clone()), GFP_KERNEL)?;
@@ -87,7 +87,7 @@ impl<T: Send + Sync> Folder<T> {
 
     /// # Safety
     ///
-    /// Only procfs may call this, for a file of a live `Folder<T>`.
+    /// Only procfs may call this, for a file of a live `ProcDir<T>`.
     unsafe extern "C" fn open(inode: *mut bindings::inode, file: *mut bindings::file) -> c_int {
         // SAFETY: Both are valid, and procfs keeps an entry's data in its inode.
         unsafe { bindings::single_open(file, Some(Self::show), (*inode).i_private) }
@@ -106,7 +106,7 @@ impl<T: Send + Sync> Folder<T> {
 
     /// # Safety
     ///
-    /// Only procfs may call this, for a file of a live `Folder<T>`.
+    /// Only procfs may call this, for a file of a live `ProcDir<T>`.
     unsafe extern "C" fn write(
         file: *mut bindings::file,
         text: *const c_char,
@@ -127,7 +127,7 @@ impl<T: Send + Sync> Folder<T> {
     }
 }
 
-impl<T> Drop for Folder<T> {
+impl<T> Drop for ProcDir<T> {
     fn drop(&mut self) {
         // SAFETY: It is ours, by the type's invariant.
         unsafe { bindings::proc_remove(self.entry.as_ptr()) };

@@ -20,7 +20,7 @@ const LONGEST_LINE: usize = 64;
 pub type Store<T> = fn(&T, &str) -> Result;
 
 /// One file, which acts on a `T`.
-pub struct File<T> {
+pub struct SysctlFile<T> {
     /// Its name.
     pub name: &'static CStr,
     /// Prints its value, without the newline.
@@ -34,21 +34,25 @@ pub struct File<T> {
 /// # Invariants
 ///
 /// `header` is the registration of `_table`. In each of its entries `data` is a
-/// `&'static File<T>`, and `extra1` points at the value in `_context`.
-pub struct Folder<T> {
+/// `&'static SysctlFile<T>`, and `extra1` points at the value in `_context`.
+pub struct SysctlDir<T> {
     header: NonNull<bindings::ctl_table_header>,
     _table: KVec<bindings::ctl_table>,
     _context: Arc<T>,
 }
 
 // SAFETY: Any thread may unregister, and the context is shared among threads anyway.
-unsafe impl<T: Send + Sync> Send for Folder<T> {}
+unsafe impl<T: Send + Sync> Send for SysctlDir<T> {}
 // SAFETY: A shared reference allows nothing.
-unsafe impl<T: Send + Sync> Sync for Folder<T> {}
+unsafe impl<T: Send + Sync> Sync for SysctlDir<T> {}
 
-impl<T: Send + Sync + 'static> Folder<T> {
+impl<T: Send + Sync + 'static> SysctlDir<T> {
     /// Creates `/proc/sys/PATH`.
-    pub fn create(path: &'static CStr, files: &'static [File<T>], context: Arc<T>) -> Result<Self> {
+    pub fn create(
+        path: &'static CStr,
+        files: &'static [SysctlFile<T>],
+        context: Arc<T>,
+    ) -> Result<Self> {
         let mut table = KVec::with_capacity(files.len(), GFP_KERNEL)?;
         for file in files {
             let entry = bindings::ctl_table {
@@ -75,7 +79,7 @@ impl<T: Send + Sync + 'static> Folder<T> {
 
     /// # Safety
     ///
-    /// The arguments must be those of a `proc_handler`, for an entry of a live `Folder<T>`.
+    /// The arguments must be those of a `proc_handler`, for an entry of a live `SysctlDir<T>`.
     unsafe extern "C" fn handle(
         entry: *const bindings::ctl_table,
         write: c_int,
@@ -84,8 +88,12 @@ impl<T: Send + Sync + 'static> Folder<T> {
         position: *mut bindings::loff_t,
     ) -> c_int {
         // SAFETY: By the type's invariant.
-        let (file, context) =
-            unsafe { (&*(*entry).data.cast::<File<T>>(), &*(*entry).extra1.cast()) };
+        let (file, context) = unsafe {
+            (
+                &*(*entry).data.cast::<SysctlFile<T>>(),
+                &*(*entry).extra1.cast(),
+            )
+        };
         // SAFETY: The caller lends both, and a zeroed or filled kernel buffer of `len` bytes.
         let (len, position, buffer) = unsafe {
             let buffer = slice::from_raw_parts_mut(buffer.cast(), *len);
@@ -106,7 +114,7 @@ impl<T: Send + Sync + 'static> Folder<T> {
     }
 }
 
-impl<T> File<T> {
+impl<T> SysctlFile<T> {
     fn read(&self, context: &T, buffer: &mut [u8], position: i64) -> Result<usize> {
         let mut line = [0; LONGEST_LINE];
         let mut formatter = Formatter::new(&mut line);
@@ -126,7 +134,7 @@ impl<T> File<T> {
     }
 }
 
-impl<T> Drop for Folder<T> {
+impl<T> Drop for SysctlDir<T> {
     fn drop(&mut self) {
         // SAFETY: It is registered, by the type's invariant.
         unsafe { bindings::unregister_sysctl_table(self.header.as_ptr()) };

@@ -35,14 +35,14 @@ struct Notifier {
 /// # Invariants
 ///
 /// The block is registered.
-pub struct Watch(Pin<KBox<Notifier>>);
+pub struct UnloadWatch(Pin<KBox<Notifier>>);
 
 // SAFETY: Any thread may unregister the block.
-unsafe impl Send for Watch {}
+unsafe impl Send for UnloadWatch {}
 // SAFETY: A shared reference allows nothing.
-unsafe impl Sync for Watch {}
+unsafe impl Sync for UnloadWatch {}
 
-impl Watch {
+impl UnloadWatch {
     /// `listener` may sleep, and the module stays until it returns.
     pub fn new(listener: fn(&Leaving)) -> Result<Self> {
         let block = Opaque::new(bindings::notifier_block {
@@ -57,7 +57,7 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for UnloadWatch {
     fn drop(&mut self) {
         // SAFETY: By the type's invariant.
         unsafe { bindings::unregister_module_notifier(self.0.block.get()) };
@@ -66,7 +66,7 @@ impl Drop for Watch {
 
 /// # Safety
 ///
-/// Only the module loader may call it, for the block of a [`Watch`].
+/// Only the module loader may call it, for the block of a [`UnloadWatch`].
 unsafe extern "C" fn changed(
     block: *mut bindings::notifier_block,
     state: c_ulong,

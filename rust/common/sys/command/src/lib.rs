@@ -49,14 +49,14 @@ struct Registered {
 /// # Invariants
 ///
 /// `misc` is registered, with [`OPERATIONS`].
-pub struct Device(Pin<KBox<Registered>>);
+pub struct CommandDevice(Pin<KBox<Registered>>);
 
 // SAFETY: Any thread may deregister a misc device, and the service is `Send`.
-unsafe impl Send for Device {}
+unsafe impl Send for CommandDevice {}
 // SAFETY: A shared reference gives access to nothing.
-unsafe impl Sync for Device {}
+unsafe impl Sync for CommandDevice {}
 
-impl Device {
+impl CommandDevice {
     /// Creates `/dev/<name>`.
     pub fn register(name: &'static CStr, service: Arc<dyn Service>) -> Result<Self> {
         let misc = Opaque::new(bindings::miscdevice {
@@ -73,19 +73,19 @@ impl Device {
     }
 }
 
-impl Drop for Device {
+impl Drop for CommandDevice {
     fn drop(&mut self) {
         // SAFETY: By the invariant it is registered.
         unsafe { bindings::misc_deregister(self.0.misc.get()) };
     }
 }
 
-struct Operations(bindings::file_operations);
+struct CommandOps(bindings::file_operations);
 
 // SAFETY: The table never changes.
-unsafe impl Sync for Operations {}
+unsafe impl Sync for CommandOps {}
 
-static OPERATIONS: Operations = Operations(bindings::file_operations {
+static OPERATIONS: CommandOps = CommandOps(bindings::file_operations {
     owner: ptr::addr_of_mut!(bindings::__this_module),
     open: Some(open),
     release: Some(release),
@@ -96,7 +96,7 @@ static OPERATIONS: Operations = Operations(bindings::file_operations {
 
 /// # Safety
 ///
-/// Only for the misc core to call, on a [`Device`].
+/// Only for the misc core to call, on a [`CommandDevice`].
 unsafe extern "C" fn open(_: *mut bindings::inode, file: *mut bindings::file) -> c_int {
     from_result(|| {
         // SAFETY: Called in the context of the opening task.

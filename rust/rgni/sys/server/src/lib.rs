@@ -166,7 +166,7 @@ static SERVICE: Published<Arc<dyn Service>> = Published::new();
 
 /// Puts a [`Service`] behind the exported functions, until it is dropped.
 pub struct Registration {
-    _unloads: unload::Watch,
+    _unloads: unload::UnloadWatch,
 }
 
 impl Registration {
@@ -179,7 +179,7 @@ impl Registration {
         }
         // SAFETY: One caller gets here, and the list is not used until there is a service.
         unsafe { leftovers::init() };
-        let _unloads = unload::Watch::new(leftovers::close_those_of)?;
+        let _unloads = unload::UnloadWatch::new(leftovers::close_those_of)?;
         SERVICE.publish(service).map(|()| Self { _unloads })
     }
 }

@@ -9,11 +9,11 @@ use rgni_roce::*;
 use rgni_sim::{for_seeds, Dice};
 use rgni_util::{Instant, Random};
 
-const SERVICES: [Service; 3] = [Service::Reliable, Service::Unreliable, Service::Datagram];
+const QP_TYPES: [QpType; 3] = [QpType::Reliable, QpType::Unreliable, QpType::Datagram];
 
 fn header(body: Body) -> Header {
     Header {
-        service: Service::Reliable,
+        qp_type: QpType::Reliable,
         solicited: false,
         partition: PARTITION_KEY,
         destination: 2,
@@ -25,7 +25,7 @@ fn header(body: Body) -> Header {
 
 /// Whether the packet changes memory.
 fn lands(from: u8, header: &Header, payload: &[u8]) -> bool {
-    let mut end = End::new(shape(2, Service::Reliable), Psn::new(100));
+    let mut end = End::new(shape(2, QpType::Reliable), Psn::new(100));
     let before = end.machine().memory.clone();
     end.deliver(
         &wrap(&path(from, 2), &transport(header, payload)),
@@ -68,7 +68,7 @@ fn only_the_peer_in_the_partition_is_served() {
     assert!(!lands(
         1,
         &Header {
-            service: Service::Unreliable,
+            qp_type: QpType::Unreliable,
             ..write
         },
         &[0; 4]
@@ -94,7 +94,7 @@ fn only_the_peer_in_the_partition_is_served() {
 #[test]
 fn a_packet_after_a_gap_is_kept_only_if_it_fits_the_path() {
     for (length, kept) in [(MTU, true), (MTU + 4, false)] {
-        let mut end = End::new(shape(2, Service::Reliable), Psn::new(100));
+        let mut end = End::new(shape(2, QpType::Reliable), Psn::new(100));
         let range = Some(Range {
             remote: remote(0),
             length,
@@ -127,13 +127,13 @@ fn an_atomic_write_has_eight_bytes() {
 #[test]
 fn a_program_cannot_register_memory_through_its_queue() {
     let mut end = End::new(
-        Shape {
+        QpInit {
             privileged: false,
-            ..shape(1, Service::Reliable)
+            ..shape(1, QpType::Reliable)
         },
         Psn::new(0),
     );
-    let grant = Grant {
+    let grant = MrRange {
         key: 0x9900,
         access: Access::REMOTE,
         start: 0,
@@ -157,7 +157,7 @@ fn spoil(dice: &mut Random, bytes: &mut [u8], reach: usize) {
 /// Spoils real traffic and real requests, so that the damage reaches deep states.
 fn fuzz(seed: u64) {
     let mut dice = Random::new(seed);
-    let mut wire = Wire::seeded(dice.pick(&SERVICES), Psn::new(dice.bits() as u32), seed);
+    let mut wire = Wire::seeded(dice.pick(&QP_TYPES), Psn::new(dice.bits() as u32), seed);
     let guards = |end: &mut End| {
         let memory = &end.machine().memory;
         [memory[..GUARD].to_vec(), memory[MEMORY - GUARD..].to_vec()]
@@ -176,8 +176,8 @@ fn fuzz(seed: u64) {
             Operation::Atomic(there, Atomic::FetchAdd(1)),
         ]);
         for end in &mut wire.ends {
-            end.post_receive(0, &[segment(0, 4 * MTU)]);
-            end.post(request(0, operation), &[segment(0, length)]);
+            end.post_receive(0, &[sge(0, 4 * MTU)]);
+            end.post(request(0, operation), &[sge(0, length)]);
             if hostile_queues {
                 spoil(
                     &mut dice,

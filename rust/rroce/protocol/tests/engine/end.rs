@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A queue pair with its queues and memory.
+//! A QP with its queues and memory.
 
 use rgni_roce::envelope::{self, Opened};
 use rgni_roce::packet::Header;
@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 use std::net::Ipv4Addr;
 
 pub(crate) const MEMORY: usize = 1 << 17;
-/// The region leaves this much out at either end of the memory.
+/// The MR leaves this much out at either end of the memory.
 pub(crate) const GUARD: usize = 64;
 pub(crate) const BASE: u64 = 0x7000_0000;
 pub(crate) const KEY: u32 = 0x1234;
@@ -19,7 +19,7 @@ pub(crate) const READ_ONLY_KEY: u32 = 0x2234;
 pub(crate) const QUEUE_KEY: u32 = 0x1111;
 pub(crate) const HANDLE: u32 = 7;
 pub(crate) const DEPTH: u32 = 32;
-pub(crate) const ROOM: usize = 4 * abi::SEGMENT;
+pub(crate) const ROOM: usize = 4 * abi::SGE;
 pub(crate) const WINDOW: u32 = 16;
 pub(crate) const MTU: u32 = 256;
 
@@ -56,16 +56,16 @@ pub(crate) fn path(from: u8, to: u8) -> Path {
     }
 }
 
-pub(crate) fn segment(offset: u32, length: u32) -> Segment {
-    Segment {
+pub(crate) fn sge(offset: u32, length: u32) -> Sge {
+    Sge {
         address: BASE + u64::from(offset),
         length,
         key: KEY,
     }
 }
 
-pub(crate) fn remote(offset: u32) -> Remote {
-    Remote {
+pub(crate) fn remote(offset: u32) -> RemoteAddr {
+    RemoteAddr {
         address: BASE + u64::from(offset),
         key: KEY,
     }
@@ -77,7 +77,7 @@ pub(crate) fn request(id: u64, operation: Operation) -> Request {
         operation,
         destination: Destination {
             handle: HANDLE,
-            queue_pair: 2,
+            qp: 2,
             queue_key: QUEUE_KEY,
         },
         fence: false,
@@ -139,7 +139,7 @@ impl Heap for StdHeap {
 
 pub(crate) struct Machine {
     pub(crate) memory: Vec<u8>,
-    pub(crate) grants: Vec<Grant>,
+    pub(crate) grants: Vec<MrRange>,
     pub(crate) sends: VecDeque<Vec<u8>>,
     pub(crate) receives: VecDeque<Vec<u8>>,
     pub(crate) completions: Vec<Completion>,
@@ -154,7 +154,7 @@ impl Machine {
         &mut self.memory[GUARD + offset as usize..][..length as usize]
     }
 
-    fn open(&mut self, at: Remote, wanted: Access, length: usize) -> Result<&mut [u8], Denied> {
+    fn open(&mut self, at: RemoteAddr, wanted: Access, length: usize) -> Result<&mut [u8], Denied> {
         let grant = self
             .grants
             .iter()
@@ -194,8 +194,8 @@ impl Host for SimHost {
             .ok_or(Overrun)
     }
 
-    fn check(&self, range: Segment, wanted: Access) -> Result<(), Denied> {
-        let at = Remote {
+    fn check(&self, range: Sge, wanted: Access) -> Result<(), Denied> {
+        let at = RemoteAddr {
             address: range.address,
             key: range.key,
         };
@@ -205,7 +205,7 @@ impl Host for SimHost {
             .map(drop)
     }
 
-    fn write(&self, to: Remote, wanted: Access, from: &[u8]) -> Result<(), Denied> {
+    fn write(&self, to: RemoteAddr, wanted: Access, from: &[u8]) -> Result<(), Denied> {
         self.0
             .borrow_mut()
             .open(to, wanted, from.len())?
@@ -215,7 +215,7 @@ impl Host for SimHost {
 
     fn update(
         &self,
-        at: Remote,
+        at: RemoteAddr,
         wanted: Access,
         change: impl Fn(u64) -> u64,
     ) -> Result<u64, Denied> {
@@ -241,7 +241,7 @@ impl Host for SimHost {
         Err(Denied)
     }
 
-    fn register(&self, _: u32, grant: &Grant) -> Result<(), Denied> {
+    fn register(&self, _: u32, grant: &MrRange) -> Result<(), Denied> {
         let grants = &mut self.0.borrow_mut().grants;
         let free = grants.iter().all(|other| other.key >> 8 != grant.key >> 8);
         free.then(|| grants.push(*grant)).ok_or(Denied)
@@ -268,7 +268,7 @@ impl Host for SimHost {
 pub(crate) struct Outbox {
     pub(crate) packets: Vec<Vec<u8>>,
     pub(crate) busy: bool,
-    /// It is not the pair's turn.
+    /// It is not the QP's turn.
     pub(crate) crowded: bool,
 }
 
@@ -281,14 +281,19 @@ impl Sink for Appender<'_> {
         Ok(())
     }
 
-    fn append_memory(&mut self, from: Remote, wanted: Access, length: usize) -> Result<(), Denied> {
+    fn append_memory(
+        &mut self,
+        from: RemoteAddr,
+        wanted: Access,
+        length: usize,
+    ) -> Result<(), Denied> {
         self.append(self.1 .0.borrow_mut().open(from, wanted, length)?)
     }
 }
 
 struct SimLink<'a>(&'a mut Outbox, &'a SimHost);
 
-impl Link for SimLink<'_> {
+impl Transmit for SimLink<'_> {
     fn take_turn(&mut self) -> bool {
         !self.0.crowded
     }
@@ -314,19 +319,19 @@ impl Link for SimLink<'_> {
 }
 
 pub(crate) struct End {
-    pub(crate) pair: QueuePair<StdHeap>,
+    pub(crate) qp: QpEngine<StdHeap>,
     pub(crate) outbox: Outbox,
     pub(crate) deadline: Instant,
     pub(crate) host: SimHost,
 }
 
-pub(crate) fn shape(number: u32, service: Service) -> Shape {
-    Shape {
+pub(crate) fn shape(number: u32, qp_type: QpType) -> QpInit {
+    QpInit {
         number,
-        service,
-        privileged: service != Service::Datagram,
+        qp_type,
+        privileged: qp_type != QpType::Datagram,
         signal_all: false,
-        shared_receives: false,
+        uses_srq: false,
         send_depth: DEPTH,
         send_room: ROOM,
         receive_room: ROOM,
@@ -336,12 +341,12 @@ pub(crate) fn shape(number: u32, service: Service) -> Shape {
 }
 
 impl End {
-    /// Pair 1 on host 1, or pair 2 on host 2, ready to send to the other.
-    pub(crate) fn new(shape: Shape, psn: Psn) -> Self {
+    /// QP 1 on host 1, or QP 2 on host 2, ready to send to the other.
+    pub(crate) fn new(shape: QpInit, psn: Psn) -> Self {
         let path = path(shape.number as u8, 3 - shape.number as u8);
         let all = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
         let all = all | Access::REMOTE_ATOMIC | Access::FLUSH_GLOBAL;
-        let grant = |key, access| Grant {
+        let grant = |key, access| MrRange {
             key,
             access,
             start: BASE,
@@ -361,7 +366,7 @@ impl End {
             path,
         };
         let mut end = Self {
-            pair: QueuePair::new(shape).unwrap(),
+            qp: QpEngine::new(shape).unwrap(),
             outbox: Outbox::default(),
             deadline: Instant::NEVER,
             host: SimHost(RefCell::new(machine)),
@@ -394,7 +399,7 @@ impl End {
     }
 
     pub(crate) fn modify(&mut self, changes: Changes) {
-        self.pair.modify(&changes, &self.host);
+        self.qp.modify(&changes, &self.host);
         self.deadline = Instant(0);
     }
 
@@ -410,9 +415,9 @@ impl End {
         self.deadline = Instant(0);
     }
 
-    pub(crate) fn post(&mut self, request: Request, segments: &[Segment]) {
+    pub(crate) fn post(&mut self, request: Request, sges: &[Sge]) {
         let mut slot = vec![0xee; abi::SEND_HEADER + ROOM];
-        abi::encode_send(&mut slot, &request, segments).unwrap();
+        abi::encode_send(&mut slot, &request, sges).unwrap();
         self.post_slot(slot);
     }
 
@@ -430,17 +435,17 @@ impl End {
             .copy_from_slice(bytes);
     }
 
-    pub(crate) fn post_receive(&mut self, id: u64, segments: &[Segment]) {
+    pub(crate) fn post_receive(&mut self, id: u64, sges: &[Sge]) {
         let mut slot = vec![0xee; abi::RECEIVE_HEADER + ROOM];
-        abi::encode_receive(&mut slot, id, segments).unwrap();
+        abi::encode_receive(&mut slot, id, sges).unwrap();
         self.machine().receives.push_back(slot);
     }
 
-    /// Runs the pair only if it has asked to, as a device would.
+    /// Runs the QP only if it has asked to, as a device would.
     pub(crate) fn run(&mut self, now: Instant) {
         if self.deadline <= now {
             self.deadline =
-                self.pair
+                self.qp
                     .run(&self.host, &mut SimLink(&mut self.outbox, &self.host), now);
         }
     }
@@ -467,7 +472,7 @@ impl End {
             header,
             payload,
         };
-        if self.pair.receive(&arrival, &self.host, now) {
+        if self.qp.receive(&arrival, &self.host, now) {
             self.deadline = Instant(0);
         }
     }

@@ -4,7 +4,7 @@
 
 use crate::end::{header_of, shape, End};
 use rgni_roce::packet::{Body, Header, Syndrome};
-use rgni_roce::{Psn, Service, Shape};
+use rgni_roce::{Psn, QpInit, QpType};
 use rgni_sim::Dice;
 use rgni_util::{Instant, Random, Span};
 
@@ -33,24 +33,24 @@ pub(crate) struct Wire {
 }
 
 impl Wire {
-    pub(crate) fn new(service: Service) -> Self {
+    pub(crate) fn new(qp_type: QpType) -> Self {
         Self::between(
-            [1, 2].map(|number| shape(number, service)),
+            [1, 2].map(|number| shape(number, qp_type)),
             Psn::new(100),
             0,
         )
     }
 
     /// Each end recovers fast for three seeds in four.
-    pub(crate) fn seeded(service: Service, psn: Psn, seed: u64) -> Self {
-        let shape = |number| Shape {
+    pub(crate) fn seeded(qp_type: QpType, psn: Psn, seed: u64) -> Self {
+        let shape = |number| QpInit {
             fast_recovery: (seed >> (2 * number - 2)) % 4 != 0,
-            ..shape(number, service)
+            ..shape(number, qp_type)
         };
         Self::between([1, 2].map(shape), psn, seed)
     }
 
-    pub(crate) fn between(shapes: [Shape; 2], psn: Psn, seed: u64) -> Self {
+    pub(crate) fn between(shapes: [QpInit; 2], psn: Psn, seed: u64) -> Self {
         Self {
             ends: shapes.map(|shape| End::new(shape, psn)),
             doomed: Default::default(),

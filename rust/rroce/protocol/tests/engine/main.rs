@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Queue pairs on simulated hosts, joined by a faulty link.
+//! QPs on simulated hosts, joined by a faulty link.
 
 mod bad_input;
 mod codec;

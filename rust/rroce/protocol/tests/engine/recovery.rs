@@ -11,17 +11,17 @@ const PACKETS: u32 = 100;
 
 /// Moves one message, and loses the packets at those places in what each end sends.
 fn transfer(operation: Operation, keeps: bool, doomed: [&[usize]; 2]) -> Wire {
-    let far = Shape {
+    let far = QpInit {
         fast_recovery: keeps,
-        ..shape(2, Service::Reliable)
+        ..shape(2, QpType::Reliable)
     };
-    let mut wire = Wire::between([shape(1, Service::Reliable), far], Psn::new(0xff_fff0), 0);
+    let mut wire = Wire::between([shape(1, QpType::Reliable), far], Psn::new(0xff_fff0), 0);
     wire.doomed = doomed.map(Vec::from);
     wire.ends[0].modify(Changes {
         timeout: Some(17),
         ..Changes::default()
     });
-    wire.ends[0].post(request(0, operation), &[segment(0, PACKETS * MTU)]);
+    wire.ends[0].post(request(0, operation), &[sge(0, PACKETS * MTU)]);
     wire.settle();
     let [near, far] = &mut wire.ends;
     assert_eq!(near.outcomes(), [(0, Status::Success)]);
@@ -75,11 +75,11 @@ fn no_one_or_two_losses_wait_for_the_time_out() {
 
 #[test]
 fn what_was_kept_for_a_dead_peer_is_given_up() {
-    let mut wire = Wire::new(Service::Reliable);
+    let mut wire = Wire::new(QpType::Reliable);
     wire.doomed[0] = [0].into_iter().chain(2..100).collect();
     wire.ends[0].post(
         request(0, Operation::Write(remote(0), None)),
-        &[segment(0, 2 * MTU)],
+        &[sge(0, 2 * MTU)],
     );
     wire.settle();
     assert_eq!(wire.ends[0].outcomes(), [(0, Status::RetriesExceeded)]);
@@ -92,14 +92,13 @@ fn marks_slow_a_transfer_down_until_they_end() {
         Operation::Write(remote(0), None),
         Operation::Read(remote(0)),
     ] {
-        let mut wire = Wire::new(Service::Reliable);
+        let mut wire = Wire::new(QpType::Reliable);
         let mut duration = |mark| {
             wire.faults.mark = mark;
             wire.ends[0].machine().completions.clear();
             let start = wire.now;
-            (0..4).for_each(|id| {
-                wire.ends[0].post(request(id, operation), &[segment(0, PACKETS * MTU)])
-            });
+            (0..4)
+                .for_each(|id| wire.ends[0].post(request(id, operation), &[sge(0, PACKETS * MTU)]));
             while wire.ends[0].outcomes().len() < 4 {
                 assert!(wire.step());
             }
@@ -113,30 +112,30 @@ fn marks_slow_a_transfer_down_until_they_end() {
 
 #[test]
 fn a_request_that_is_held_back_leaves_with_the_next_answer() {
-    let mut wire = Wire::new(Service::Reliable);
+    let mut wire = Wire::new(QpType::Reliable);
     let write = |id| request(id, Operation::Write(remote(0), None));
     (0..2).for_each(|id| wire.ends[0].post(write(id), &[]));
-    assert!(!wire.ends[0].pair.awaits_answer(1) && wire.step());
+    assert!(!wire.ends[0].qp.awaits_answer(1) && wire.step());
     let near = &mut wire.ends[0];
-    assert!(near.pair.awaits_answer(2) && !near.pair.awaits_answer(3));
+    assert!(near.qp.awaits_answer(2) && !near.qp.awaits_answer(3));
     near.post(write(2), &[]);
     near.deadline = rgni_util::Instant::NEVER;
     wire.settle();
     assert_eq!(wire.ends[0].outcomes().len(), 3);
-    assert!(!wire.ends[0].pair.awaits_answer(0));
+    assert!(!wire.ends[0].qp.awaits_answer(0));
 }
 
 /// A requester whose window has shrunk may not get as far as the read again.
 #[test]
 fn a_repeated_write_is_acknowledged_although_a_read_followed_it() {
-    let mut wire = Wire::new(Service::Reliable);
+    let mut wire = Wire::new(QpType::Reliable);
     let [near, far] = &mut wire.ends;
     let operations = [
         Operation::Write(remote(0), None),
         Operation::Read(remote(0)),
     ];
     for operation in operations {
-        near.post(request(0, operation), &[segment(0, MTU)]);
+        near.post(request(0, operation), &[sge(0, MTU)]);
     }
     near.run(wire.now);
     let mut answers = |packets: &[Vec<u8>]| {

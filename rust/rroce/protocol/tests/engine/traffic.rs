@@ -14,12 +14,12 @@ const LOT: u32 = 2560;
 const REQUESTS: u32 = 24;
 const COUNTER: u32 = 2 * REQUESTS * LOT;
 
-fn split(dice: &mut Random, offset: u32, length: u32) -> [Segment; 3] {
+fn split(dice: &mut Random, offset: u32, length: u32) -> [Sge; 3] {
     let cut = dice.within(0..=length);
     [
-        segment(offset, cut),
-        Segment::default(),
-        segment(offset + cut, length - cut),
+        sge(offset, cut),
+        Sge::default(),
+        sge(offset + cut, length - cut),
     ]
 }
 
@@ -29,7 +29,7 @@ struct Model {
     sends: [Vec<Completion>; 2],
     receives: [Vec<Completion>; 2],
     /// The receives, which are posted late.
-    unposted: [Vec<(u64, [Segment; 3])>; 2],
+    unposted: [Vec<(u64, [Sge; 3])>; 2],
 }
 
 impl Model {
@@ -61,7 +61,7 @@ impl Model {
                 length,
                 selector: 1,
             },
-            Operation::Register(Grant {
+            Operation::Register(MrRange {
                 key: 0x10000 + (index << 8),
                 access: Access(0),
                 start: 0,
@@ -128,7 +128,7 @@ fn exchange(seed: u64, faults: Faults) -> Wire {
     let mut dice = Random::new(seed);
     // Most runs cross the wrap.
     let psn = Psn::new(0u32.wrapping_sub(dice.within(0..=100)));
-    let mut wire = Wire::seeded(Service::Reliable, psn, seed);
+    let mut wire = Wire::seeded(QpType::Reliable, psn, seed);
     wire.faults = faults;
     let mut model = Model {
         memory: [0, 1].map(|end| wire.ends[end].machine().memory.clone()),
@@ -257,15 +257,15 @@ fn many_more_bad_links() {
 fn an_unreliable_message_arrives_whole_or_not_at_all() {
     let mut lost = 0;
     for_seeds(0..100, |seed| {
-        let mut wire = Wire::seeded(Service::Unreliable, Psn::new(0xff_fff0), seed);
+        let mut wire = Wire::seeded(QpType::Unreliable, Psn::new(0xff_fff0), seed);
         wire.faults = BAD;
         for index in 0..REQUESTS {
             let send = Operation::Send(Extra::Immediate(index.to_le_bytes()));
             wire.ends[0].post(
                 request(index.into(), send),
-                &[segment(index * LOT, 3 * MTU + 1)],
+                &[sge(index * LOT, 3 * MTU + 1)],
             );
-            wire.ends[1].post_receive(index.into(), &[segment(index * LOT, LOT)]);
+            wire.ends[1].post_receive(index.into(), &[sge(index * LOT, LOT)]);
         }
         wire.settle();
         let [near, far] = &mut wire.ends;

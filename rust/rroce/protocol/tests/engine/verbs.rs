@@ -10,24 +10,20 @@ use rgni_util::{Instant, Span};
 
 const SEND: Operation = Operation::Send(Extra::None);
 const WRITE: Operation = Operation::Write(
-    Remote {
+    RemoteAddr {
         address: BASE,
         key: KEY,
     },
     None,
 );
-const READ: Operation = Operation::Read(Remote {
+const READ: Operation = Operation::Read(RemoteAddr {
     address: BASE,
     key: KEY,
 });
 
 /// Posts a request between two good ones, and returns the wire and the request's status.
-fn between_two(
-    operation: Operation,
-    list: &[Segment],
-    prepare: impl Fn(&mut Wire),
-) -> (Wire, Status) {
-    let mut wire = Wire::new(Service::Reliable);
+fn between_two(operation: Operation, list: &[Sge], prepare: impl Fn(&mut Wire)) -> (Wire, Status) {
+    let mut wire = Wire::new(QpType::Reliable);
     prepare(&mut wire);
     let before = wire.ends[1].machine().memory.clone();
     wire.ends[0].post(request(0, WRITE), &[]);
@@ -55,7 +51,7 @@ fn between_two(
             (2, Status::Flushed)
         ]
     );
-    assert_eq!(wire.ends[0].pair.state(), State::Error);
+    assert_eq!(wire.ends[0].qp.state(), State::Error);
     assert!(
         wire.ends[1].machine().memory == before,
         "{operation:?} touched memory"
@@ -74,10 +70,10 @@ fn a_bad_local_key_fails_before_the_peer_acts() {
         };
         for &length in lengths {
             let list = [
-                segment(0, length),
-                Segment {
+                sge(0, length),
+                Sge {
                     key: KEY + 1,
-                    ..segment(0, 4)
+                    ..sge(0, 4)
                 },
             ];
             assert_eq!(
@@ -86,9 +82,9 @@ fn a_bad_local_key_fails_before_the_peer_acts() {
             );
         }
     }
-    let list = [Segment {
+    let list = [Sge {
         key: READ_ONLY_KEY,
-        ..segment(0, 8)
+        ..sge(0, 8)
     }];
     assert_eq!(between_two(READ, &list, |_| ()).1, Status::LocalProtection);
 }
@@ -98,19 +94,19 @@ fn a_bad_remote_key_range_or_right_touches_nothing() {
     let size = (MEMORY - 2 * GUARD) as u32;
     for length in [8, 3 * MTU] {
         let places = [
-            Remote {
+            RemoteAddr {
                 key: KEY + 1,
                 ..remote(0)
             },
-            Remote {
+            RemoteAddr {
                 key: READ_ONLY_KEY,
                 ..remote(0)
             },
-            Remote {
+            RemoteAddr {
                 address: BASE - 8,
                 key: KEY,
             },
-            Remote {
+            RemoteAddr {
                 address: u64::MAX - 7,
                 key: KEY,
             },
@@ -132,32 +128,32 @@ fn a_bad_remote_key_range_or_right_touches_nothing() {
             } else {
                 length
             };
-            let (mut wire, status) = between_two(operation, &[segment(0, length)], |_| ());
+            let (mut wire, status) = between_two(operation, &[sge(0, length)], |_| ());
             assert_eq!(status, Status::RemoteAccess, "{operation:?}");
             assert_eq!(wire.ends[1].machine().events, [Event::AccessViolation]);
-            assert_eq!(wire.ends[1].pair.state(), State::Error);
+            assert_eq!(wire.ends[1].qp.state(), State::Error);
         }
     }
 }
 
 #[test]
 fn each_status_has_its_cause() {
-    let list = [segment(0, 8)];
-    let huge = [segment(0, MAX_MESSAGE), segment(0, 1)];
+    let list = [sge(0, 8)];
+    let huge = [sge(0, MAX_MESSAGE), sge(0, 1)];
     assert_eq!(between_two(SEND, &huge, |_| ()).1, Status::LocalLength);
     assert_eq!(
         between_two(Operation::Invalidate(1), &[], |_| ()).1,
         Status::LocalOperation
     );
-    let grant = Grant {
+    let grant = MrRange {
         key: 0,
         access: Access(0),
         start: 0,
         length: 0,
     };
     let bind = Operation::Bind(Bind {
-        window: 0,
-        region: 0,
+        mw: 0,
+        mr: 0,
         grant,
     });
     assert_eq!(between_two(bind, &[], |_| ()).1, Status::Bind);
@@ -174,15 +170,15 @@ fn each_status_has_its_cause() {
     );
 
     let (mut wire, status) = between_two(SEND, &list, |wire| {
-        wire.ends[1].post_receive(9, &[segment(0, 7)])
+        wire.ends[1].post_receive(9, &[sge(0, 7)])
     });
     assert_eq!(
         (status, wire.ends[1].outcomes()),
         (Status::InvalidRequest, vec![(9, Status::LocalLength)])
     );
-    let locked = [Segment {
+    let locked = [Sge {
         key: READ_ONLY_KEY,
-        ..segment(0, 8)
+        ..sge(0, 8)
     }];
     let (mut wire, status) = between_two(SEND, &list, |wire| wire.ends[1].post_receive(9, &locked));
     assert_eq!(
@@ -208,10 +204,10 @@ fn each_status_has_its_cause() {
 #[test]
 fn an_atomic_has_eight_bytes_or_changes_nothing() {
     for length in [0, 7, 8, 9, 16] {
-        let mut wire = Wire::new(Service::Reliable);
+        let mut wire = Wire::new(QpType::Reliable);
         let before = wire.ends[1].machine().memory.clone();
         let add = Operation::Atomic(remote(0), Atomic::FetchAdd(1));
-        wire.ends[0].post(request(0, add), &[segment(0, length)]);
+        wire.ends[0].post(request(0, add), &[sge(0, length)]);
         wire.settle();
         let status = match length {
             8 => Status::Success,
@@ -224,7 +220,7 @@ fn an_atomic_has_eight_bytes_or_changes_nothing() {
 
 #[test]
 fn seven_retries_are_seven() {
-    let mut wire = Wire::new(Service::Reliable);
+    let mut wire = Wire::new(QpType::Reliable);
     wire.faults.loss = 100;
     wire.ends[0].modify(Changes {
         timeout: Some(14),
@@ -242,11 +238,11 @@ fn seven_retries_are_seven() {
 
 #[test]
 fn a_link_that_stays_busy_ends_every_wait() {
-    for (service, status) in [
-        (Service::Reliable, Status::RetriesExceeded),
-        (Service::Datagram, Status::Success),
+    for (qp_type, status) in [
+        (QpType::Reliable, Status::RetriesExceeded),
+        (QpType::Datagram, Status::Success),
     ] {
-        let mut wire = Wire::new(service);
+        let mut wire = Wire::new(qp_type);
         wire.faults.busy = 100;
         wire.ends[0].post(request(0, SEND), &[]);
         wire.settle();
@@ -257,10 +253,10 @@ fn a_link_that_stays_busy_ends_every_wait() {
 #[test]
 fn the_window_the_read_limit_and_a_fence_hold_packets_back() {
     let sent = |requests: &[(Request, u32)]| {
-        let mut wire = Wire::new(Service::Reliable);
+        let mut wire = Wire::new(QpType::Reliable);
         requests
             .iter()
-            .for_each(|(request, length)| wire.ends[0].post(*request, &[segment(0, *length)]));
+            .for_each(|(request, length)| wire.ends[0].post(*request, &[sge(0, *length)]));
         wire.step();
         wire.log[0].len()
     };
@@ -277,8 +273,8 @@ fn the_window_the_read_limit_and_a_fence_hold_packets_back() {
 
 #[test]
 fn a_key_outlives_the_retransmissions_that_need_it() {
-    let mut wire = Wire::new(Service::Reliable);
-    wire.ends[0].post(request(0, WRITE), &[segment(0, 8)]);
+    let mut wire = Wire::new(QpType::Reliable);
+    wire.ends[0].post(request(0, WRITE), &[sge(0, 8)]);
     wire.ends[0].post(request(1, Operation::Invalidate(KEY)), &[]);
     wire.faults.loss = 100;
     wire.step();
@@ -293,15 +289,15 @@ fn a_key_outlives_the_retransmissions_that_need_it() {
 
 #[test]
 fn a_send_can_invalidate_a_key() {
-    let mut wire = Wire::new(Service::Reliable);
+    let mut wire = Wire::new(QpType::Reliable);
     let extra = Extra::Invalidate(READ_ONLY_KEY);
-    wire.ends[1].post_receive(0, &[segment(0, 2 * MTU)]);
+    wire.ends[1].post_receive(0, &[sge(0, 2 * MTU)]);
     wire.ends[0].post(
         Request {
             solicited: true,
             ..request(0, Operation::Send(extra))
         },
-        &[segment(0, 2 * MTU)],
+        &[sge(0, 2 * MTU)],
     );
     wire.settle();
     let machine = wire.ends[1].machine();
@@ -317,8 +313,8 @@ fn a_send_can_invalidate_a_key() {
 
 #[test]
 fn a_drain_finishes_what_was_begun_and_holds_the_rest() {
-    let mut wire = Wire::new(Service::Reliable);
-    wire.ends[0].post(request(0, WRITE), &[segment(0, 40 * MTU)]);
+    let mut wire = Wire::new(QpType::Reliable);
+    wire.ends[0].post(request(0, WRITE), &[sge(0, 40 * MTU)]);
     wire.ends[0].post(request(1, WRITE), &[]);
     wire.step();
     wire.ends[0].modify(Changes {
@@ -326,7 +322,7 @@ fn a_drain_finishes_what_was_begun_and_holds_the_rest() {
         report_drain: Some(true),
         ..Changes::default()
     });
-    assert!(wire.ends[0].pair.is_draining());
+    assert!(wire.ends[0].qp.is_draining());
     wire.settle();
     assert_eq!(wire.ends[0].outcomes(), [(0, Status::Success)]);
     assert_eq!(wire.ends[0].machine().events, [Event::Drained]);
@@ -342,7 +338,7 @@ fn a_time_out_that_is_set_in_a_drain_holds_for_what_is_in_flight() {
         timeout: Some(timeout),
         ..Changes::default()
     };
-    let mut wire = Wire::new(Service::Reliable);
+    let mut wire = Wire::new(QpType::Reliable);
     wire.ends[1].enter(State::Reset);
     wire.ends[0].modify(with_timeout(State::ReadyToSend, 0));
     wire.ends[0].post(request(0, WRITE), &[]);
@@ -355,12 +351,12 @@ fn a_time_out_that_is_set_in_a_drain_holds_for_what_is_in_flight() {
 
 #[test]
 fn the_error_state_flushes_own_queues_and_leaves_a_shared_one() {
-    for shared_receives in [false, true] {
-        let mut wire = Wire::new(Service::Reliable);
+    for uses_srq in [false, true] {
+        let mut wire = Wire::new(QpType::Reliable);
         wire.ends[0] = End::new(
-            Shape {
-                shared_receives,
-                ..shape(1, Service::Reliable)
+            QpInit {
+                uses_srq,
+                ..shape(1, QpType::Reliable)
             },
             Psn::new(100),
         );
@@ -377,7 +373,7 @@ fn the_error_state_flushes_own_queues_and_leaves_a_shared_one() {
             (machine.completions[0].id, machine.completions[0].kind),
             (200, Kind::Read)
         );
-        let (flushed, events) = if shared_receives {
+        let (flushed, events) = if uses_srq {
             (1, vec![Event::LastReceive])
         } else {
             (201, vec![])
@@ -391,17 +387,17 @@ fn the_error_state_flushes_own_queues_and_leaves_a_shared_one() {
 
 #[test]
 fn a_full_completion_queue_stops_the_pair() {
-    let mut wire = Wire::new(Service::Reliable);
+    let mut wire = Wire::new(QpType::Reliable);
     wire.ends[0].machine().completion_limit = 1;
     (0..3).for_each(|id| wire.ends[0].post(request(id, WRITE), &[]));
     wire.settle();
     assert_eq!(wire.ends[0].machine().events, [Event::Fatal]);
-    assert_eq!(wire.ends[0].pair.state(), State::Error);
+    assert_eq!(wire.ends[0].qp.state(), State::Error);
 }
 
 #[test]
 fn a_datagram_needs_its_key_and_room_for_its_prefix() {
-    let mut wire = Wire::new(Service::Datagram);
+    let mut wire = Wire::new(QpType::Datagram);
     let keyed = |queue_key| Request {
         destination: Destination {
             queue_key,
@@ -410,15 +406,15 @@ fn a_datagram_needs_its_key_and_room_for_its_prefix() {
         ..request(0, SEND)
     };
     for (id, room) in [(1, 140), (2, 141)] {
-        wire.ends[1].post_receive(id, &[segment(0, room)]);
+        wire.ends[1].post_receive(id, &[sge(0, room)]);
     }
-    wire.ends[0].post(keyed(QUEUE_KEY), &[segment(0, 101)]);
+    wire.ends[0].post(keyed(QUEUE_KEY), &[sge(0, 101)]);
     wire.settle();
     assert_eq!(wire.ends[1].counted(Counter::InvalidRequest), 1);
     // A queue may be shared, so the request must not even be held.
     assert_eq!(wire.ends[1].machine().receives.len(), 2);
     for queue_key in [QUEUE_KEY + 1, QUEUE_KEY, 1 << 31, QUEUE_KEY] {
-        wire.ends[0].post(keyed(queue_key), &[segment(0, 100)]);
+        wire.ends[0].post(keyed(queue_key), &[sge(0, 100)]);
     }
     wire.settle();
     let far = &mut wire.ends[1];
@@ -431,13 +427,13 @@ fn a_datagram_needs_its_key_and_room_for_its_prefix() {
         (1, 1)
     );
     let done = far.machine().completions[1];
-    assert_eq!((done.length, done.source.unwrap().queue_pair), (140, 1));
+    assert_eq!((done.length, done.source.unwrap().qp), (140, 1));
     assert_eq!(far.machine().bytes(19, 2), [0, 0x45]);
     assert_eq!(far.machine().bytes(32, 8), [192, 0, 2, 1, 192, 0, 2, 2]);
 
     // No datagram fits this one, so it must not stay in the way.
-    far.post_receive(3, &[segment(0, 39)]);
-    wire.ends[0].post(keyed(QUEUE_KEY), &[segment(0, 1)]);
+    far.post_receive(3, &[sge(0, 39)]);
+    wire.ends[0].post(keyed(QUEUE_KEY), &[sge(0, 1)]);
     wire.settle();
     let last = wire.ends[1].outcomes().pop();
     assert_eq!(last, Some((3, Status::LocalLength)));
@@ -454,11 +450,11 @@ fn a_failed_datagram_stops_only_the_send_queue() {
         (request(0, READ), 1, Status::LocalOperation),
         (stray, 1, Status::LocalOperation),
     ] {
-        let mut wire = Wire::new(Service::Datagram);
-        wire.ends[0].post(bad, &[segment(0, length)]);
+        let mut wire = Wire::new(QpType::Datagram);
+        wire.ends[0].post(bad, &[sge(0, length)]);
         wire.ends[0].post(request(1, SEND), &[]);
         wire.settle();
-        assert_eq!(wire.ends[0].pair.state(), State::SendError);
+        assert_eq!(wire.ends[0].qp.state(), State::SendError);
         wire.ends[0].enter(State::ReadyToSend);
         wire.ends[0].post(request(2, SEND), &[]);
         wire.settle();
@@ -472,9 +468,9 @@ fn a_failed_datagram_stops_only_the_send_queue() {
 #[test]
 fn a_response_of_the_wrong_size_is_not_placed() {
     for size in [7, 9] {
-        let mut wire = Wire::new(Service::Reliable);
+        let mut wire = Wire::new(QpType::Reliable);
         wire.faults.loss = 100;
-        wire.ends[0].post(request(0, READ), &[segment(0, 8)]);
+        wire.ends[0].post(request(0, READ), &[sge(0, 8)]);
         wire.step();
         let mut response = wire.log[0][0];
         response.body = Body::ReadResponse {
@@ -494,7 +490,7 @@ fn a_response_of_the_wrong_size_is_not_placed() {
 
 #[test]
 fn a_flush_of_a_whole_region_needs_no_address_but_the_pairs_leave() {
-    let remote = Remote {
+    let remote = RemoteAddr {
         address: 0,
         key: KEY,
     };
@@ -503,7 +499,7 @@ fn a_flush_of_a_whole_region_needs_no_address_but_the_pairs_leave() {
         length: 0,
         selector: 0x11,
     };
-    let mut wire = Wire::new(Service::Reliable);
+    let mut wire = Wire::new(QpType::Reliable);
     wire.ends[0].post(request(0, flush), &[]);
     wire.settle();
     assert_eq!(wire.ends[0].outcomes(), [(0, Status::Success)]);
@@ -520,9 +516,7 @@ fn a_flush_of_a_whole_region_needs_no_address_but_the_pairs_leave() {
 
 #[test]
 fn a_failed_receive_completes_once_whatever_state_follows() {
-    let (mut wire, _) = between_two(SEND, &[segment(0, 8)], |wire| {
-        wire.ends[1].post_receive(9, &[])
-    });
+    let (mut wire, _) = between_two(SEND, &[sge(0, 8)], |wire| wire.ends[1].post_receive(9, &[]));
     wire.ends[1].enter(State::ReadyToSend);
     wire.settle();
     assert_eq!(wire.ends[1].outcomes(), [(9, Status::LocalLength)]);

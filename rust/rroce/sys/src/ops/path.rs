@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Address vectors and address handles.
+//! Address vectors and AHs.
 
 use core::net::Ipv6Addr;
 
@@ -11,10 +11,10 @@ use kernel::transmute::AsBytes;
 use rgni_base::errno::ENETUNREACH;
 use rgni_roce::Path;
 
-use super::{provider, require, status, DomainObject, HandleObject, User};
+use super::{provider, require, status, AhObject, PdObject, User};
 use crate::bindings::{self, ib_ah, rdma_ah_attr};
 use crate::net::NetDevice;
-use crate::{AddressHandle, Provider};
+use crate::{AhOps, Provider};
 
 pub(super) fn address(gid: &bindings::ib_gid) -> Ipv6Addr {
     // SAFETY: Every member of the union is plain bytes.
@@ -80,7 +80,7 @@ pub(super) fn to_vector(path: &Path) -> rdma_ah_attr {
     vector
 }
 
-pub(super) unsafe extern "C" fn create_handle<P: Provider>(
+pub(super) unsafe extern "C" fn create_ah<P: Provider>(
     handle: *mut ib_ah,
     wanted: *mut bindings::rdma_ah_init_attr,
     udata: *mut bindings::ib_udata,
@@ -89,24 +89,24 @@ pub(super) unsafe extern "C" fn create_handle<P: Provider>(
     status(|| unsafe {
         let may_sleep = (*wanted).flags & bindings::RDMA_CREATE_AH_SLEEPABLE != 0;
         let flags = if may_sleep { GFP_KERNEL } else { GFP_ATOMIC };
-        let (domain, path) = (
-            DomainObject::<P>::state((*handle).pd),
+        let (pd, path) = (
+            PdObject::<P>::state((*handle).pd),
             from_vector(&*(*wanted).ah_attr)?,
         );
-        let made = provider::<P>((*handle).device).address_handle(domain, path, flags)?;
+        let made = provider::<P>((*handle).device).ah(pd, path, flags)?;
         if let Some(user) = User::<P>::new(udata) {
             user.respond(AsBytes::as_bytes(&[made.number(), 0]))?;
         }
-        HandleObject::<P>::install(handle, made);
+        AhObject::<P>::install(handle, made);
         Ok(())
     })
 }
 
-pub(super) unsafe extern "C" fn query_handle<P: Provider>(
+pub(super) unsafe extern "C" fn query_ah<P: Provider>(
     handle: *mut ib_ah,
     to: *mut rdma_ah_attr,
 ) -> c_int {
     // SAFETY: By the core's contract.
-    unsafe { to.write(to_vector(&HandleObject::<P>::state(handle).path())) };
+    unsafe { to.write(to_vector(&AhObject::<P>::state(handle).path())) };
     0
 }

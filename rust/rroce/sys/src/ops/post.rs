@@ -5,19 +5,19 @@
 use core::slice;
 
 use kernel::prelude::*;
-use rgni_roce::{Access, Atomic, Destination, Extra, Grant, Operation, Remote, Request, Segment};
+use rgni_roce::{Access, Atomic, Destination, Extra, MrRange, Operation, RemoteAddr, Request, Sge};
 
-use super::{require, status, HandleObject, PairObject, SrqObject};
+use super::{require, status, AhObject, QpObject, SrqObject};
 use crate::bindings::{self, ib_qp, ib_recv_wr, ib_send_wr};
 use crate::wqe::Wqe;
-use crate::{AddressHandle, KernelQp, Pair, Provider, RecvQueue};
+use crate::{AhOps, KernelQp, Provider, QpOps, RecvQueue};
 
-kernel::static_assert!(size_of::<Segment>() == size_of::<bindings::ib_sge>());
+kernel::static_assert!(size_of::<Sge>() == size_of::<bindings::ib_sge>());
 
 /// # Safety
 ///
 /// If `count` is positive, `list` has that many for `'a`.
-unsafe fn segments<'a>(list: *const bindings::ib_sge, count: c_int) -> Result<&'a [Segment]> {
+unsafe fn sges<'a>(list: *const bindings::ib_sge, count: c_int) -> Result<&'a [Sge]> {
     match usize::try_from(count)? {
         0 => Ok(&[]),
         // SAFETY: By the requirements, and the two types have one layout.
@@ -45,16 +45,16 @@ unsafe fn outcome<W>(result: Result, rest: *const W, failed: *mut *const W) -> c
 /// # Invariants
 ///
 /// `next` is null, or a chain that is valid for `'a` and is being posted to `queue`.
-pub struct Receives<'a> {
+pub struct RecvWrs<'a> {
     next: *const ib_recv_wr,
     queue: &'a RecvQueue,
 }
 
-impl Receives<'_> {
+impl RecvWrs<'_> {
     /// Queues them, up to the first that fails.
     pub fn post(&mut self) -> Result {
         // SAFETY: By the invariants. Either member of the union is a plain number. The client
-        // keeps the segments until it hears of their end, by when they have left the list.
+        // keeps the SGEs until it hears of their end, by when they have left the list.
         self.queue.list.with(|list| unsafe {
             while let Some(request) = self.next.as_ref() {
                 let wqe = Wqe {
@@ -62,7 +62,7 @@ impl Receives<'_> {
                     writable: true,
                     ..Wqe::default()
                 };
-                list.push(wqe, segments(request.sg_list, request.num_sge)?)?;
+                list.push(wqe, sges(request.sg_list, request.num_sge)?)?;
                 self.next = request.next;
             }
             Ok(())
@@ -71,26 +71,26 @@ impl Receives<'_> {
 }
 
 pub(super) unsafe extern "C" fn receives<P: Provider>(
-    pair: *mut ib_qp,
+    qp: *mut ib_qp,
     next: *const ib_recv_wr,
     failed: *mut *const ib_recv_wr,
 ) -> c_int {
     // SAFETY: By the core's contract.
     unsafe {
-        let (_, state, _, Some(loans)) = PairObject::<P>::state(pair) else {
+        let (_, state, _, Some(loans)) = QpObject::<P>::state(qp) else {
             return outcome(Err(EINVAL), next, failed);
         };
-        let mut chain = Receives {
+        let mut chain = RecvWrs {
             next,
             queue: loans.0.receives(),
         };
         let result =
-            require((*pair).srq.is_null(), EINVAL).and_then(|()| state.post_receives(&mut chain));
+            require((*qp).srq.is_null(), EINVAL).and_then(|()| state.post_receives(&mut chain));
         outcome(result, chain.next, failed)
     }
 }
 
-pub(super) unsafe extern "C" fn shared_receives<P: Provider>(
+pub(super) unsafe extern "C" fn uses_srq<P: Provider>(
     queue: *mut bindings::ib_srq,
     next: *const ib_recv_wr,
     failed: *mut *const ib_recv_wr,
@@ -100,7 +100,7 @@ pub(super) unsafe extern "C" fn shared_receives<P: Provider>(
         let Some(loans) = &SrqObject::<P>::state(queue).2 else {
             return outcome(Err(EINVAL), next, failed);
         };
-        let mut chain = Receives {
+        let mut chain = RecvWrs {
             next,
             queue: &loans.0,
         };
@@ -112,10 +112,10 @@ pub(super) unsafe extern "C" fn shared_receives<P: Provider>(
 ///
 /// # Invariants
 ///
-/// If it is inline, its segments are kernel addresses that are readable for `'a`.
+/// If it is inline, its SGEs are kernel addresses that are readable for `'a`.
 pub struct Posted<'a> {
     request: Request,
-    segments: &'a [Segment],
+    sges: &'a [Sge],
 }
 
 impl Posted<'_> {
@@ -124,20 +124,20 @@ impl Posted<'_> {
         &self.request
     }
 
-    /// Its segments. Those with [`crate::DMA_LKEY`] have addresses for [`KernelQp`].
-    pub fn segments(&self) -> &[Segment] {
-        self.segments
+    /// Its SGEs. Those with [`crate::DMA_LKEY`] have addresses for [`KernelQp`].
+    pub fn sges(&self) -> &[Sge] {
+        self.sges
     }
 
     /// Copies the data of an inline request to `to`, if that is its size.
     pub fn copy_inline(&self, mut to: &mut [u8]) -> Option<()> {
         self.request.inline.then_some(())?;
-        for segment in self.segments {
-            let room = to.get_mut(..segment.length as usize)?;
-            let from = segment.address as *const c_void;
+        for sge in self.sges {
+            let room = to.get_mut(..sge.length as usize)?;
+            let from = sge.address as *const c_void;
             // SAFETY: By the invariants, and `room` has as many bytes.
             unsafe { bindings::rgni_copy(room.as_mut_ptr().cast(), from, room.len()) };
-            to = to.get_mut(segment.length as usize..)?;
+            to = to.get_mut(sge.length as usize..)?;
         }
         to.is_empty().then_some(())
     }
@@ -148,8 +148,8 @@ impl Posted<'_> {
 /// # Invariants
 ///
 /// `next` is null, or a chain that is valid for `'a` and is being posted to `qp`. `handle` is there
-/// if it is for a datagram pair, and gives the number of any of the device's address handles.
-pub struct Sends<'a> {
+/// if it is for a datagram QP, and gives the number of any of the device's AHs.
+pub struct SendWrs<'a> {
     next: *const ib_send_wr,
     qp: &'a KernelQp,
     handle: Option<unsafe fn(*const bindings::ib_ah) -> u32>,
@@ -165,14 +165,14 @@ unsafe fn operation(request: *const ib_send_wr) -> Result<Operation> {
         let immediate = key.to_ne_bytes();
         let rdma = || {
             let rdma = &*request.cast::<bindings::ib_rdma_wr>();
-            Remote {
+            RemoteAddr {
                 address: rdma.remote_addr,
                 key: rdma.rkey,
             }
         };
         let atomic = |make: fn(u64, u64) -> Atomic| {
             let atomic = &*request.cast::<bindings::ib_atomic_wr>();
-            let remote = Remote {
+            let remote = RemoteAddr {
                 address: atomic.remote_addr,
                 key: atomic.rkey,
             };
@@ -196,7 +196,7 @@ unsafe fn operation(request: *const ib_send_wr) -> Result<Operation> {
                 require(!register.mr.is_null(), EINVAL)?;
                 // Clients may change the address after they have mapped the pages.
                 let (start, length) = ((*register.mr).iova, (*register.mr).length);
-                Operation::Register(Grant {
+                Operation::Register(MrRange {
                     key: register.key,
                     access: Access(register.access as u32),
                     start,
@@ -208,22 +208,22 @@ unsafe fn operation(request: *const ib_send_wr) -> Result<Operation> {
     }
 }
 
-impl<'a> Sends<'a> {
+impl<'a> SendWrs<'a> {
     /// # Safety
     ///
     /// `posted` is in the chain.
     unsafe fn convert(&self, posted: *const ib_send_wr) -> Result<Posted<'a>> {
-        // SAFETY: By the invariants. A datagram pair's sends are `ib_ud_wr`.
+        // SAFETY: By the invariants. A datagram QP's sends are `ib_ud_wr`.
         unsafe {
             let operation = operation(posted)?;
             let mut destination = Destination::default();
             if let (Some(number), Operation::Send(_)) = (self.handle, operation) {
                 let datagram = &*posted.cast::<bindings::ib_ud_wr>();
                 require(!datagram.ah.is_null(), EINVAL)?;
-                let (queue_pair, queue_key) = (datagram.remote_qpn, datagram.remote_qkey);
+                let (qp, queue_key) = (datagram.remote_qpn, datagram.remote_qkey);
                 destination = Destination {
                     handle: number(datagram.ah),
-                    queue_pair,
+                    qp,
                     queue_key,
                 };
             }
@@ -239,7 +239,7 @@ impl<'a> Sends<'a> {
             };
             Ok(Posted {
                 request,
-                segments: segments((*posted).sg_list, (*posted).num_sge)?,
+                sges: sges((*posted).sg_list, (*posted).num_sge)?,
             })
         }
     }
@@ -250,11 +250,10 @@ impl<'a> Sends<'a> {
         while !self.next.is_null() {
             // SAFETY: By the invariants. The status of the post follows from `next`.
             unsafe {
-                let (after, Posted { request, segments }) =
+                let (after, Posted { request, sges }) =
                     ((*self.next).next, self.convert(self.next)?);
-                self.qp.lend(&request, segments, |segments| {
-                    accept(&Posted { request, segments })
-                })?;
+                self.qp
+                    .lend(&request, sges, |sges| accept(&Posted { request, sges }))?;
                 self.next = after;
             }
         }
@@ -265,18 +264,18 @@ impl<'a> Sends<'a> {
 /// # Safety
 ///
 /// `handle` is a live one of a device of `P`.
-unsafe fn handle_number<P: Provider>(handle: *const bindings::ib_ah) -> u32 {
+unsafe fn ah_number<P: Provider>(handle: *const bindings::ib_ah) -> u32 {
     // SAFETY: By the requirements.
-    unsafe { HandleObject::<P>::state(handle) }.number()
+    unsafe { AhObject::<P>::state(handle) }.number()
 }
 
 pub(super) unsafe extern "C" fn sends<P: Provider>(
-    pair: *mut ib_qp,
+    qp: *mut ib_qp,
     first: *const ib_send_wr,
     failed: *mut *const ib_send_wr,
 ) -> c_int {
     // SAFETY: By the core's contract.
-    let ((_, state, _, loans), kind) = unsafe { (PairObject::<P>::state(pair), (*pair).qp_type) };
+    let ((_, state, _, loans), kind) = unsafe { (QpObject::<P>::state(qp), (*qp).qp_type) };
     let Some(loans) = loans else {
         // A process could pass requests in the command, with addresses that nothing has checked.
         let result = require(first.is_null(), EINVAL).and_then(|()| state.ring());
@@ -284,10 +283,10 @@ pub(super) unsafe extern "C" fn sends<P: Provider>(
         return status(|| result.inspect_err(|_| unsafe { failed.write(first) }));
     };
     let datagrams = matches!(kind, bindings::IB_QPT_UD | bindings::IB_QPT_GSI);
-    let mut chain = Sends {
+    let mut chain = SendWrs {
         next: first,
         qp: &loans.0,
-        handle: datagrams.then_some(handle_number::<P> as unsafe fn(_) -> _),
+        handle: datagrams.then_some(ah_number::<P> as unsafe fn(_) -> _),
     };
     let result = state.post_sends(&mut chain);
     // SAFETY: By the core's contract.

@@ -9,7 +9,7 @@ use kernel::uaccess::{UserPtr, UserSlice};
 
 use super::{provider, require, status, ContextObject};
 use crate::bindings::{self, ib_ucontext, ib_udata};
-use crate::{Context, Provider};
+use crate::{ContextOps, Provider};
 
 /// The process behind a call.
 ///

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A queue pair, driven as the device drives it: only when it has asked to run.
+//! A QP, driven as the device drives it: only when it has asked to run.
 
 use super::host::{CheckedHost, CountedHeap, Machine};
 use super::modify::Agreed;
@@ -8,19 +8,19 @@ use super::wire::{crc, transport_bytes, wrap};
 use crate::Input;
 use rgni_roce::envelope::{self, Opened};
 use rgni_roce::packet::Header;
-use rgni_roce::{Access, Arrival, Attributes, Changes, Denied, Link, Mtu, Path, QueuePair};
-use rgni_roce::{Remote, Sent, Service, Shape, Sink, State};
+use rgni_roce::{Access, Arrival, Attributes, Changes, Denied, Mtu, Path, QpEngine, Transmit};
+use rgni_roce::{QpInit, QpType, RemoteAddr, Sent, Sink, State};
 use rgni_util::{Instant, Span};
 use std::cell::{RefCell, RefMut};
 
-/// Each half of a pair may send 64 packets in a run.
+/// Each half of a QP may send 64 packets in a run.
 const PACKETS_IN_A_RUN: usize = 128;
 const RUNS_TO_FLUSH: usize = 8;
 
 pub(super) struct End {
-    pair: QueuePair<CountedHeap>,
+    qp: QpEngine<CountedHeap>,
     host: CheckedHost,
-    pub(super) shape: Shape,
+    pub(super) shape: QpInit,
     pub(super) agreed: Agreed,
     pub(super) hostile: bool,
     pub(super) deadline: Instant,
@@ -31,7 +31,7 @@ pub(super) struct End {
     crowded: bool,
 }
 
-struct Outlet<'a> {
+struct TxBudget<'a> {
     host: &'a CheckedHost,
     sent: &'a mut Vec<Vec<u8>>,
     mtu: Mtu,
@@ -48,13 +48,18 @@ impl Sink for Measure<'_> {
         Ok(())
     }
 
-    fn append_memory(&mut self, from: Remote, wanted: Access, length: usize) -> Result<(), Denied> {
+    fn append_memory(
+        &mut self,
+        from: RemoteAddr,
+        wanted: Access,
+        length: usize,
+    ) -> Result<(), Denied> {
         self.1 += length;
         self.0 .0.borrow().read(from, wanted, length)
     }
 }
 
-impl Link for Outlet<'_> {
+impl Transmit for TxBudget<'_> {
     fn take_turn(&mut self) -> bool {
         self.was_turned_away |= self.crowded;
         !self.crowded
@@ -83,9 +88,9 @@ impl Link for Outlet<'_> {
 }
 
 impl End {
-    pub(super) fn new(shape: Shape, agreed: Agreed, hostile: bool) -> Self {
+    pub(super) fn new(shape: QpInit, agreed: Agreed, hostile: bool) -> Self {
         Self {
-            pair: QueuePair::new(shape).expect("there is memory"),
+            qp: QpEngine::new(shape).expect("there is memory"),
             host: CheckedHost(RefCell::new(Machine::new(shape, agreed.ipv6))),
             shape,
             agreed,
@@ -103,22 +108,22 @@ impl End {
     }
 
     pub(super) fn state(&self) -> State {
-        self.pair.state()
+        self.qp.state()
     }
 
     pub(super) fn attributes(&self) -> Attributes {
-        self.pair.attributes()
+        self.qp.attributes()
     }
 
-    fn with_outlet(
+    fn with_tx(
         &mut self,
         now: Instant,
-        call: impl FnOnce(&mut QueuePair<CountedHeap>, &CheckedHost, &mut Outlet<'_>) -> Instant,
+        call: impl FnOnce(&mut QpEngine<CountedHeap>, &CheckedHost, &mut TxBudget<'_>) -> Instant,
     ) {
         let before = self.sent.len();
-        let mut outlet = Outlet {
-            mtu: match self.shape.service {
-                Service::Datagram => Mtu::MAX,
+        let mut tx = TxBudget {
+            mtu: match self.shape.qp_type {
+                QpType::Datagram => Mtu::MAX,
                 _ => self.attributes().mtu,
             },
             host: &self.host,
@@ -127,8 +132,8 @@ impl End {
             crowded: self.crowded,
             was_turned_away: false,
         };
-        self.deadline = call(&mut self.pair, &self.host, &mut outlet);
-        if outlet.was_turned_away {
+        self.deadline = call(&mut self.qp, &self.host, &mut tx);
+        if tx.was_turned_away {
             self.deadline = self.deadline.min(now.after(Span(300)));
         }
         assert!(self.sent.len() - before <= PACKETS_IN_A_RUN);
@@ -137,7 +142,7 @@ impl End {
 
     fn run(&mut self, now: Instant) {
         let before = self.state();
-        self.with_outlet(now, |pair, host, link| pair.run(host, link, now));
+        self.with_tx(now, |qp, host, link| qp.run(host, link, now));
         if self.state() != before {
             self.deadline = now;
         }
@@ -156,7 +161,7 @@ impl End {
             machine.sends.consumed = machine.sends.produced;
             machine.posted_sends.clear();
         }
-        if !self.pair.awaits_answer(2) {
+        if !self.qp.awaits_answer(2) {
             self.run(now);
         }
     }
@@ -176,12 +181,12 @@ impl End {
     /// Does nothing if the state, for which the changes were chosen, ends first.
     pub(super) fn modify(&mut self, changes: &Changes, now: Instant) {
         let before = self.state();
-        self.with_outlet(now, |pair, host, link| {
-            pair.settle(host, link, now);
+        self.with_tx(now, |qp, host, link| {
+            qp.settle(host, link, now);
             now
         });
         if self.state() == before && changes.are_in_range() {
-            self.pair.modify(changes, &self.host);
+            self.qp.modify(changes, &self.host);
             if changes.state == Some(State::Reset) {
                 self.machine().empty_queues();
             }
@@ -210,7 +215,7 @@ impl End {
             payload,
         };
         let before = self.state();
-        if self.pair.receive(&arrival, &self.host, now) || self.state() != before {
+        if self.qp.receive(&arrival, &self.host, now) || self.state() != before {
             self.deadline = now;
         }
         self.machine().assert_no_completion_is_owed();
@@ -218,21 +223,21 @@ impl End {
 
     pub(super) fn set_pressure(&mut self, input: &mut Input<'_>) {
         [self.busy, self.crowded] = input.flags();
-        self.machine().completions_are_full = input.one_in(8);
+        self.machine().cq_is_full = input.one_in(8);
     }
 
     pub(super) fn calm(&mut self) {
         (self.busy, self.crowded) = (false, false);
     }
 
-    /// For a pair at rest. Without a time-out it may rightly wait for ever.
+    /// For a QP at rest. Without a time-out it may rightly wait for ever.
     pub(super) fn assert_nothing_is_stuck(&self) {
         let (attributes, machine) = (self.attributes(), self.machine());
         let patient = attributes.timeout == 0;
-        if machine.scribbled || (self.shape.service == Service::Reliable && patient) {
+        if machine.scribbled || (self.shape.qp_type == QpType::Reliable && patient) {
             return;
         }
-        assert!(!self.pair.is_draining(), "a drain never ends");
+        assert!(!self.qp.is_draining(), "a drain never ends");
         let stuck = machine.sends.waiting() > 0 && self.state() != State::SendDrain;
         assert!(!stuck, "a request is stuck: {attributes:?}");
     }
@@ -247,7 +252,7 @@ impl End {
         (0..RUNS_TO_FLUSH).for_each(|_| self.run_if_due(now));
         assert_eq!(self.deadline, Instant::NEVER, "a flush never ends");
         let machine = self.machine();
-        let left = if self.shape.shared_receives {
+        let left = if self.shape.uses_srq {
             machine.receives.waiting()
         } else {
             0

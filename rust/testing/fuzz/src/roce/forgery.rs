@@ -3,12 +3,12 @@
 //! Packets that the peer never sent, with sequence numbers that are about right.
 
 use super::end::End;
-use super::host::{QUEUE_KEY, WINDOW_KEY};
+use super::host::{MW_KEY, QUEUE_KEY};
 use super::requests::{any_length, any_remote};
 use super::wire::{mark_if, path, transport_bytes, wrap};
 use crate::Input;
 use rgni_roce::packet::{Body, Header, Place, Range, Syndrome};
-use rgni_roce::{envelope, Atomic, Extra, Psn, Service, PARTITION_KEY};
+use rgni_roce::{envelope, Atomic, Extra, Psn, QpType, PARTITION_KEY};
 
 fn any_range(input: &mut Input<'_>) -> Range {
     Range {
@@ -17,16 +17,12 @@ fn any_range(input: &mut Input<'_>) -> Range {
     }
 }
 
-fn any_body(input: &mut Input<'_>, service: Service) -> Body {
+fn any_body(input: &mut Input<'_>, qp_type: QpType) -> Body {
     use Syndrome::*;
     let [first, last, immediate, invalidate] = input.flags();
     let (place, immediate, messages) = (Place { first, last }, immediate.then_some([3; 4]), 0);
-    match input.below(if service == Service::Unreliable {
-        4
-    } else {
-        18
-    }) {
-        _ if service == Service::Datagram => Body::Datagram {
+    match input.below(if qp_type == QpType::Unreliable { 4 } else { 18 }) {
+        _ if qp_type == QpType::Datagram => Body::Datagram {
             queue_key: input.near(QUEUE_KEY) as u32,
             source: 9,
             immediate,
@@ -34,7 +30,7 @@ fn any_body(input: &mut Input<'_>, service: Service) -> Body {
         0 | 1 => Body::Send {
             place,
             extra: match invalidate {
-                true => Extra::Invalidate(input.near(WINDOW_KEY) as u32),
+                true => Extra::Invalidate(input.near(MW_KEY) as u32),
                 false => immediate.map_or(Extra::None, Extra::Immediate),
             },
         },
@@ -72,21 +68,21 @@ fn any_body(input: &mut Input<'_>, service: Service) -> Body {
     }
 }
 
-pub(crate) fn any_header(input: &mut Input<'_>, service: Service) -> Header {
+pub(crate) fn any_header(input: &mut Input<'_>, qp_type: QpType) -> Header {
     let [solicited, wants_ack] = input.flags();
     Header {
-        service,
+        qp_type,
         solicited,
         partition: input.near(PARTITION_KEY) as u16,
         destination: 2,
         wants_ack,
         psn: Psn::default(),
-        body: any_body(input, service),
+        body: any_body(input, qp_type),
     }
 }
 
 fn made_up(input: &mut Input<'_>, to: &End) -> Vec<u8> {
-    let (mut header, attributes) = (any_header(input, to.shape.service), to.attributes());
+    let (mut header, attributes) = (any_header(input, to.shape.qp_type), to.attributes());
     let distance: i32 = input.pick(&[0, 0, 0, 0, 1, 1, 2, 3, 4, 7, 15, 16, -1, -1, -2, -5]);
     let psn = match header.body.is_response() {
         true => attributes.send_psn.previous().plus(-distance as u32),

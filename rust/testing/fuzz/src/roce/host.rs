@@ -1,23 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The queues and keys around a queue pair.
+//! The queues and keys around a QP.
 //!
 //! It has no memory behind the keys. Instead it checks each access as it is made: for the rights
 //! that are asked, and that local memory belongs to a request that has not completed.
 
 use super::wire;
-use rgni_roce::{abi, Access, Bind, Completion, Counter, Denied, Event, Grant, Heap, Host, Kind};
-use rgni_roce::{Mtu, Overrun, Path, Remote, Segment, Shape, Status};
+use rgni_roce::{abi, Access, Bind, Completion, Counter, Denied, Event, Heap, Host, Kind, MrRange};
+use rgni_roce::{Mtu, Overrun, Path, QpInit, RemoteAddr, Sge, Status};
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 
-pub(super) const ROOM: usize = 3 * abi::SEGMENT;
+pub(super) const ROOM: usize = 3 * abi::SGE;
 pub(super) const BASE: u64 = 0x7000_0000;
-pub(super) const REGION: u32 = 40_000;
+pub(super) const MR: u32 = 40_000;
 pub(super) const KEY: u32 = 0x100;
 /// A window, which starts as valid, and which a peer may invalidate.
-pub(super) const WINDOW_KEY: u32 = 0x200;
+pub(super) const MW_KEY: u32 = 0x200;
 pub(super) const READ_ONLY_KEY: u32 = 0x300;
 /// It gives a peer no right.
 pub(super) const PRIVATE_KEY: u32 = 0x400;
@@ -132,14 +132,14 @@ impl Ring {
 #[derive(Clone)]
 pub(super) struct Posted {
     pub(super) id: u64,
-    pub(super) segments: Vec<Segment>,
+    pub(super) sges: Vec<Sge>,
     pub(super) signalled: bool,
-    /// The engine may write its segments.
+    /// The engine may write its SGEs.
     pub(super) is_sink: bool,
 }
 
 pub(super) struct Machine {
-    pub(super) shape: Shape,
+    pub(super) shape: QpInit,
     pub(super) ipv6: bool,
     pub(super) sends: Ring,
     pub(super) receives: Ring,
@@ -150,21 +150,21 @@ pub(super) struct Machine {
     /// The send whose slot was freed last, until it has completed.
     retired: Option<Posted>,
     pub(super) peer_rights: Access,
-    pub(super) completions_are_full: bool,
-    grants: Vec<Grant>,
+    pub(super) cq_is_full: bool,
+    grants: Vec<MrRange>,
 }
 
 impl Machine {
-    pub(super) fn new(shape: Shape, ipv6: bool) -> Self {
-        let grant = |(key, access)| Grant {
+    pub(super) fn new(shape: QpInit, ipv6: bool) -> Self {
+        let grant = |(key, access)| MrRange {
             key,
             access,
             start: BASE,
-            length: REGION.into(),
+            length: MR.into(),
         };
         let keys = [
             (KEY, ALL_RIGHTS),
-            (WINDOW_KEY, ALL_RIGHTS),
+            (MW_KEY, ALL_RIGHTS),
             (READ_ONLY_KEY, Access::REMOTE_READ),
             (PRIVATE_KEY, Access::LOCAL_WRITE),
         ];
@@ -178,7 +178,7 @@ impl Machine {
             posted_receives: VecDeque::new(),
             retired: None,
             peer_rights: Access::default(),
-            completions_are_full: false,
+            cq_is_full: false,
             grants: keys.map(grant).into(),
         }
     }
@@ -190,7 +190,7 @@ impl Machine {
     pub(super) fn empty_queues(&mut self) {
         self.sends.consumed = self.sends.produced;
         self.posted_sends.clear();
-        if !self.shape.shared_receives {
+        if !self.shape.uses_srq {
             self.receives.consumed = self.receives.produced;
             self.posted_receives.clear();
         }
@@ -201,7 +201,7 @@ impl Machine {
         assert!(!owed || self.scribbled, "a send ended without a completion");
     }
 
-    fn allows(&self, at: Remote, wanted: Access, len: usize) -> Result<(), Denied> {
+    fn allows(&self, at: RemoteAddr, wanted: Access, len: usize) -> Result<(), Denied> {
         let grant = self.grants.iter().find(|grant| grant.key == at.key);
         (grant
             .ok_or(Denied)?
@@ -209,26 +209,28 @@ impl Machine {
         .map(drop)
     }
 
-    fn assert_lent<'a>(&self, at: Remote, len: usize, by: impl IntoIterator<Item = &'a Posted>) {
-        let holds = |segment: &Segment| {
-            let end = at
-                .address
-                .wrapping_sub(segment.address)
-                .checked_add(len as u64);
-            segment.key == at.key && end.is_some_and(|end| end <= segment.length.into())
+    fn assert_lent<'a>(
+        &self,
+        at: RemoteAddr,
+        len: usize,
+        by: impl IntoIterator<Item = &'a Posted>,
+    ) {
+        let holds = |sge: &Sge| {
+            let end = at.address.wrapping_sub(sge.address).checked_add(len as u64);
+            sge.key == at.key && end.is_some_and(|end| end <= sge.length.into())
         };
-        let lent = self.scribbled || by.into_iter().flat_map(|it| &it.segments).any(holds);
+        let lent = self.scribbled || by.into_iter().flat_map(|it| &it.sges).any(holds);
         assert!(lent, "{len} bytes at {at:x?} are no open request's");
     }
 
-    pub(super) fn read(&self, from: Remote, wanted: Access, len: usize) -> Result<(), Denied> {
+    pub(super) fn read(&self, from: RemoteAddr, wanted: Access, len: usize) -> Result<(), Denied> {
         if wanted != Access::REMOTE_READ {
             self.assert_lent(from, len, &self.posted_sends);
         }
         self.allows(from, wanted, len)
     }
 
-    fn write(&self, to: Remote, wanted: Access, len: usize) -> Result<(), Denied> {
+    fn write(&self, to: RemoteAddr, wanted: Access, len: usize) -> Result<(), Denied> {
         if wanted == Access::LOCAL_WRITE {
             self.assert_lent(to, len, self.posted_sends.iter().filter(|it| it.is_sink));
         } else {
@@ -245,7 +247,7 @@ impl Machine {
         };
         let posted = posted.expect("a completion without a request");
         assert_eq!(posted.id, done.id, "a completion out of order");
-        let room: u64 = posted.segments.iter().map(|it| u64::from(it.length)).sum();
+        let room: u64 = posted.sges.iter().map(|it| u64::from(it.length)).sum();
         let filled = done.kind == Kind::Receive && done.status == Status::Success;
         assert!(!filled || u64::from(done.length) <= room, "{done:?}");
     }
@@ -280,19 +282,19 @@ impl Host for CheckedHost {
         }
         let slot = abi::encode_completion(completion, machine.shape.number);
         assert_eq!(abi::id(&slot), completion.id);
-        (!machine.completions_are_full).then_some(()).ok_or(Overrun)
+        (!machine.cq_is_full).then_some(()).ok_or(Overrun)
     }
 
-    fn check(&self, range: Segment, wanted: Access) -> Result<(), Denied> {
-        let Segment { address, key, .. } = range;
-        (self.0.borrow()).allows(Remote { address, key }, wanted, range.length as usize)
+    fn check(&self, range: Sge, wanted: Access) -> Result<(), Denied> {
+        let Sge { address, key, .. } = range;
+        (self.0.borrow()).allows(RemoteAddr { address, key }, wanted, range.length as usize)
     }
 
-    fn write(&self, to: Remote, wanted: Access, from: &[u8]) -> Result<(), Denied> {
+    fn write(&self, to: RemoteAddr, wanted: Access, from: &[u8]) -> Result<(), Denied> {
         self.0.borrow().write(to, wanted, from.len())
     }
 
-    fn write_received(&self, to: Remote, from: &[u8]) -> Result<(), Denied> {
+    fn write_received(&self, to: RemoteAddr, from: &[u8]) -> Result<(), Denied> {
         let machine = self.0.borrow();
         machine.assert_lent(to, from.len(), machine.posted_receives.front());
         machine.allows(to, Access::LOCAL_WRITE, from.len())
@@ -300,7 +302,7 @@ impl Host for CheckedHost {
 
     fn update(
         &self,
-        at: Remote,
+        at: RemoteAddr,
         wanted: Access,
         change: impl Fn(u64) -> u64,
     ) -> Result<u64, Denied> {
@@ -311,26 +313,26 @@ impl Host for CheckedHost {
     fn invalidate(&self, key: u32, _: bool) -> Result<(), Denied> {
         let grants = &mut self.0.borrow_mut().grants;
         let found = grants.iter().position(|grant| grant.key == key);
-        grants.remove(found.filter(|_| key == WINDOW_KEY).ok_or(Denied)?);
+        grants.remove(found.filter(|_| key == MW_KEY).ok_or(Denied)?);
         Ok(())
     }
 
     fn bind(&self, bind: &Bind) -> Result<(), Denied> {
         let grants = &mut self.0.borrow_mut().grants;
-        if bind.grant.key != WINDOW_KEY || bind.grant.length > REGION.into() {
+        if bind.grant.key != MW_KEY || bind.grant.length > MR.into() {
             return Err(Denied);
         }
-        grants.retain(|grant| grant.key != WINDOW_KEY);
+        grants.retain(|grant| grant.key != MW_KEY);
         grants.push(bind.grant);
         Ok(())
     }
 
-    fn register(&self, _: u32, &grant: &Grant) -> Result<(), Denied> {
+    fn register(&self, _: u32, &grant: &MrRange) -> Result<(), Denied> {
         let privileged = self.0.borrow().shape.privileged;
         assert!(privileged, "a process has registered memory");
         self.bind(&Bind {
-            window: grant.key,
-            region: KEY,
+            mw: grant.key,
+            mr: KEY,
             grant,
         })
     }

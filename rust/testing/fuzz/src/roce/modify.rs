@@ -5,7 +5,7 @@
 use super::end::End;
 use super::host::{ALL_RIGHTS, QUEUE_KEY};
 use crate::Input;
-use rgni_roce::{Access, Changes, Mtu, Psn, Service, State};
+use rgni_roce::{Access, Changes, Mtu, Psn, QpType, State};
 
 /// What two honest ends have told each other.
 #[derive(Clone, Copy)]
@@ -47,7 +47,7 @@ fn with_requester_settings(input: &mut Input<'_>, changes: Changes) -> Changes {
 
 /// The next step towards sending.
 pub(super) fn next_state(input: &mut Input<'_>, end: &End) -> Changes {
-    let (agreed, service) = (end.agreed, end.shape.service);
+    let (agreed, qp_type) = (end.agreed, end.shape.qp_type);
     let (state, changes) = match end.state() {
         State::Reset => {
             let changes = Changes {
@@ -57,7 +57,7 @@ pub(super) fn next_state(input: &mut Input<'_>, end: &End) -> Changes {
             };
             (State::Init, changes)
         }
-        State::Init if service == Service::Datagram => (State::ReadyToReceive, Changes::default()),
+        State::Init if qp_type == QpType::Datagram => (State::ReadyToReceive, Changes::default()),
         State::Init => {
             let changes = Changes {
                 path: Some(Some(end.machine().path())),

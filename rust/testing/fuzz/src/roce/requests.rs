@@ -3,69 +3,56 @@
 //! What a process puts in its queues.
 
 use super::end::End;
-use super::host::{Posted, ALL_RIGHTS, BASE, HANDLE, KEY, QUEUE_KEY, REGION, ROOM};
-use super::host::{PRIVATE_KEY, READ_ONLY_KEY, WINDOW_KEY};
+use super::host::{Posted, ALL_RIGHTS, BASE, HANDLE, KEY, MR, QUEUE_KEY, ROOM};
+use super::host::{MW_KEY, PRIVATE_KEY, READ_ONLY_KEY};
 use crate::Input;
-use rgni_roce::{abi, Atomic, Bind, Destination, Extra, Grant, Operation, Remote, Request};
-use rgni_roce::{Segment, Service, State};
+use rgni_roce::{abi, Atomic, Bind, Destination, Extra, MrRange, Operation, RemoteAddr, Request};
+use rgni_roce::{QpType, Sge, State};
 use rgni_util::Instant;
 
 pub(super) fn any_length(input: &mut Input<'_>) -> u32 {
-    let usual = input.pick(&[
-        8,
-        8,
-        0,
-        100,
-        256,
-        257,
-        512,
-        700,
-        1500,
-        4096,
-        5000,
-        REGION / 2,
-    ]);
+    let usual = input.pick(&[8, 8, 0, 100, 256, 257, 512, 700, 1500, 4096, 5000, MR / 2]);
     input.near(usual) as u32
 }
 
-pub(super) fn any_remote(input: &mut Input<'_>) -> Remote {
+pub(super) fn any_remote(input: &mut Input<'_>) -> RemoteAddr {
     let (key, offset) = match input.below(32) {
         31 => (READ_ONLY_KEY, 0),
         30 => (PRIVATE_KEY, 0),
-        29 => (KEY, REGION - 256),
-        26..=28 => (WINDOW_KEY, 0),
+        29 => (KEY, MR - 256),
+        26..=28 => (MW_KEY, 0),
         _ => (KEY, 64),
     };
     let address = input.near(BASE + u64::from(offset));
-    Remote { address, key }
+    RemoteAddr { address, key }
 }
 
 /// No two requests in a row share an address, so that the host can tell whose memory is touched.
-fn any_segments(input: &mut Input<'_>, id: u64) -> Vec<Segment> {
-    let segment = |input: &mut Input<'_>| {
-        let Remote { address, key } = any_remote(input);
-        Segment {
+fn any_sges(input: &mut Input<'_>, id: u64) -> Vec<Sge> {
+    let sge = |input: &mut Input<'_>| {
+        let RemoteAddr { address, key } = any_remote(input);
+        Sge {
             address: address.wrapping_add(id % 16 * 1024),
             length: any_length(input),
             key,
         }
     };
     let count = input.pick(&[1, 1, 1, 1, 1, 0, 2, 3]);
-    Vec::from_iter((0..count).map(|_| segment(input)))
+    Vec::from_iter((0..count).map(|_| sge(input)))
 }
 
-fn any_operation(input: &mut Input<'_>, service: Service) -> Operation {
+fn any_operation(input: &mut Input<'_>, qp_type: QpType) -> Operation {
     let there = any_remote(input);
-    let grant = Grant {
-        key: input.near(WINDOW_KEY) as u32,
+    let grant = MrRange {
+        key: input.near(MW_KEY) as u32,
         access: ALL_RIGHTS,
         start: BASE,
-        length: REGION.into(),
+        length: MR.into(),
     };
-    let suitable = match service {
-        Service::Datagram => 3,
-        Service::Unreliable => 9,
-        Service::Reliable => 20,
+    let suitable = match qp_type {
+        QpType::Datagram => 3,
+        QpType::Unreliable => 9,
+        QpType::Reliable => 20,
     };
     let choices = if input.one_in(16) { 20 } else { suitable };
     match input.below(choices) {
@@ -75,8 +62,8 @@ fn any_operation(input: &mut Input<'_>, service: Service) -> Operation {
         5 => Operation::Write(there, Some([2; 4])),
         6 => Operation::Invalidate(grant.key),
         7 => Operation::Bind(Bind {
-            window: WINDOW_KEY,
-            region: KEY,
+            mw: MW_KEY,
+            mr: KEY,
             grant,
         }),
         8 => Operation::Register(grant),
@@ -102,10 +89,10 @@ pub(super) fn post_send(input: &mut Input<'_>, end: &mut End) {
     let [unsignalled, solicited, a, b, c, d, e] = input.flags();
     let request = Request {
         id: end.last_id,
-        operation: any_operation(input, end.shape.service),
+        operation: any_operation(input, end.shape.qp_type),
         destination: Destination {
             handle: input.near(HANDLE) as u32,
-            queue_pair: end.shape.number ^ 1,
+            qp: end.shape.number ^ 1,
             queue_key: input.pick(&[QUEUE_KEY, QUEUE_KEY, 1 << 31, 0]),
         },
         fence: a && b,
@@ -113,9 +100,9 @@ pub(super) fn post_send(input: &mut Input<'_>, end: &mut End) {
         solicited,
         inline: c && d && e,
     };
-    let segments = any_segments(input, request.id);
+    let sges = any_sges(input, request.id);
     let (mut slot, mut machine) = ([0; abi::SEND_HEADER + ROOM], end.machine());
-    abi::encode_send(&mut slot, &request, &segments).expect("they fit");
+    abi::encode_send(&mut slot, &request, &sges).expect("they fit");
     if request.inline {
         // A length that does not fit stays in the slot all the same.
         abi::inline_room(&mut slot, input.below(ROOM + 4) as u32);
@@ -130,24 +117,24 @@ pub(super) fn post_send(input: &mut Input<'_>, end: &mut End) {
     if machine.sends.push(&slot) {
         machine.posted_sends.push_back(Posted {
             id: request.id,
-            segments,
+            sges,
             signalled: request.signalled || end.shape.signal_all,
             is_sink: !request.operation.is_push(),
         });
     }
 }
 
-fn push_receive(end: &mut End, segments: Vec<Segment>) {
+fn push_receive(end: &mut End, sges: Vec<Sge>) {
     end.last_id += 1;
     if end.state() == State::Error {
         end.deadline = Instant(0);
     }
     let (mut slot, mut machine) = ([0; abi::RECEIVE_HEADER + ROOM], end.machine());
-    abi::encode_receive(&mut slot, end.last_id, &segments).expect("they fit");
+    abi::encode_receive(&mut slot, end.last_id, &sges).expect("they fit");
     if machine.receives.push(&slot) {
         machine.posted_receives.push_back(Posted {
             id: end.last_id,
-            segments,
+            sges,
             signalled: true,
             is_sink: true,
         });
@@ -155,10 +142,10 @@ fn push_receive(end: &mut End, segments: Vec<Segment>) {
 }
 
 pub(super) fn post_plain_receive(end: &mut End) {
-    let (address, length, key) = (BASE + u64::from(REGION / 4), REGION / 4 * 3, KEY);
+    let (address, length, key) = (BASE + u64::from(MR / 4), MR / 4 * 3, KEY);
     push_receive(
         end,
-        vec![Segment {
+        vec![Sge {
             address,
             length,
             key,
@@ -170,7 +157,7 @@ pub(super) fn post_receive(input: &mut Input<'_>, end: &mut End) {
     match input.below(8) {
         0..=4 => post_plain_receive(end),
         5 => (0..70).for_each(|_| post_plain_receive(end)),
-        _ => push_receive(end, any_segments(input, end.last_id)),
+        _ => push_receive(end, any_sges(input, end.last_id)),
     }
 }
 

@@ -1,0 +1,213 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! CQs.
+
+use core::mem::{swap, take};
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+use kernel::transmute::AsBytes;
+use rgni_base::{lock::IrqLock, new_irq_lock};
+use rgni_provider::{BhWork, CqHandlers, Cqe, Polled, Run, Runner};
+use rgni_roce::{abi, Completion, Overrun, Status};
+use rgni_util::must;
+
+use crate::account::Offer;
+use crate::device::{Caller, Device, LIMITS};
+use crate::fifo::Fifo;
+use crate::quota::Share;
+use crate::require;
+use crate::ring::Ring;
+
+enum CqeStore {
+    User(Ring),
+    Kernel(Fifo<Cqe>),
+}
+
+impl CqeStore {
+    fn new(size: u32, caller: Caller<'_, '_>) -> Result<(Self, Option<Offer>)> {
+        require((1..=LIMITS.cqes).contains(&size), EINVAL)?;
+        let Some(user) = caller else {
+            return Ok((Self::Kernel(Fifo::new(size as usize)?), None));
+        };
+        let (ring, offer) = Ring::offered(size, abi::COMPLETION, &user.context()?.0)?;
+        user.respond(AsBytes::as_bytes(&offer.location()))?;
+        Ok((Self::User(ring), Some(offer)))
+    }
+
+    /// As [`Ring::copy_step`].
+    fn move_step(&mut self, new: &mut Self, first: &mut Option<u32>) -> Result<bool> {
+        match (self, new) {
+            (Self::User(old), Self::User(new)) => old.copy_step(new, first),
+            (Self::Kernel(old), Self::Kernel(new)) if old.len() <= new.capacity() => {
+                core::iter::from_fn(|| old.pop())
+                    .try_for_each(|entry| must!(new.push(entry)).map_err(|_| EINVAL))?;
+                Ok(true)
+            }
+            _ => Err(EINVAL),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Armed {
+    No,
+    Solicited,
+    Any,
+}
+
+struct CqState {
+    store: CqeStore,
+    /// The queue's owner takes it out, since dropping it sleeps.
+    offer: Option<Offer>,
+    armed: Armed,
+    /// It has overflowed, and takes nothing more.
+    broken: bool,
+    owes_notification: bool,
+    owes_overrun: bool,
+}
+
+/// The part of a queue that its QPs hold.
+#[pin_data]
+pub(crate) struct CqCore {
+    #[pin]
+    state: IrqLock<CqState>,
+    /// Handlers run from here, never from a verb, whose caller may hold their locks.
+    bh_work: Arc<BhWork<Self>>,
+    handlers: CqHandlers,
+}
+
+impl CqCore {
+    /// Adds a completion of that QP. A kernel client's comes as a `cqe` too.
+    pub(crate) fn push(
+        &self,
+        completion: &Completion,
+        number: u32,
+        cqe: Option<Cqe>,
+    ) -> Result<(), Overrun> {
+        self.state.with(|state| {
+            if state.broken {
+                return Err(Overrun);
+            }
+            let stored = match &mut state.store {
+                CqeStore::User(ring) => ring
+                    .push(&abi::encode_completion(completion, number))
+                    .is_ok(),
+                CqeStore::Kernel(fifo) => must!(cqe).is_some_and(|cqe| fifo.push(cqe).is_ok()),
+            };
+            if !stored {
+                (state.broken, state.owes_overrun) = (true, true);
+                self.bh_work.pull();
+                return Err(Overrun);
+            }
+            let urgent = completion.solicited || completion.status != Status::Success;
+            if state.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
+                (state.armed, state.owes_notification) = (Armed::No, true);
+                self.bh_work.pull();
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Run for CqCore {
+    fn run(&self) {
+        let (notification, overrun) = self.state.with(|state| {
+            (
+                take(&mut state.owes_notification),
+                take(&mut state.owes_overrun),
+            )
+        });
+        if notification {
+            self.handlers.notify();
+        }
+        if overrun {
+            self.handlers.report_overrun();
+        }
+    }
+}
+
+pub(crate) struct Cq {
+    pub(crate) core: Runner<CqCore>,
+    _share: Share,
+}
+
+impl Cq {
+    pub(crate) fn new(
+        share: Share,
+        size: u32,
+        handlers: CqHandlers,
+        caller: Caller<'_, '_>,
+    ) -> Result<Self> {
+        let ((store, offer), bh_work) = (CqeStore::new(size, caller)?, BhWork::new()?);
+        let state = CqState {
+            store,
+            offer,
+            armed: Armed::No,
+            broken: false,
+            owes_notification: false,
+            owes_overrun: false,
+        };
+        let core = pin_init!(CqCore { state <- new_irq_lock!(state), bh_work, handlers });
+        let core = Arc::pin_init(core, GFP_KERNEL)?;
+        Ok(Self {
+            core: Runner::new(core.bh_work.clone(), core)?,
+            _share: share,
+        })
+    }
+}
+
+impl Drop for Cq {
+    fn drop(&mut self) {
+        drop(self.core.state.with(|state| state.offer.take()));
+    }
+}
+
+impl rgni_provider::CqOps<Device> for Cq {
+    fn capacity(&self) -> u32 {
+        self.core.state.with(|state| match &state.store {
+            CqeStore::User(ring) => ring.capacity(),
+            CqeStore::Kernel(fifo) => fifo.capacity() as u32,
+        })
+    }
+
+    fn resize(&self, size: u32, caller: Caller<'_, '_>) -> Result {
+        // Whichever store is left over is freed after the lock.
+        let ((mut store, mut offer), mut first) = (CqeStore::new(size, caller)?, None);
+        let mut step = |state: &mut CqState| -> Result<bool> {
+            let done = state.store.move_step(&mut store, &mut first)?;
+            if done {
+                swap(&mut state.store, &mut store);
+                swap(&mut state.offer, &mut offer);
+            }
+            Ok(done)
+        };
+        while !self.core.state.with(&mut step)? {}
+        Ok(())
+    }
+
+    fn poll(&self, to: &mut Polled<'_>) {
+        self.core.state.with(|state| {
+            if let CqeStore::Kernel(fifo) = &mut state.store {
+                while let Some(cqe) = to.has_room().then(|| fifo.pop()).flatten() {
+                    to.push(cqe);
+                }
+            }
+        });
+    }
+
+    fn arm(&self, solicited_only: bool) -> bool {
+        let armed = if solicited_only {
+            Armed::Solicited
+        } else {
+            Armed::Any
+        };
+        self.core.state.with(|state| {
+            state.armed = state.armed.max(armed);
+            match &state.store {
+                CqeStore::User(ring) => ring.unconsumed() != 0,
+                CqeStore::Kernel(fifo) => fifo.len() != 0,
+            }
+        })
+    }
+}

@@ -1,0 +1,283 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A QP, as its owner holds it.
+
+mod engine;
+mod host;
+
+pub(crate) use engine::Core;
+
+use core::net::Ipv6Addr;
+
+use kernel::prelude::*;
+use kernel::sync::{new_mutex, Arc, Mutex};
+use kernel::transmute::AsBytes;
+use rgni_provider::{
+    Capacity, Entry, Modification, Number, Posted, QpOptions, QpParts, Runner, SendWrs,
+};
+use rgni_roce::{abi, Attributes, Changes, QpInit, QpType, State, MANAGEMENT_QP, MAX_MESSAGE};
+
+use crate::account::{Charge, Offer};
+use crate::device::{Caller, Device, LIMITS};
+use crate::params::{FAST_RECOVERY, WINDOW};
+use crate::port::{Membership, Port};
+use crate::quota::Share;
+use crate::receives::{self, Receives};
+use crate::require;
+use crate::ring::Ring;
+use host::{Queues, RecvSource};
+use rgni_util::{must, sub};
+
+const MAX_INLINE: u32 = 512;
+
+/// A QP's last packets, an acknowledgement among them, must arrive also once its runner is gone.
+struct LastDelivery(Arc<Core>);
+
+impl Drop for LastDelivery {
+    fn drop(&mut self) {
+        self.0.deliver_looped();
+    }
+}
+
+pub(crate) struct Qp {
+    memberships: Pin<KBox<Mutex<KVec<Membership>>>>,
+    entry: Entry<Core>,
+    core: Runner<Core>,
+    _last_delivery: LastDelivery,
+    options: QpOptions,
+    _offers: [Option<Offer>; 2],
+    /// For the engine's private copies of requests.
+    _charge: Option<Charge>,
+    share: Share,
+}
+
+fn own_receives(
+    wanted: Capacity,
+    share: &Share,
+    parts: &QpParts<'_, Device>,
+) -> Result<(Receives, Option<Offer>)> {
+    if let Some(kernel) = &parts.kernel {
+        receives::resize(kernel.receives(), wanted)?;
+        return Ok((Receives::Kernel(kernel.receives().clone()), None));
+    }
+    let (ring, offer) = receives::offer(wanted, must!(share.owner()).ok_or(EINVAL)?)?;
+    Ok((Receives::User(ring), Some(offer)))
+}
+
+impl Qp {
+    pub(crate) fn new(
+        share: Share,
+        port: &Arc<Port>,
+        parts: QpParts<'_, Device>,
+        wanted: QpOptions,
+        caller: Caller<'_, '_>,
+    ) -> Result<Self> {
+        let Capacity { depth, sges } = wanted.sends;
+        require(
+            depth <= LIMITS.requests && sges <= LIMITS.sges && wanted.inline <= MAX_INLINE,
+            EINVAL,
+        )?;
+        require(!wanted.management || caller.is_none(), EPERM)?;
+        // SGEs and inline data share their room.
+        let sges = sges.max(wanted.inline.div_ceil(abi::SGE as u32)).max(1);
+        // OVERFLOW: Here and below, the number of SGEs has been checked.
+        let send_room = sges as usize * abi::SGE;
+        let (sends, send_offer) = match share.owner() {
+            Some(account) => Ring::offered(depth, abi::SEND_HEADER + send_room, account)
+                .map(|(ring, offer)| (ring, Some(offer)))?,
+            None => (Ring::new(depth, abi::SEND_HEADER + send_room)?, None),
+        };
+        let mut options = QpOptions {
+            sends: Capacity {
+                depth: sends.capacity(),
+                sges,
+            },
+            inline: send_room as u32,
+            ..wanted
+        };
+        let (source, recv_sges, receive_offer) = match parts.srq {
+            Some(queue) => {
+                options.receives = Capacity::default();
+                let shared = queue.receives.clone();
+                (RecvSource::Shared(shared), queue.receives.sges, None)
+            }
+            None => {
+                let (queue, offer) = own_receives(wanted.receives, &share, &parts)?;
+                options.receives.depth = queue.depth();
+                (RecvSource::Own(queue), wanted.receives.sges, offer)
+            }
+        };
+        if let Some(kernel) = &parts.kernel {
+            kernel.allocate(options.sends, recv_sges)?;
+        }
+        let offers = [receive_offer, send_offer];
+        if let Some(user) = caller {
+            let locations = offers
+                .each_ref()
+                .map(|offer| offer.as_ref().map(Offer::location).unwrap_or_default());
+            user.respond(AsBytes::as_bytes(&locations))?;
+        }
+
+        // With its peer's address and a PSN, the number is all that a forged packet needs.
+        let number = if wanted.management {
+            Number::Exactly(MANAGEMENT_QP)
+        } else {
+            Number::Random
+        };
+        let mut entry = Entry::reserve(&port.qps, number, GFP_KERNEL)?;
+        let shape = QpInit {
+            number: entry.number(),
+            qp_type: wanted.qp_type,
+            privileged: caller.is_none(),
+            signal_all: wanted.signal_all,
+            uses_srq: parts.srq.is_some(),
+            send_depth: sends.capacity(),
+            send_room,
+            receive_room: recv_sges as usize * abi::SGE,
+            window: WINDOW.get(),
+            fast_recovery: FAST_RECOVERY.get(),
+        };
+        let queues = Queues {
+            port: port.clone(),
+            number: entry.number(),
+            pd: parts.pd.id,
+            sends,
+            source,
+            send_cq: parts.send_cq.core.clone(),
+            recv_cq: parts.recv_cq.core.clone(),
+            handlers: parts.handlers,
+            kernel: parts.kernel,
+        };
+        let memberships = KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
+        let core = Core::start(shape, queues)?;
+        let charge = share
+            .owner()
+            .map(|account| Charge::new(account, core.footprint()))
+            .transpose()?;
+        entry.publish(core.clone(), GFP_KERNEL)?;
+        Ok(Self {
+            memberships,
+            entry,
+            _last_delivery: LastDelivery(core.clone()),
+            core,
+            options,
+            _offers: offers,
+            _charge: charge,
+            share,
+        })
+    }
+
+    fn encode(&self, posted: &Posted<'_>, slot: &mut [u8]) -> Option<()> {
+        let (request, sges) = (posted.request(), posted.sges());
+        let length = sges
+            .iter()
+            .try_fold(0u32, |sum, sge| sum.checked_add(sge.length))?;
+        let suits = request.operation.suits(self.options.qp_type)
+            && (!request.inline || request.operation.is_push());
+        (suits && length <= MAX_MESSAGE).then_some(())?;
+        abi::encode_send(slot, request, sges)?;
+        if self.options.qp_type == QpType::Datagram {
+            abi::encode_path(slot, &self.core.queues.path(request.destination.handle)?)?;
+        }
+        if request.inline {
+            posted.copy_inline(abi::inline_room(slot, length)?)?;
+        }
+        Some(())
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        // A packet may still find the core, which must then touch no memory and no queue.
+        let reset = self.core.modify(
+            &Changes {
+                state: Some(State::Reset),
+                ..Changes::default()
+            },
+            |_| true,
+        );
+        let _ = must!(reset);
+    }
+}
+
+impl rgni_provider::QpOps for Qp {
+    fn number(&self) -> u32 {
+        self.entry.number()
+    }
+
+    fn options(&self) -> QpOptions {
+        self.options
+    }
+
+    fn query(&self) -> (Attributes, bool) {
+        self.core.query()
+    }
+
+    fn modify(&self, modification: &Modification) -> Result {
+        let changes = &modification.changes;
+        require(
+            changes.mtu.unwrap_or_default() <= self.core.queues.port.mtu(),
+            EINVAL,
+        )?;
+        self.core
+            .modify(changes, |state| modification.is_allowed_from(state))
+    }
+
+    fn ring(&self) -> Result {
+        self.core.ring()
+    }
+
+    fn post_sends(&self, chain: &mut SendWrs<'_>) -> Result {
+        let result = self.core.posting.with(|posting| {
+            require(posting.state.takes_sends(), EINVAL)?;
+            chain.post_each(|posted| {
+                self.encode(posted, &mut posting.slot).ok_or(EINVAL)?;
+                self.core.queues.sends.push(&posting.slot)
+            })
+        });
+        // Those before a failed one are posted.
+        self.core.drive();
+        result
+    }
+
+    fn post_receives(&self, chain: &mut rgni_provider::RecvWrs<'_>) -> Result {
+        self.core.posting.with(|posting| {
+            require(posting.state != State::Reset, EINVAL)?;
+            let result = chain.post();
+            if posting.state == State::Error {
+                self.core.bh_work.pull();
+            }
+            result
+        })
+    }
+
+    fn attach(&self, group: Ipv6Addr) -> Result {
+        require(self.options.qp_type == QpType::Datagram, EINVAL)?;
+        let mut memberships = self.memberships.lock();
+        if let Some(membership) = memberships
+            .iter_mut()
+            .find(|membership| membership.group == group)
+        {
+            membership.attachments = membership.attachments.checked_add(1).ok_or(ENOMEM)?;
+            return Ok(());
+        }
+        let membership = Membership::new(
+            &self.core.queues.port,
+            group,
+            self.entry.number(),
+            self.share.owner(),
+        )?;
+        Ok(memberships.push(membership, GFP_KERNEL)?)
+    }
+
+    fn detach(&self, group: Ipv6Addr) -> Result {
+        let mut memberships = self.memberships.lock();
+        let membership = memberships
+            .iter_mut()
+            .find(|membership| membership.group == group)
+            .ok_or(EINVAL)?;
+        membership.attachments = sub!(membership.attachments, 1);
+        memberships.retain(|membership| membership.attachments != 0);
+        Ok(())
+    }
+}

@@ -1,0 +1,286 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Who runs a QP's engine, and when.
+//!
+//! A poster sends from its own call, and the receive softirq places data. Acknowledgements wait
+//! for the trigger, which runs after that softirq's batch. No thread is woken on the way.
+
+use core::cell::Cell;
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+use rgni_base::{lock::IrqLock, new_irq_lock};
+use rgni_provider::lock::{interrupts_are_on, BhLock};
+use rgni_provider::{new_bh_lock, BhWork, Receiver, Run, Runner};
+use rgni_roce::{abi, Arrival, Attributes, Changes, Heap, QpEngine, QpInit, QpType, State};
+use rgni_util::{add, Instant, Span};
+
+use super::host::{Events, Queues, RecvSource, View};
+use crate::heap::Kernel;
+use crate::params::CORK;
+use crate::receives::Receives;
+use crate::require;
+use crate::ring::Ring;
+use crate::tx::{Flow, Looped, Tx};
+
+/// The bounds of the wait between two looks at the receive ring of a process's QP in error.
+const SHORTEST_LOOK: Span = Span::millis(1);
+const LONGEST_LOOK: Span = Span::millis(500);
+
+struct Engine {
+    /// Apart, since each step of making a `Core` has a copy of its fields on the stack.
+    qp: KBox<QpEngine<Kernel>>,
+    events: Cell<Events>,
+    qp_type: QpType,
+    flow: Flow,
+    /// When the trigger's timer fires. It is only ever brought forward, which is seldom needed.
+    alarm: Instant,
+    /// When the state last changed, or a receive was last found in the error state.
+    quiet_since: Instant,
+}
+
+/// What a kernel client needs to post, which it may do with interrupts off.
+pub(super) struct Posting {
+    /// A copy of the engine's.
+    pub(super) state: State,
+    pub(super) slot: KVVec<u8>,
+}
+
+/// The part of a QP that packets and timers reach.
+#[pin_data]
+pub(crate) struct Core {
+    #[pin]
+    engine: BhLock<Engine>,
+    #[pin]
+    pub(super) posting: IrqLock<Posting>,
+    pub(super) queues: Queues,
+    pub(super) bh_work: Arc<BhWork<Self>>,
+}
+
+fn now() -> Instant {
+    Instant(rgni_base::time::now_us())
+}
+
+#[inline(never)]
+fn new_qp(shape: QpInit) -> Result<KBox<QpEngine<Kernel>>> {
+    Ok(KBox::new(QpEngine::new(shape).ok_or(ENOMEM)?, GFP_KERNEL)?)
+}
+
+/// SendWrs what was just posted, unless a stream of requests can share the next doorbell.
+fn run_posted(
+    qp: &mut QpEngine<Kernel>,
+    view: &View<'_>,
+    tx: &mut Tx<'_>,
+    now: Instant,
+) -> Instant {
+    match CORK.get() {
+        cork @ 1.. if qp.awaits_answer(cork) => Instant::NEVER,
+        _ => qp.run(view, tx, now),
+    }
+}
+
+impl Core {
+    pub(super) fn start(shape: QpInit, queues: Queues) -> Result<Runner<Self>> {
+        let engine = Engine {
+            qp: new_qp(shape)?,
+            events: Cell::default(),
+            qp_type: shape.qp_type,
+            flow: Flow::new(),
+            alarm: Instant::NEVER,
+            quiet_since: Instant(0),
+        };
+        let slot = if shape.privileged {
+            add!(abi::SEND_HEADER, shape.send_room)
+        } else {
+            0
+        };
+        let posting = Posting {
+            state: State::Reset,
+            slot: Kernel::array(slot, 0).ok_or(ENOMEM)?,
+        };
+        let bh_work = BhWork::new()?;
+        let core = pin_init!(Self {
+            engine <- new_bh_lock!(engine),
+            posting <- new_irq_lock!(posting),
+            queues,
+            bh_work,
+        });
+        let core = Arc::pin_init(core, GFP_KERNEL)?;
+        Runner::new(core.bh_work.clone(), core)
+    }
+
+    /// Runs `action` under the lock. It returns when the engine must next run.
+    fn enter(
+        &self,
+        action: impl FnOnce(&mut QpEngine<Kernel>, &View<'_>, &mut Tx<'_>, Instant) -> Instant,
+    ) {
+        self.engine.with(|engine| {
+            let (queues, now, before) = (&self.queues, now(), engine.qp.state());
+            if self
+                .unwatched_ring(before)
+                .is_some_and(|ring| ring.waiting() != 0)
+            {
+                engine.quiet_since = now;
+            }
+            let view = View {
+                queues,
+                events: &engine.events,
+            };
+            let mut tx = Tx::new(
+                queues.port.txq(),
+                &mut engine.flow,
+                queues.keys(),
+                engine.qp_type,
+            );
+            let mut next = action(&mut engine.qp, &view, &mut tx, now);
+            tx.finish();
+            drop(tx);
+
+            // After a change it runs once more, for what was posted under the old state meanwhile.
+            let state = engine.qp.state();
+            let changed = state != before;
+            if changed {
+                self.posting.with(|posting| posting.state = state);
+                engine.quiet_since = now;
+            }
+            if self.unwatched_ring(state).is_some() {
+                let wait = now
+                    .since(engine.quiet_since)
+                    .clamp(SHORTEST_LOOK, LONGEST_LOOK);
+                next = next.min(now.after(wait));
+            }
+            if changed || next <= now || engine.events.get().any() || !engine.flow.looped.is_empty()
+            {
+                self.bh_work.pull();
+            } else if next != Instant::NEVER && (next < engine.alarm || engine.alarm <= now) {
+                engine.alarm = next;
+                self.bh_work.pull_at(next.0);
+            }
+        });
+    }
+
+    /// A process posts receives without a system call. In the error state no packet makes us look
+    /// at its ring either, so a timer does, less often the longer nothing comes.
+    #[inline]
+    fn unwatched_ring(&self, state: State) -> Option<&Ring> {
+        match &self.queues.source {
+            RecvSource::Own(Receives::User(ring)) if state == State::Error => Some(ring),
+            _ => None,
+        }
+    }
+
+    /// The bytes that it takes, without its rings.
+    pub(super) fn footprint(&self) -> usize {
+        add!(
+            size_of::<(Self, QpEngine<Kernel>)>(),
+            self.engine.with(|engine| engine.qp.footprint())
+        )
+    }
+
+    pub(crate) fn receive(&self, arrival: &Arrival<'_>) {
+        self.enter(|qp, view, _, now| {
+            if qp.receive(arrival, view, now) {
+                now
+            } else {
+                Instant::NEVER
+            }
+        });
+    }
+
+    /// SendWrs what has been posted, at once if the caller's context allows it.
+    pub(super) fn drive(&self) {
+        if interrupts_are_on() {
+            self.enter(run_posted);
+        } else {
+            self.bh_work.pull();
+        }
+    }
+
+    /// A TX queue's answer to a QP that it did not admit.
+    pub(crate) fn take_turn(&self) {
+        self.enter(|qp, view, tx, now| {
+            tx.grant_turn();
+            qp.run(view, tx, now)
+        });
+    }
+
+    /// Delivers what the QP has sent to its own port. Calls must not overlap.
+    pub(super) fn deliver_looped(&self) {
+        let looped = self
+            .engine
+            .with(|engine| core::mem::take(&mut engine.flow.looped));
+        self.deliver(looped);
+    }
+
+    fn deliver(&self, looped: Looped) {
+        for (mut frame, vlan) in looped {
+            self.queues.port.receive(frame.bytes(), &[], vlan);
+        }
+    }
+
+    pub(super) fn ring(&self) -> Result {
+        let mut result = Ok(());
+        self.enter(|qp, view, tx, now| {
+            result = require(qp.state().takes_sends(), EINVAL);
+            // The process is told that they failed, so they must not be sent later.
+            if result.is_err() {
+                self.queues.sends.clear();
+            }
+            run_posted(qp, view, tx, now)
+        });
+        result
+    }
+
+    pub(super) fn query(&self) -> (Attributes, bool) {
+        self.engine
+            .with(|engine| (engine.qp.attributes(), engine.qp.is_draining()))
+    }
+
+    pub(super) fn modify(
+        &self,
+        changes: &Changes,
+        is_allowed_from: impl FnOnce(State) -> bool,
+    ) -> Result {
+        let mut result = Ok(());
+        self.enter(|qp, view, tx, now| {
+            // First, since a NAK that was owed stops the QP.
+            qp.settle(view, tx, now);
+            tx.finish();
+            result = require(is_allowed_from(qp.state()), EINVAL);
+            if result.is_ok() {
+                qp.modify(changes, view);
+                if changes.state == Some(State::Reset) {
+                    self.empty_queues();
+                }
+            }
+            qp.run(view, tx, now)
+        });
+        result
+    }
+
+    fn empty_queues(&self) {
+        self.posting.with(|posting| {
+            posting.state = State::Reset;
+            self.queues.sends.clear();
+            // A kernel client's are taken away when the reset returns.
+            if let RecvSource::Own(Receives::User(ring)) = &self.queues.source {
+                ring.clear();
+            }
+        });
+    }
+}
+
+impl Run for Core {
+    fn run(&self) {
+        let (mut events, mut looped) = (Events::default(), Looped::new());
+        self.enter(|qp, view, tx, now| {
+            let next = qp.run(view, tx, now);
+            (events, looped) = (view.events.take(), tx.take_looped());
+            next
+        });
+        self.deliver(looped);
+        events
+            .iter()
+            .for_each(|event| self.queues.handlers.report(event));
+    }
+}

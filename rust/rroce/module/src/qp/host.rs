@@ -1,0 +1,214 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a QP's engine sees of the device.
+
+use core::cell::Cell;
+
+use kernel::sync::{rcu, Arc};
+use rgni_provider::{KernelQp, QpHandlers};
+use rgni_roce::{
+    Access, Bind, Completion, Counter, Denied, Event, Host, MrRange, Mtu, Overrun, Path,
+    RemoteAddr, Sge,
+};
+use rgni_util::must;
+
+use crate::cq::CqCore;
+use crate::device::PdId;
+use crate::mr::Keys;
+use crate::port::Port;
+use crate::receives::Receives;
+use crate::ring::Ring;
+use crate::srq::SrqCore;
+
+/// Where receives come from.
+pub(super) enum RecvSource {
+    Own(Receives),
+    Shared(Arc<SrqCore>),
+}
+
+pub(super) struct Queues {
+    pub(super) port: Arc<Port>,
+    pub(super) number: u32,
+    pub(super) pd: PdId,
+    pub(super) sends: Ring,
+    pub(super) source: RecvSource,
+    pub(super) send_cq: Arc<CqCore>,
+    pub(super) recv_cq: Arc<CqCore>,
+    pub(super) handlers: QpHandlers,
+    pub(super) kernel: Option<Arc<KernelQp>>,
+}
+
+impl Queues {
+    #[inline]
+    pub(super) fn keys(&self) -> Keys<'_> {
+        Keys {
+            table: &self.port.keys,
+            pd: self.pd,
+            qp: self.number,
+            kernel: self.kernel.as_deref(),
+        }
+    }
+
+    /// What a AH of the QP's PD stands for.
+    pub(super) fn path(&self, handle: u32) -> Option<Path> {
+        let rcu = rcu::read_lock();
+        let route = self.port.routes.get(handle, &rcu)?;
+        (route.pd == self.pd).then_some(route.path)
+    }
+}
+
+/// The events that are yet to be delivered.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Events(u8);
+
+impl Events {
+    pub(super) fn any(self) -> bool {
+        self.0 != 0
+    }
+
+    /// In the order in which they can happen.
+    pub(super) fn iter(self) -> impl Iterator<Item = Event> {
+        use Event::*;
+        let all = [
+            Established,
+            Drained,
+            InvalidRequest,
+            AccessViolation,
+            Fatal,
+            LastReceive,
+        ];
+        all.into_iter()
+            .filter(move |event| self.0 & (1 << *event as u8) != 0)
+    }
+}
+
+pub(super) struct View<'a> {
+    pub(super) queues: &'a Queues,
+    pub(super) events: &'a Cell<Events>,
+}
+
+impl View<'_> {
+    #[inline]
+    fn keys(&self) -> Keys<'_> {
+        self.queues.keys()
+    }
+}
+
+#[inline]
+fn write(keys: &Keys<'_>, to: RemoteAddr, wanted: Access, from: &[u8]) -> Result<(), Denied> {
+    keys.open(to, wanted, from.len(), |pages, offset| {
+        pages.write(offset, from)
+    })
+}
+
+impl Host for View<'_> {
+    fn peek_send(&self, ahead: u32, to: &mut [u8]) -> bool {
+        self.queues.sends.peek(ahead, to)
+    }
+
+    fn retire_send(&self) {
+        // The record first, since a post that finds a free slot expects room there too.
+        if let Some(kernel) = &self.queues.kernel {
+            must!(kernel.retire_send());
+        }
+        self.queues.sends.consume(1);
+    }
+
+    fn take_receive(&self, to: &mut [u8], suits: impl FnOnce(&[u8]) -> bool) -> Option<bool> {
+        let kernel = self.queues.kernel.as_deref();
+        match &self.queues.source {
+            RecvSource::Own(queue) => queue.take(kernel, to, suits),
+            RecvSource::Shared(queue) => queue.take(kernel, to, suits),
+        }
+    }
+
+    fn complete(&self, completion: &Completion) -> Result<(), Overrun> {
+        let queues = self.queues;
+        let to = if completion.kind.is_receive() {
+            &queues.recv_cq
+        } else {
+            &queues.send_cq
+        };
+        let cqe = queues
+            .kernel
+            .as_ref()
+            .and_then(|kernel| kernel.complete(completion));
+        to.push(completion, queues.number, cqe)
+    }
+
+    fn check(&self, range: Sge, wanted: Access) -> Result<(), Denied> {
+        let at = RemoteAddr {
+            address: range.address,
+            key: range.key,
+        };
+        let keys = self.keys();
+        match keys.lender(at.key, wanted) {
+            Some(_) => Ok(()),
+            None => keys.open(at, wanted, range.length as usize, |_, _| Ok(())),
+        }
+    }
+
+    fn write(&self, to: RemoteAddr, wanted: Access, from: &[u8]) -> Result<(), Denied> {
+        match self.keys().lender(to.key, wanted) {
+            Some(kernel) => must!(kernel.write(to.address, from)).ok_or(Denied),
+            None => write(&self.keys(), to, wanted, from),
+        }
+    }
+
+    fn write_received(&self, to: RemoteAddr, from: &[u8]) -> Result<(), Denied> {
+        if let Some(kernel) = self.keys().lender(to.key, Access::LOCAL_WRITE) {
+            return must!(kernel.write_received(to.address, from)).ok_or(Denied);
+        }
+        let pd = match &self.queues.source {
+            RecvSource::Own(_) => self.queues.pd,
+            RecvSource::Shared(queue) => queue.pd,
+        };
+        write(&Keys { pd, ..self.keys() }, to, Access::LOCAL_WRITE, from)
+    }
+
+    fn update(
+        &self,
+        at: RemoteAddr,
+        wanted: Access,
+        change: impl Fn(u64) -> u64,
+    ) -> Result<u64, Denied> {
+        self.keys()
+            .open(at, wanted, 8, |pages, offset| pages.update(offset, change))
+    }
+
+    fn invalidate(&self, key: u32, by_peer: bool) -> Result<(), Denied> {
+        self.keys().invalidate(key, by_peer)
+    }
+
+    fn bind(&self, bind: &Bind) -> Result<(), Denied> {
+        self.keys().bind(bind)
+    }
+
+    fn register(&self, ahead: u32, grant: &MrRange) -> Result<(), Denied> {
+        let kernel = must!(self.queues.kernel.as_ref()).ok_or(Denied)?;
+        self.keys()
+            .register(grant, |mr, grant| kernel.register(ahead, mr, grant))
+    }
+
+    fn path(&self, handle: u32) -> Option<Path> {
+        self.queues.path(handle)
+    }
+
+    fn mtu(&self) -> Mtu {
+        self.queues.port.mtu()
+    }
+
+    fn raise(&self, event: Event) {
+        self.events
+            .set(Events(self.events.get().0 | (1 << event as u8)));
+    }
+
+    fn count(&self, counter: Counter) {
+        use Counter::*;
+
+        self.queues.port.count(counter);
+        if let Retransmitted | SequenceNak | RnrNak | Probe | Timeout | RetriesExceeded = counter {
+            rgni_provider::trace_recovery(self.queues.number, counter);
+        }
+    }
+}

@@ -1,0 +1,192 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! SRQs.
+
+use core::mem::swap;
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+use kernel::transmute::AsBytes;
+use kernel::uaccess::{UserPtr, UserSlice};
+use rgni_base::{lock::IrqLock, new_irq_lock};
+use rgni_provider::{BhWork, Capacity, KernelQp, Run, Runner, SrqHandlers, SrqOwner, User};
+
+use crate::account::Offer;
+use crate::device::{Caller, Device, PdId};
+use crate::quota::Share;
+use crate::receives::{self, Receives};
+use crate::require;
+use crate::ring::{self, Ring};
+
+struct SrqState {
+    queue: Receives,
+    /// The queue's owner takes it out, since dropping it sleeps.
+    offer: Option<Offer>,
+    /// It reports once when it holds fewer than this.
+    limit: u32,
+}
+
+/// The part of a queue that its QPs hold.
+#[pin_data]
+pub(crate) struct SrqCore {
+    #[pin]
+    state: IrqLock<SrqState>,
+    /// The one that its buffers' keys belong to, whatever QP fills them.
+    pub(crate) pd: PdId,
+    pub(crate) sges: u32,
+    bh_work: Arc<BhWork<Self>>,
+    handlers: SrqHandlers,
+}
+
+impl SrqCore {
+    /// As [`Receives::take`].
+    pub(crate) fn take(
+        &self,
+        kernel: Option<&KernelQp>,
+        to: &mut [u8],
+        suits: impl FnOnce(&[u8]) -> bool,
+    ) -> Option<bool> {
+        self.state.with(|state| {
+            let taken = state.queue.take(kernel, to, suits)?;
+            if taken && state.limit != 0 && state.queue.waiting() < state.limit {
+                state.limit = 0;
+                self.bh_work.pull();
+            }
+            Some(taken)
+        })
+    }
+}
+
+impl Run for SrqCore {
+    fn run(&self) {
+        self.handlers.report_limit();
+    }
+}
+
+pub(crate) struct Srq {
+    pub(crate) receives: Runner<SrqCore>,
+    _share: Share,
+}
+
+impl Srq {
+    pub(crate) fn new(
+        share: Share,
+        pd: PdId,
+        capacity: Capacity,
+        handlers: SrqHandlers,
+        owner: SrqOwner<'_, Device>,
+    ) -> Result<Self> {
+        require(capacity.depth != 0, EINVAL)?;
+        let sges = capacity.sges.max(1);
+        let (capacity, bh_work) = (Capacity { sges, ..capacity }, BhWork::new()?);
+        let (queue, offer) = match owner {
+            SrqOwner::User(user) => {
+                let (ring, offer) = receives::offer(capacity, &user.context()?.0)?;
+                // The queue's number, which follows, is only for XRC.
+                let [offset, size] = offer.location();
+                user.respond(AsBytes::as_bytes(&[offset, size, [0; 8]]))?;
+                (Receives::User(ring), Some(offer))
+            }
+            SrqOwner::Kernel(queue) => {
+                receives::resize(&queue, capacity)?;
+                (Receives::Kernel(queue), None)
+            }
+        };
+        let receives = pin_init!(SrqCore {
+            state <- new_irq_lock!(SrqState { queue, offer, limit: 0 }),
+            pd,
+            sges,
+            bh_work,
+            handlers,
+        });
+        let receives = Arc::pin_init(receives, GFP_KERNEL)?;
+        Ok(Self {
+            receives: Runner::new(receives.bh_work.clone(), receives)?,
+            _share: share,
+        })
+    }
+
+    fn new_ring(
+        &self,
+        capacity: Capacity,
+        user: &User<'_, Device>,
+    ) -> Result<(Ring, Option<Offer>)> {
+        let (ring, offer) = receives::offer(capacity, &user.context()?.0)?;
+        // This command has no response, so it says where one is to go.
+        let mut address = [0; 8];
+        user.read(&mut address)?;
+        let (to, location) = (
+            UserPtr::from_addr(u64::from_ne_bytes(address) as usize),
+            offer.location(),
+        );
+        UserSlice::new(to, size_of_val(&location))
+            .writer()
+            .write_slice(AsBytes::as_bytes(&location))?;
+        Ok((ring, Some(offer)))
+    }
+
+    fn resize(&self, depth: u32, caller: Caller<'_, '_>) -> Result {
+        let (state, sges) = (&self.receives.state, self.receives.sges);
+        let capacity = Capacity { depth, sges };
+        let Some(user) = caller else {
+            let queue = state.with(|state| match &state.queue {
+                Receives::Kernel(queue) => Ok(queue.clone()),
+                Receives::User(_) => Err(EINVAL),
+            })?;
+            return receives::resize(&queue, capacity);
+        };
+        // Whichever ring is left over is freed after the lock.
+        let ((mut ring, mut offer), mut first) = (self.new_ring(capacity, user)?, None);
+        let mut step = |state: &mut SrqState| -> Result<bool> {
+            let Receives::User(old) = &mut state.queue else {
+                return Err(EINVAL);
+            };
+            let done = old.copy_step(&ring, &mut first)?;
+            if done {
+                swap(old, &mut ring);
+                swap(&mut state.offer, &mut offer);
+            }
+            Ok(done)
+        };
+        while !state.with(&mut step)? {}
+        Ok(())
+    }
+}
+
+impl Drop for Srq {
+    fn drop(&mut self) {
+        drop(self.receives.state.with(|state| state.offer.take()));
+    }
+}
+
+impl rgni_provider::SrqOps<Device> for Srq {
+    fn query(&self) -> (Capacity, u32) {
+        let (depth, limit) = self
+            .receives
+            .state
+            .with(|state| (state.queue.depth(), state.limit));
+        (
+            Capacity {
+                depth,
+                sges: self.receives.sges,
+            },
+            limit,
+        )
+    }
+
+    fn modify(&self, depth: Option<u32>, limit: Option<u32>, caller: Caller<'_, '_>) -> Result {
+        let (old, old_limit) = self.query();
+        let room = depth.map_or(Ok(old.depth), ring::capacity_for)?;
+        require(
+            depth != Some(0) && limit.unwrap_or(old_limit) <= room,
+            EINVAL,
+        )?;
+        if let Some(depth) = depth {
+            self.resize(depth, caller)?;
+        }
+        if let Some(limit) = limit {
+            self.receives.state.with(|state| state.limit = limit);
+        }
+        Ok(())
+    }
+}

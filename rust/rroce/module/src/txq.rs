@@ -1,0 +1,179 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One CPU's share of a port: its counters, and the QPs that wait to send from it.
+//!
+//! If all QPs sent at will, the transmit queue of a busy node would grow longer than their
+//! time-outs. So once a CPU has enough in there, its QPs take turns.
+
+use kernel::alloc::flags::__GFP_NOWARN;
+use kernel::prelude::*;
+use kernel::sync::atomic::{Atomic, Relaxed};
+use kernel::sync::{rcu, Arc};
+use rgni_base::time::now_us;
+use rgni_provider::lock::BhLock;
+use rgni_provider::{new_bh_lock, Backlog, BhWork, Run, Runner, Table};
+use rgni_roce::Counter;
+use rgni_util::{add, must};
+
+use crate::device::LIMITS;
+use crate::params::BACKLOG_KIB;
+use crate::qp::Core;
+
+/// In microseconds. A full TX queue looks again after half the time that it has been full, within
+/// these bounds. After the last it gives a turn anyway, so that every wait ends.
+const SHORTEST_PAUSE: u64 = 100;
+const LONGEST_PAUSE: u64 = 2000;
+const PATIENCE: u64 = 100_000;
+const TURNS_IN_A_RUN: usize = 4;
+
+/// The numbers of QPs, first in and first out.
+#[derive(Default)]
+struct Line {
+    /// The next is at the end.
+    front: KVec<u32>,
+    back: KVec<u32>,
+    last_turn: u64,
+    /// When the backlog was last seen to fall, and its size at the latest look.
+    last_drain: u64,
+    backlog: usize,
+}
+
+impl Line {
+    fn is_empty(&self) -> bool {
+        self.front.is_empty() && self.back.is_empty()
+    }
+
+    fn push(&mut self, qp: u32) -> bool {
+        self.back.len() < 2 * LIMITS.qps as usize
+            && self.back.push(qp, GFP_NOWAIT | __GFP_NOWARN).is_ok()
+    }
+
+    fn pop(&mut self) -> Option<u32> {
+        if self.front.is_empty() {
+            self.back.reverse();
+            core::mem::swap(&mut self.front, &mut self.back);
+        }
+        self.front.pop()
+    }
+
+    /// How long a full TX queue waits before it looks again. Behind a device that is stuck nobody
+    /// waits, so that each QP uses up its retries in its own time.
+    fn pause(&mut self, backlog: usize, now: u64) -> Option<u64> {
+        if backlog < core::mem::replace(&mut self.backlog, backlog) {
+            self.last_drain = now;
+        }
+        let waited = now.saturating_sub(self.last_turn);
+        (waited < PATIENCE && now.saturating_sub(self.last_drain) < PATIENCE)
+            .then(|| (waited / 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+    }
+}
+
+#[repr(align(64))]
+#[pin_data]
+pub(crate) struct Txq {
+    counters: [Atomic<u64>; Counter::NAMES.len()],
+    pub(crate) backlog: Backlog,
+    #[pin]
+    line: BhLock<Line>,
+    qps: Arc<Table<Core>>,
+    bh_work: Arc<BhWork<Self>>,
+}
+
+impl Txq {
+    pub(crate) fn start(qps: Arc<Table<Core>>) -> Result<Runner<Self>> {
+        let txq = try_pin_init!(Self {
+            counters: core::array::from_fn(|_| Atomic::new(0)),
+            backlog: Backlog::new()?,
+            line <- new_bh_lock!(Line::default()),
+            qps,
+            bh_work: BhWork::new()?,
+        });
+        let txq = Arc::pin_init(txq, GFP_KERNEL)?;
+        Runner::new(txq.bh_work.clone(), txq)
+    }
+
+    #[inline]
+    pub(crate) fn add(&self, counter: Counter, amount: u16) {
+        if let Some(value) = must!(self.counters.get(counter as usize)) {
+            value.add(amount.into(), Relaxed);
+        }
+    }
+
+    pub(crate) fn counter(&self, index: usize) -> u64 {
+        must!(self.counters.get(index)).map_or(0, |value| value.load(Relaxed))
+    }
+
+    fn is_full(&self) -> bool {
+        let limit = BACKLOG_KIB.get() as usize;
+        limit != 0 && self.backlog.bytes() >> 10 >= limit
+    }
+
+    /// Whether the QP may send now. If not, it gets [`Core::take_turn`] later.
+    pub(crate) fn admits(&self, qp: u32) -> bool {
+        self.line.with(|line| {
+            let was_empty = line.is_empty();
+            if (was_empty && !self.is_full()) || !line.push(qp) {
+                return true;
+            }
+            if was_empty {
+                line.last_turn = now_us();
+                line.last_drain = line.last_turn;
+                self.bh_work.pull_at(add!(line.last_turn, SHORTEST_PAUSE));
+            }
+            self.add(Counter::Deferred, 1);
+            false
+        })
+    }
+
+    fn next_turn(&self) -> Option<u32> {
+        self.line.with(|line| {
+            let now = now_us();
+            if line.is_empty() || !self.is_full() {
+                line.last_drain = now;
+            } else if let Some(pause) = line.pause(self.backlog.bytes(), now) {
+                self.bh_work.pull_at(add!(now, pause));
+                return None;
+            }
+            line.last_turn = now;
+            line.pop()
+        })
+    }
+}
+
+impl Run for Txq {
+    fn run(&self) {
+        for _ in 0..TURNS_IN_A_RUN {
+            let Some(number) = self.next_turn() else {
+                return;
+            };
+            if let Some(qp) = self.qps.get(number, &rcu::read_lock()) {
+                qp.take_turn();
+            }
+        }
+        self.bh_work.pull();
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kunit_tests(rroce_txq)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_line_keeps_its_order_while_it_moves() {
+        let mut line = Line::default();
+        assert!(line.push(0) && line.push(1));
+        assert!((0..9).all(|qp| line.pop() == Some(qp) && line.push(qp + 2)));
+        assert!(line.pop() == Some(9) && line.pop() == Some(10) && line.is_empty());
+    }
+
+    #[test]
+    fn a_stuck_device_releases_the_whole_line_and_a_slow_one_does_not() {
+        let mut line = Line::default();
+        assert!(line.pause(900, 1).is_some() && line.pause(900, PATIENCE).is_none());
+        line.last_turn = PATIENCE;
+        assert!(line.pause(990, PATIENCE + 1).is_none());
+        assert!(line.pause(980, PATIENCE + 2).is_some());
+        assert!(line.pause(970, 2 * PATIENCE).is_none());
+    }
+}

@@ -1,0 +1,233 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The half of a QP that works through the send queue.
+
+mod congestion;
+mod recovery;
+mod responses;
+mod transmit;
+
+use super::ooo_queue::OooQueue;
+use super::send_wqes::SendWqes;
+use super::tx_budget::TxBudget;
+use super::QpContext;
+use crate::{Completion, Counter, Heap, Host, Psn, QpInit, State, Status, Transmit};
+use congestion::Congestion;
+use recovery::Recovery;
+use rgni_util::{add, must, Instant, Span};
+
+/// Shorter time-outs count as this one, 17 ms, since software answers later than an adapter.
+const SHORTEST_TIMEOUT: u8 = 12;
+
+/// Where the requester is. In sequence: `unacknowledged`, `next`, `unsent`.
+#[derive(Default)]
+struct Progress {
+    /// The oldest packet that the peer has not answered.
+    unacknowledged: Psn,
+    /// The next packet to send, for the first time or again.
+    next: Psn,
+    /// The first packet that was never sent.
+    unsent: Psn,
+    /// The index of the WQE that `next` is in, or of a local one before it.
+    cursor: u32,
+    /// The unanswered reads and atomics before `next`.
+    pulls: u32,
+    /// Packets since the last that asked for an acknowledgement.
+    unasked: u32,
+    /// It has acted on a gap, and the peer has answered nothing new since.
+    recovering: bool,
+    timeouts: u8,
+    not_ready: u8,
+    /// When the wait for an answer ends.
+    timeout: Option<Instant>,
+    /// Its length has been changed, so that wait starts again.
+    retimed: bool,
+    /// When the wait for the peer to post a receive ends.
+    paused: Option<Instant>,
+    recovery: Recovery,
+}
+
+pub(super) struct Requester<M: Heap> {
+    wqes: SendWqes<M>,
+    ooo: OooQueue<M>,
+    congestion: Congestion,
+    at: Progress,
+}
+
+impl<M: Heap> Requester<M> {
+    pub(super) fn new(shape: &QpInit) -> Option<Self> {
+        Some(Self {
+            wqes: SendWqes::new(shape)?,
+            ooo: OooQueue::new(shape)?,
+            congestion: Congestion::new(shape.window),
+            at: Progress::default(),
+        })
+    }
+
+    pub(super) fn footprint(&self) -> usize {
+        add!(self.wqes.footprint(), self.ooo.footprint())
+    }
+
+    pub(super) fn reset(&mut self, shape: &QpInit) {
+        self.congestion = Congestion::new(shape.window);
+        self.wqes.clear();
+        self.start(Psn::default());
+    }
+
+    pub(super) fn start(&mut self, psn: Psn) {
+        self.ooo.clear();
+        self.at = Progress {
+            unacknowledged: psn,
+            next: psn,
+            unsent: psn,
+            ..Progress::default()
+        };
+    }
+
+    pub(super) fn retime(&mut self) {
+        self.at.retimed = true;
+    }
+
+    pub(super) fn next_psn(&self) -> Psn {
+        self.at.unsent
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.wqes.len() == 0
+    }
+
+    fn in_flight(&self) -> u32 {
+        self.at.next.since(self.at.unacknowledged)
+    }
+
+    /// Whether at least so many WQEs are out, and the last packet has asked for an answer.
+    pub(super) fn awaits_answer(&self, wqes: u32) -> bool {
+        self.at.cursor >= wqes && self.in_flight() != 0 && self.at.unasked == 0
+    }
+
+    pub(super) fn slow_down(&mut self) {
+        if self.in_flight() != 0 {
+            self.congestion.congested(self.in_flight());
+        }
+    }
+
+    pub(super) fn deadline(&mut self, now: Instant) -> Instant {
+        let timers = [
+            self.at.paused.or(self.at.timeout),
+            self.at.recovery.deadline(),
+        ];
+        timers
+            .into_iter()
+            .flatten()
+            .fold(self.ooo.expire(now), Instant::min)
+    }
+
+    pub(super) fn run<H: Host>(
+        &mut self,
+        context: &mut QpContext<'_, H>,
+        tx: &mut TxBudget<'_, impl Transmit>,
+    ) {
+        if core::mem::take(&mut self.at.retimed) {
+            self.restart_timer(context);
+        }
+        let is_due = |timer: Option<Instant>| timer.is_some_and(|at| context.now >= at);
+        let probe_is_due = is_due(self.at.recovery.deadline());
+        if is_due(self.at.paused.or(self.at.timeout)) {
+            self.expire(context);
+        }
+        if probe_is_due {
+            self.probe(context);
+        }
+        if !is_sending(context) || self.send_repairs(context, tx).is_none() {
+            return;
+        }
+        while self.at.paused.is_none() && is_sending(context) && self.step(context, tx).is_some() {}
+    }
+
+    fn expire(&mut self, context: &mut QpContext<'_, impl Host>) {
+        self.at.timeout = None;
+        if self.at.paused.take().is_some() {
+            return;
+        }
+        context.host.count(Counter::Timeout);
+        if self.at.timeouts >= context.attributes.retries {
+            context.host.count(Counter::RetriesExceeded);
+            return self.fail(context, Status::RetriesExceeded);
+        }
+        self.at.timeouts = add!(self.at.timeouts, 1);
+        self.congestion.lost(self.in_flight());
+        self.rewind();
+    }
+
+    fn restart_timer(&mut self, context: &QpContext<'_, impl Host>) {
+        let exponent = context.attributes.timeout;
+        let span = Span((4096 << exponent.clamp(SHORTEST_TIMEOUT, 31)) / 1000);
+        let waits = exponent != 0 && self.at.unacknowledged != self.at.unsent;
+        self.at.timeout = waits.then(|| context.now.after(span));
+    }
+
+    /// Goes back to the oldest packet that has no answer.
+    fn rewind(&mut self) {
+        let at = &mut self.at;
+        (at.next, at.cursor, at.pulls) = (at.unacknowledged, 0, 0);
+        at.recovery.cancel();
+    }
+
+    /// Ends the oldest WQE. Its slot is freed first, for a program that posts when it polls.
+    fn finish(&mut self, context: &mut QpContext<'_, impl Host>, status: Status) {
+        let Some(wqe) = must!(self.wqes.pop()) else {
+            return;
+        };
+        // After a rewind or a failure the cursor has not passed it.
+        self.at.cursor = self.at.cursor.saturating_sub(1);
+        context.host.retire_send();
+        let request = &wqe.request;
+        if request.signalled || context.shape.signal_all || status != Status::Success {
+            let kind = request.operation.kind();
+            context.complete(&Completion::new(request.id, status, kind, wqe.length));
+        }
+    }
+
+    /// Ends the oldest WQE with an error, which stops the send queue.
+    fn fail(&mut self, context: &mut QpContext<'_, impl Host>, status: Status) {
+        // The state comes first, for a program that asks for it when it polls.
+        let stopped = if context.is_reliable() {
+            State::Error
+        } else {
+            State::SendError
+        };
+        context.attributes.state = stopped;
+        self.finish(context, status);
+    }
+
+    /// Ends the oldest WQEs for as long as they wait for nothing more.
+    fn reap(&mut self, context: &mut QpContext<'_, impl Host>) {
+        while let Some(wqe) = self.wqes.get(0).filter(|_| is_sending(context)) {
+            let answered = wqe.packets != 0 && wqe.end() == self.at.unacknowledged;
+            match wqe.failure {
+                Some(status) => self.fail(context, status),
+                None if answered || wqe.executed => self.finish(context, Status::Success),
+                None => return,
+            }
+        }
+    }
+
+    /// Flushes up to `budget` requests, and returns whether that was all.
+    pub(super) fn flush(&mut self, context: &mut QpContext<'_, impl Host>, budget: u32) -> bool {
+        self.start(self.at.unsent);
+        for _ in 0..budget {
+            if self.is_idle() && self.wqes.fetch(context, self.at.unsent, 0).is_none() {
+                return true;
+            }
+            self.finish(context, Status::Flushed);
+        }
+        false
+    }
+}
+
+fn is_sending<H>(context: &QpContext<'_, H>) -> bool {
+    matches!(
+        context.attributes.state,
+        State::ReadyToSend | State::SendDrain
+    )
+}

@@ -1,0 +1,228 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Sending again only what is missing, and without waiting for the time-out.
+//!
+//! The standard lets a responder drop all that follows a gap, and has the requester go back to
+//! it. A duplicate is always allowed, though. So the gap alone is sent first, and the answer
+//! shows whether the peer has kept the rest.
+
+use super::transmit::WqePacket;
+use super::Requester;
+use crate::qp::tx_budget::{TxBudget, Unsent};
+use crate::qp::QpContext;
+use crate::{Counter, Heap, Host, Psn, Transmit};
+use rgni_util::{add, must, Instant, Span};
+
+/// Each waits twice as long as the last. After them, only the time-out is left.
+const PROBES: u8 = 5;
+/// A read is asked for again as a whole, so a needless probe costs more.
+const READ_PATIENCE_SHIFT: u8 = 2;
+/// After a peer has dropped what followed a gap, so many gaps are recovered by going back.
+const GAPS_OF_DISTRUST: u8 = 32;
+
+/// Packets that are sent again out of turn.
+#[derive(Clone, Copy)]
+struct Repair {
+    next: Psn,
+    end: Psn,
+    packets: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Recovery {
+    /// The latest, until the peer has answered beyond it.
+    repair: Option<Repair>,
+    /// A NAK caused it, so the peer had seen a later packet.
+    reported: bool,
+    distrust: u8,
+    probe_at: Option<Instant>,
+    probes: u8,
+    /// The newest packet is to be sent again too, so that a lost tail draws a NAK.
+    owes_tail: bool,
+}
+
+impl Recovery {
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.probe_at
+    }
+
+    /// All is sent again anyway.
+    pub(super) fn cancel(&mut self) {
+        (self.repair, self.owes_tail) = (None, false);
+    }
+
+    /// The peer has answered all before `due`.
+    pub(super) fn advance(&mut self, due: Psn) {
+        (self.probes, self.probe_at) = (0, None);
+        self.repair = self.repair.filter(|repair| !repair.end.is_behind(due));
+        if let Some(repair) = self
+            .repair
+            .as_mut()
+            .filter(|repair| repair.next.is_behind(due))
+        {
+            repair.next = due;
+        }
+    }
+}
+
+impl<M: Heap> Requester<M> {
+    fn oldest_is_push(&self) -> bool {
+        self.wqes
+            .get(0)
+            .is_some_and(|wqe| wqe.request.operation.is_push())
+    }
+
+    fn repair(&mut self, packets: u32, reported: bool) {
+        let next = self.at.unacknowledged;
+        let end = next.plus(packets.min(self.in_flight()));
+        self.at.recovery.repair = Some(Repair { next, end, packets });
+        self.at.recovery.reported = reported;
+    }
+
+    /// Starts the wait for the next probe.
+    pub(super) fn await_answer(&mut self, context: &QpContext<'_, impl Host>) {
+        let probes = self.at.recovery.probes;
+        let waits = context.shape.fast_recovery && probes < PROBES && self.in_flight() != 0;
+        self.at.recovery.probe_at = waits.then(|| {
+            let extra = if self.oldest_is_push() {
+                0
+            } else {
+                READ_PATIENCE_SHIFT
+            };
+            let factor = 1 << add!(probes, extra);
+            context
+                .now
+                .after(Span(self.congestion.patience().0.saturating_mul(factor)))
+        });
+    }
+
+    /// The peer is silent. This uses up no retry.
+    pub(super) fn probe(&mut self, context: &QpContext<'_, impl Host>) {
+        let recovery = &mut self.at.recovery;
+        (recovery.probes, recovery.probe_at) = (add!(recovery.probes, 1), None);
+        if self.in_flight() == 0 {
+            return;
+        }
+        context.host.count(Counter::Probe);
+        if self.oldest_is_push() {
+            self.repair(1, false);
+            self.at.recovery.owes_tail = self.in_flight() > 1;
+        } else if !self.repair_read() {
+            self.rewind();
+        }
+    }
+
+    /// Asks again for the responses before the first that is kept, if there is one.
+    fn repair_read(&mut self) -> bool {
+        let due = self.at.unacknowledged;
+        let missing = self.ooo.first(due).map(|psn| psn.since(due));
+        missing.map(|packets| self.repair(packets, false)).is_some()
+    }
+
+    /// Acts once on each gap, however many packets tell of it.
+    pub(super) fn recover(&mut self, context: &QpContext<'_, impl Host>) {
+        let (due, latest) = (self.at.unacknowledged, self.at.recovery.repair);
+        let under_way = latest.is_some_and(|repair| due.is_behind(repair.end));
+        if due == self.at.unsent || self.at.recovering || self.at.paused.is_some() || under_way {
+            return;
+        }
+        context.host.count(Counter::SequenceNak);
+        self.at.recovering = true;
+        self.congestion.lost(self.in_flight());
+        if !self.oldest_is_push() {
+            if !self.repair_read() {
+                self.rewind();
+            }
+        } else if context.shape.fast_recovery && self.at.recovery.distrust == 0 {
+            // A gap right after the last is part of a burst, of unknown length.
+            self.repair(
+                latest.map_or(1, |repair| repair.packets.saturating_mul(2)),
+                true,
+            );
+        } else {
+            self.at.recovery.distrust = self.at.recovery.distrust.saturating_sub(1);
+            self.rewind();
+        }
+    }
+
+    /// Goes back if an ACK for the gap alone shows that the peer has dropped the rest.
+    pub(super) fn judge_repair(&mut self) {
+        let (due, recovery) = (self.at.unacknowledged, &mut self.at.recovery);
+        let alone = recovery
+            .repair
+            .is_some_and(|repair| repair.packets == 1 && repair.end == due);
+        if alone && recovery.reported {
+            (recovery.distrust, self.at.recovering) = (GAPS_OF_DISTRUST, true);
+            self.rewind();
+        }
+    }
+
+    /// Sends up to `most` numbers' worth again from `psn`, and returns how many.
+    fn resend(
+        &mut self,
+        context: &QpContext<'_, impl Host>,
+        tx: &mut TxBudget<'_, impl Transmit>,
+        psn: Psn,
+        most: u32,
+    ) -> Result<u32, Unsent> {
+        let found = (0..self.wqes.len())
+            .filter_map(|place| Some((place, self.wqes.get(place)?)))
+            .find(|(_, wqe)| psn.since(wqe.first) < wqe.packets);
+        let (place, wqe) = must!(found).ok_or(Unsent::Denied)?;
+        // The peer may not have seen the request, and would take a part of it for all of it.
+        if wqe.request.operation.is_pull() && self.ooo.is_empty() {
+            return Err(Unsent::Denied);
+        }
+        let mut piece = must!(WqePacket::new(context, wqe, psn.since(wqe.first), most))
+            .ok_or(Unsent::Denied)?;
+        piece.header.wants_ack = true;
+        self.emit(context, tx, place, &piece)?;
+        context.host.count(Counter::Retransmitted);
+        Ok(piece.packets)
+    }
+
+    /// Sends what is due out of turn. `None` if it has to wait.
+    pub(super) fn send_repairs(
+        &mut self,
+        context: &QpContext<'_, impl Host>,
+        tx: &mut TxBudget<'_, impl Transmit>,
+    ) -> Option<()> {
+        loop {
+            let due = self
+                .at
+                .recovery
+                .repair
+                .filter(|repair| repair.next.is_behind(repair.end));
+            let sent = match due {
+                Some(repair) => {
+                    self.resend(context, tx, repair.next, repair.end.since(repair.next))
+                }
+                None if !self.at.recovery.owes_tail => return Some(()),
+                None => self.resend_tail(context, tx),
+            };
+            match (
+                sent,
+                self.at.recovery.repair.as_mut().filter(|_| due.is_some()),
+            ) {
+                (Ok(packets), Some(repair)) => repair.next = repair.next.plus(packets),
+                (Ok(_), None) => self.at.recovery.owes_tail = false,
+                (Err(Unsent::Later), _) => return None,
+                // In its turn it is sent whole, or fails properly.
+                (Err(_), _) => self.rewind(),
+            }
+            self.await_answer(context);
+        }
+    }
+
+    fn resend_tail(
+        &mut self,
+        context: &QpContext<'_, impl Host>,
+        tx: &mut TxBudget<'_, impl Transmit>,
+    ) -> Result<u32, Unsent> {
+        // With a read in flight, the newest number may be one of its responses'.
+        if self.in_flight() == 0 || self.at.pulls != 0 {
+            return Ok(0);
+        }
+        self.resend(context, tx, self.at.next.previous(), 1)
+    }
+}

@@ -1,0 +1,233 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the requester makes of acknowledgements and responses.
+
+use super::{is_sending, Requester};
+use crate::packet::{Body, Syndrome};
+use crate::qp::ooo_queue::Kept;
+use crate::qp::{scatter, Arrival, QpContext};
+use crate::{abi, Access, Bytes, Counter, Heap, Host, Operation, Psn, Status};
+use rgni_util::{add, must, sub, Span};
+
+const UNLIMITED_RNR_RETRIES: u8 = 7;
+
+/// From code 2 on, the waits go 20, 30, 40, 60, 80 µs and so on. Code 0 is the longest.
+fn rnr_wait(code: u8) -> Span {
+    match code & 0x1f {
+        0 => Span(655_360),
+        1 => Span(10),
+        code => Span((if code & 1 == 0 { 10 } else { 15 }) << (code / 2)),
+    }
+}
+
+impl<M: Heap> Requester<M> {
+    pub(in crate::qp) fn receive(
+        &mut self,
+        context: &mut QpContext<'_, impl Host>,
+        arrival: &Arrival<'_>,
+    ) {
+        let before = self.at.unacknowledged;
+        self.take_response(context, arrival);
+        if self.at.unacknowledged != before {
+            self.take_ooo(context, arrival);
+        }
+    }
+
+    /// Takes the responses that were kept, up to the next gap.
+    fn take_ooo(&mut self, context: &mut QpContext<'_, impl Host>, latest: &Arrival<'_>) {
+        while let Some(psn) = self
+            .ooo
+            .first(self.at.unacknowledged)
+            .filter(|_| is_sending(context))
+        {
+            self.acknowledge(context, psn);
+            if psn != self.at.unacknowledged {
+                return self.recover(context);
+            }
+            let kept = self.ooo.take(psn, context.now);
+            if let Some((header, payload)) = kept.as_ref().and_then(Kept::parse) {
+                self.take_response(
+                    context,
+                    &Arrival {
+                        header,
+                        payload,
+                        ..*latest
+                    },
+                );
+            }
+        }
+    }
+
+    fn take_response(&mut self, context: &mut QpContext<'_, impl Host>, arrival: &Arrival<'_>) {
+        let (header, payload) = (&arrival.header, arrival.payload);
+        let (psn, at) = (header.psn, &self.at);
+        // A gap may have closed by the time that it is reported.
+        let gap = matches!(
+            header.body,
+            Body::Acknowledge {
+                syndrome: Syndrome::Gap,
+                ..
+            }
+        );
+        let valid = at.unsent.plus(gap.into()).since(at.unacknowledged);
+        if !is_sending(context) || psn.since(at.unacknowledged) >= valid {
+            return context.host.count(Counter::StaleResponse);
+        }
+        // Any response answers the sends and writes before it.
+        let acknowledges = matches!(
+            header.body,
+            Body::Acknowledge {
+                syndrome: Syndrome::Ack,
+                ..
+            }
+        );
+        let through = psn.plus(acknowledges.into());
+        self.acknowledge(context, through);
+        if !is_sending(context) {
+            return;
+        }
+        let behind = self.at.unacknowledged != through;
+        let fatal = match header.body {
+            Body::Acknowledge {
+                syndrome: Syndrome::InvalidRequest,
+                ..
+            } => Status::InvalidRequest,
+            Body::Acknowledge {
+                syndrome: Syndrome::AccessViolation,
+                ..
+            } => Status::RemoteAccess,
+            Body::Acknowledge {
+                syndrome: Syndrome::Failed,
+                ..
+            } => Status::RemoteOperation,
+            // The response to a read or an atomic before it was lost.
+            body if behind => {
+                if !body.is_control() {
+                    self.ooo.keep(context, self.at.unacknowledged, arrival);
+                }
+                return self.recover(context);
+            }
+            Body::Acknowledge {
+                syndrome: Syndrome::Gap,
+                ..
+            } => return self.recover(context),
+            Body::Acknowledge {
+                syndrome: Syndrome::NotReady(code),
+                ..
+            } => return self.pause(context, code),
+            Body::Acknowledge { .. } => return self.judge_repair(),
+            body => match self.take_result(context, &body, payload) {
+                Ok(()) => return,
+                Err(status) => status,
+            },
+        };
+        // The peer has stopped, so what is unanswered before the failed request stays so.
+        while self.wqes.len() > 1
+            && self
+                .wqes
+                .get(0)
+                .is_some_and(|wqe| !psn.is_behind(wqe.end()))
+        {
+            self.finish(context, Status::Flushed);
+        }
+        self.fail(context, fatal);
+    }
+
+    /// Takes the packets before `through` as answered, up to the first that needs a response.
+    fn acknowledge(&mut self, context: &mut QpContext<'_, impl Host>, through: Psn) {
+        while self.at.unacknowledged != through && is_sending(context) {
+            let Some(wqe) = self
+                .wqes
+                .get(0)
+                .filter(|wqe| wqe.request.operation.is_push())
+            else {
+                return;
+            };
+            let from = self.at.unacknowledged;
+            self.advance(context, wqe.end().since(from).min(through.since(from)));
+        }
+    }
+
+    /// The peer has answered so many more packets of the oldest WQE.
+    fn advance(&mut self, context: &mut QpContext<'_, impl Host>, packets: u32) {
+        let at = &mut self.at;
+        let overtaken = at.next.since(at.unacknowledged) < packets;
+        at.unacknowledged = at.unacknowledged.plus(packets);
+        (at.recovering, at.timeouts, at.not_ready) = (false, 0, 0);
+        at.recovery.advance(at.unacknowledged);
+        self.congestion
+            .answered(packets, at.unacknowledged, context.now);
+        if overtaken {
+            self.rewind();
+        }
+        self.restart_timer(context);
+        self.reap(context);
+        self.await_answer(context);
+    }
+
+    fn pause(&mut self, context: &mut QpContext<'_, impl Host>, code: u8) {
+        if self.at.paused.is_some() {
+            return;
+        }
+        context.host.count(Counter::RnrNak);
+        let retries = context.attributes.rnr_retries;
+        if retries != UNLIMITED_RNR_RETRIES && self.at.not_ready >= retries {
+            context.host.count(Counter::RetriesExceeded);
+            return self.fail(context, Status::RnrRetriesExceeded);
+        }
+        let at = &mut self.at;
+        at.not_ready = at.not_ready.saturating_add(1);
+        (at.timeouts, at.timeout) = (0, None);
+        at.paused = Some(context.now.after(rnr_wait(code)));
+        self.congestion.stop_timing();
+        self.rewind();
+    }
+
+    /// Places the response that the oldest WQE waits for.
+    ///
+    /// Its length must be exact. Its place is not checked, since rxe resumes a read in the middle.
+    fn take_result(
+        &mut self,
+        context: &mut QpContext<'_, impl Host>,
+        body: &Body,
+        payload: Bytes<'_>,
+    ) -> Result<(), Status> {
+        let wqe = *must!(self.wqes.get(0)).ok_or(Status::BadResponse)?;
+        let (host, mtu, list) = (context.host, context.attributes.mtu, self.wqes.data(0));
+        let index = self.at.unacknowledged.since(wqe.first);
+        let offset = mtu.span(index);
+        let due = sub!(wqe.length, offset).min(mtu.bytes()) as usize;
+        let write = |to, from: &[u8]| host.write(to, Access::LOCAL_WRITE, from);
+        let placed =
+            match (wqe.request.operation, *body) {
+                (
+                    Operation::Read(_) | Operation::ReadAndInvalidate(_),
+                    Body::ReadResponse { .. },
+                ) if payload.len() == due => scatter::scatter(list, offset, payload, write),
+                (Operation::Atomic(..), Body::AtomicResponse { original, .. })
+                    if payload.is_empty() =>
+                {
+                    scatter::scatter(list, 0, original.to_ne_bytes().as_slice().into(), write)
+                }
+                (
+                    Operation::AtomicWrite(_) | Operation::Flush { .. },
+                    Body::ReadResponse { .. },
+                ) if payload.is_empty() => Ok(()),
+                _ => return Err(Status::BadResponse),
+            };
+        placed.map_err(|_| Status::LocalProtection)?;
+
+        let last = add!(index, 1) == wqe.packets;
+        if last && matches!(wqe.request.operation, Operation::ReadAndInvalidate(_)) {
+            let key = abi::sges(list).next().ok_or(Status::LocalOperation)?.key;
+            host.invalidate(key, false)
+                .map_err(|_| Status::LocalOperation)?;
+        }
+        if wqe.rest_of_stride(index) == 1 {
+            // After a rewind the request no longer counts.
+            self.at.pulls = self.at.pulls.saturating_sub(1);
+        }
+        self.advance(context, 1);
+        Ok(())
+    }
+}

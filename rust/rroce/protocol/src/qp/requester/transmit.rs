@@ -1,0 +1,281 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! From WQEs to packets.
+
+use super::Requester;
+use crate::packet::{Body, Header, Place, Range};
+use crate::qp::send_wqes::SendWqe;
+use crate::qp::tx_budget::{TxBudget, Unsent};
+use crate::qp::{scatter, QpContext};
+use crate::{
+    abi, Counter, Denied, Extra, Heap, Host, Operation, QpType, Sink, State, Status, Transmit,
+};
+use rgni_util::{add, bug, must, sub};
+
+/// In a request's Q_Key, this bit stands for the QP's own.
+const OWN_QUEUE_KEY: u32 = 1 << 31;
+
+/// One packet of a WQE.
+pub(super) struct WqePacket {
+    pub(super) header: Header,
+    offset: u32,
+    length: u32,
+    /// The sequence numbers that it takes.
+    pub(super) packets: u32,
+}
+
+impl WqePacket {
+    /// A read asks for no more than `most` responses.
+    pub(super) fn new(
+        context: &QpContext<'_, impl Host>,
+        wqe: &SendWqe,
+        index: u32,
+        most: u32,
+    ) -> Option<Self> {
+        let (request, mtu) = (&wqe.request, context.attributes.mtu);
+        let offset = mtu.span(index);
+        let left = sub!(wqe.length, offset);
+        let place = Place {
+            first: index == 0,
+            last: add!(index, 1) == wqe.packets,
+        };
+        let whole = |remote| Range {
+            remote,
+            length: wqe.length,
+        };
+        let (mut length, mut packets) = (0, 1);
+        let body = match request.operation {
+            Operation::Send(extra) if context.shape.qp_type == QpType::Datagram => {
+                length = left;
+                datagram(context, wqe, extra)
+            }
+            Operation::Send(extra) => {
+                length = left.min(mtu.bytes());
+                Body::Send { place, extra }
+            }
+            Operation::Write(remote, immediate) => {
+                length = left.min(mtu.bytes());
+                Body::Write {
+                    range: place.first.then(|| whole(remote)),
+                    last: place.last,
+                    immediate,
+                }
+            }
+            Operation::Read(remote) | Operation::ReadAndInvalidate(remote) => {
+                packets = wqe.rest_of_stride(index).min(most);
+                Body::Read(Range {
+                    remote: remote.plus(offset),
+                    length: left.min(mtu.span(packets)),
+                })
+            }
+            Operation::Atomic(remote, atomic) => Body::Atomic(remote, atomic),
+            Operation::AtomicWrite(remote) => {
+                length = left;
+                Body::AtomicWrite(whole(remote))
+            }
+            Operation::Flush {
+                remote,
+                length,
+                selector,
+            } => Body::Flush {
+                range: Range { remote, length },
+                selector,
+            },
+            Operation::Invalidate(_) | Operation::Bind(_) | Operation::Register(_) => return None,
+        };
+        let mut header = context.header(wqe.first.plus(index), body);
+        let wakes = matches!(
+            request.operation,
+            Operation::Send(_) | Operation::Write(_, Some(_))
+        );
+        header.solicited = request.solicited && place.last && wakes;
+        header.wants_ack = place.last || request.operation.is_pull();
+        if context.shape.qp_type == QpType::Datagram {
+            header.destination = request.destination.qp;
+        }
+        Some(Self {
+            header,
+            offset,
+            length,
+            packets,
+        })
+    }
+}
+
+fn datagram<H>(context: &QpContext<'_, H>, wqe: &SendWqe, extra: Extra) -> Body {
+    let queue_key = match wqe.request.destination.queue_key {
+        key if key & OWN_QUEUE_KEY != 0 => context.attributes.queue_key,
+        key => key,
+    };
+    let immediate = match extra {
+        Extra::Immediate(bytes) => Some(bytes),
+        _ => None,
+    };
+    Body::Datagram {
+        queue_key,
+        source: context.shape.number,
+        immediate,
+    }
+}
+
+impl<M: Heap> Requester<M> {
+    /// Sends a packet, or does a local operation. `None` if it has to wait.
+    pub(super) fn step(
+        &mut self,
+        context: &mut QpContext<'_, impl Host>,
+        tx: &mut TxBudget<'_, impl Transmit>,
+    ) -> Option<()> {
+        if self.at.cursor == self.wqes.len() {
+            (context.attributes.state == State::ReadyToSend).then_some(())?;
+            self.wqes
+                .fetch(context, self.at.unsent, self.congestion.window())?;
+        }
+        let wqe = *must!(self.wqes.get(self.at.cursor))?;
+        let outcome = match wqe.failure {
+            Some(_) if self.at.cursor != 0 => return None,
+            Some(status) => Err(status),
+            None if wqe.request.operation.is_local() => self.execute(context, tx, &wqe)?,
+            None => self.transmit(context, tx, &wqe)?,
+        };
+        if let Err(status) = outcome {
+            must!(self.wqes.get_mut(self.at.cursor))?.failure = Some(status);
+        }
+        self.reap(context);
+        Some(())
+    }
+
+    /// Whether a WQE before the cursor may still need the local key.
+    fn is_in_use(&self, key: u32) -> bool {
+        (0..self.at.cursor).any(|index| {
+            self.wqes.get(index).is_some_and(SendWqe::has_sges)
+                && abi::sges(self.wqes.data(index)).any(|sge| sge.key >> 8 == key >> 8)
+        })
+    }
+
+    fn execute(
+        &mut self,
+        context: &QpContext<'_, impl Host>,
+        tx: &mut TxBudget<'_, impl Transmit>,
+        wqe: &SendWqe,
+    ) -> Option<Result<(), Status>> {
+        tx.spend().ok()?;
+        // A retransmission passes over it.
+        if !wqe.executed {
+            let (host, fence) = (context.host, wqe.request.fence);
+            let (result, status) = match wqe.request.operation {
+                _ if fence && self.at.cursor != 0 => return None,
+                Operation::Invalidate(key) if self.is_in_use(key) => return None,
+                Operation::Register(grant) if self.is_in_use(grant.key) => return None,
+                Operation::Invalidate(key) => (host.invalidate(key, false), Status::LocalOperation),
+                Operation::Register(grant) => (
+                    host.register(self.at.cursor, &grant),
+                    Status::LocalOperation,
+                ),
+                Operation::Bind(bind) => (host.bind(&bind), Status::Bind),
+                _ => {
+                    bug!("a local operation has no handler");
+                    (Err(Denied), Status::LocalOperation)
+                }
+            };
+            if result.is_err() {
+                return Some(Err(status));
+            }
+            must!(self.wqes.get_mut(self.at.cursor))?.executed = true;
+        }
+        self.at.cursor = add!(self.at.cursor, 1);
+        Some(Ok(()))
+    }
+
+    /// Sends a piece of the WQE at that place in the queue.
+    pub(super) fn emit(
+        &self,
+        context: &QpContext<'_, impl Host>,
+        tx: &mut TxBudget<'_, impl Transmit>,
+        place: u32,
+        piece: &WqePacket,
+    ) -> Result<(), Unsent> {
+        let (wqe, data) = (
+            must!(self.wqes.get(place)).ok_or(Unsent::Denied)?,
+            self.wqes.data(place),
+        );
+        let fill = |to: &mut dyn Sink| {
+            if wqe.has_sges() {
+                return scatter::gather(data, piece.offset, piece.length, to);
+            }
+            let rest = must!(data.get(piece.offset as usize..)).ok_or(Denied)?;
+            to.append(must!(rest.get(..piece.length as usize)).ok_or(Denied)?)
+        };
+        let path = match context.shape.qp_type {
+            QpType::Datagram if context.shape.privileged => {
+                must!(abi::decode_path(self.wqes.slot(place)))
+            }
+            QpType::Datagram => context.host.path(wqe.request.destination.handle),
+            _ => must!(context.attributes.path),
+        };
+        tx.send(
+            context.host,
+            &path.ok_or(Unsent::NoPath)?,
+            &piece.header,
+            piece.length,
+            fill,
+        )
+    }
+
+    fn transmit(
+        &mut self,
+        context: &QpContext<'_, impl Host>,
+        tx: &mut TxBudget<'_, impl Transmit>,
+        wqe: &SendWqe,
+    ) -> Option<Result<(), Status>> {
+        let (at, pull) = (&self.at, wqe.request.operation.is_pull());
+        let (psn, index) = (at.next, at.next.since(wqe.first));
+        let Some(mut piece) = must!(WqePacket::new(context, wqe, index, u32::MAX)) else {
+            return Some(Err(Status::LocalOperation));
+        };
+        let (end, window) = (psn.plus(piece.packets), self.congestion.window());
+        let in_flight = end.since(at.unacknowledged);
+        let fenced = wqe.request.fence && index == 0 && at.pulls != 0;
+        // Else a QP that may have no reads in flight would wait for ever.
+        let crowded = pull && at.pulls >= context.attributes.reads.max(1).into();
+        // A window that has shrunk must not stop it where no answer is due.
+        let answer_is_due = psn != at.unacknowledged && at.unasked == 0;
+        if fenced || crowded || (in_flight > window && answer_is_due) {
+            return None;
+        }
+
+        let stops = in_flight >= window || tx.is_nearly_spent();
+        let wants_ack = piece.header.wants_ack || stops || at.unasked >= window / 4;
+        piece.header.wants_ack = wants_ack && context.is_reliable();
+        match self.emit(context, tx, at.cursor, &piece) {
+            Ok(()) => {}
+            Err(Unsent::Later) => return None,
+            Err(Unsent::Denied) => return Some(Err(Status::LocalProtection)),
+            Err(Unsent::NoPath) => return Some(Err(Status::LocalOperation)),
+        }
+
+        let at = &mut self.at;
+        at.unasked = if wants_ack { 0 } else { add!(at.unasked, 1) };
+        at.pulls = add!(at.pulls, pull.into());
+        at.cursor = add!(at.cursor, (end == wqe.end()).into());
+        at.next = end;
+        if at.unsent.is_behind(end) {
+            at.unsent = end;
+            if piece.header.wants_ack {
+                self.congestion.sent(psn, context.now);
+            }
+        } else {
+            context.host.count(Counter::Retransmitted);
+        }
+        if !context.is_reliable() {
+            at.unacknowledged = end;
+            return Some(Ok(()));
+        }
+        if at.timeout.is_none() {
+            self.restart_timer(context);
+        }
+        if self.at.recovery.deadline().is_none() {
+            self.await_answer(context);
+        }
+        Some(Ok(()))
+    }
+}

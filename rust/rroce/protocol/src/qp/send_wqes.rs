@@ -1,0 +1,201 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Private copies of the send requests that have been begun.
+
+use super::{scatter, QpContext};
+use crate::{
+    abi, Destination, Extra, Heap, Host, Operation, Psn, QpInit, QpType, Request, State, Status,
+};
+use rgni_util::{add, must, sub};
+
+/// The most requests of a reliable QP that are begun and unfinished.
+const MAX_BEGUN: u32 = 128;
+
+#[derive(Clone, Copy)]
+pub(super) struct SendWqe {
+    pub(super) request: Request,
+    pub(super) length: u32,
+    pub(super) first: Psn,
+    /// The sequence numbers that it takes.
+    pub(super) packets: u32,
+    /// The most responses that one read request asks for. Longer reads are split, so that the
+    /// window also holds back what the peer sends.
+    pub(super) stride: u32,
+    /// A local operation has been carried out.
+    pub(super) executed: bool,
+    /// It fails so once all before it have completed.
+    pub(super) failure: Option<Status>,
+    /// The size of its [`abi::send_data`].
+    data: u16,
+}
+
+impl SendWqe {
+    fn failed(id: u64, first: Psn, status: Status) -> Self {
+        let request = Request {
+            id,
+            operation: Operation::Send(Extra::None),
+            destination: Destination::default(),
+            fence: false,
+            signalled: true,
+            solicited: false,
+            inline: false,
+        };
+        Self {
+            request,
+            length: 0,
+            first,
+            packets: 0,
+            stride: 1,
+            executed: false,
+            failure: Some(status),
+            data: 0,
+        }
+    }
+
+    fn new(context: &QpContext<'_, impl Host>, slot: &[u8], first: Psn) -> Self {
+        let mut wqe = Self::failed(abi::id(slot), first, Status::LocalOperation);
+        if let Some(request) = abi::decode(slot, context.shape.privileged) {
+            wqe.request = request;
+            // One that is only flushed is not worth the checks.
+            if context.attributes.state == State::ReadyToSend {
+                wqe.failure = wqe.measure(context, slot).err();
+            }
+        }
+        wqe
+    }
+
+    fn measure(&mut self, context: &QpContext<'_, impl Host>, slot: &[u8]) -> Result<(), Status> {
+        let (request, qp_type) = (&self.request, context.shape.qp_type);
+        let operation = request.operation;
+        let data = abi::send_data(slot, request).filter(|_| operation.suits(qp_type));
+        let data = data.ok_or(Status::LocalOperation)?;
+        self.data = must!(u16::try_from(data.len())).map_err(|_| Status::LocalOperation)?;
+        self.length = abi::length(request, data)?;
+        let packets = match qp_type {
+            QpType::Datagram if self.length > context.host.mtu().bytes() => {
+                return Err(Status::LocalLength)
+            }
+            QpType::Datagram => 1,
+            _ if operation.is_local() => 0,
+            _ => context.attributes.mtu.packets(self.length),
+        };
+        // A bad key must show before the peer has acted on any of the request.
+        if self.has_sges() && (packets > 1 || operation.is_pull()) {
+            let checked = scatter::check(context.host, data, operation.local_access());
+            checked.map_err(|_| Status::LocalProtection)?;
+        }
+        self.packets = packets;
+        Ok(())
+    }
+
+    pub(super) fn has_sges(&self) -> bool {
+        !self.request.inline && !matches!(self.request.operation, Operation::AtomicWrite(_))
+    }
+
+    /// How many packets of a pull, from the one at `index`, belong to the same request.
+    pub(super) fn rest_of_stride(&self, index: u32) -> u32 {
+        let used = must!(index.checked_rem(self.stride)).unwrap_or(0);
+        sub!(self.stride, used).min(sub!(self.packets, index))
+    }
+
+    /// The sequence number after its last.
+    pub(super) fn end(&self) -> Psn {
+        self.first.plus(self.packets)
+    }
+}
+
+/// A queue of [`SendWqe`], in step with the start of the send queue.
+pub(super) struct SendWqes<M: Heap> {
+    wqes: M::Array<SendWqe>,
+    slots: M::Array<u8>,
+    slot_size: usize,
+    oldest: usize,
+    len: u32,
+}
+
+impl<M: Heap> SendWqes<M> {
+    pub(super) fn new(shape: &QpInit) -> Option<Self> {
+        let capacity = match shape.qp_type {
+            QpType::Reliable => shape.send_depth.clamp(1, MAX_BEGUN).next_power_of_two() as usize,
+            _ => 1,
+        };
+        let slot_size = abi::SEND_HEADER.checked_add(shape.send_room)?;
+        Some(Self {
+            wqes: M::array(
+                capacity,
+                SendWqe::failed(0, Psn::default(), Status::Flushed),
+            )?,
+            slots: M::array(capacity.checked_mul(slot_size)?, 0)?,
+            slot_size,
+            oldest: 0,
+            len: 0,
+        })
+    }
+
+    pub(super) fn footprint(&self) -> usize {
+        add!(core::mem::size_of_val(&*self.wqes), self.slots.len())
+    }
+
+    pub(super) fn len(&self) -> u32 {
+        self.len
+    }
+
+    fn place(&self, index: u32) -> usize {
+        self.oldest.wrapping_add(index as usize) & self.wqes.len().wrapping_sub(1)
+    }
+
+    pub(super) fn get(&self, index: u32) -> Option<&SendWqe> {
+        self.wqes
+            .get(self.place(index))
+            .filter(|_| index < self.len)
+    }
+
+    pub(super) fn get_mut(&mut self, index: u32) -> Option<&mut SendWqe> {
+        let place = self.place(index);
+        self.wqes.get_mut(place).filter(|_| index < self.len)
+    }
+
+    /// The bytes from the start of a WQE's slot on.
+    pub(super) fn slot(&self, index: u32) -> &[u8] {
+        let start = self.place(index).checked_mul(self.slot_size);
+        must!(start.and_then(|start| self.slots.get(start..))).unwrap_or_default()
+    }
+
+    /// The inline data or the SGEs of a WQE.
+    pub(super) fn data(&self, index: u32) -> &[u8] {
+        let length = must!(self.get(index)).map_or(0, |wqe| wqe.data.into());
+        let room = self.slot(index).get(abi::SEND_HEADER..);
+        must!(room.and_then(|room| room.get(..length))).unwrap_or_default()
+    }
+
+    /// Begins the next request of the send queue, if there is one and there is room for it.
+    pub(super) fn fetch(
+        &mut self,
+        context: &QpContext<'_, impl Host>,
+        first: Psn,
+        window: u32,
+    ) -> Option<()> {
+        if self.len as usize == self.wqes.len() {
+            return None;
+        }
+        let place = self.place(self.len);
+        let slot = must!(self.slots.chunks_exact_mut(self.slot_size).nth(place))?;
+        context.host.peek_send(self.len, slot).then_some(())?;
+        *must!(self.wqes.get_mut(place))? = SendWqe {
+            stride: (window / 2).max(1),
+            ..SendWqe::new(context, slot, first)
+        };
+        self.len = add!(self.len, 1);
+        Some(())
+    }
+
+    pub(super) fn pop(&mut self) -> Option<SendWqe> {
+        let wqe = *self.get(0)?;
+        (self.oldest, self.len) = (self.place(1), sub!(self.len, 1));
+        Some(wqe)
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.len = 0;
+    }
+}
