@@ -8,7 +8,7 @@ const VERBS: &[&str] = &["quiesce", "resume", "reset", "reset-interface", "clear
 
 /// What the operator wants of a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Command<'a> {
+pub enum NodeCommand<'a> {
     /// Pause for at most so many seconds, or else for as long as is allowed.
     Quiesce(Option<u32>),
     /// End the pause.
@@ -21,7 +21,7 @@ pub enum Command<'a> {
     Clear,
 }
 
-impl<'a> Command<'a> {
+impl<'a> NodeCommand<'a> {
     /// Reads a whole line.
     pub fn parse(line: &'a str) -> Option<Self> {
         let mut words = line.split_ascii_whitespace();

@@ -2,7 +2,7 @@
 
 //! What each file takes, and what it refuses.
 
-use rgni_control::{integer, number, Command, FaultLine, Inquiry, Mark, PeerName, Rule};
+use rgni_control::{integer, number, FaultLine, Inquiry, Mark, NodeCommand, PeerName, Rule};
 
 #[track_caller]
 fn assert_refuses<T>(parse: impl Fn(&'static str) -> Option<T>, lines: &'static str) {
@@ -13,12 +13,15 @@ fn assert_refuses<T>(parse: impl Fn(&'static str) -> Option<T>, lines: &'static 
 
 #[test]
 fn only_whole_commands_parse() {
-    assert_eq!(Command::parse("quiesce"), Some(Command::Quiesce(None)));
-    let timed = Command::parse(" quiesce  25\n");
-    assert_eq!(timed, Some(Command::Quiesce(Some(25))));
-    assert_eq!(Command::parse("reset"), Some(Command::Reset));
+    assert_eq!(
+        NodeCommand::parse("quiesce"),
+        Some(NodeCommand::Quiesce(None))
+    );
+    let timed = NodeCommand::parse(" quiesce  25\n");
+    assert_eq!(timed, Some(NodeCommand::Quiesce(Some(25))));
+    assert_eq!(NodeCommand::parse("reset"), Some(NodeCommand::Reset));
     let bad = "|reset 1|reset-interface|quiesce x|quiesce -1|quiesce 1 2|quiesce 4294967296";
-    assert_refuses(Command::parse, bad);
+    assert_refuses(NodeCommand::parse, bad);
 }
 
 #[test]
@@ -80,7 +83,10 @@ fn every_file_reads_ten_alike() {
         assert_eq!(number(ten, 10..=10), Some(10));
         assert_eq!(PeerName::parse(ten), Some(PeerName::Host(10)));
         let line = format!("Quiesce {ten}");
-        assert_eq!(Command::parse(&line), Some(Command::Quiesce(Some(10))));
+        assert_eq!(
+            NodeCommand::parse(&line),
+            Some(NodeCommand::Quiesce(Some(10)))
+        );
         let line = format!("send SKIP {ten}");
         assert_eq!(FaultLine::parse(&line).unwrap().rule.unwrap().skip, 10);
         let mark = Mark::parse(&format!("UP {ten}")).unwrap();

@@ -52,16 +52,16 @@ impl Error {
 pub type Result<T = (), E = Error> = core::result::Result<T, E>;
 
 /// An error, with the value that the failed call would have taken over.
-pub struct Rejected<T>(pub Error, pub T);
+pub struct Unaccepted<T>(pub Error, pub T);
 
-impl<T> core::fmt::Debug for Rejected<T> {
+impl<T> core::fmt::Debug for Unaccepted<T> {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl<T> From<Rejected<T>> for Error {
-    fn from(rejected: Rejected<T>) -> Self {
+impl<T> From<Unaccepted<T>> for Error {
+    fn from(rejected: Unaccepted<T>) -> Self {
         rejected.0
     }
 }

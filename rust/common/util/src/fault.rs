@@ -74,11 +74,11 @@ faults! {
     SessionTimeout = 23, "session_timeout";
     /// A transfer times out early.
     TransferTimeout = 24, "transfer_timeout";
-    /// A link breaks the moment it is made.
+    /// A connection breaks the moment it is made.
     BreakAtConnect = 25, "break_at_connect";
-    /// A link breaks while its session closes.
+    /// A connection breaks while its session closes.
     BreakAtClose = 26, "break_at_close";
-    /// A link breaks as a quiesce starts, before the peer is told.
+    /// A connection breaks as a quiesce starts, before the peer is told.
     BreakAtQuiesce = 27, "break_at_quiesce";
     /// The device fails again as a reset ends.
     FatalAtReset = 28, "fatal_at_reset";

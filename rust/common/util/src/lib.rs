@@ -35,10 +35,10 @@ mod slab;
 mod time;
 mod timers;
 
-pub use error::{Class, Error, Rejected, Result};
+pub use error::{Class, Error, Result, Unaccepted};
 pub use fault::Fault;
 pub use index::Index;
-pub use list::{Linked, Links, List};
+pub use list::{List, ListItem, ListNode};
 pub use platform::{Fragment, Payload, Platform, Sample, Storage, TracePoint};
 pub use random::Random;
 pub use slab::{Id, Slab};

@@ -6,16 +6,16 @@ use crate::{add, must, sub, Id, Platform, Slab};
 
 /// A value's place in a [`List`].
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Links {
+pub struct ListNode {
     previous: Option<Id>,
     next: Option<Id>,
     listed: bool,
 }
 
 /// A value that can be in one list of kind `KIND` at a time.
-pub trait Linked<const KIND: u8 = 0> {
+pub trait ListItem<const KIND: u8 = 0> {
     /// Its place in that list.
-    fn links(&mut self) -> &mut Links;
+    fn list_node(&mut self) -> &mut ListNode;
 }
 
 /// A doubly linked queue. Take a value off its lists before it leaves its slab.
@@ -43,17 +43,21 @@ impl<const KIND: u8> List<KIND> {
     }
 
     /// The value behind `id`.
-    pub fn next<P: Platform, T: Linked<KIND>>(&self, slab: &mut Slab<P, T>, id: Id) -> Option<Id> {
-        slab.get_mut(id)?.links().next
+    pub fn next<P: Platform, T: ListItem<KIND>>(
+        &self,
+        slab: &mut Slab<P, T>,
+        id: Id,
+    ) -> Option<Id> {
+        slab.get_mut(id)?.list_node().next
     }
 
     /// Appends `id`, unless it is in a list of this kind already.
-    pub fn push<P: Platform, T: Linked<KIND>>(&mut self, slab: &mut Slab<P, T>, id: Id) {
-        let links = must!(slab.get_mut(id)).map(T::links);
-        let Some(links) = links.filter(|links| !links.listed) else {
+    pub fn push<P: Platform, T: ListItem<KIND>>(&mut self, slab: &mut Slab<P, T>, id: Id) {
+        let list_node = must!(slab.get_mut(id)).map(T::list_node);
+        let Some(list_node) = list_node.filter(|list_node| !list_node.listed) else {
             return;
         };
-        *links = Links {
+        *list_node = ListNode {
             previous: self.last,
             next: None,
             listed: true,
@@ -63,31 +67,35 @@ impl<const KIND: u8> List<KIND> {
             .replace(id)
             .and_then(|last| must!(slab.get_mut(last)))
         {
-            Some(last) => last.links().next = Some(id),
+            Some(last) => last.list_node().next = Some(id),
             None => self.first = Some(id),
         }
         self.len = add!(self.len, 1);
     }
 
     /// Takes out `id`, which is in this list or in none of its kind.
-    pub fn remove<P: Platform, T: Linked<KIND>>(&mut self, slab: &mut Slab<P, T>, id: Id) {
-        let Some(links) = slab.get_mut(id).map(T::links).filter(|links| links.listed) else {
+    pub fn remove<P: Platform, T: ListItem<KIND>>(&mut self, slab: &mut Slab<P, T>, id: Id) {
+        let Some(list_node) = slab
+            .get_mut(id)
+            .map(T::list_node)
+            .filter(|list_node| list_node.listed)
+        else {
             return;
         };
-        let Links { previous, next, .. } = core::mem::take(links);
+        let ListNode { previous, next, .. } = core::mem::take(list_node);
         match previous.and_then(|previous| must!(slab.get_mut(previous))) {
-            Some(previous) => previous.links().next = next,
+            Some(previous) => previous.list_node().next = next,
             None => self.first = next,
         }
         match next.and_then(|next| must!(slab.get_mut(next))) {
-            Some(next) => next.links().previous = previous,
+            Some(next) => next.list_node().previous = previous,
             None => self.last = previous,
         }
         self.len = sub!(self.len, 1);
     }
 
     /// Takes out the oldest value.
-    pub fn pop<P: Platform, T: Linked<KIND>>(&mut self, slab: &mut Slab<P, T>) -> Option<Id> {
+    pub fn pop<P: Platform, T: ListItem<KIND>>(&mut self, slab: &mut Slab<P, T>) -> Option<Id> {
         let first = self.first?;
         must!(slab.get(first))?;
         self.remove(slab, first);

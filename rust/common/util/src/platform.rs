@@ -2,7 +2,7 @@
 
 //! What an engine needs from its host.
 
-use crate::{Fault, Rejected, Result};
+use crate::{Fault, Result, Unaccepted};
 use core::ops::DerefMut;
 
 /// The host of an engine.
@@ -45,7 +45,7 @@ pub trait Platform: Sized + 'static {
 pub enum TracePoint {
     /// It has had its turn to send.
     Turn,
-    /// It has a new link, on which it sends its unfinished work again.
+    /// It has a new connection, on which it sends its unfinished work again.
     Resumed,
 }
 
@@ -73,7 +73,7 @@ pub trait Storage<T>: Default + DerefMut<Target = [T]> {
     /// Makes sure that the next `additional` pushes succeed.
     fn reserve(&mut self, additional: usize) -> Result;
     /// Appends `value`.
-    fn push(&mut self, value: T) -> Result<(), Rejected<T>>;
+    fn push(&mut self, value: T) -> Result<(), Unaccepted<T>>;
     /// Removes the last element.
     fn pop(&mut self) -> Option<T>;
 }

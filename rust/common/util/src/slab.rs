@@ -2,7 +2,7 @@
 
 //! A table of values named by ids that go stale when the value is removed.
 
-use crate::{add, must, sub, Error, Platform, Rejected, Result, Storage};
+use crate::{add, must, sub, Error, Platform, Result, Storage, Unaccepted};
 
 /// Names a value in a [`Slab`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -80,13 +80,13 @@ impl<P: Platform, T> Slab<P, T> {
     }
 
     /// Stores `value`.
-    pub fn insert(&mut self, value: T) -> Result<Id, Rejected<T>> {
+    pub fn insert(&mut self, value: T) -> Result<Id, Unaccepted<T>> {
         let slot = match self.free_slot() {
             Ok(slot) => slot,
-            Err(error) => return Err(Rejected(error, value)),
+            Err(error) => return Err(Unaccepted(error, value)),
         };
         let Some(entry) = must!(self.entries.get_mut(slot as usize)) else {
-            return Err(Rejected(Error::NoMatch, value));
+            return Err(Unaccepted(Error::NoMatch, value));
         };
         entry.value = Some(value);
         self.first_free = entry.next_free.take();

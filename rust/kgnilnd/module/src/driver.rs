@@ -5,44 +5,44 @@
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_client::{Hold, PeerCommand, PeerInfo, Ticket};
-use rgni_lnet::{Driver, Loss, Message, NetId, Outgoing, Setup, Source, Tunables};
+use rgni_lnet::{DmaSource, Driver, LnetMsg, Loss, NetId, Outgoing, Setup, Tunables};
 
-use crate::interface::Interface;
+use crate::interface::Net;
 use crate::nets::Nets;
 use crate::{params, status};
 
 impl Nets {
-    fn on(&self, net: NetId) -> impl Iterator<Item = Arc<Interface>> + '_ {
+    fn on(&self, net: NetId) -> impl Iterator<Item = Arc<Net>> + '_ {
         self.iter().filter(move |interface| interface.net() == net)
     }
 }
 
 impl Driver for Nets {
-    type Interface = Arc<Interface>;
+    type Interface = Arc<Net>;
 
-    fn start(&self, setup: Setup<'_, Self>) -> Result<Arc<Interface>> {
-        let interface = Interface::open(setup, self.settings())?;
+    fn start(&self, setup: Setup<'_, Self>) -> Result<Arc<Net>> {
+        let interface = Net::open(setup, self.settings())?;
         self.add(&interface)?;
         Ok(interface)
     }
 
-    fn stop(&self, interface: Arc<Interface>) {
+    fn stop(&self, interface: Arc<Net>) {
         self.remove(&interface);
     }
 
-    fn send(interface: &Arc<Interface>, message: Outgoing) {
+    fn send(interface: &Arc<Net>, message: Outgoing) {
         interface.send(message);
     }
 
-    fn transfer(interface: &Arc<Interface>, ticket: Ticket, message: Option<Message>) {
+    fn transfer(interface: &Arc<Net>, ticket: Ticket, message: Option<LnetMsg>) {
         interface.transfer(ticket, message);
     }
 
-    fn fill_device_memory(interface: &Arc<Interface>, sink: Message, payload: KBox<Source>) {
+    fn fill_device_memory(interface: &Arc<Net>, sink: LnetMsg, payload: KBox<DmaSource>) {
         interface.fill_device_memory(sink, payload);
     }
 
-    fn release(interface: &Arc<Interface>, hold: Hold) {
+    fn release(interface: &Arc<Net>, hold: Hold) {
         interface.transport().release(hold);
     }
 

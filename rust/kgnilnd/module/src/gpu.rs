@@ -8,16 +8,16 @@
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Mutex};
 use rgni_client::{Op, Rejected, Request};
-use rgni_lnet::{Cargo, Health, Message, Source};
+use rgni_lnet::{Cargo, DmaSource, LnetHealth, LnetMsg};
 
-use crate::interface::Transport;
+use crate::interface::RgniInterface;
 
 /// The sinks whose bytes are on their way.
 #[pin_data]
 pub(crate) struct Sinks {
     own_address: u32,
     #[pin]
-    waiting: Mutex<KVec<(u64, Message)>>,
+    waiting: Mutex<KVec<(u64, LnetMsg)>>,
 }
 
 impl Sinks {
@@ -29,7 +29,12 @@ impl Sinks {
     }
 
     /// Starts to fill `sink`. The transport's limit on messages bounds how many wait.
-    pub(crate) fn fill(&self, transport: &Transport, sink: Message, mut source: KBox<Source>) {
+    pub(crate) fn fill(
+        &self,
+        transport: &RgniInterface,
+        sink: LnetMsg,
+        mut source: KBox<DmaSource>,
+    ) {
         let tag = rgni_base::random_u64();
         source.tag = tag;
         let mut waiting = self.waiting.lock();
@@ -39,7 +44,7 @@ impl Sinks {
         // Ending a message can call us again.
         drop(waiting);
         if let Err(full) = listed {
-            return full.0 .1.fail(ENOMEM, Health::LocalError);
+            return full.0 .1.fail(ENOMEM, LnetHealth::LocalError);
         }
         let request = Request {
             peer: self.own_address,
@@ -60,7 +65,7 @@ impl Sinks {
         tag.filter(|_| message.peer == self.own_address)
     }
 
-    pub(crate) fn take(&self, tag: u64) -> Option<Message> {
+    pub(crate) fn take(&self, tag: u64) -> Option<LnetMsg> {
         let mut waiting = self.waiting.lock();
         let at = waiting.iter().position(|entry| entry.0 == tag)?;
         waiting.remove(at).ok().map(|entry| entry.1)
@@ -69,7 +74,7 @@ impl Sinks {
     /// Fails the sink, unless the transport has it by now.
     pub(crate) fn abandon(&self, tag: u64, error: Error) {
         if let Some(sink) = self.take(tag) {
-            sink.fail(error, Health::LocalError);
+            sink.fail(error, LnetHealth::LocalError);
         }
     }
 }

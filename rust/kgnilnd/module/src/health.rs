@@ -5,28 +5,28 @@
 use kernel::prelude::*;
 use rgni_base::errno::ESHUTDOWN;
 use rgni_client::Fate;
-use rgni_lnet::Health;
+use rgni_lnet::LnetHealth;
 
 /// The status for a failure. Only a message that surely never left may be sent again.
-pub(crate) fn of(fate: Fate, local_fault: bool, error: Error) -> Health {
+pub(crate) fn of(fate: Fate, local_fault: bool, error: Error) -> LnetHealth {
     match (fate, local_fault) {
         // The peer answered, so the way to it is sound.
-        (Fate::Delivered | Fate::Refused, _) => Health::Ok,
-        (Fate::NotSent, true) if error == ESHUTDOWN => Health::LocalAborted,
-        (Fate::NotSent, true) if error == ETIMEDOUT => Health::LocalTimeout,
-        (Fate::NotSent, true) => Health::LocalDropped,
-        (Fate::NotSent, false) => Health::RemoteDropped,
-        (Fate::Unknown, true) => Health::LocalError,
-        (Fate::Unknown, false) if error == ETIMEDOUT => Health::RemoteTimeout,
-        (Fate::Unknown, false) => Health::RemoteError,
+        (Fate::Delivered | Fate::Refused, _) => LnetHealth::Ok,
+        (Fate::NotSent, true) if error == ESHUTDOWN => LnetHealth::LocalAborted,
+        (Fate::NotSent, true) if error == ETIMEDOUT => LnetHealth::LocalTimeout,
+        (Fate::NotSent, true) => LnetHealth::LocalDropped,
+        (Fate::NotSent, false) => LnetHealth::RemoteDropped,
+        (Fate::Unknown, true) => LnetHealth::LocalError,
+        (Fate::Unknown, false) if error == ETIMEDOUT => LnetHealth::RemoteTimeout,
+        (Fate::Unknown, false) => LnetHealth::RemoteError,
     }
 }
 
 /// The status for a message that the transport did not take.
-pub(crate) fn of_rejection(error: Error) -> Health {
+pub(crate) fn of_rejection(error: Error) -> LnetHealth {
     match error {
         // Another interface would find the same fault in it.
-        EINVAL => Health::LocalError,
+        EINVAL => LnetHealth::LocalError,
         _ => of(Fate::NotSent, true, error),
     }
 }
@@ -36,8 +36,8 @@ pub(crate) fn of_rejection(error: Error) -> Health {
 mod tests {
     use super::*;
 
-    fn is_resendable(health: Health) -> bool {
-        use Health::*;
+    fn is_resendable(health: LnetHealth) -> bool {
+        use LnetHealth::*;
         matches!(
             health,
             LocalDropped | LocalAborted | LocalTimeout | RemoteDropped

@@ -12,7 +12,9 @@ use rgni_client::{
     Ticket,
 };
 use rgni_control::PeerName;
-use rgni_lnet::{Cargo, Health, Inet, InetList, Loss, Message, NetId, Ni, Outgoing, Setup, Source};
+use rgni_lnet::{
+    Cargo, DmaSource, Inet, InetList, LnetHealth, LnetMsg, Loss, NetId, Ni, Outgoing, Setup,
+};
 
 use crate::address::Addressing;
 use crate::gpu;
@@ -20,17 +22,17 @@ use crate::nets::Nets;
 use crate::{health, params, threads};
 
 /// The transport's end of an interface.
-pub(crate) type Transport = rgni_client::Interface<Receiver>;
+pub(crate) type RgniInterface = rgni_client::Interface<Receiver>;
 
 #[pin_data]
-pub(crate) struct Interface {
+pub(crate) struct Net {
     transport: OpenInterface<Receiver>,
     /// Keeps stale settings from overtaking fresh ones.
     #[pin]
     configuring: Mutex<()>,
 }
 
-impl Interface {
+impl Net {
     pub(crate) fn open(setup: Setup<'_, Nets>, settings: Settings) -> Result<Arc<Self>> {
         let net = setup.net();
         let name = net.name()?;
@@ -85,7 +87,7 @@ impl Interface {
         Arc::pin_init(interface, GFP_KERNEL)
     }
 
-    pub(crate) fn transport(&self) -> &Transport {
+    pub(crate) fn transport(&self) -> &RgniInterface {
         &self.transport
     }
 
@@ -117,7 +119,7 @@ impl Interface {
             ));
             return outgoing
                 .into_source()
-                .fail(EHOSTUNREACH, Health::RemoteError);
+                .fail(EHOSTUNREACH, LnetHealth::RemoteError);
         };
         // A small sink is filled sooner by an ordinary REPLY, but that takes the CPU.
         let device_memory = outgoing.is_device_memory();
@@ -150,18 +152,18 @@ impl Interface {
         }
     }
 
-    pub(crate) fn transfer(&self, ticket: Ticket, message: Option<Message>) {
+    pub(crate) fn transfer(&self, ticket: Ticket, message: Option<LnetMsg>) {
         answer(&self.transport, ticket, message);
     }
 
-    pub(crate) fn fill_device_memory(&self, sink: Message, payload: KBox<Source>) {
+    pub(crate) fn fill_device_memory(&self, sink: LnetMsg, payload: KBox<DmaSource>) {
         let sinks = &self.transport.handler().gpu_sinks;
         sinks.fill(&self.transport, sink, payload);
     }
 }
 
 /// Accepts a bulk request with the pages of `message`, or refuses it if there is none.
-fn answer(transport: &Transport, ticket: Ticket, message: Option<Message>) {
+fn answer(transport: &RgniInterface, ticket: Ticket, message: Option<LnetMsg>) {
     let Some(message) = message else {
         return transport.refuse(ticket);
     };
@@ -172,8 +174,8 @@ fn answer(transport: &Transport, ticket: Ticket, message: Option<Message>) {
     }) = accepted
     {
         let health = match error {
-            ESTALE => Health::RemoteError,
-            _ => Health::LocalError,
+            ESTALE => LnetHealth::RemoteError,
+            _ => LnetHealth::LocalError,
         };
         message.fail(error, health);
     }
@@ -227,7 +229,7 @@ pub(crate) struct Receiver {
 
 impl Receiver {
     /// Counts a message that waits for LNet against its sender.
-    fn hold(&self, transport: &Transport, peer: u32) -> Option<Hold> {
+    fn hold(&self, transport: &RgniInterface, peer: u32) -> Option<Hold> {
         match params::EAGER_CREDITS
             .get()
             .saturating_sub(rgni_lnet::held_messages())
@@ -254,7 +256,7 @@ impl Receiver {
 impl Handler for Receiver {
     type Loan = Cargo;
 
-    fn receive(transport: &Transport, message: rgni_client::Message<'_>) {
+    fn receive(transport: &RgniInterface, message: rgni_client::Message<'_>) {
         let this = transport.handler();
         if let Some(tag) = this.gpu_sinks.tag_of(&message) {
             if let Body::Bulk(ticket) = message.body {
@@ -287,7 +289,7 @@ impl Handler for Receiver {
         crate::status::record(loss, Some(PeerName::Ip(message.peer)));
     }
 
-    fn complete(transport: &Transport, cargo: Cargo, end: Completion) {
+    fn complete(transport: &RgniInterface, cargo: Cargo, end: Completion) {
         match (cargo, end.result) {
             (Cargo::Message(message), Ok(())) => message.succeed(end.len),
             (Cargo::Message(message), Err(error)) => {
@@ -300,7 +302,7 @@ impl Handler for Receiver {
         }
     }
 
-    fn event(transport: &Transport, event: Event) {
+    fn event(transport: &RgniInterface, event: Event) {
         let this = transport.handler();
         match event {
             Event::PeerUp(peer) => this.notify(peer, true),

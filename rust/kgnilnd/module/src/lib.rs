@@ -20,7 +20,7 @@ use kernel::sync::Arc;
 use rgni_base::thread::Thread;
 use rgni_base::{param, procfs, sysctl};
 use rgni_client::FaultHook;
-use rgni_lnet::{NetType, Registration};
+use rgni_lnet::{LndRegistration, NetType};
 
 use crate::controls::Controls;
 use crate::nets::Nets;
@@ -35,8 +35,8 @@ module! {
 
 /// The fields are dropped in this order.
 struct Kgnilnd {
-    _gip: Registration<Nets>,
-    _gni: Registration<Nets>,
+    _gip: LndRegistration<Nets>,
+    _gni: LndRegistration<Nets>,
     _status: procfs::ProcDir<Status>,
     _controls: sysctl::SysctlDir<Controls>,
     _fail_loc: FaultHook,
@@ -53,8 +53,8 @@ impl kernel::Module for Kgnilnd {
             _fail_loc: rgni_lnet::hook_fail_loc(),
             _controls: Controls::publish(nets.clone())?,
             _status: Status::publish(nets.clone())?,
-            _gni: Registration::new(NetType::Gni, nets.clone())?,
-            _gip: Registration::new(NetType::Gip, nets)?,
+            _gni: LndRegistration::new(NetType::Gni, nets.clone())?,
+            _gip: LndRegistration::new(NetType::Gip, nets)?,
         })
     }
 }

@@ -12,16 +12,16 @@ use rgni_base::time::now_us;
 use rgni_client::Settings;
 use rgni_control::PeerName;
 
-use crate::interface::Interface;
+use crate::interface::Net;
 use crate::params;
 
 /// How often the interfaces are asked whether LNet is removing them. LNet itself looks each second.
 const WATCH_PERIOD_US: u64 = 500_000;
 
 #[derive(Default)]
-struct List {
+struct NetList {
     /// In the order of their serial numbers.
-    entries: KVec<(u64, Arc<Interface>)>,
+    entries: KVec<(u64, Arc<Net>)>,
     last_serial: u64,
 }
 
@@ -29,7 +29,7 @@ struct List {
 pub(crate) struct Nets {
     /// Never held across a call of LNet or rgni, whose threads can wait for one that adds to it.
     #[pin]
-    list: Mutex<List>,
+    list: Mutex<NetList>,
     #[pin]
     added: Signal,
     /// The limit on each interface's bulk in MiB/s, or 0.
@@ -39,13 +39,13 @@ pub(crate) struct Nets {
 impl Nets {
     pub(crate) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
-            list <- new_mutex!(List::default()),
+            list <- new_mutex!(NetList::default()),
             added <- Signal::new(),
             bulk_mib: Atomic::new(0),
         })
     }
 
-    pub(crate) fn add(&self, interface: &Arc<Interface>) -> Result {
+    pub(crate) fn add(&self, interface: &Arc<Net>) -> Result {
         let mut list = self.list.lock();
         list.last_serial += 1;
         let entry = (list.last_serial, interface.clone());
@@ -57,13 +57,13 @@ impl Nets {
         Ok(())
     }
 
-    pub(crate) fn remove(&self, interface: &Arc<Interface>) {
+    pub(crate) fn remove(&self, interface: &Arc<Net>) {
         let entries = &mut self.list.lock().entries;
         entries.retain(|(_, listed)| !Arc::ptr_eq(listed, interface));
     }
 
     /// Each interface that exists throughout, once.
-    pub(crate) fn iter(&self) -> impl Iterator<Item = Arc<Interface>> + '_ {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = Arc<Net>> + '_ {
         let mut seen = 0;
         core::iter::from_fn(move || {
             let list = self.list.lock();
@@ -76,18 +76,14 @@ impl Nets {
     /// The interfaces that reach a peer, each with the peer's address.
     ///
     /// Those that would need an IP router count only if none has it in its subnet.
-    pub(crate) fn reaching(
-        &self,
-        name: PeerName,
-    ) -> impl Iterator<Item = (Arc<Interface>, u32)> + '_ {
+    pub(crate) fn reaching(&self, name: PeerName) -> impl Iterator<Item = (Arc<Net>, u32)> + '_ {
         let candidates = move || {
             self.iter().filter_map(move |interface| {
                 let ip = interface.addressing().resolve(name)?;
                 Some((interface, ip))
             })
         };
-        let is_near =
-            |(interface, ip): &(Arc<Interface>, u32)| interface.addressing().is_neighbour(*ip);
+        let is_near = |(interface, ip): &(Arc<Net>, u32)| interface.addressing().is_neighbour(*ip);
         let any_near = candidates().any(|candidate| is_near(&candidate));
         candidates().filter(move |candidate| !any_near || is_near(candidate))
     }
@@ -110,7 +106,7 @@ impl Nets {
     /// LNet waits for them, and would otherwise wait out a dead peer or a whole quiesce.
     /// The thread also follows LNet's time-out, of whose changes nobody tells.
     pub(crate) fn watch_for_removal(this: Arc<Self>) -> Result<Thread> {
-        let options = thread::Options {
+        let options = thread::ThreadOptions {
             nice: params::NICE.get(),
             ..Default::default()
         };

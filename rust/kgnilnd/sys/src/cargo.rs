@@ -8,14 +8,14 @@ use kernel::prelude::*;
 use rgni_client::{Access, Loan, Pages};
 
 use crate::bindings;
-use crate::message::{Message, ROLE_BITS};
+use crate::message::{LnetMsg, ROLE_BITS};
 
 /// Bytes that a device can read.
 ///
 /// # Invariants
 ///
 /// `bytes` comes from `kmalloc`, is not empty and never changes. `entry` describes it.
-pub struct Source {
+pub struct DmaSource {
     bytes: KVec<u8>,
     entry: bio_vec,
     /// The owner's name for it.
@@ -23,11 +23,11 @@ pub struct Source {
 }
 
 // SAFETY: The only raw pointer is to the page of `bytes`, which no thread is tied to.
-unsafe impl Send for Source {}
+unsafe impl Send for DmaSource {}
 
-kernel::static_assert!(core::mem::align_of::<Source>() > ROLE_BITS);
+kernel::static_assert!(core::mem::align_of::<DmaSource>() > ROLE_BITS);
 
-impl Source {
+impl DmaSource {
     pub(crate) fn copy_of(data: &[u8]) -> Result<KBox<Self>> {
         let len = u32::try_from(data.len()).ok().filter(|&len| len > 0);
         let (len, mut bytes, mut entry) = (len.ok_or(EINVAL)?, KVec::new(), bio_vec::default());
@@ -42,9 +42,9 @@ impl Source {
 /// A loan of either kind.
 pub enum Cargo {
     /// The pages of a message.
-    Message(Message),
+    Message(LnetMsg),
     /// A copy, which can only be read.
-    Source(KBox<Source>),
+    Source(KBox<DmaSource>),
 }
 
 // SAFETY: A message is a `Loan` itself, and a source's token owns the box that holds its entry and
@@ -75,7 +75,7 @@ unsafe impl Loan for Cargo {
                 ROLE_BITS => {
                     Self::Source(KBox::from_raw(token.wrapping_byte_sub(ROLE_BITS).cast()))
                 }
-                _ => Self::Message(Message::from_token(token)),
+                _ => Self::Message(LnetMsg::from_token(token)),
             }
         }
     }
@@ -88,13 +88,13 @@ mod tests {
 
     #[test]
     fn a_source_survives_its_token_and_is_never_a_sink() -> Result {
-        let mut source = Source::copy_of(b"bytes")?;
+        let mut source = DmaSource::copy_of(b"bytes")?;
         source.tag = 7;
         // SAFETY: The token is taken back once.
         let cargo = unsafe { Cargo::from_token(Cargo::Source(source).into_token()) };
         assert!(cargo.pages(Access::Source).is_some() && cargo.pages(Access::Sink).is_none());
         assert!(matches!(cargo, Cargo::Source(it) if it.tag == 7 && it.entry.bv_len == 5));
-        assert!(Source::copy_of(&[]).is_err());
+        assert!(DmaSource::copy_of(&[]).is_err());
         Ok(())
     }
 }

@@ -14,9 +14,9 @@ use kernel::types::ScopeGuard;
 use rgni_client::{Hold, PeerCommand, PeerInfo, Ticket};
 
 use crate::bindings::{self, lnet_msg, lnet_ni};
-use crate::cargo::Source;
+use crate::cargo::DmaSource;
 use crate::ioctl;
-use crate::message::{Message, Outgoing};
+use crate::message::{LnetMsg, Outgoing};
 use crate::ni::Claim;
 use crate::nid::{NetId, NetType};
 use crate::receive::{self, Loss};
@@ -37,10 +37,10 @@ pub trait Driver: Send + Sync + Sized + 'static {
     fn send(interface: &Self::Interface, message: Outgoing);
 
     /// Answers a peer's bulk request with the pages of `message`, or refuses it if there is none.
-    fn transfer(interface: &Self::Interface, ticket: Ticket, message: Option<Message>);
+    fn transfer(interface: &Self::Interface, ticket: Ticket, message: Option<LnetMsg>);
 
     /// Moves the payload of an immediate message into `sink`, which is a GPU's memory.
-    fn fill_device_memory(interface: &Self::Interface, sink: Message, payload: KBox<Source>);
+    fn fill_device_memory(interface: &Self::Interface, sink: LnetMsg, payload: KBox<DmaSource>);
 
     /// Takes back what [`Ni::parse`](crate::Ni::parse) got for a message that had to wait.
     fn release(interface: &Self::Interface, hold: Hold);
@@ -66,7 +66,7 @@ pub trait Driver: Send + Sync + Sized + 'static {
 
 /// An LND's entry in LNet, followed by what its callbacks need.
 #[repr(C)]
-pub(crate) struct Table<D> {
+pub(crate) struct LndTable<D> {
     lnd: bindings::lnet_lnd,
     kind: NetType,
     driver: Arc<D>,
@@ -87,32 +87,32 @@ struct Started<D: Driver> {
 /// # Invariants
 ///
 /// The table is registered.
-pub struct Registration<D>(KBox<Table<D>>);
+pub struct LndRegistration<D>(KBox<LndTable<D>>);
 
 // SAFETY: Any thread may unregister, and the driver is shared among threads anyway.
-unsafe impl<D: Driver> Send for Registration<D> {}
+unsafe impl<D: Driver> Send for LndRegistration<D> {}
 // SAFETY: A shared reference allows nothing.
-unsafe impl<D: Driver> Sync for Registration<D> {}
+unsafe impl<D: Driver> Sync for LndRegistration<D> {}
 
-impl<D: Driver> Registration<D> {
+impl<D: Driver> LndRegistration<D> {
     /// Registers `driver` for nets of one type.
     pub fn new(kind: NetType, driver: Arc<D>) -> Result<Self> {
         let lnd = bindings::lnet_lnd {
             lnd_type: kind as u32,
-            lnd_startup: Some(Table::<D>::startup),
-            lnd_shutdown: Some(Table::<D>::shutdown),
-            lnd_ctl: Some(Table::<D>::ctl),
-            lnd_send: Some(Table::<D>::send),
-            lnd_get_timeout: Some(Table::<D>::get_timeout),
-            lnd_tun_defaults: Some(Table::<D>::tun_defaults),
-            lnd_nl_get: Some(Table::<D>::nl_get),
+            lnd_startup: Some(LndTable::<D>::startup),
+            lnd_shutdown: Some(LndTable::<D>::shutdown),
+            lnd_ctl: Some(LndTable::<D>::ctl),
+            lnd_send: Some(LndTable::<D>::send),
+            lnd_get_timeout: Some(LndTable::<D>::get_timeout),
+            lnd_tun_defaults: Some(LndTable::<D>::tun_defaults),
+            lnd_nl_get: Some(LndTable::<D>::nl_get),
             // SAFETY: It only returns the address of a constant.
             lnd_keys: unsafe { bindings::rgni_lnet_keys() },
-            ..Table::<D>::recv_only()
+            ..LndTable::<D>::recv_only()
         };
         // SAFETY: It may be called any number of times.
         to_result(unsafe { bindings::libcfs_setup() })?;
-        let table = Table {
+        let table = LndTable {
             lnd,
             kind,
             driver,
@@ -125,7 +125,7 @@ impl<D: Driver> Registration<D> {
     }
 }
 
-impl<D> Drop for Registration<D> {
+impl<D> Drop for LndRegistration<D> {
     fn drop(&mut self) {
         // SAFETY: It is registered, by the type's invariant.
         unsafe { bindings::lnet_unregister_lnd(&self.0.lnd) };
@@ -145,10 +145,10 @@ impl<D> Drop for Registration<D> {
     }
 }
 
-impl<D: Driver> Table<D> {
+impl<D: Driver> LndTable<D> {
     /// # Safety
     ///
-    /// `ni` must be an interface of a `Table<D>`, and valid for `'a`.
+    /// `ni` must be an interface of a `LndTable<D>`, and valid for `'a`.
     unsafe fn of<'a>(ni: *mut lnet_ni) -> (&'a Self, NetId) {
         // SAFETY: The entry is the first member of the table, which outlives its interfaces.
         let (table, id) = unsafe {
@@ -163,7 +163,7 @@ impl<D: Driver> Table<D> {
     ///
     /// # Safety
     ///
-    /// `ni` must be an interface of a `Table<D>` that has started, and be referenced on entry.
+    /// `ni` must be an interface of a `LndTable<D>` that has started, and be referenced on entry.
     unsafe fn with_interface(ni: *mut lnet_ni, call: impl FnOnce(&D::Interface)) {
         // SAFETY: `startup` stored the data. `shutdown` comes only after the last reference, and
         // then waits for us to leave before it frees it.

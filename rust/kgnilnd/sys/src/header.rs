@@ -49,7 +49,7 @@ impl WireHeader {
 
 /// What came with a header.
 #[derive(Clone, Copy)]
-pub(crate) enum Shape {
+pub(crate) enum BodyKind {
     /// This many bytes.
     Immediate(usize),
     /// An offer of this many bytes.
@@ -58,7 +58,7 @@ pub(crate) enum Shape {
     Get(u32),
 }
 
-impl Shape {
+impl BodyKind {
     pub(crate) fn of(body: &Body<'_>) -> Self {
         match body {
             Body::Immediate(data) => Self::Immediate(data.len()),
@@ -71,7 +71,7 @@ impl Shape {
 }
 
 /// Decodes a peer's header and checks what LNet takes on trust, or says what is wrong with it.
-pub(crate) fn decode(wire: &[u8], shape: Shape) -> Result<bindings::lnet_hdr, &'static str> {
+pub(crate) fn decode(wire: &[u8], shape: BodyKind) -> Result<bindings::lnet_hdr, &'static str> {
     let mut header = bindings::lnet_hdr::default();
     match wire.len() {
         // SAFETY: `wire` is as long as that form, which is packed.
@@ -85,14 +85,14 @@ pub(crate) fn decode(wire: &[u8], shape: Shape) -> Result<bindings::lnet_hdr, &'
     }
     let len = header.payload_length;
     let fits = match (header.type_, shape) {
-        (bindings::LNET_MSG_ACK | bindings::LNET_MSG_GET, Shape::Immediate(size)) => {
+        (bindings::LNET_MSG_ACK | bindings::LNET_MSG_GET, BodyKind::Immediate(size)) => {
             len == 0 && size == 0
         }
-        (bindings::LNET_MSG_PUT | bindings::LNET_MSG_REPLY, Shape::Immediate(size)) => {
+        (bindings::LNET_MSG_PUT | bindings::LNET_MSG_REPLY, BodyKind::Immediate(size)) => {
             len as usize == size
         }
-        (bindings::LNET_MSG_PUT | bindings::LNET_MSG_REPLY, Shape::Put(size)) => len == size,
-        (bindings::LNET_MSG_GET, Shape::Get(size)) => {
+        (bindings::LNET_MSG_PUT | bindings::LNET_MSG_REPLY, BodyKind::Put(size)) => len == size,
+        (bindings::LNET_MSG_GET, BodyKind::Get(size)) => {
             // SAFETY: The union is all integers, and all of it was decoded.
             len == 0 && u32::from_le(unsafe { header.msg.get.sink_length }) == size
         }
@@ -132,7 +132,7 @@ mod tests {
         }
     }
 
-    fn accepts(header: &bindings::lnet_hdr, shape: Shape) -> bool {
+    fn accepts(header: &bindings::lnet_hdr, shape: BodyKind) -> bool {
         decode(WireHeader::encode(header).as_bytes(), shape).is_ok()
     }
 
@@ -143,7 +143,7 @@ mod tests {
         assert_eq!(bytes.len(), 72);
         assert_eq!(bytes[..8], [2, 2, 0, 0xc0, 1, 0, 14, 0]);
         assert_eq!(bytes[24..32], [1, 0, 0, 0, 7, 0, 0, 0]);
-        let source = decode(bytes, Shape::Immediate(7)).map(|back| NET.address(back.src_nid));
+        let source = decode(bytes, BodyKind::Immediate(7)).map(|back| NET.address(back.src_nid));
         assert_eq!(source, Ok(Some(0xc000_0201)));
     }
 
@@ -154,7 +154,7 @@ mod tests {
         sent.src_nid.nid_addr = [1, 2, 3, 4];
         let wire = WireHeader::encode(&sent);
         assert_eq!(wire.as_bytes().len(), 96);
-        let source = decode(wire.as_bytes(), Shape::Put(9)).map(|back| back.src_nid.nid_addr);
+        let source = decode(wire.as_bytes(), BodyKind::Put(9)).map(|back| back.src_nid.nid_addr);
         assert_eq!(source, Ok([1, 2, 3, 4]));
     }
 
@@ -164,7 +164,7 @@ mod tests {
         let good = WireHeader::encode(&header(bindings::LNET_MSG_ACK, 0));
         wire[..SHORT].copy_from_slice(good.as_bytes());
         for len in (0..=wire.len()).filter(|&len| len != LONG) {
-            let accepted = decode(&wire[..len], Shape::Immediate(0)).is_ok();
+            let accepted = decode(&wire[..len], BodyKind::Immediate(0)).is_ok();
             assert_eq!(accepted, len == SHORT);
         }
     }
@@ -174,27 +174,27 @@ mod tests {
         for (size, kind) in [(13, 14), (255, 14), (0, 255), (0, bindings::LOLND as u8)] {
             let mut bad = header(bindings::LNET_MSG_ACK, 0);
             (bad.src_nid.nid_size, bad.src_nid.nid_type) = (size, kind);
-            assert!(!accepts(&bad, Shape::Immediate(0)));
+            assert!(!accepts(&bad, BodyKind::Immediate(0)));
             (bad.src_nid, bad.dest_nid) = (bad.dest_nid, bad.src_nid);
-            assert!(!accepts(&bad, Shape::Immediate(0)));
+            assert!(!accepts(&bad, BodyKind::Immediate(0)));
         }
     }
 
     #[test]
     fn type_and_length_must_match_the_payload() {
         let put = header(bindings::LNET_MSG_PUT, 8);
-        assert!(accepts(&put, Shape::Put(8)));
-        for shape in [Shape::Immediate(7), Shape::Put(9), Shape::Get(8)] {
+        assert!(accepts(&put, BodyKind::Put(8)));
+        for shape in [BodyKind::Immediate(7), BodyKind::Put(9), BodyKind::Get(8)] {
             assert!(!accepts(&put, shape));
         }
         let mut get = header(bindings::LNET_MSG_GET, 0);
         get.msg.get.sink_length = 8u32.to_le();
-        assert!(accepts(&get, Shape::Get(8)) && accepts(&get, Shape::Immediate(0)));
-        for shape in [Shape::Immediate(8), Shape::Put(0), Shape::Get(9)] {
+        assert!(accepts(&get, BodyKind::Get(8)) && accepts(&get, BodyKind::Immediate(0)));
+        for shape in [BodyKind::Immediate(8), BodyKind::Put(0), BodyKind::Get(9)] {
             assert!(!accepts(&get, shape));
         }
         let hello = header(bindings::LNET_MSG_HELLO, 0);
-        assert!(!accepts(&hello, Shape::Immediate(0)));
+        assert!(!accepts(&hello, BodyKind::Immediate(0)));
     }
 
     #[test]
@@ -210,9 +210,9 @@ mod tests {
             }
             wire.len -= usize::from(random.below(50) == 0);
             let shapes = [
-                Shape::Immediate(size as usize),
-                Shape::Put(size),
-                Shape::Get(size),
+                BodyKind::Immediate(size as usize),
+                BodyKind::Put(size),
+                BodyKind::Get(size),
             ];
             let form = random.below(3) as usize;
 

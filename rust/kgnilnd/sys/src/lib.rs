@@ -2,8 +2,8 @@
 
 //! LNet, as a network driver (LND) that moves its messages with [`rgni_client`] sees it.
 //!
-//! An LND implements [`Driver`] and keeps a [`Registration`] for each type of net. It gets a
-//! [`Ni`] for each interface, to which it hands what arrives, and a [`Message`] for each
+//! An LND implements [`Driver`] and keeps a [`LndRegistration`] for each type of net. It gets a
+//! [`Ni`] for each interface, to which it hands what arrives, and a [`LnetMsg`] for each
 //! payload, which it lends to the transport and finishes.
 //!
 //! C header: `include/linux/lnet/lib-lnet.h` of Lustre.
@@ -22,11 +22,11 @@ mod receive;
 mod releases;
 mod setup;
 
-pub use cargo::{Cargo, Source};
-pub use driver::{default_timeout, Driver, Registration};
+pub use cargo::{Cargo, DmaSource};
+pub use driver::{default_timeout, Driver, LndRegistration};
 pub use fail::hook_fail_loc;
 pub use header::WireHeader;
-pub use message::{Health, Message, Outgoing};
+pub use message::{LnetHealth, LnetMsg, Outgoing};
 pub use ni::Ni;
 pub use nid::{NetId, NetType};
 pub use receive::{held_messages, Loss, Unparsed};

@@ -16,7 +16,7 @@ use crate::rails;
 /// Who is to blame for the end of a message, and whether LNet may send it again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
-pub enum Health {
+pub enum LnetHealth {
     /// Nobody. With an error, LNet neither changes a health value nor resends.
     Ok = bindings::LNET_MSG_STATUS_OK,
     /// This node, and it may be sent again.
@@ -58,15 +58,15 @@ kernel::static_assert!(core::mem::align_of::<bindings::lnet_msg>() > ROLE_BITS);
 /// We owe `raw` one call of `lnet_finalize`, until which LNet leaves its header, its pages and
 /// its ends alone. `role` says what may be done to the pages. With [`Role::Fetch`] it is an
 /// outgoing GET that involves no router.
-pub struct Message {
+pub struct LnetMsg {
     raw: *mut bindings::lnet_msg,
     role: Role,
 }
 
 // SAFETY: Any thread may finalize a message.
-unsafe impl Send for Message {}
+unsafe impl Send for LnetMsg {}
 
-impl Message {
+impl LnetMsg {
     /// # Safety
     ///
     /// The arguments must meet the type's invariants.
@@ -101,13 +101,13 @@ impl Message {
             Role::Fetch => len <= self.len(),
         };
         match plausible {
-            true => self.finish(Ok(len), Health::Ok as u32),
-            false => self.fail(EIO, Health::RemoteError),
+            true => self.finish(Ok(len), LnetHealth::Ok as u32),
+            false => self.fail(EIO, LnetHealth::RemoteError),
         }
     }
 
     /// Ends the message with an error.
-    pub fn fail(self, error: Error, health: Health) {
+    pub fn fail(self, error: Error, health: LnetHealth) {
         self.finish(Err(error), health as u32);
     }
 
@@ -176,15 +176,15 @@ unsafe fn may_be_resent(message: *mut bindings::lnet_msg, health: u32) -> bool {
     }
 }
 
-impl Drop for Message {
+impl Drop for LnetMsg {
     fn drop(&mut self) {
-        Self { ..*self }.fail(EIO, Health::LocalError);
+        Self { ..*self }.fail(EIO, LnetHealth::LocalError);
     }
 }
 
 // SAFETY: LNet keeps the pages and their array until the message is finalized, which takes the
-// `Message`. A token is its pointer and its role, so `from_token` rebuilds it.
-unsafe impl Loan for Message {
+// `LnetMsg`. A token is its pointer and its role, so `from_token` rebuilds it.
+unsafe impl Loan for LnetMsg {
     fn pages(&self, access: Access) -> Option<Pages<'_>> {
         if matches!(access, Access::Source) != (self.role == Role::Source) {
             return None;
@@ -222,7 +222,7 @@ unsafe impl Loan for Message {
 
     unsafe fn from_token(token: *mut c_void) -> Self {
         let bits = token as usize & ROLE_BITS;
-        // INVARIANT: These are the fields of a `Message` that `into_token` took apart.
+        // INVARIANT: These are the fields of a `LnetMsg` that `into_token` took apart.
         Self {
             raw: token.wrapping_byte_sub(bits).cast(),
             role: match bits {
@@ -239,7 +239,7 @@ unsafe impl Loan for Message {
 /// # Invariants
 ///
 /// The message came to `lnd_send`, and its role is [`Role::Source`].
-pub struct Outgoing(Message);
+pub struct Outgoing(LnetMsg);
 
 impl Outgoing {
     /// # Safety
@@ -247,7 +247,7 @@ impl Outgoing {
     /// `raw` must have come to `lnd_send`, which must return 0.
     pub(crate) unsafe fn from_raw(raw: *mut bindings::lnet_msg) -> Self {
         // SAFETY: By the caller's promise it is ours to finalize, and its payload is to be read.
-        Self(unsafe { Message::from_raw(raw, Role::Source) })
+        Self(unsafe { LnetMsg::from_raw(raw, Role::Source) })
     }
 
     /// Ends the message if one of LNet's fault rules says that it is to fail.
@@ -295,12 +295,12 @@ impl Outgoing {
     }
 
     /// The message with its payload as the source. A GET has none, and is answered by a REPLY.
-    pub fn into_source(self) -> Message {
+    pub fn into_source(self) -> LnetMsg {
         self.0
     }
 
     /// The message with its [direct sink](Self::direct_sink). One that has none stays a source.
-    pub fn into_sink(mut self) -> Message {
+    pub fn into_sink(mut self) -> LnetMsg {
         if self.direct_sink().is_some() {
             // INVARIANT: It is a GET that involves no router.
             self.0.role = Role::Fetch;

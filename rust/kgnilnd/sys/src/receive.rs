@@ -18,10 +18,10 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 use rgni_client::{Body, Hold, Ticket};
 
 use crate::bindings;
-use crate::cargo::Source;
+use crate::cargo::DmaSource;
 use crate::driver::Driver;
-use crate::header::{self, Shape};
-use crate::message::{Health, Message, Role};
+use crate::header::{self, BodyKind};
+use crate::message::{LnetHealth, LnetMsg, Role};
 use crate::ni::Ni;
 
 /// Why a message that arrived did not reach its buffer.
@@ -74,7 +74,7 @@ impl Drop for Counted {
 /// # Invariants
 ///
 /// The bytes of `Lent` are valid: [`Ni::parse`] replaces that variant before it returns.
-enum Payload {
+enum RxPayload {
     Taken,
     Lent(*const [u8]),
     Copied {
@@ -87,22 +87,22 @@ enum Payload {
 }
 
 // SAFETY: Any thread may read the lent bytes while they are valid.
-unsafe impl Send for Payload {}
+unsafe impl Send for RxPayload {}
 
 /// The cookie that `lnet_parse` takes and `lnd_recv` gets back, as an `Arc`.
-type Slot = Mutex<Payload>;
+type Slot = Mutex<RxPayload>;
 
 /// Not inlined, since lockdep compares the address of the name, which each crate would copy.
 #[inline(never)]
 fn new_slot() -> Option<Arc<Slot>> {
-    Arc::pin_init(new_mutex!(Payload::Taken), GFP_KERNEL).ok()
+    Arc::pin_init(new_mutex!(RxPayload::Taken), GFP_KERNEL).ok()
 }
 
 /// Unused slots, about one for each CPU.
 ///
 /// # Invariants
 ///
-/// Each word is zero or owns an `Arc<Slot>` that holds [`Payload::Taken`].
+/// Each word is zero or owns an `Arc<Slot>` that holds [`RxPayload::Taken`].
 pub(crate) struct Spares(KVec<Spare>);
 
 #[repr(align(64))]
@@ -157,11 +157,11 @@ impl<D: Driver> Ni<D> {
         hold: impl Fn() -> Option<Hold>,
         mut wait_for_memory: impl FnMut() -> bool,
     ) -> Result<(), Unparsed> {
-        let shape = Shape::of(&body);
+        let shape = BodyKind::of(&body);
         let payload = match body {
             // INVARIANT: Each path below drops or replaces it.
-            Body::Immediate(data) => Payload::Lent(data),
-            Body::Bulk(ticket) => Payload::Bulk(ticket),
+            Body::Immediate(data) => RxPayload::Lent(data),
+            Body::Bulk(ticket) => RxPayload::Bulk(ticket),
         };
         let mut header = match header::decode(header, shape) {
             Ok(header) => header,
@@ -182,7 +182,7 @@ impl<D: Driver> Ni<D> {
 
         let mut from = self.net().nid(from);
         let cookie = slot.clone().into_raw();
-        let direct_get = c_int::from(matches!(shape, Shape::Get(_)));
+        let direct_get = c_int::from(matches!(shape, BodyKind::Get(_)));
         // SAFETY: The interface is active and the header is checked. Only `deliver` sees the
         // cookie.
         let status = unsafe {
@@ -194,19 +194,19 @@ impl<D: Driver> Ni<D> {
         if status < 0 {
             // SAFETY: After an error LNet does not use the cookie.
             drop(unsafe { Arc::from_raw(cookie) });
-            return Err(mem::replace(&mut *payload, Payload::Taken).unparsed(Loss::Rejected));
+            return Err(mem::replace(&mut *payload, RxPayload::Taken).unparsed(Loss::Rejected));
         }
         while payload.keep(&hold).is_err() {
             // LNet may come for the lent bytes meanwhile.
             drop(payload);
             let again = wait_for_memory();
             payload = slot.lock();
-            if !again && matches!(*payload, Payload::Lent(_)) {
-                *payload = Payload::Lost;
+            if !again && matches!(*payload, RxPayload::Lent(_)) {
+                *payload = RxPayload::Lost;
                 D::lost(Loss::NoMemory);
             }
         }
-        if matches!(*payload, Payload::Taken) {
+        if matches!(*payload, RxPayload::Taken) {
             drop(payload);
             spare.swap(Some(slot));
         }
@@ -214,7 +214,7 @@ impl<D: Driver> Ni<D> {
     }
 }
 
-impl Payload {
+impl RxPayload {
     fn unparsed(self, loss: Loss) -> Unparsed {
         let ticket = match self {
             Self::Bulk(ticket) => Some(ticket),
@@ -266,12 +266,12 @@ pub(crate) unsafe fn deliver<D: Driver>(
     let slot = unsafe { Arc::from_raw(cookie.cast::<Slot>()) };
     // SAFETY: The message is ours to finalize. Its pages are a sink, unless it is the REPLY that
     // LNet made of a direct GET, which is when the ticket is that of a GET.
-    let own = |role| (!raw.is_null()).then(|| unsafe { Message::from_raw(raw, role) });
+    let own = |role| (!raw.is_null()).then(|| unsafe { LnetMsg::from_raw(raw, role) });
 
     // The lock keeps `parse` from returning while lent bytes are read.
     let mut guard = slot.lock();
-    let payload = mem::replace(&mut *guard, Payload::Taken);
-    if let Payload::Bulk(ticket) = payload {
+    let payload = mem::replace(&mut *guard, RxPayload::Taken);
+    if let RxPayload::Bulk(ticket) = payload {
         drop(guard);
         let message = own(match ticket.op() {
             rgni_client::Op::Put => Role::Sink,
@@ -285,7 +285,7 @@ pub(crate) unsafe fn deliver<D: Driver>(
             None => Err(ENOMEM),
             Some(data) if message.is_device_memory() => {
                 let wanted = data.get(..message.len() as usize).unwrap_or(data);
-                Source::copy_of(wanted).map(Moved::Aside)
+                DmaSource::copy_of(wanted).map(Moved::Aside)
             }
             // SAFETY: The iterator describes the message's pages, and stops at the wanted length.
             Some(data) => Ok(Moved::Bytes(unsafe {
@@ -296,7 +296,7 @@ pub(crate) unsafe fn deliver<D: Driver>(
     });
     // Ending a message can deliver another.
     drop(guard);
-    if let Payload::Copied {
+    if let RxPayload::Copied {
         hold: Some(hold), ..
     } = payload
     {
@@ -305,7 +305,7 @@ pub(crate) unsafe fn deliver<D: Driver>(
     match outcome {
         Some((message, Ok(Moved::Bytes(len)))) => message.succeed(len),
         Some((message, Ok(Moved::Aside(copy)))) => D::fill_device_memory(interface, message, copy),
-        Some((message, Err(error))) => message.fail(error, Health::Ok),
+        Some((message, Err(error))) => message.fail(error, LnetHealth::Ok),
         None => {}
     }
 }
@@ -315,5 +315,5 @@ enum Moved {
     /// Into its sink.
     Bytes(u32),
     /// Into a copy, since the CPU must not touch its sink.
-    Aside(KBox<Source>),
+    Aside(KBox<DmaSource>),
 }

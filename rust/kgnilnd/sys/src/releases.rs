@@ -5,9 +5,9 @@
 use kernel::prelude::*;
 
 use crate::bindings::{self, lnet_msg, lnet_ni};
-use crate::driver::{Driver, Table};
+use crate::driver::{Driver, LndTable};
 
-impl<D: Driver> Table<D> {
+impl<D: Driver> LndTable<D> {
     /// An entry that has only the `lnd_recv` that this release calls for.
     pub(crate) fn recv_only() -> bindings::lnet_lnd {
         bindings::lnet_lnd {

@@ -2,9 +2,9 @@
 
 //! The device's own atomics, and the keys that open our words to a peer's.
 
-use crate::domain::Purpose;
+use crate::domain::WrPurpose;
 use crate::memory::destroy;
-use crate::{Domain, EndpointId, Event, Source};
+use crate::{Domain, EndpointId, EventSource, FabricEvent};
 use rgni_atomic::Verb;
 use rgni_hal::{BufferOf, Failure, Hal, Remote, Work};
 use rgni_util::{Error, Fault, Platform, Result, Storage};
@@ -25,9 +25,9 @@ impl<H: Hal> Domain<H> {
         {
             return Err(Error::InvalidState);
         }
-        let region = self.regions.take(&mut self.hal)?;
-        let opened = self.hal.bind_words(region).and_then(|remote| {
-            self.post(source, Purpose::Register(None), Work::Register(region))?;
+        let mr_id = self.regions.take(&mut self.hal)?;
+        let opened = self.hal.bind_words(mr_id).and_then(|remote| {
+            self.post(source, WrPurpose::Register(None), Work::Register(mr_id))?;
             Ok(remote)
         });
         match self
@@ -35,13 +35,13 @@ impl<H: Hal> Domain<H> {
             .get_mut(endpoint.0)
             .filter(|_| opened.is_ok())
         {
-            Some(state) => state.words = Some(region),
-            None => destroy(&mut self.hal, region),
+            Some(state) => state.words = Some(mr_id),
+            None => destroy(&mut self.hal, mr_id),
         }
         opened
     }
 
-    /// Queues a verb on a word of the peer's. It ends in [`Event::Fetched`], and is never repeated.
+    /// Queues a verb on a word of the peer's. It ends in [`FabricEvent::Fetched`], and is never repeated.
     pub fn atomic(&mut self, endpoint: EndpointId, word: Remote, verb: Verb, token: u64) -> Result {
         let source = self.room_in_order(endpoint)?;
         if H::Platform::fault(Fault::Rdma) {
@@ -52,21 +52,21 @@ impl<H: Hal> Domain<H> {
             None => H::Platform::buffer_on(RESULT_SIZE, self.limits.node)?,
         };
         let work = Work::Atomic { buffer, word, verb };
-        self.post(source, Purpose::Atomic(token), work)?;
+        self.post(source, WrPurpose::Atomic(token), work)?;
         Ok(())
     }
 
     pub(crate) fn fetched(
         &mut self,
-        source: Source,
+        source: EventSource,
         token: u64,
         result: Result<(), Failure>,
         buffer: BufferOf<H>,
-    ) -> Event<H::Platform> {
+    ) -> FabricEvent<H::Platform> {
         let old = buffer.first_chunk().copied().map(u64::from_ne_bytes);
         // There are never more than `Limits::work`. One that finds no room is freed.
         let _ = self.results.push(buffer);
-        Event::Fetched {
+        FabricEvent::Fetched {
             source,
             token,
             result: result.and(old.ok_or(Failure::Local)),

@@ -14,7 +14,7 @@ pub const MIN_WINDOW: u16 = 3;
 
 /// What a message says about credits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Header {
+pub struct CreditHeader {
     /// Credits for the receiver of this message.
     pub returned: u16,
     /// Credits that the sender gives up, beside the one that it spends.
@@ -25,7 +25,7 @@ pub struct Header {
     pub update: bool,
 }
 
-impl Header {
+impl CreditHeader {
     /// Its size on the wire.
     pub const SIZE: usize = 8;
 
@@ -107,12 +107,12 @@ impl Credits {
     }
 
     /// Pays for a message, if one may go.
-    pub fn spend(&mut self, idle: bool) -> Option<Header> {
+    pub fn spend(&mut self, idle: bool) -> Option<CreditHeader> {
         if !self.can_send() {
             return None;
         }
         let kept = if idle { MIN_WINDOW } else { u16::MAX }.min(self.available);
-        let header = Header {
+        let header = CreditHeader {
             returned: self.owed,
             surrendered: sub!(self.available, kept),
             idle,
@@ -126,7 +126,7 @@ impl Credits {
 
     /// Accounts for a message that arrived. `None` if the peer broke the rule.
     #[must_use]
-    pub fn receive(&mut self, header: Header) -> Option<()> {
+    pub fn receive(&mut self, header: CreditHeader) -> Option<()> {
         let mut next = Self {
             available: self.available.checked_add(header.returned)?,
             granted: self

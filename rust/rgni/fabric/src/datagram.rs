@@ -9,7 +9,7 @@
 use crate::Domain;
 use rgni_hal::{Datagram, Destination, Hal, Waiter, DATAGRAM_SIZE};
 use rgni_util::{
-    must, Error, Fault, Id, Index, Instant, Linked, Links, List, Platform, Result, Slab, Span,
+    must, Error, Fault, Id, Index, Instant, List, ListItem, ListNode, Platform, Result, Slab, Span,
     Timers,
 };
 
@@ -33,7 +33,7 @@ pub struct Retry {
 
 /// News of a post, with the token that it was made with.
 #[derive(Clone, Copy, Debug)]
-pub enum Arrival {
+pub enum PostEvent {
     /// A datagram matched. The post stays.
     Matched(u64, Datagram),
     /// The deadline passed. The post is gone.
@@ -53,12 +53,12 @@ struct Post {
     token: u64,
     /// `None` for a wildcard.
     call: Option<Call>,
-    links: Links,
+    list_node: ListNode,
 }
 
-impl Linked for Post {
-    fn links(&mut self) -> &mut Links {
-        &mut self.links
+impl ListItem for Post {
+    fn list_node(&mut self) -> &mut ListNode {
+        &mut self.list_node
     }
 }
 
@@ -90,8 +90,12 @@ impl<P: Platform> Posts<P> {
         if P::fault(Fault::DatagramPost) {
             return Err(Error::NoResource);
         }
-        let links = Links::default();
-        Ok(self.all.insert(Post { token, call, links })?)
+        let list_node = ListNode::default();
+        Ok(self.all.insert(Post {
+            token,
+            call,
+            list_node,
+        })?)
     }
 
     fn remove(&mut self, id: Id) -> Option<u64> {
@@ -212,12 +216,12 @@ impl<H: Hal> Domain<H> {
     }
 
     /// Sends the retries that are due, and returns the next news of any post.
-    pub fn probe_datagram(&mut self, now: Instant) -> Option<Arrival> {
+    pub fn probe_datagram(&mut self, now: Instant) -> Option<PostEvent> {
         let posts = &mut self.posts;
         while let Some(id) = posts.timers.expire(now) {
             let call = posts.all.get(id).and_then(|post| post.call.as_ref());
             if call.is_some_and(|call| call.retry.deadline <= now) {
-                return posts.remove(id).map(Arrival::Expired);
+                return posts.remove(id).map(PostEvent::Expired);
             }
             posts.call(&mut self.hal, id, now);
         }
@@ -226,7 +230,7 @@ impl<H: Hal> Domain<H> {
             let datagram = self.hal.receive_datagram()?;
             let token = posts.matching(&datagram, self.config.local);
             if let Some(token) = token.filter(|_| !H::Platform::fault(Fault::DatagramReceive)) {
-                return Some(Arrival::Matched(token, datagram));
+                return Some(PostEvent::Matched(token, datagram));
             }
         }
         posts.cut_short = true;
@@ -246,7 +250,7 @@ impl<H: Hal> Domain<H> {
         &mut self,
         waiter: &mut impl Waiter,
         deadline: Instant,
-    ) -> Result<Arrival> {
+    ) -> Result<PostEvent> {
         loop {
             let now = waiter.now();
             if let Some(arrival) = self.probe_datagram(now) {

@@ -1,19 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The domain, and its completion queue.
+//! The domain, and its CQ.
 
 use crate::datagram::Posts;
 use crate::endpoint::EndpointState;
-use crate::memory::{RegionPool, RegistrationState};
+use crate::memory::{MrPool, RegistrationState};
 use crate::rdma::RdmaState;
 use crate::receives::Receives;
-use crate::{Event, Source, HEADER};
-use rgni_hal::{BufferOf, Destination, Failure, Hal, Limits, RegionId, Work};
-use rgni_util::{add, must, sub, Error, Fault, Id, Index, List, Platform, Rejected, Result, Slab};
+use crate::{EventSource, FabricEvent, HEADER};
+use rgni_hal::{BufferOf, Destination, Failure, Hal, Limits, MrId, Work};
+use rgni_util::{
+    add, must, sub, Error, Fault, Id, Index, List, Platform, Result, Slab, Unaccepted,
+};
 
 /// How a domain is set up.
 #[derive(Clone, Copy, Debug)]
-pub struct Config {
+pub struct DomainConfig {
     /// The address and service for which the back end was opened.
     pub local: Destination,
     /// The size of a message buffer, with [`HEADER`]. A peer must send no more.
@@ -43,19 +45,19 @@ pub struct Usage {
 
 /// What a work request is for.
 #[derive(Clone, Copy)]
-pub(crate) enum Purpose {
+pub(crate) enum WrPurpose {
     Send(u64),
     CreditUpdate,
     Rdma(Id),
     Atomic(u64),
-    /// With a region that became free before this request was reported.
-    Register(Option<RegionId>),
+    /// With an MR that became free before this request was reported.
+    Register(Option<MrId>),
     Invalidate(Id, u64),
 }
 
 pub(crate) struct Pending {
-    source: Source,
-    pub(crate) purpose: Purpose,
+    source: EventSource,
+    pub(crate) purpose: WrPurpose,
 }
 
 /// One thread's share of a device.
@@ -64,18 +66,18 @@ pub(crate) struct Pending {
 /// get them back instead, destroy the endpoints and poll until nothing is left.
 pub struct Domain<H: Hal> {
     pub(crate) hal: H,
-    pub(crate) config: Config,
+    pub(crate) config: DomainConfig,
     pub(crate) limits: Limits,
     pub(crate) receives: Receives<H>,
     pub(crate) endpoints: Slab<H::Platform, EndpointState>,
-    /// Endpoints by the slot of their queue pair.
-    pub(crate) by_queue_pair: Index<H::Platform>,
+    /// Endpoints by the slot of their QP.
+    pub(crate) by_qp: Index<H::Platform>,
     pub(crate) pending: Slab<H::Platform, Pending>,
     pub(crate) rdmas: Slab<H::Platform, RdmaState>,
     /// Puts and gets that were cut off with no work in flight to report them.
     pub(crate) abandoned: List,
     pub(crate) registrations: Slab<H::Platform, RegistrationState>,
-    pub(crate) regions: RegionPool<H::Platform>,
+    pub(crate) regions: MrPool<H::Platform>,
     pub(crate) posts: Posts<H::Platform>,
     /// Idle buffers for the results of atomics.
     pub(crate) results: <H::Platform as Platform>::Vec<BufferOf<H>>,
@@ -83,7 +85,7 @@ pub struct Domain<H: Hal> {
 
 impl<H: Hal> Domain<H> {
     /// Creates a domain on a back end that nothing else has used.
-    pub fn new(hal: H, config: Config) -> Result<Self> {
+    pub fn new(hal: H, config: DomainConfig) -> Result<Self> {
         if H::Platform::fault(Fault::DomainCreate) {
             return Err(Error::NoResource);
         }
@@ -97,12 +99,12 @@ impl<H: Hal> Domain<H> {
             limits,
             receives: Receives::new(config.message_size as usize, &limits)?,
             endpoints: Slab::new(limits.receives),
-            by_queue_pair: Index::default(),
+            by_qp: Index::default(),
             pending: Slab::new(limits.work),
             rdmas: Slab::new(limits.work),
             abandoned: List::default(),
             registrations: Slab::new(config.regions),
-            regions: RegionPool::new(config.regions),
+            regions: MrPool::new(config.regions),
             posts: Posts::new(limits.receives),
             results: Default::default(),
         })
@@ -118,7 +120,7 @@ impl<H: Hal> Domain<H> {
         &self.hal
     }
 
-    /// Changes [`Config::credits`]. Larger windows shrink as their credits are spent.
+    /// Changes [`DomainConfig::credits`]. Larger windows shrink as their credits are spent.
     pub fn set_credits(&mut self, credits: u16) {
         self.config.credits = credits;
     }
@@ -135,8 +137,8 @@ impl<H: Hal> Domain<H> {
         }
     }
 
-    /// Takes the next entry of the completion queue.
-    pub fn poll(&mut self) -> Option<Event<H::Platform>> {
+    /// Takes the next entry of the CQ.
+    pub fn poll(&mut self) -> Option<FabricEvent<H::Platform>> {
         // Events that are skipped belong to lost endpoints, so they run out.
         loop {
             let event = match self.abandoned.pop(&mut self.rdmas) {
@@ -152,8 +154,11 @@ impl<H: Hal> Domain<H> {
         }
     }
 
-    fn translate(&mut self, event: rgni_hal::Event<BufferOf<H>>) -> Option<Event<H::Platform>> {
-        use rgni_hal::Event as Raw;
+    fn translate(
+        &mut self,
+        event: rgni_hal::HalEvent<BufferOf<H>>,
+    ) -> Option<FabricEvent<H::Platform>> {
+        use rgni_hal::HalEvent as Raw;
 
         match event {
             Raw::Completed {
@@ -163,22 +168,22 @@ impl<H: Hal> Domain<H> {
                 ..
             } => self.completed(Id::from_bits(token), result, buffer),
             Raw::Received {
-                queue_pair,
+                qp_id,
                 buffer,
                 len,
                 invalidated,
-            } => self.received(queue_pair, buffer, len, invalidated),
+            } => self.received(qp_id, buffer, len, invalidated),
             Raw::Unused(buffer) => {
                 self.receives.consumed();
                 self.receives.restock(&mut self.hal, buffer);
                 None
             }
-            Raw::Broken(queue_pair, failure) => {
-                let source = self.source_of(queue_pair)?;
+            Raw::Broken(qp_id, failure) => {
+                let source = self.source_of(qp_id)?;
                 self.lose(source, failure)
             }
-            Raw::Route(address) => Some(Event::Route(address)),
-            Raw::Fatal => Some(Event::Fatal),
+            Raw::Route(address) => Some(FabricEvent::Route(address)),
+            Raw::Fatal => Some(FabricEvent::Fatal),
         }
     }
 
@@ -187,11 +192,11 @@ impl<H: Hal> Domain<H> {
         work: Id,
         result: Result<(), Failure>,
         buffer: Option<BufferOf<H>>,
-    ) -> Option<Event<H::Platform>> {
+    ) -> Option<FabricEvent<H::Platform>> {
         let Pending { source, purpose } = must!(self.pending.remove(work))?;
         let spoiled = match purpose {
-            Purpose::Send(_) => H::Platform::fault(Fault::SendResult),
-            Purpose::Rdma(_) | Purpose::Atomic(_) => H::Platform::fault(Fault::RdmaResult),
+            WrPurpose::Send(_) => H::Platform::fault(Fault::SendResult),
+            WrPurpose::Rdma(_) | WrPurpose::Atomic(_) => H::Platform::fault(Fault::RdmaResult),
             _ => false,
         };
         let result = if spoiled {
@@ -203,29 +208,29 @@ impl<H: Hal> Domain<H> {
             endpoint.in_flight = sub!(endpoint.in_flight, 1);
         }
         let progress = match result {
-            Ok(()) => Some(Event::Ready(source)),
+            Ok(()) => Some(FabricEvent::Ready(source)),
             Err(failure) => self.lose(source, failure),
         };
         match purpose {
-            Purpose::Send(token) => Some(Event::Sent {
+            WrPurpose::Send(token) => Some(FabricEvent::Sent {
                 source,
                 token,
                 buffer: must!(buffer)?,
                 result,
             }),
-            Purpose::CreditUpdate => {
+            WrPurpose::CreditUpdate => {
                 self.receives.give(must!(buffer)?);
                 progress
             }
-            Purpose::Rdma(rdma) => self.rdma_completed(rdma, result).or(progress),
-            Purpose::Atomic(token) => Some(self.fetched(source, token, result, must!(buffer)?)),
-            Purpose::Register(free) => {
-                if let Some(region) = free {
-                    self.regions.give(&mut self.hal, region);
+            WrPurpose::Rdma(rdma) => self.rdma_completed(rdma, result).or(progress),
+            WrPurpose::Atomic(token) => Some(self.fetched(source, token, result, must!(buffer)?)),
+            WrPurpose::Register(free) => {
+                if let Some(mr_id) = free {
+                    self.regions.give(&mut self.hal, mr_id);
                 }
                 progress
             }
-            Purpose::Invalidate(registration, token) => {
+            WrPurpose::Invalidate(registration, token) => {
                 self.invalidated(registration, token, result)
             }
         }
@@ -234,18 +239,18 @@ impl<H: Hal> Domain<H> {
     /// Posts work on a working endpoint, and returns the id under which it is pending.
     pub(crate) fn post(
         &mut self,
-        source: Source,
-        purpose: Purpose,
+        source: EventSource,
+        purpose: WrPurpose,
         work: Work<BufferOf<H>>,
-    ) -> Result<Id, Rejected<Work<BufferOf<H>>>> {
+    ) -> Result<Id, Unaccepted<Work<BufferOf<H>>>> {
         let Some(endpoint) = self.endpoints.get_mut(source.endpoint.0) else {
-            return Err(Rejected(Error::NoMatch, work));
+            return Err(Unaccepted(Error::NoMatch, work));
         };
         let id = match self.pending.insert(Pending { source, purpose }) {
             Ok(id) => id,
-            Err(Rejected(error, _)) => return Err(Rejected(error, work)),
+            Err(Unaccepted(error, _)) => return Err(Unaccepted(error, work)),
         };
-        if let Err(rejected) = self.hal.post(endpoint.queue_pair, id.to_bits(), work) {
+        if let Err(rejected) = self.hal.post(endpoint.qp_id, id.to_bits(), work) {
             self.pending.remove(id);
             return Err(rejected);
         }

@@ -4,8 +4,8 @@
 
 use crate::credits::{Credits, MIN_WINDOW};
 use crate::memory::destroy;
-use crate::{Domain, Event, Source};
-use rgni_hal::{Connection, Failure, Hal, QueuePairId, RegionId};
+use crate::{Domain, EventSource, FabricEvent};
+use rgni_hal::{Connection, Failure, Hal, MrId, QpId};
 use rgni_util::{must, Error, Fault, Id, List, Platform, Result};
 
 /// Names an endpoint.
@@ -24,16 +24,16 @@ pub struct Endpoint {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum EndpointPhase {
     Unbound,
     Bound,
     Lost,
 }
 
 pub(crate) struct EndpointState {
-    pub(crate) queue_pair: QueuePairId,
+    pub(crate) qp_id: QpId,
     owner: u64,
-    phase: Phase,
+    phase: EndpointPhase,
     pub(crate) credits: Credits,
     /// The peer's window shrinks to the minimum, and stays there.
     pub(crate) narrow: bool,
@@ -43,18 +43,18 @@ pub(crate) struct EndpointState {
     pub(crate) unfinished: Option<Id>,
     /// The registrations whose keys are open.
     pub(crate) open_keys: List,
-    /// The region that opens our words to the peer.
-    pub(crate) words: Option<RegionId>,
+    /// The MR that opens our words to the peer.
+    pub(crate) words: Option<MrId>,
 }
 
 impl EndpointState {
     pub(crate) fn is_lost(&self) -> bool {
-        self.phase == Phase::Lost
+        self.phase == EndpointPhase::Lost
     }
 }
 
-fn key(queue_pair: QueuePairId) -> u32 {
-    queue_pair.0.slot() as u32
+fn key(qp_id: QpId) -> u32 {
+    qp_id.0.slot() as u32
 }
 
 impl<H: Hal> Domain<H> {
@@ -65,14 +65,14 @@ impl<H: Hal> Domain<H> {
         }
         self.endpoints.reserve(1)?;
         self.receives.cover(&mut self.hal, MIN_WINDOW)?;
-        let queue_pair = self.hal.create_queue_pair()?;
+        let qp_id = self.hal.create_qp()?;
         let credits = Credits::default();
         let id = self
             .endpoints
             .insert(EndpointState {
-                queue_pair: queue_pair.id,
+                qp_id: qp_id.id,
                 owner,
-                phase: Phase::Unbound,
+                phase: EndpointPhase::Unbound,
                 credits,
                 narrow: false,
                 in_flight: 0,
@@ -81,43 +81,43 @@ impl<H: Hal> Domain<H> {
                 open_keys: List::default(),
                 words: None,
             })
-            .inspect_err(|_| self.hal.destroy_queue_pair(queue_pair.id))?;
+            .inspect_err(|_| self.hal.destroy_qp(qp_id.id))?;
         self.receives.account(None, Some(&credits));
-        self.by_queue_pair
-            .insert(key(queue_pair.id), id)
+        self.by_qp
+            .insert(key(qp_id.id), id)
             .inspect_err(|_| self.destroy_endpoint(EndpointId(id)))?;
         Ok(Endpoint {
             id: EndpointId(id),
-            number: queue_pair.number,
-            mtu: queue_pair.mtu,
+            number: qp_id.number,
+            mtu: qp_id.mtu,
         })
     }
 
-    /// Connects an endpoint, once. After `NotYet`, try again at [`Event::Route`].
+    /// Connects an endpoint, once. After `NotYet`, try again at [`FabricEvent::Route`].
     pub fn bind(&mut self, endpoint: EndpointId, connection: &Connection) -> Result {
         let endpoint = self.endpoints.get_mut(endpoint.0).ok_or(Error::NoMatch)?;
-        if endpoint.phase != Phase::Unbound {
+        if endpoint.phase != EndpointPhase::Unbound {
             return Err(Error::InvalidState);
         }
         if H::Platform::fault(Fault::EndpointBind) {
             return Err(Error::Device);
         }
-        self.hal.connect(endpoint.queue_pair, connection)?;
-        endpoint.phase = Phase::Bound;
+        self.hal.connect(endpoint.qp_id, connection)?;
+        endpoint.phase = EndpointPhase::Bound;
         Ok(())
     }
 
     /// Unbinds and destroys an endpoint, if it exists.
     ///
     /// On return no peer can reach memory through it or through its keys. Its
-    /// unfinished work is in the completion queue. Its registrations still need
+    /// unfinished work is in the CQ. Its registrations still need
     /// [`Domain::deregister`], which then answers at once.
     pub fn destroy_endpoint(&mut self, endpoint: EndpointId) {
         let Some(mut state) = self.endpoints.remove(endpoint.0) else {
             return;
         };
-        self.hal.destroy_queue_pair(state.queue_pair);
-        self.by_queue_pair.remove(key(state.queue_pair));
+        self.hal.destroy_qp(state.qp_id);
+        self.by_qp.remove(key(state.qp_id));
         self.receives.account(Some(&state.credits), None);
         if let Some(rdma) = state.unfinished {
             self.abandon_rdma(rdma);
@@ -125,8 +125,8 @@ impl<H: Hal> Domain<H> {
         while let Some(registration) = state.open_keys.pop(&mut self.registrations) {
             self.revoke(registration);
         }
-        if let Some(region) = state.words {
-            destroy(&mut self.hal, region);
+        if let Some(mr_id) = state.words {
+            destroy(&mut self.hal, mr_id);
         }
     }
 
@@ -139,7 +139,7 @@ impl<H: Hal> Domain<H> {
             .and_then(|()| self.return_credits(endpoint));
         let state = self.endpoints.get_mut(endpoint.0).ok_or(Error::NoMatch)?;
         if core::mem::take(&mut state.needs_ring) {
-            self.hal.ring(state.queue_pair);
+            self.hal.ring(state.qp_id);
         }
         match result {
             Err(Error::NotYet) => Ok(()),
@@ -172,40 +172,44 @@ impl<H: Hal> Domain<H> {
     }
 
     /// Checks that the endpoint works and can take one more work request.
-    pub(crate) fn room(&mut self, endpoint: EndpointId) -> Result<Source> {
+    pub(crate) fn room(&mut self, endpoint: EndpointId) -> Result<EventSource> {
         let state = self.endpoints.get(endpoint.0).ok_or(Error::NoMatch)?;
-        if state.phase != Phase::Bound {
+        if state.phase != EndpointPhase::Bound {
             return Err(Error::InvalidState);
         }
         if state.in_flight >= self.limits.send_depth {
             return Err(Error::NotYet);
         }
         self.pending.reserve(1)?;
-        Ok(Source {
+        Ok(EventSource {
             endpoint,
             owner: state.owner,
         })
     }
 
     /// Like [`Domain::room`], for work that must stay behind earlier puts and gets.
-    pub(crate) fn room_in_order(&mut self, endpoint: EndpointId) -> Result<Source> {
+    pub(crate) fn room_in_order(&mut self, endpoint: EndpointId) -> Result<EventSource> {
         self.continue_rdma(endpoint)?;
         self.room(endpoint)
     }
 
-    pub(crate) fn source_of(&self, queue_pair: QueuePairId) -> Option<Source> {
-        let id = self.by_queue_pair.get(key(queue_pair))?;
+    pub(crate) fn source_of(&self, qp_id: QpId) -> Option<EventSource> {
+        let id = self.by_qp.get(key(qp_id))?;
         let state = self.endpoints.get(id)?;
-        (state.queue_pair == queue_pair).then_some(Source {
+        (state.qp_id == qp_id).then_some(EventSource {
             endpoint: EndpointId(id),
             owner: state.owner,
         })
     }
 
     /// Marks the endpoint as lost. Returns an event only the first time.
-    pub(crate) fn lose(&mut self, source: Source, failure: Failure) -> Option<Event<H::Platform>> {
+    pub(crate) fn lose(
+        &mut self,
+        source: EventSource,
+        failure: Failure,
+    ) -> Option<FabricEvent<H::Platform>> {
         let state = self.endpoints.get_mut(source.endpoint.0)?;
-        let before = core::mem::replace(&mut state.phase, Phase::Lost);
-        (before != Phase::Lost).then_some(Event::Broken(source, failure))
+        let before = core::mem::replace(&mut state.phase, EndpointPhase::Lost);
+        (before != EndpointPhase::Lost).then_some(FabricEvent::Broken(source, failure))
     }
 }

@@ -1,32 +1,32 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a domain's completion queue reports.
+//! What a domain's CQ reports.
 
-use crate::{EndpointId, Message};
+use crate::{EndpointId, Smsg};
 use rgni_hal::{Address, Failure};
 use rgni_util::Platform;
 
 /// The endpoint that an event belongs to. It may have been destroyed since.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Source {
+pub struct EventSource {
     /// The endpoint.
     pub endpoint: EndpointId,
     /// As given to [`Domain::create_endpoint`](crate::Domain::create_endpoint).
     pub owner: u64,
 }
 
-/// An entry of the completion queue.
+/// An entry of the CQ.
 ///
-/// Any event with a [`Source`] may have freed credits or queue space, so flush that
+/// Any event with a [`EventSource`] may have freed credits or queue space, so flush that
 /// endpoint afterwards. Any failure means that the endpoint is lost and must be
 /// destroyed; the work may have taken effect all the same.
-pub enum Event<P: Platform> {
+pub enum FabricEvent<P: Platform> {
     /// A short message arrived. Release it when done.
-    Message(Source, Message<P>),
+    Message(EventSource, Smsg<P>),
     /// A short message reached the peer's device, or failed.
     Sent {
         /// Where it was sent.
-        source: Source,
+        source: EventSource,
         /// The sender's tag.
         token: u64,
         /// The buffer, with the message intact.
@@ -37,7 +37,7 @@ pub enum Event<P: Platform> {
     /// A put or get ended.
     Moved {
         /// Where it was posted.
-        source: Source,
+        source: EventSource,
         /// The poster's tag.
         token: u64,
         /// No longer mapped.
@@ -48,7 +48,7 @@ pub enum Event<P: Platform> {
     /// An atomic ended.
     Fetched {
         /// Where it was posted.
-        source: Source,
+        source: EventSource,
         /// The poster's tag.
         token: u64,
         /// The word as it was before.
@@ -57,7 +57,7 @@ pub enum Event<P: Platform> {
     /// A key is closed, even if the result is a failure.
     Deregistered {
         /// Where it was registered.
-        source: Source,
+        source: EventSource,
         /// The caller's tag.
         token: u64,
         /// No longer mapped.
@@ -66,9 +66,9 @@ pub enum Event<P: Platform> {
         result: Result<(), Failure>,
     },
     /// A call that said `NotYet` may succeed now.
-    Ready(Source),
+    Ready(EventSource),
     /// The endpoint is lost.
-    Broken(Source, Failure),
+    Broken(EventSource, Failure),
     /// Binding an endpoint to this address may succeed now.
     Route(Address),
     /// The device failed. Drop the domain.

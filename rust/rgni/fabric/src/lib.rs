@@ -2,7 +2,7 @@
 
 //! A GNI-style fabric over any [`Hal`](rgni_hal::Hal).
 //!
-//! A [`Domain`] owns a completion queue, endpoints, datagram posts and memory
+//! A [`Domain`] owns a CQ, endpoints, datagram posts and memory
 //! registrations. Calls that queue work on an endpoint take effect at the next
 //! [`Domain::flush`], so that a batch costs one doorbell. Results come from
 //! [`Domain::poll`] and [`Domain::probe_datagram`].
@@ -31,10 +31,10 @@ mod rdma;
 mod receives;
 mod smsg;
 
-pub use datagram::{Arrival, PostId, Retry};
-pub use domain::{Config, Domain, Usage};
+pub use datagram::{PostEvent, PostId, Retry};
+pub use domain::{Domain, DomainConfig, Usage};
 pub use endpoint::{Endpoint, EndpointId};
-pub use event::{Event, Source};
-pub use memory::{Access, Registration, RegistrationId};
-pub use rdma::Range;
-pub use smsg::{Message, Outgoing, HEADER};
+pub use event::{EventSource, FabricEvent};
+pub use memory::{MrAccess, MrHandle, RegistrationId};
+pub use rdma::PayloadRange;
+pub use smsg::{Smsg, SmsgOptions, HEADER};

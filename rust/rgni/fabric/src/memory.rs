@@ -2,17 +2,17 @@
 
 //! Memory registration: a key that opens some bytes to a peer, for one use.
 
-use crate::domain::Purpose;
-use crate::{Domain, EndpointId, Event, Range, Source};
-use rgni_hal::{Direction, Failure, Hal, MappingId, PayloadOf, RegionId, Remote, Work};
+use crate::domain::WrPurpose;
+use crate::{Domain, EndpointId, EventSource, FabricEvent, PayloadRange};
+use rgni_hal::{Direction, Failure, Hal, MappingId, MrId, PayloadOf, Remote, Work};
 use rgni_util::{
-    add, must, sub, Error, Fault, Id, Linked, Links, List, Payload, Platform, Rejected, Result,
-    Slab,
+    add, must, sub, Error, Fault, Id, List, ListItem, ListNode, Payload, Platform, Result, Slab,
+    Unaccepted,
 };
 
 /// What a peer may do with registered bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
+pub enum MrAccess {
     /// Get them.
     Read,
     /// Put into them.
@@ -25,7 +25,7 @@ pub struct RegistrationId(Id);
 
 /// Registered bytes.
 #[derive(Clone, Copy, Debug)]
-pub struct Registration {
+pub struct MrHandle {
     /// For [`Domain::deregister`].
     pub id: RegistrationId,
     /// For the peer.
@@ -39,43 +39,43 @@ enum Key {
     Open,
     Closing,
     Closed,
-    /// The payload is back, but the region stays out of use.
+    /// The payload is back, but the MR stays out of use.
     Held,
 }
 
 pub(crate) struct RegistrationState {
-    source: Source,
+    source: EventSource,
     key: Key,
     hold: bool,
     /// `None` once destroyed with its endpoint.
-    region: Option<RegionId>,
+    mr_id: Option<MrId>,
     mapping: MappingId,
     /// The work request that opens the key.
     opening: Id,
-    links: Links,
+    list_node: ListNode,
 }
 
-impl Linked for RegistrationState {
-    fn links(&mut self) -> &mut Links {
-        &mut self.links
+impl ListItem for RegistrationState {
+    fn list_node(&mut self) -> &mut ListNode {
+        &mut self.list_node
     }
 }
 
-struct FreeRegion(RegionId, Links);
+struct FreeMr(MrId, ListNode);
 
-impl Linked for FreeRegion {
-    fn links(&mut self) -> &mut Links {
+impl ListItem for FreeMr {
+    fn list_node(&mut self) -> &mut ListNode {
         &mut self.1
     }
 }
 
-/// Unbound regions. The oldest goes first, as a key has only eight bits that change.
-pub(crate) struct RegionPool<P: Platform> {
-    regions: Slab<P, FreeRegion>,
+/// Unbound MRs. The oldest goes first, as a key has only eight bits that change.
+pub(crate) struct MrPool<P: Platform> {
+    regions: Slab<P, FreeMr>,
     order: List,
 }
 
-impl<P: Platform> RegionPool<P> {
+impl<P: Platform> MrPool<P> {
     pub(crate) fn new(limit: u32) -> Self {
         Self {
             regions: Slab::new(limit),
@@ -83,33 +83,33 @@ impl<P: Platform> RegionPool<P> {
         }
     }
 
-    pub(crate) fn take(&mut self, hal: &mut impl Hal) -> Result<RegionId> {
+    pub(crate) fn take(&mut self, hal: &mut impl Hal) -> Result<MrId> {
         if P::fault(Fault::RegionAlloc) {
             return Err(Error::NoResource);
         }
         let oldest = self.order.pop(&mut self.regions);
         match oldest.and_then(|id| self.regions.remove(id)) {
-            Some(FreeRegion(region, _)) => Ok(region),
-            None => hal.create_region(),
+            Some(FreeMr(mr_id, _)) => Ok(mr_id),
+            None => hal.create_mr(),
         }
     }
 
-    pub(crate) fn give(&mut self, hal: &mut impl Hal, region: RegionId) {
-        match self.regions.insert(FreeRegion(region, Links::default())) {
+    pub(crate) fn give(&mut self, hal: &mut impl Hal, mr_id: MrId) {
+        match self.regions.insert(FreeMr(mr_id, ListNode::default())) {
             Ok(id) => self.order.push(&mut self.regions, id),
-            Err(_) => destroy(hal, region),
+            Err(_) => destroy(hal, mr_id),
         }
     }
 }
 
-/// Destroys a region that no unreported work on a live queue pair names.
-pub(crate) fn destroy(hal: &mut impl Hal, region: RegionId) {
+/// Destroys an MR that no unreported work on a live QP names.
+pub(crate) fn destroy(hal: &mut impl Hal, mr_id: MrId) {
     // If the device refuses, the mapping cannot end either, so no page is exposed.
-    let _ = must!(hal.destroy_region(region));
+    let _ = must!(hal.destroy_mr(mr_id));
 }
 
 /// The length of the longest start of `range` that has no inner gap and fits `pages`.
-fn gapless_len(payload: &impl Payload, range: Range, pages: u32) -> u32 {
+fn gapless_len(payload: &impl Payload, range: PayloadRange, pages: u32) -> u32 {
     let mut len = 0u32;
     for fragment in payload.fragments(range.offset).take(pages as usize) {
         if len > 0 && !fragment.starts_page {
@@ -134,36 +134,36 @@ impl<H: Hal> Domain<H> {
         &mut self,
         endpoint: EndpointId,
         payload: PayloadOf<H>,
-        range: Range,
-        access: Access,
-    ) -> Result<Registration, Rejected<Option<PayloadOf<H>>>> {
+        range: PayloadRange,
+        access: MrAccess,
+    ) -> Result<MrHandle, Unaccepted<Option<PayloadOf<H>>>> {
         let admitted = self.room(endpoint).and_then(|source| {
             range.check(&payload)?;
             self.leave_keys_for_others(endpoint)?;
             self.registrations.reserve(1)?;
             Ok((source, self.regions.take(&mut self.hal)?))
         });
-        let (source, region) = match admitted {
+        let (source, mr_id) = match admitted {
             Ok(admitted) => admitted,
-            Err(error) => return Err(Rejected(error, Some(payload))),
+            Err(error) => return Err(Unaccepted(error, Some(payload))),
         };
-        let len = gapless_len(&payload, range, self.limits.region_pages);
+        let len = gapless_len(&payload, range, self.limits.mr_pages);
         let direction = match access {
-            Access::Read => Direction::ToDevice,
-            Access::Write => Direction::FromDevice,
+            MrAccess::Read => Direction::ToDevice,
+            MrAccess::Write => Direction::FromDevice,
         };
         let mapping = self
-            .map(payload, Range { len, ..range }, direction)
-            .map_err(|Rejected(error, payload)| {
-                self.regions.give(&mut self.hal, region);
-                Rejected(error, Some(payload))
+            .map(payload, PayloadRange { len, ..range }, direction)
+            .map_err(|Unaccepted(error, payload)| {
+                self.regions.give(&mut self.hal, mr_id);
+                Unaccepted(error, Some(payload))
             })?;
-        match self.open_key(source, region, mapping) {
-            Ok((id, remote)) => Ok(Registration { id, remote, len }),
+        match self.open_key(source, mr_id, mapping) {
+            Ok((id, remote)) => Ok(MrHandle { id, remote, len }),
             Err(error) => {
                 // Its key may be out of step with the device's now.
-                destroy(&mut self.hal, region);
-                Err(Rejected(error, must!(self.hal.unmap(mapping)).ok()))
+                destroy(&mut self.hal, mr_id);
+                Err(Unaccepted(error, must!(self.hal.unmap(mapping)).ok()))
             }
         }
     }
@@ -182,20 +182,20 @@ impl<H: Hal> Domain<H> {
 
     fn open_key(
         &mut self,
-        source: Source,
-        region: RegionId,
+        source: EventSource,
+        mr_id: MrId,
         mapping: MappingId,
     ) -> Result<(RegistrationId, Remote)> {
-        let remote = self.hal.bind_region(region, mapping)?;
-        let opening = self.post(source, Purpose::Register(None), Work::Register(region))?;
+        let remote = self.hal.bind_mr(mr_id, mapping)?;
+        let opening = self.post(source, WrPurpose::Register(None), Work::Register(mr_id))?;
         let id = self.registrations.insert(RegistrationState {
             source,
             key: Key::Open,
             hold: false,
-            region: Some(region),
+            mr_id: Some(mr_id),
             mapping,
             opening,
-            links: Links::default(),
+            list_node: ListNode::default(),
         })?;
         if let Some(state) = must!(self.endpoints.get_mut(source.endpoint.0)) {
             state.open_keys.push(&mut self.registrations, id);
@@ -204,9 +204,9 @@ impl<H: Hal> Domain<H> {
     }
 
     /// Closes the key and gives the payload back: at once if the key was closed by the
-    /// peer or with its endpoint, and otherwise in [`Event::Deregistered`] with `token`.
+    /// peer or with its endpoint, and otherwise in [`FabricEvent::Deregistered`] with `token`.
     ///
-    /// With `hold`, the region serves nobody else until [`Domain::release_held`], so
+    /// With `hold`, the MR serves nobody else until [`Domain::release_held`], so
     /// that a peer that remembers the key cannot hit another transfer.
     pub fn deregister(
         &mut self,
@@ -215,17 +215,17 @@ impl<H: Hal> Domain<H> {
         hold: bool,
     ) -> Result<Option<PayloadOf<H>>> {
         let state = self.registrations.get_mut(id.0).ok_or(Error::NoMatch)?;
-        match (state.key, state.region) {
+        match (state.key, state.mr_id) {
             (Key::Closed, _) => {
                 state.hold = hold;
                 self.retire(id.0).map(Some)
             }
-            (Key::Open, Some(region)) => {
+            (Key::Open, Some(mr_id)) => {
                 state.hold = hold;
                 let endpoint = state.source.endpoint;
                 let source = self.room(endpoint)?;
-                let purpose = Purpose::Invalidate(id.0, token);
-                self.post(source, purpose, Work::Invalidate(region))?;
+                let purpose = WrPurpose::Invalidate(id.0, token);
+                self.post(source, purpose, Work::Invalidate(mr_id))?;
                 self.leave_open(id.0, Key::Closing);
                 Ok(None)
             }
@@ -233,7 +233,7 @@ impl<H: Hal> Domain<H> {
         }
     }
 
-    /// Lets the region of a held registration serve again.
+    /// Lets the MR of a held registration serve again.
     pub fn release_held(&mut self, id: RegistrationId) -> Result {
         match self.registrations.get(id.0).map(|state| state.key) {
             Some(Key::Held) => self.forget(id.0),
@@ -253,23 +253,23 @@ impl<H: Hal> Domain<H> {
         }
     }
 
-    /// Closes a key by destroying its region, which needs no queue pair.
+    /// Closes a key by destroying its MR, which needs no QP.
     pub(crate) fn revoke(&mut self, id: Id) {
         if let Some(state) = must!(self.registrations.get_mut(id)) {
             state.key = Key::Closed;
-            if let Some(region) = state.region.take() {
-                destroy(&mut self.hal, region);
+            if let Some(mr_id) = state.mr_id.take() {
+                destroy(&mut self.hal, mr_id);
             }
         }
     }
 
-    pub(crate) fn invalidated_by_peer(&mut self, endpoint: EndpointId, region: RegionId) {
+    pub(crate) fn invalidated_by_peer(&mut self, endpoint: EndpointId, mr_id: MrId) {
         let Some(keys) = self.endpoints.get(endpoint.0).map(|state| &state.open_keys) else {
             return;
         };
         let mut next = keys.first();
         while let Some(id) = next {
-            if self.registrations.get(id).and_then(|state| state.region) == Some(region) {
+            if self.registrations.get(id).and_then(|state| state.mr_id) == Some(mr_id) {
                 return self.leave_open(id, Key::Closed);
             }
             next = keys.next(&mut self.registrations, id);
@@ -281,12 +281,12 @@ impl<H: Hal> Domain<H> {
         id: Id,
         token: u64,
         result: Result<(), Failure>,
-    ) -> Option<Event<H::Platform>> {
+    ) -> Option<FabricEvent<H::Platform>> {
         let source = must!(self.registrations.get(id))?.source;
         if result.is_err() {
             self.revoke(id);
         }
-        Some(Event::Deregistered {
+        Some(FabricEvent::Deregistered {
             source,
             token,
             payload: self.retire(id).ok()?,
@@ -310,9 +310,9 @@ impl<H: Hal> Domain<H> {
             return;
         };
         // The peer's answer can overtake the report of the request that opened the key.
-        match (self.pending.get_mut(state.opening), state.region) {
-            (Some(opening), region) => opening.purpose = Purpose::Register(region),
-            (None, Some(region)) => self.regions.give(&mut self.hal, region),
+        match (self.pending.get_mut(state.opening), state.mr_id) {
+            (Some(opening), mr_id) => opening.purpose = WrPurpose::Register(mr_id),
+            (None, Some(mr_id)) => self.regions.give(&mut self.hal, mr_id),
             (None, None) => {}
         }
     }

@@ -2,23 +2,23 @@
 
 //! RDMA put and get on the caller's pages, cut to fit the device's queues.
 
-use crate::domain::Purpose;
-use crate::{Domain, EndpointId, Event, Source};
+use crate::domain::WrPurpose;
+use crate::{Domain, EndpointId, EventSource, FabricEvent};
 use rgni_hal::{Direction, Failure, Hal, MappingId, PayloadOf, Rdma, Remote, Work};
 use rgni_util::{
-    add, must, sub, Error, Fault, Id, Linked, Links, Payload, Platform, Rejected, Result,
+    add, must, sub, Error, Fault, Id, ListItem, ListNode, Payload, Platform, Result, Unaccepted,
 };
 
 /// Some bytes of a payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Range {
+pub struct PayloadRange {
     /// Where they start.
     pub offset: u32,
     /// How many, at least one.
     pub len: u32,
 }
 
-impl Range {
+impl PayloadRange {
     pub(crate) fn check(self, payload: &impl Payload) -> Result {
         match self.offset.checked_add(self.len) {
             Some(end) if self.len > 0 && end <= payload.size() => Ok(()),
@@ -28,7 +28,7 @@ impl Range {
 }
 
 pub(crate) struct RdmaState {
-    source: Source,
+    source: EventSource,
     token: u64,
     direction: Direction,
     mapping: MappingId,
@@ -36,18 +36,18 @@ pub(crate) struct RdmaState {
     next: Option<(u32, Remote)>,
     in_flight: u32,
     result: Result<(), Failure>,
-    links: Links,
+    list_node: ListNode,
 }
 
-impl Linked for RdmaState {
-    fn links(&mut self) -> &mut Links {
-        &mut self.links
+impl ListItem for RdmaState {
+    fn list_node(&mut self) -> &mut ListNode {
+        &mut self.list_node
     }
 }
 
 impl<H: Hal> Domain<H> {
     /// How many bytes from the start of `range` one put or get can move.
-    pub fn reach(&self, payload: &PayloadOf<H>, range: Range) -> u32 {
+    pub fn reach(&self, payload: &PayloadOf<H>, range: PayloadRange) -> u32 {
         let mut reach = 0u32;
         for fragment in payload
             .fragments(range.offset)
@@ -61,27 +61,27 @@ impl<H: Hal> Domain<H> {
         reach
     }
 
-    /// Queues a write of `range` to the peer's memory. It ends in [`Event::Moved`].
+    /// Queues a write of `range` to the peer's memory. It ends in [`FabricEvent::Moved`].
     pub fn put(
         &mut self,
         endpoint: EndpointId,
         payload: PayloadOf<H>,
-        range: Range,
+        range: PayloadRange,
         remote: Remote,
         token: u64,
-    ) -> Result<(), Rejected<PayloadOf<H>>> {
+    ) -> Result<(), Unaccepted<PayloadOf<H>>> {
         self.start_rdma(endpoint, payload, range, remote, token, Direction::ToDevice)
     }
 
-    /// Queues a read of the peer's memory into `range`. It ends in [`Event::Moved`].
+    /// Queues a read of the peer's memory into `range`. It ends in [`FabricEvent::Moved`].
     pub fn get(
         &mut self,
         endpoint: EndpointId,
         payload: PayloadOf<H>,
-        range: Range,
+        range: PayloadRange,
         remote: Remote,
         token: u64,
-    ) -> Result<(), Rejected<PayloadOf<H>>> {
+    ) -> Result<(), Unaccepted<PayloadOf<H>>> {
         self.start_rdma(
             endpoint,
             payload,
@@ -95,14 +95,14 @@ impl<H: Hal> Domain<H> {
     pub(crate) fn map(
         &mut self,
         payload: PayloadOf<H>,
-        range: Range,
+        range: PayloadRange,
         direction: Direction,
-    ) -> Result<MappingId, Rejected<PayloadOf<H>>> {
+    ) -> Result<MappingId, Unaccepted<PayloadOf<H>>> {
         if let Err(error) = range.check(&payload) {
-            return Err(Rejected(error, payload));
+            return Err(Unaccepted(error, payload));
         }
         if H::Platform::fault(Fault::Map) {
-            return Err(Rejected(Error::NoMemory, payload));
+            return Err(Unaccepted(Error::NoMemory, payload));
         }
         self.hal.map(payload, range.offset, range.len, direction)
     }
@@ -111,14 +111,14 @@ impl<H: Hal> Domain<H> {
         &mut self,
         endpoint: EndpointId,
         payload: PayloadOf<H>,
-        range: Range,
+        range: PayloadRange,
         remote: Remote,
         token: u64,
         direction: Direction,
-    ) -> Result<(), Rejected<PayloadOf<H>>> {
+    ) -> Result<(), Unaccepted<PayloadOf<H>>> {
         let source = match self.admit_rdma(endpoint, &payload, range) {
             Ok(source) => source,
-            Err(error) => return Err(Rejected(error, payload)),
+            Err(error) => return Err(Unaccepted(error, payload)),
         };
         let mapping = self.map(payload, range, direction)?;
         let rdma = self.rdmas.insert(RdmaState {
@@ -129,7 +129,7 @@ impl<H: Hal> Domain<H> {
             next: Some((0, remote)),
             in_flight: 0,
             result: Ok(()),
-            links: Links::default(),
+            list_node: ListNode::default(),
         });
         // `admit_rdma` found the endpoint and reserved the slot.
         if let Some(state) = must!(self.endpoints.get_mut(endpoint.0)) {
@@ -144,8 +144,8 @@ impl<H: Hal> Domain<H> {
         &mut self,
         endpoint: EndpointId,
         payload: &PayloadOf<H>,
-        range: Range,
-    ) -> Result<Source> {
+        range: PayloadRange,
+    ) -> Result<EventSource> {
         let source = self.room_in_order(endpoint)?;
         if self.reach(payload, range) < range.len {
             return Err(Error::InvalidArgument);
@@ -165,11 +165,11 @@ impl<H: Hal> Domain<H> {
             let (first, remote) = must!(rdma.next).ok_or(Error::NoMatch)?;
             let (mapping, direction) = (rdma.mapping, rdma.direction);
             let (most, work): (_, fn(_) -> _) = match direction {
-                Direction::ToDevice => (self.limits.write_segments, Work::Write),
-                Direction::FromDevice => (self.limits.read_segments, Work::Read),
+                Direction::ToDevice => (self.limits.write_sges, Work::Write),
+                Direction::FromDevice => (self.limits.read_sges, Work::Read),
             };
             let (count, bytes) = (first..add!(first, most))
-                .map_while(|segment| self.hal.segment_len(mapping, segment))
+                .map_while(|segment| self.hal.sge_len(mapping, segment))
                 .fold((0u32, 0u64), |(count, bytes), len| {
                     (add!(count, 1), add!(bytes, u64::from(len)))
                 });
@@ -179,14 +179,14 @@ impl<H: Hal> Domain<H> {
                 count,
                 remote,
             };
-            self.post(source, Purpose::Rdma(id), work(request))?;
+            self.post(source, WrPurpose::Rdma(id), work(request))?;
 
             let first = add!(first, count);
             // The peer chose the address, and its device checks it.
             let address = remote.address.wrapping_add(bytes);
             let next = self
                 .hal
-                .segment_len(mapping, first)
+                .sge_len(mapping, first)
                 .map(|_| (first, Remote { address, ..remote }));
             if let Some(rdma) = must!(self.rdmas.get_mut(id)) {
                 rdma.in_flight = add!(rdma.in_flight, 1);
@@ -214,16 +214,16 @@ impl<H: Hal> Domain<H> {
         &mut self,
         id: Id,
         result: Result<(), Failure>,
-    ) -> Option<Event<H::Platform>> {
+    ) -> Option<FabricEvent<H::Platform>> {
         let rdma = must!(self.rdmas.get_mut(id))?;
         rdma.in_flight = sub!(rdma.in_flight, 1);
         rdma.result = rdma.result.and(result);
         (rdma.in_flight == 0 && rdma.next.is_none()).then(|| self.finish_rdma(id))?
     }
 
-    pub(crate) fn finish_rdma(&mut self, id: Id) -> Option<Event<H::Platform>> {
+    pub(crate) fn finish_rdma(&mut self, id: Id) -> Option<FabricEvent<H::Platform>> {
         let rdma = must!(self.rdmas.remove(id))?;
-        Some(Event::Moved {
+        Some(FabricEvent::Moved {
             source: rdma.source,
             token: rdma.token,
             payload: must!(self.hal.unmap(rdma.mapping)).ok()?,

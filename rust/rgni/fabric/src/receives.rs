@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Keeps a buffer in the shared receive queue for every credit given out.
+//! Keeps a buffer in the SRQ for every credit given out.
 
 use crate::credits::Credits;
 use rgni_hal::{BufferOf, Hal, Limits};
@@ -12,7 +12,7 @@ const SPARE_LIMIT: usize = 128;
 const SPARE_RESERVE: usize = 16;
 /// Those of them that only messages may use whose buffers are soon back.
 pub(crate) const LAST_RESERVE: usize = 4;
-/// Buffers posted beyond the credits. A lost queue pair may sit on one for a while.
+/// Buffers posted beyond the credits. A lost QP may sit on one for a while.
 const SLACK: u32 = 8;
 /// Windows grow only while all of them together are below this.
 const GROWTH_LIMIT: u32 = 1024;

@@ -2,24 +2,24 @@
 
 //! Short messages: ordered, reliable and credit-controlled.
 
-use crate::credits::{Credits, Header, MIN_WINDOW};
-use crate::domain::Purpose;
+use crate::credits::{CreditHeader, Credits, MIN_WINDOW};
+use crate::domain::WrPurpose;
 use crate::receives::LAST_RESERVE;
-use crate::{Domain, EndpointId, Event, Source};
-use rgni_hal::{BufferOf, Failure, Hal, QueuePairId, RegionId, Work};
-use rgni_util::{add, bug, must, Error, Fault, Platform, Rejected, Result};
+use crate::{Domain, EndpointId, EventSource, FabricEvent};
+use rgni_hal::{BufferOf, Failure, Hal, MrId, QpId, Work};
+use rgni_util::{add, bug, must, Error, Fault, Platform, Result, Unaccepted};
 
 /// The bytes at the start of a message buffer that belong to the fabric.
-pub const HEADER: usize = Header::SIZE;
+pub const HEADER: usize = CreditHeader::SIZE;
 
 /// A short message that arrived. It holds one of its sender's credits until released.
-pub struct Message<P: Platform> {
+pub struct Smsg<P: Platform> {
     endpoint: EndpointId,
     buffer: P::Buffer,
     end: usize,
 }
 
-impl<P: Platform> Message<P> {
+impl<P: Platform> Smsg<P> {
     /// What the sender put behind the [`HEADER`].
     pub fn bytes(&self) -> &[u8] {
         must!(self.buffer.get(HEADER..self.end)).unwrap_or_default()
@@ -28,10 +28,10 @@ impl<P: Platform> Message<P> {
 
 /// How to send a buffer.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Outgoing {
+pub struct SmsgOptions {
     /// The length of the message, which starts at [`HEADER`].
     pub len: u32,
-    /// Comes back in [`Event::Sent`].
+    /// Comes back in [`FabricEvent::Sent`].
     pub token: u64,
     /// A key of the peer's that the arrival closes.
     pub invalidate: Option<u32>,
@@ -40,7 +40,7 @@ pub struct Outgoing {
 }
 
 impl<H: Hal> Domain<H> {
-    /// A buffer of [`Config::message_size`](crate::Config::message_size) bytes, with any contents.
+    /// A buffer of [`Config::message_size`](crate::DomainConfig::message_size) bytes, with any contents.
     pub fn buffer(&mut self) -> Result<BufferOf<H>> {
         self.receives.take(LAST_RESERVE)
     }
@@ -68,43 +68,43 @@ impl<H: Hal> Domain<H> {
         &mut self,
         endpoint: EndpointId,
         buffer: BufferOf<H>,
-        outgoing: Outgoing,
-    ) -> Result<(), Rejected<BufferOf<H>>> {
+        outgoing: SmsgOptions,
+    ) -> Result<(), Unaccepted<BufferOf<H>>> {
         let source = match self.room_in_order(endpoint) {
             Ok(_) if H::Platform::fault(Fault::Send) => {
-                return Err(Rejected(Error::Device, buffer))
+                return Err(Unaccepted(Error::Device, buffer))
             }
             Ok(source) => source,
-            Err(error) => return Err(Rejected(error, buffer)),
+            Err(error) => return Err(Unaccepted(error, buffer)),
         };
-        self.post_send(source, Purpose::Send(outgoing.token), buffer, outgoing)
+        self.post_send(source, WrPurpose::Send(outgoing.token), buffer, outgoing)
     }
 
     fn post_send(
         &mut self,
-        source: Source,
-        purpose: Purpose,
+        source: EventSource,
+        purpose: WrPurpose,
         mut buffer: BufferOf<H>,
-        outgoing: Outgoing,
-    ) -> Result<(), Rejected<BufferOf<H>>> {
+        outgoing: SmsgOptions,
+    ) -> Result<(), Unaccepted<BufferOf<H>>> {
         let len = add!(outgoing.len, HEADER as u32);
         let Some(room) = buffer
             .get_mut(..len as usize)
             .and_then(<[u8]>::first_chunk_mut)
         else {
-            return Err(Rejected(Error::InvalidArgument, buffer));
+            return Err(Unaccepted(Error::InvalidArgument, buffer));
         };
         let Ok(&(mut credits)) = self.credits(source.endpoint) else {
-            return Err(Rejected(Error::NoMatch, buffer));
+            return Err(Unaccepted(Error::NoMatch, buffer));
         };
         let Some(mut header) = credits.spend(outgoing.idle) else {
-            return Err(Rejected(Error::NotYet, buffer));
+            return Err(Unaccepted(Error::NotYet, buffer));
         };
         // A repost may have failed, and no credit may leave without its buffer.
         if let Err(error) = self.receives.cover(&mut self.hal, 0) {
-            return Err(Rejected(error, buffer));
+            return Err(Unaccepted(error, buffer));
         }
-        header.update = matches!(purpose, Purpose::CreditUpdate);
+        header.update = matches!(purpose, WrPurpose::CreditUpdate);
         *room = header.emit();
         let work = Work::Send {
             buffer,
@@ -114,7 +114,9 @@ impl<H: Hal> Domain<H> {
         };
         match self.post(source, purpose, work) {
             Ok(_) => self.store_credits(source.endpoint, credits),
-            Err(Rejected(error, Work::Send { buffer, .. })) => return Err(Rejected(error, buffer)),
+            Err(Unaccepted(error, Work::Send { buffer, .. })) => {
+                return Err(Unaccepted(error, buffer))
+            }
             Err(_) => bug!("a send came back as other work"),
         }
         Ok(())
@@ -127,12 +129,17 @@ impl<H: Hal> Domain<H> {
         }
         let source = self.room(endpoint)?;
         let buffer = self.urgent_buffer()?;
-        Ok(self.post_send(source, Purpose::CreditUpdate, buffer, Outgoing::default())?)
+        Ok(self.post_send(
+            source,
+            WrPurpose::CreditUpdate,
+            buffer,
+            SmsgOptions::default(),
+        )?)
     }
 
     /// Gives back a message of this domain's, and with it the sender's credit.
-    pub fn release(&mut self, message: Message<H::Platform>) {
-        let Message {
+    pub fn release(&mut self, message: Smsg<H::Platform>) {
+        let Smsg {
             endpoint, buffer, ..
         } = message;
         let Ok(&(mut credits)) = self.credits(endpoint) else {
@@ -152,15 +159,15 @@ impl<H: Hal> Domain<H> {
 
     pub(crate) fn received(
         &mut self,
-        queue_pair: QueuePairId,
+        qp_id: QpId,
         buffer: BufferOf<H>,
         len: u32,
-        invalidated: Option<RegionId>,
-    ) -> Option<Event<H::Platform>> {
+        invalidated: Option<MrId>,
+    ) -> Option<FabricEvent<H::Platform>> {
         self.receives.consumed();
         let end = len as usize;
-        let header = buffer.get(..end).and_then(Header::parse);
-        let source = self.source_of(queue_pair);
+        let header = buffer.get(..end).and_then(CreditHeader::parse);
+        let source = self.source_of(qp_id);
         let accepted = source
             .zip(header)
             .filter(|&(source, header)| self.charge(source.endpoint, header).is_some());
@@ -168,23 +175,23 @@ impl<H: Hal> Domain<H> {
             self.receives.restock(&mut self.hal, buffer);
             return self.lose(source?, Failure::Remote);
         };
-        if let Some(region) = invalidated {
-            self.invalidated_by_peer(source.endpoint, region);
+        if let Some(mr_id) = invalidated {
+            self.invalidated_by_peer(source.endpoint, mr_id);
         }
-        let message = Message {
+        let message = Smsg {
             endpoint: source.endpoint,
             buffer,
             end,
         };
         if header.update {
             self.release(message);
-            return Some(Event::Ready(source));
+            return Some(FabricEvent::Ready(source));
         }
-        Some(Event::Message(source, message))
+        Some(FabricEvent::Message(source, message))
     }
 
     /// Accounts for an arrival, and widens the window of a busy peer.
-    fn charge(&mut self, endpoint: EndpointId, header: Header) -> Option<()> {
+    fn charge(&mut self, endpoint: EndpointId, header: CreditHeader) -> Option<()> {
         let state = self.endpoints.get(endpoint.0)?;
         if state.is_lost() || H::Platform::fault(Fault::Receive) {
             return None;

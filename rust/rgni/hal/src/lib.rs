@@ -23,15 +23,15 @@ mod types;
 
 pub use types::*;
 
-use rgni_util::{Instant, Platform, Rejected, Result};
+use rgni_util::{Instant, Platform, Result, Unaccepted};
 
 /// The message buffer of a back end.
 pub type BufferOf<H> = <<H as Hal>::Platform as Platform>::Buffer;
 /// The payload of a back end.
 pub type PayloadOf<H> = <<H as Hal>::Platform as Platform>::Payload;
 
-/// A share of one device port, for one thread at a time: a protection domain, a
-/// completion queue, a shared receive queue, and a place to send and receive datagrams.
+/// A share of one device port, for one thread at a time: a PD, a
+/// CQ, an SRQ, and a place to send and receive datagrams.
 ///
 /// No call waits for the network. Dropping the value stops the device's use of
 /// all memory first, and then frees all that it holds.
@@ -56,21 +56,21 @@ pub trait Hal {
     /// the port, so that it can be refused.
     fn receive_datagram(&mut self) -> Option<Datagram>;
 
-    /// Creates a reliable queue pair on the shared receive queue.
-    fn create_queue_pair(&mut self) -> Result<QueuePair>;
+    /// Creates a reliable QP on the SRQ.
+    fn create_qp(&mut self) -> Result<NewQp>;
 
-    /// Makes the queue pair ready to receive and to send, once.
+    /// Makes the QP ready to receive and to send, once.
     ///
     /// `NotYet` means that the route to the peer is being looked up. Then
-    /// [`Event::Route`] follows, if there is one.
-    fn connect(&mut self, queue_pair: QueuePairId, connection: &Connection) -> Result;
+    /// [`HalEvent::Route`] follows, if there is one.
+    fn connect(&mut self, qp_id: QpId, connection: &Connection) -> Result;
 
-    /// Destroys the queue pair. On return the device has stopped using it, and
+    /// Destroys the QP. On return the device has stopped using it, and
     /// [`Hal::poll`] reports all its unfinished work without further waiting.
-    fn destroy_queue_pair(&mut self, queue_pair: QueuePairId);
+    fn destroy_qp(&mut self, qp_id: QpId);
 
-    /// Adds a buffer to the shared receive queue. It comes back in an event.
-    fn post_receive(&mut self, buffer: BufferOf<Self>) -> Result<(), Rejected<BufferOf<Self>>>;
+    /// Adds a buffer to the SRQ. It comes back in an event.
+    fn post_receive(&mut self, buffer: BufferOf<Self>) -> Result<(), Unaccepted<BufferOf<Self>>>;
 
     /// Maps `len` bytes at `offset` for DMA: at least one, in at most
     /// [`Limits::fragments`] fragments.
@@ -80,57 +80,57 @@ pub trait Hal {
         offset: u32,
         len: u32,
         direction: Direction,
-    ) -> Result<MappingId, Rejected<PayloadOf<Self>>>;
+    ) -> Result<MappingId, Unaccepted<PayloadOf<Self>>>;
 
     /// The length of a mapping's segment; `None` past the last. Neighbouring
     /// fragments may have been merged into one segment.
-    fn segment_len(&self, mapping: MappingId, segment: u32) -> Option<u32>;
+    fn sge_len(&self, mapping: MappingId, segment: u32) -> Option<u32>;
 
     /// Ends a mapping. `InvalidState` while a read or write that uses it has not
-    /// been reported, or a region is bound to it.
+    /// been reported, or an MR is bound to it.
     fn unmap(&mut self, mapping: MappingId) -> Result<PayloadOf<Self>>;
 
-    /// Creates a region for fast registration.
-    fn create_region(&mut self) -> Result<RegionId>;
+    /// Creates an MR for fast registration.
+    fn create_mr(&mut self) -> Result<MrId>;
 
-    /// Binds an unbound region to a whole mapping, under a fresh key. The mapping has no
-    /// inner gap and at most [`Limits::region_pages`] fragments.
+    /// Binds an unbound MR to a whole mapping, under a fresh key. The mapping has no
+    /// inner gap and at most [`Limits::mr_pages`] fragments.
     ///
     /// The key opens once [`Work::Register`] has run, for writing if the mapping is
-    /// [`Direction::FromDevice`] and else for reading. The region is unbound again when
+    /// [`Direction::FromDevice`] and else for reading. The MR is unbound again when
     /// [`Hal::poll`] reports a successful [`Work::Invalidate`], or a peer's invalidation.
-    fn bind_region(&mut self, region: RegionId, mapping: MappingId) -> Result<Remote>;
+    fn bind_mr(&mut self, mr_id: MrId, mapping: MappingId) -> Result<Remote>;
 
-    /// Binds an unbound region to the [`Limits::words`], under a fresh key, for good. The key
+    /// Binds an unbound MR to the [`Limits::words`], under a fresh key, for good. The key
     /// opens to atomics alone, once [`Work::Register`] has run.
-    fn bind_words(&mut self, region: RegionId) -> Result<Remote>;
+    fn bind_words(&mut self, mr_id: MrId) -> Result<Remote>;
 
     /// A compare-swap by the CPU on one of the words, which returns the old value.
     /// `None` past the last word, or if it would not be atomic against the device.
     fn swap_word(&self, index: u32, expected: u64, new: u64) -> Option<u64>;
 
-    /// Destroys a region, bound or not. On return its key opens nothing.
-    /// `InvalidState` while unreported work on a live queue pair names it.
-    fn destroy_region(&mut self, region: RegionId) -> Result;
+    /// Destroys an MR, bound or not. On return its key opens nothing.
+    /// `InvalidState` while unreported work on a live QP names it.
+    fn destroy_mr(&mut self, mr_id: MrId) -> Result;
 
-    /// Adds work to a connected queue pair; it starts at the next [`Hal::ring`].
+    /// Adds work to a connected QP; it starts at the next [`Hal::ring`].
     ///
-    /// Accepted work gets exactly one [`Event::Completed`] with `token`, in the order
+    /// Accepted work gets exactly one [`HalEvent::Completed`] with `token`, in the order
     /// of posting. Until then it counts against [`Limits::send_depth`] and [`Limits::work`];
     /// past those the result is `NoResource`.
     fn post(
         &mut self,
-        queue_pair: QueuePairId,
+        qp_id: QpId,
         token: u64,
         work: Work<BufferOf<Self>>,
-    ) -> Result<(), Rejected<Work<BufferOf<Self>>>>;
+    ) -> Result<(), Unaccepted<Work<BufferOf<Self>>>>;
 
     /// Hands the posted work to the device as one chain, with one signalled completion.
-    /// A failure is reported as [`Event::Broken`].
-    fn ring(&mut self, queue_pair: QueuePairId);
+    /// A failure is reported as [`HalEvent::Broken`].
+    fn ring(&mut self, qp_id: QpId);
 
     /// The next event.
-    fn poll(&mut self) -> Option<Event<BufferOf<Self>>>;
+    fn poll(&mut self) -> Option<HalEvent<BufferOf<Self>>>;
 }
 
 /// Lets a caller of the fabric sleep. The engines themselves never do.

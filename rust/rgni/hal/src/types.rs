@@ -51,23 +51,23 @@ impl Datagram {
 /// What a back end's queues can take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// Unreported work on one queue pair.
+    /// Unreported work on one QP.
     pub send_depth: u32,
-    /// Unreported work on all queue pairs together.
+    /// Unreported work on all QPs together.
     pub work: u32,
-    /// Buffers in the shared receive queue.
+    /// Buffers in the SRQ.
     pub receives: u32,
     /// Segments in one write.
-    pub write_segments: u32,
+    pub write_sges: u32,
     /// Segments in one read.
-    pub read_segments: u32,
+    pub read_sges: u32,
     /// Bytes in an inline send.
     pub inline: u32,
     /// Fragments in one mapping.
     pub fragments: u32,
-    /// Pages in one region, no more than `fragments`.
-    pub region_pages: u32,
-    /// Reads in flight on one queue pair, in each direction.
+    /// Pages in one MR, no more than `fragments`.
+    pub mr_pages: u32,
+    /// Reads in flight on one QP, in each direction.
     pub reads: u8,
     /// What its atomics are worth.
     pub atomics: Atomicity,
@@ -88,37 +88,37 @@ pub enum Atomicity {
     Global,
 }
 
-/// Names a queue pair.
+/// Names a QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct QueuePairId(pub Id);
+pub struct QpId(pub Id);
 
 /// Names a DMA mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MappingId(pub Id);
 
-/// Names a memory region.
+/// Names an MR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RegionId(pub Id);
+pub struct MrId(pub Id);
 
-/// A new queue pair.
+/// A new QP.
 #[derive(Clone, Copy, Debug)]
-pub struct QueuePair {
-    /// Its name in this back end. Live queue pairs have distinct, small slots.
-    pub id: QueuePairId,
+pub struct NewQp {
+    /// Its name in this back end. Live QPs have distinct, small slots.
+    pub id: QpId,
     /// Its name on the wire.
     pub number: u32,
     /// The port's active MTU in bytes: a power of two from 256 to 4096.
     pub mtu: u16,
 }
 
-/// What connects a queue pair to another.
+/// What connects a QP to another.
 #[derive(Clone, Copy, Debug)]
 pub struct Connection {
-    /// The peer's interface. It may be our own, and the queue pair this very one.
+    /// The peer's interface. It may be our own, and the QP this very one.
     pub peer: Address,
-    /// The peer's queue pair.
+    /// The peer's QP.
     pub number: u32,
-    /// The first packet sequence number that we send.
+    /// The first PSN that we send.
     pub send_psn: u32,
     /// The first one that we expect.
     pub receive_psn: u32,
@@ -185,16 +185,16 @@ pub enum Work<B> {
         /// What to do.
         verb: Verb,
     },
-    /// Opens the key of a bound region.
-    Register(RegionId),
+    /// Opens the key of a bound MR.
+    Register(MrId),
     /// Closes it.
-    Invalidate(RegionId),
+    Invalidate(MrId),
 }
 
-/// Why work failed. Any failure costs the queue pair.
+/// Why work failed. Any failure costs the QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
-    /// The queue pair was already lost.
+    /// The QP was already lost.
     Flushed,
     /// The peer did not answer.
     Unreachable,
@@ -207,7 +207,7 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// Whether the same work may succeed on a new queue pair.
+    /// Whether the same work may succeed on a new QP.
     pub fn is_recoverable(self) -> bool {
         !matches!(self, Self::Remote | Self::Local)
     }
@@ -226,11 +226,11 @@ impl fmt::Display for Failure {
 }
 
 /// Something that happened in a back end.
-pub enum Event<B> {
+pub enum HalEvent<B> {
     /// Posted work ended. A failure does not say that it had no effect.
     Completed {
         /// Where it was posted; perhaps destroyed since.
-        queue_pair: QueuePairId,
+        qp_id: QpId,
         /// As given to [`Hal::post`](crate::Hal::post).
         token: u64,
         /// How it ended.
@@ -238,21 +238,21 @@ pub enum Event<B> {
         /// The buffer of a send or an atomic.
         buffer: Option<B>,
     },
-    /// A message arrived on a live queue pair.
+    /// A message arrived on a live QP.
     Received {
         /// Where it arrived.
-        queue_pair: QueuePairId,
+        qp_id: QpId,
         /// It holds the message.
         buffer: B,
         /// The message's length, within the buffer.
         len: u32,
-        /// The region whose key the sender invalidated.
-        invalidated: Option<RegionId>,
+        /// The MR whose key the sender invalidated.
+        invalidated: Option<MrId>,
     },
-    /// A receive buffer comes back empty, since a lost queue pair had taken it.
+    /// A receive buffer comes back empty, since a lost QP had taken it.
     Unused(B),
-    /// A live queue pair failed, with or without work on it. It may be reported again.
-    Broken(QueuePairId, Failure),
+    /// A live QP failed, with or without work on it. It may be reported again.
+    Broken(QpId, Failure),
     /// The route to this address is now known.
     Route(Address),
     /// The device or a shared queue failed. Drop the back end and open another.

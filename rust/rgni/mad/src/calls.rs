@@ -3,11 +3,11 @@
 //! Our questions that wait for their answers.
 
 use crate::envelope::GET_RESPONSE;
-use crate::{Kind, Mad, Record};
+use crate::{MadKind, MadPacket, MadRecord};
 use rgni_util::{Instant, Platform, Result, Slab, Timers};
 
 pub(crate) struct Calls<P: Platform> {
-    questions: Slab<P, Record>,
+    questions: Slab<P, MadRecord>,
     timers: Timers<P>,
 }
 
@@ -19,7 +19,7 @@ impl<P: Platform> Calls<P> {
         }
     }
 
-    pub(crate) fn add(&mut self, question: Record, deadline: Instant) -> Result {
+    pub(crate) fn add(&mut self, question: MadRecord, deadline: Instant) -> Result {
         let id = self.questions.insert(question)?;
         if let Err(error) = self.timers.add(id) {
             self.questions.remove(id);
@@ -30,9 +30,9 @@ impl<P: Platform> Calls<P> {
     }
 
     /// Forgets the question that `answer` is for, if it is one.
-    pub(crate) fn settle(&mut self, answer: &Mad) {
-        let gist = |mad: &Mad| (mad.header.tid(), mad.header.attribute());
-        let asked = |question: &Record| {
+    pub(crate) fn settle(&mut self, answer: &MadPacket) {
+        let gist = |mad: &MadPacket| (mad.header.tid(), mad.header.attribute());
+        let asked = |question: &MadRecord| {
             gist(&question.mad) == gist(answer)
                 && question.mad.datagram.to.address == answer.datagram.from.address
         };
@@ -52,10 +52,10 @@ impl<P: Platform> Calls<P> {
     }
 
     /// The error record of a question whose time is up.
-    pub(crate) fn expire(&mut self, now: Instant) -> Option<Record> {
+    pub(crate) fn expire(&mut self, now: Instant) -> Option<MadRecord> {
         let id = self.timers.expire(now)?;
         self.timers.remove(id);
-        let kind = Kind::Error;
-        (self.questions.remove(id)).map(|question| Record { kind, ..question })
+        let kind = MadKind::Error;
+        (self.questions.remove(id)).map(|question| MadRecord { kind, ..question })
     }
 }

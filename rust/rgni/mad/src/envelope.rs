@@ -70,9 +70,9 @@ fn put(bytes: &mut [u8], at: usize, value: &[u8]) {
 
 /// The common header of all MADs, in wire order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Header(pub [u8; 24]);
+pub struct MadHeader(pub [u8; 24]);
 
-impl Header {
+impl MadHeader {
     fn with(mut self, at: usize, value: &[u8]) -> Self {
         put(&mut self.0, at, value);
         self
@@ -126,16 +126,21 @@ impl Header {
 
 /// A MAD of our class.
 #[derive(Clone, Copy, Debug)]
-pub struct Mad {
+pub struct MadPacket {
     /// What it is about.
-    pub header: Header,
+    pub header: MadHeader,
     /// Its two ends and its payload.
     pub datagram: Datagram,
 }
 
-impl Mad {
+impl MadPacket {
     /// Fills in the header's versions and class. `None` if the payload is too long.
-    pub fn new(header: Header, from: Destination, to: Destination, payload: &[u8]) -> Option<Self> {
+    pub fn new(
+        header: MadHeader,
+        from: Destination,
+        to: Destination,
+        payload: &[u8],
+    ) -> Option<Self> {
         let mut bytes = [0; DATAGRAM_SIZE];
         bytes.get_mut(..payload.len())?.copy_from_slice(payload);
         let len = payload.len().try_into().ok()?;
@@ -152,7 +157,7 @@ impl Mad {
 
     /// A connection datagram.
     pub fn connection(from: Destination, to: Destination, payload: &[u8]) -> Option<Self> {
-        let header = Header::default().with_method(SEND);
+        let header = MadHeader::default().with_method(SEND);
         Self::new(header.with_attribute(CONNECTION), from, to, payload)
     }
 
@@ -195,6 +200,6 @@ impl Mad {
             mad.get(at..)?.starts_with(bytes).then_some(())?;
         }
         let payload = mad.get(PAYLOAD..)?.get(..usize::from(*mad.get(LEN)?))?;
-        Self::new(Header(field(mad, 0)), end(FROM), end(TO), payload)
+        Self::new(MadHeader(field(mad, 0)), end(FROM), end(TO), payload)
     }
 }

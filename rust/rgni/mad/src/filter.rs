@@ -2,7 +2,7 @@
 
 //! What a channel receives, and how it chooses.
 
-use crate::{Header, Mad};
+use crate::{MadHeader, MadPacket};
 use rgni_util::{Error, Result};
 
 /// Our class lives on QP1 alone. QP0 is the subnet manager's, and RoCE has none.
@@ -10,7 +10,7 @@ const GSI: u32 = 1;
 
 /// Where a record comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum MadKind {
     /// The network.
     External,
     /// A channel of this node.
@@ -30,56 +30,56 @@ pub struct Place {
 
 /// An entry of a channel's queue.
 #[derive(Clone, Copy, Debug)]
-pub struct Record {
+pub struct MadRecord {
     /// Where it comes from.
-    pub kind: Kind,
+    pub kind: MadKind,
     /// Where it arrived, or was sent.
     pub place: Place,
     /// The MAD.
-    pub mad: Mad,
+    pub mad: MadPacket,
 }
 
 /// Tests that must all pass. `None` is a wildcard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Filter<V> {
+pub struct MadFilter<V> {
     /// What the header must have, where `mask` has ones.
-    pub value: Header,
+    pub value: MadHeader,
     /// The bits that count.
-    pub mask: Header,
-    /// The wildcard leaves [`Kind::Error`] out.
-    pub kind: Option<Kind>,
+    pub mask: MadHeader,
+    /// The wildcard leaves [`MadKind::Error`] out.
+    pub kind: Option<MadKind>,
     /// The device's index.
     pub device: Option<u32>,
     /// The port's number, 1 to 255.
     pub port: Option<u32>,
-    /// The queue pair, which can only be 1.
-    pub queue_pair: Option<u32>,
-    /// Has the last word, through [`Listener::admits`](crate::Listener::admits).
+    /// The QP, which can only be 1.
+    pub qp_id: Option<u32>,
+    /// Has the last word, through [`Listener::admits`](crate::DemuxHost::admits).
     pub veto: Option<V>,
     /// Each record that is queued through it takes a user, so that it serves once.
     pub once: bool,
 }
 
-impl<V> Default for Filter<V> {
+impl<V> Default for MadFilter<V> {
     fn default() -> Self {
         Self {
-            value: Header::default(),
-            mask: Header::default(),
+            value: MadHeader::default(),
+            mask: MadHeader::default(),
             kind: None,
             device: None,
             port: None,
-            queue_pair: None,
+            qp_id: None,
             veto: None,
             once: false,
         }
     }
 }
 
-impl<V> Filter<V> {
+impl<V> MadFilter<V> {
     /// Tests the method and the attribute.
     pub fn of(method: u8, attribute: u16) -> Self {
         let header = |method, attribute| {
-            Header::default()
+            MadHeader::default()
                 .with_method(method)
                 .with_attribute(attribute)
         };
@@ -99,12 +99,12 @@ impl<V> Filter<V> {
 
     /// Checks the filter, and clears the bits that do not count so that equal filters compare so.
     pub(crate) fn normalised(mut self) -> Result<Self> {
-        let tests = self.mask != Header::default()
+        let tests = self.mask != MadHeader::default()
             || self.kind.is_some()
-            || self.device.or(self.port).or(self.queue_pair).is_some()
+            || self.device.or(self.port).or(self.qp_id).is_some()
             || self.veto.is_some();
         let possible = self.port.map_or(true, |port| (1..=255).contains(&port))
-            && self.queue_pair.unwrap_or(GSI) == GSI;
+            && self.qp_id.unwrap_or(GSI) == GSI;
         for (value, mask) in self.value.0.iter_mut().zip(self.mask.0) {
             *value &= mask;
         }
@@ -113,11 +113,11 @@ impl<V> Filter<V> {
             .ok_or(Error::InvalidArgument)
     }
 
-    pub(crate) fn matches(&self, record: &Record, admits: impl FnOnce(&V) -> bool) -> bool {
+    pub(crate) fn matches(&self, record: &MadRecord, admits: impl FnOnce(&V) -> bool) -> bool {
         let mut bytes = (record.mad.header.0.iter().zip(self.mask.0)).zip(self.value.0);
         let Place { device, port } = record.place;
         bytes.all(|((byte, mask), value)| byte & mask == value)
-            && (self.kind).map_or(record.kind != Kind::Error, |kind| kind == record.kind)
+            && (self.kind).map_or(record.kind != MadKind::Error, |kind| kind == record.kind)
             && self.device.unwrap_or(device) == device
             && self.port.unwrap_or(port) == port
             && self.veto.as_ref().map_or(true, admits)

@@ -2,7 +2,7 @@
 
 //! Management channels: many readers of the datagrams (MADs) that one agent receives.
 //!
-//! A [`Switch`] gives a copy of each [`Record`] to every channel with a matching [`Filter`].
+//! A [`MadDemux`] gives a copy of each [`MadRecord`] to every channel with a matching [`MadFilter`].
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -19,11 +19,11 @@
 
 mod calls;
 mod channel;
+mod demux;
 pub mod envelope;
 mod filter;
-mod switch;
 
-pub use channel::{ChannelCounters, FilterId, Loss, Shape};
-pub use envelope::{Header, Mad};
-pub use filter::{Filter, Kind, Place, Record};
-pub use switch::{ChannelId, Counters, Delivery, Limits, Listener, Pool, Switch};
+pub use channel::{ChannelShape, MadCounters, MadFilterId, MadLoss};
+pub use demux::{Allotment, ChannelId, Counters, DemuxHost, DemuxLimits, MadDelivery, MadDemux};
+pub use envelope::{MadHeader, MadPacket};
+pub use filter::{MadFilter, MadKind, MadRecord, Place};

@@ -5,7 +5,7 @@
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use rgni_util::Span;
-use rgni_verbs::Options;
+use rgni_verbs::HalOptions;
 
 /// After an outage, nothing moves until the next retransmission. An adapter may wait four
 /// times as long as it was told, which is then a quarter of the session's time-out.
@@ -35,7 +35,7 @@ pub(crate) struct AckTimeout {
 }
 
 impl AckTimeout {
-    pub(crate) fn new(name: &str, asked: &Options, timeout: Span) -> Self {
+    pub(crate) fn new(name: &str, asked: &HalOptions, timeout: Span) -> Self {
         let this = Self {
             asked: asked.ack_timeout,
             retry_count: asked.retry_count,

@@ -8,10 +8,14 @@ use rgni_base::errno::ESHUTDOWN;
 use rgni_base::generation::Generation;
 use rgni_base::limited;
 use rgni_hal::Address;
-use rgni_mad::{ChannelCounters, Filter, FilterId, Kind, Mad, Place, Record, Shape};
+use rgni_mad::{
+    ChannelShape, MadCounters, MadFilter, MadFilterId, MadKind, MadPacket, MadRecord, Place,
+};
 use rgni_server::Admit;
 use rgni_util::{Error as EngineError, Instant, Span};
-use rgni_verbs::{kernel_error, Channel, Client, Courier, Interface, Predicate, Veto, Waker};
+use rgni_verbs::{
+    kernel_error, IbClient, MadChannel, MadSender, NetAddress, Predicate, Veto, Waker,
+};
 
 use crate::config::Name;
 use crate::now;
@@ -40,7 +44,7 @@ impl rgni_verbs::Wake for Gong {
 
 /// A channel on the port of one address, which tasks can wait on.
 pub(crate) struct Station {
-    pub(crate) channel: Channel,
+    pub(crate) channel: MadChannel,
     address: Address,
     place: Place,
     gong: Arc<Gong>,
@@ -48,13 +52,13 @@ pub(crate) struct Station {
 
 impl Station {
     pub(crate) fn open(
-        verbs: &Client,
+        verbs: &IbClient,
         name: &str,
         address: Address,
         depth: u32,
         reserved: u32,
     ) -> Result<Self> {
-        let port = Interface::with_address(address).and_then(|it| verbs.find(it));
+        let port = NetAddress::with_address(address).and_then(|it| verbs.find(it));
         let port = port.inspect_err(|error| {
             limited!(pr_err!(
                 "channel {name}: {}\n",
@@ -62,13 +66,13 @@ impl Station {
             ));
         });
         let (place, gong) = (port?.place, Gong::new()?);
-        let shape = Shape {
+        let shape = ChannelShape {
             depth,
             reserved,
             place: Some(place),
             takes_unclaimed: false,
         };
-        let channel = Channel::open(verbs, fmt!("{name}"), shape, gong.clone());
+        let channel = MadChannel::open(verbs, fmt!("{name}"), shape, gong.clone());
         Ok(Self {
             channel: channel.map_err(kernel_error)?,
             address,
@@ -77,7 +81,7 @@ impl Station {
         })
     }
 
-    pub(crate) fn receive(&self, deadline: Instant) -> Result<Record> {
+    pub(crate) fn receive(&self, deadline: Instant) -> Result<MadRecord> {
         loop {
             let seen = self.gong.generation.get();
             match self.channel.receive(deadline) {
@@ -92,7 +96,7 @@ impl Station {
 struct Callback(Admit);
 
 impl Predicate for Callback {
-    fn admits(&self, record: &Record) -> bool {
+    fn admits(&self, record: &MadRecord) -> bool {
         self.0.admits(record)
     }
 
@@ -103,12 +107,12 @@ impl Predicate for Callback {
 
 /// The open channels by their numbers, which rise.
 #[derive(Default)]
-struct Table {
+struct ChannelTable {
     stations: KVec<(u64, Arc<Station>)>,
     last_number: u64,
 }
 
-impl Table {
+impl ChannelTable {
     fn position(&self, number: u64) -> Result<usize> {
         let found = self.stations.binary_search_by_key(&number, |it| it.0);
         found.map_err(|_| EBADF)
@@ -118,18 +122,18 @@ impl Table {
 #[pin_data]
 pub(crate) struct Channels {
     #[pin]
-    table: Mutex<Table>,
+    table: Mutex<ChannelTable>,
     #[pin]
-    pub(crate) courier: Courier,
-    verbs: Client,
+    pub(crate) mad_sender: MadSender,
+    verbs: IbClient,
 }
 
 impl Channels {
     /// `waker` belongs to the thread that tends the courier.
-    pub(crate) fn new(verbs: &Client, waker: Waker) -> impl PinInit<Self, Error> + '_ {
+    pub(crate) fn new(verbs: &IbClient, waker: Waker) -> impl PinInit<Self, Error> + '_ {
         try_pin_init!(Self {
-            table <- new_mutex!(Table::default()),
-            courier <- Courier::new(verbs, waker),
+            table <- new_mutex!(ChannelTable::default()),
+            mad_sender <- MadSender::new(verbs, waker),
             verbs: verbs.clone(),
         })
     }
@@ -149,7 +153,7 @@ fn of_channel(error: EngineError) -> Error {
     }
 }
 
-impl rgni_server::Channels for Channels {
+impl rgni_server::ChannelOps for Channels {
     fn open(&self, name: &CStr, address: Address, depth: u32, reserved: u32) -> Result<u64> {
         let station = Station::open(
             &self.verbs,
@@ -189,16 +193,16 @@ impl rgni_server::Channels for Channels {
         before.saturating_sub(stations.len())
     }
 
-    fn add_filter(&self, channel: u64, filter: Filter<Admit>) -> Result<u64> {
+    fn add_filter(&self, channel: u64, filter: MadFilter<Admit>) -> Result<u64> {
         let station = self.station(channel)?;
         let veto = filter.veto.map(|it| Arc::new(Callback(it), GFP_KERNEL));
-        let filter = Filter {
+        let filter = MadFilter {
             value: filter.value,
             mask: filter.mask,
             kind: filter.kind,
             device: filter.device,
             port: filter.port,
-            queue_pair: filter.queue_pair,
+            qp_id: filter.qp_id,
             veto: veto.transpose()?.map(|it| Veto::Custom(it)),
             once: filter.once,
         };
@@ -209,28 +213,31 @@ impl rgni_server::Channels for Channels {
         let removed = self
             .station(channel)?
             .channel
-            .remove_filter(FilterId(filter), purge);
+            .remove_filter(MadFilterId(filter), purge);
         removed.map_err(kernel_error)
     }
 
-    fn send(&self, channel: u64, mut mad: Mad, timeout_ms: u32) -> Result {
+    fn send(&self, channel: u64, mut mad: MadPacket, timeout_ms: u32) -> Result {
         mad.datagram.from.address = self.station(channel)?.address;
         let deadline = (timeout_ms != 0).then(|| now().after(Span::millis(timeout_ms.into())));
-        self.courier.send(mad, deadline)
+        self.mad_sender.send(mad, deadline)
     }
 
-    fn inject(&self, channel: u64, mut mad: Mad) -> Result<u32> {
+    fn inject(&self, channel: u64, mut mad: MadPacket) -> Result<u32> {
         let station = self.station(channel)?;
         mad.datagram.from.address = station.address;
-        let (kind, place) = (Kind::Internal, station.place);
-        Ok(station.channel.inject(&Record { kind, place, mad }).copies)
+        let (kind, place) = (MadKind::Internal, station.place);
+        Ok(station
+            .channel
+            .inject(&MadRecord { kind, place, mad })
+            .copies)
     }
 
-    fn receive(&self, channel: u64, deadline_us: u64) -> Result<Record> {
+    fn receive(&self, channel: u64, deadline_us: u64) -> Result<MadRecord> {
         self.station(channel)?.receive(Instant(deadline_us))
     }
 
-    fn counters(&self, channel: u64) -> Result<ChannelCounters> {
+    fn counters(&self, channel: u64) -> Result<MadCounters> {
         self.station(channel)?
             .channel
             .counters()

@@ -6,7 +6,7 @@ use core::ops::RangeInclusive;
 
 use kernel::prelude::*;
 use rgni_hal::{Address, Destination};
-use rgni_server::Config;
+use rgni_server::RawConfig;
 use rgni_transport::handshake::Keys;
 use rgni_transport::{Checksum, Dialect, MAX_IMMEDIATE};
 use rgni_util::{must, Span};
@@ -62,18 +62,18 @@ impl Name {
 
 /// What may change while an interface is open.
 #[derive(Clone, Copy)]
-pub(crate) struct Settings {
-    pub(crate) transport: rgni_transport::Settings,
+pub(crate) struct IfaceSettings {
+    pub(crate) transport: rgni_transport::TransportSettings,
     pub(crate) poll_budget: usize,
     pub(crate) checksum_dump: u8,
 }
 
-impl Settings {
+impl IfaceSettings {
     /// Those of each of an interface's `shards`.
     pub(crate) fn new(name: &Name, asked: &rgni_server::Settings, shards: usize) -> Result<Self> {
         let seconds = |field, value: u32, range| name.check(field, value, range).map(Span::secs);
         let min_reconnect = Span::secs(asked.min_reconnect.into());
-        let transport = rgni_transport::Settings {
+        let transport = rgni_transport::TransportSettings {
             timeout: seconds("timeout", asked.timeout, 5..=3600)?,
             min_reconnect,
             // The two are set one at a time, so they may cross.
@@ -104,12 +104,12 @@ impl Settings {
 /// The configuration of the shards' engines.
 pub(crate) fn transport(
     name: &Name,
-    asked: &Config<'_>,
+    asked: &RawConfig<'_>,
     address: Address,
     incarnation: u64,
-) -> Result<rgni_transport::Config> {
+) -> Result<rgni_transport::TransportConfig> {
     let immediate = 0..=MAX_IMMEDIATE.into();
-    Ok(rgni_transport::Config {
+    Ok(rgni_transport::TransportConfig {
         local: Destination {
             address,
             service: asked.service,
@@ -130,15 +130,15 @@ pub(crate) fn transport(
     })
 }
 
-/// A queue has room for links with a quarter of its entries. Strangers who never finish their
+/// A queue has room for connections with a quarter of its entries. Unconfirmed peers who never finish their
 /// handshakes get a quarter of those, or a suspended session might find none to resume on.
 fn handshakes(asked: u32, queue_entries: u32) -> u32 {
     asked.min(queue_entries / 16).max(1)
 }
 
 /// How many words the interface has for atomics.
-pub(crate) fn words(name: &Name, asked: &Config<'_>) -> Result<u32> {
-    let most = 8 * i64::from(rgni_verbs::Words::LIMIT);
+pub(crate) fn words(name: &Name, asked: &RawConfig<'_>) -> Result<u32> {
+    let most = 8 * i64::from(rgni_verbs::DmaWords::LIMIT);
     let bytes: u32 = name.check("atomic_bytes", asked.atomic_bytes, 0..=most)?;
     if bytes % 8 != 0 {
         pr_err!(
@@ -153,12 +153,12 @@ pub(crate) fn words(name: &Name, asked: &Config<'_>) -> Result<u32> {
 /// The device options of the first shard.
 pub(crate) fn device(
     name: &Name,
-    asked: &Config<'_>,
-    interface: rgni_verbs::Interface,
-) -> Result<rgni_verbs::Options> {
+    asked: &RawConfig<'_>,
+    interface: rgni_verbs::NetAddress,
+) -> Result<rgni_verbs::HalOptions> {
     name.check::<i32>("nice", asked.nice, -20..=19)?;
     let threads = i64::try_from(asked.thread_cpus.len())?;
-    Ok(rgni_verbs::Options {
+    Ok(rgni_verbs::HalOptions {
         interface,
         service: asked.service,
         shard: 0,
@@ -211,11 +211,11 @@ mod tests {
             bulk_mib: u32::MAX,
             ..Default::default()
         };
-        let settings = Settings::new(&name, &good, 1)?.transport;
+        let settings = IfaceSettings::new(&name, &good, 1)?.transport;
         assert_eq!(settings.max_reconnect, Span::secs(9));
         assert_eq!(settings.checksum, Checksum::Immediate);
         assert_eq!(settings.bulk_rate, 4_503_599_626_321_920);
-        let shared_out = Settings::new(&name, &good, 4)?.transport;
+        let shared_out = IfaceSettings::new(&name, &good, 4)?.transport;
         assert_eq!(4 * shared_out.bulk_rate, settings.bulk_rate);
 
         let spoilers: [fn(&mut rgni_server::Settings); 4] = [
@@ -227,7 +227,7 @@ mod tests {
         for spoil in spoilers {
             let mut bad = good;
             spoil(&mut bad);
-            assert!(Settings::new(&name, &bad, 1).is_err());
+            assert!(IfaceSettings::new(&name, &bad, 1).is_err());
         }
         Ok(())
     }

@@ -7,37 +7,37 @@ use core::fmt::{self, Display};
 use kernel::prelude::*;
 use kernel::uaccess::UserSliceReader;
 use rgni_base::debugfs::{Content, DebugfsDir};
-use rgni_verbs::Client;
+use rgni_verbs::IbClient;
 
 use crate::fault;
 
-struct Faults;
+struct FaultsFile;
 
-impl Display for Faults {
+impl Display for FaultsFile {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         fault::POINTS.show(out)
     }
 }
 
-impl Content for Faults {
+impl Content for FaultsFile {
     fn store(&self, text: &mut UserSliceReader) -> Result {
         fault::store(text)
     }
 }
 
-struct Channels(Client);
+struct ChannelsFile(IbClient);
 
-impl Display for Channels {
+impl Display for ChannelsFile {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.show_channels(out)
     }
 }
 
-impl Content for Channels {}
+impl Content for ChannelsFile {}
 
-pub(crate) fn create(verbs: &Client) -> Result<DebugfsDir> {
+pub(crate) fn create(verbs: &IbClient) -> Result<DebugfsDir> {
     let mut folder = DebugfsDir::create(c"rgni");
-    folder.add(c"faults", 0o600, Faults)?;
-    folder.add(c"channels", 0o400, Channels(verbs.clone()))?;
+    folder.add(c"faults", 0o600, FaultsFile)?;
+    folder.add(c"channels", 0o400, ChannelsFile(verbs.clone()))?;
     Ok(folder)
 }

@@ -6,11 +6,11 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_base::limited;
 use rgni_mad::Place;
-use rgni_server::{Client, Event};
+use rgni_server::{ApiClient, ClientEvent};
 use rgni_util::{Instant, Span};
-use rgni_verbs::{kernel_error, OpenError, Options, PortInfo, Watch, Words};
+use rgni_verbs::{kernel_error, DmaWords, HalOptions, OpenError, PortInfo, Watch};
 
-use crate::interface::Interface;
+use crate::interface::Iface;
 use crate::shard::Shard;
 use crate::{now, Host};
 
@@ -23,7 +23,7 @@ const PATIENCE: u32 = 4;
 
 /// Whether a shard can reach the network.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Link {
+pub(crate) enum DeviceState {
     #[default]
     Up,
     /// It is between two sets of verbs objects.
@@ -36,7 +36,7 @@ pub(crate) enum Link {
     NoDevice,
 }
 
-impl Link {
+impl DeviceState {
     fn is_usable(self) -> bool {
         matches!(self, Self::Up | Self::Resetting)
     }
@@ -44,8 +44,8 @@ impl Link {
 
 /// What a worker shows other threads.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Standing {
-    pub(crate) link: Link,
+pub(crate) struct ShardStatus {
+    pub(crate) device: DeviceState,
     /// Why it has no verbs objects.
     pub(crate) trouble: Option<OpenError>,
     /// The last of the interface's reset requests that has ended, well or not.
@@ -57,9 +57,9 @@ pub(crate) struct Standing {
 
 /// Opens the device for a shard, and gives it to the engine.
 pub(crate) fn attach(
-    verbs: &rgni_verbs::Client,
-    options: &Options,
-    words: Option<&Arc<Words>>,
+    verbs: &rgni_verbs::IbClient,
+    options: &HalOptions,
+    words: Option<&Arc<DmaWords>>,
     shard: &Shard,
 ) -> Result<(), OpenError> {
     let hal = verbs.open::<Host>(options, words.cloned(), shard.bell.clone())?;
@@ -69,9 +69,9 @@ pub(crate) fn attach(
 
 /// The part of a worker that is not about messages. The first shard's speaks for the interface.
 pub(crate) struct Supervisor {
-    options: Options,
+    options: HalOptions,
     watch: Watch,
-    standing: Standing,
+    status: ShardStatus,
     /// The port's state, or `None` without a device.
     port_up: Option<bool>,
     /// Where the address was last found.
@@ -89,11 +89,15 @@ pub(crate) struct Supervisor {
 
 impl Supervisor {
     /// For a shard that was just attached with `options`.
-    pub(crate) fn new(verbs: &rgni_verbs::Client, options: Options, shard: &Shard) -> Result<Self> {
+    pub(crate) fn new(
+        verbs: &rgni_verbs::IbClient,
+        options: HalOptions,
+        shard: &Shard,
+    ) -> Result<Self> {
         Ok(Self {
             options,
             watch: verbs.watch(shard.bell.clone())?,
-            standing: Standing::default(),
+            status: ShardStatus::default(),
             port_up: Some(true),
             place: None,
             attached_at: Some(Instant(0)),
@@ -112,8 +116,8 @@ impl Supervisor {
         self.retry_at.min(self.quiesce_ends)
     }
 
-    pub(crate) fn standing(&self) -> Standing {
-        self.standing
+    pub(crate) fn status(&self) -> ShardStatus {
+        self.status
     }
 
     fn speaks(&self) -> bool {
@@ -123,9 +127,9 @@ impl Supervisor {
     /// Acts on whatever changed. Where nothing did, it only reads a few atomics.
     pub(crate) fn run(
         &mut self,
-        interface: &Interface,
+        interface: &Iface,
         shard: &Shard,
-        client: &Client,
+        client: &ApiClient,
         now: Instant,
     ) {
         self.follow_quiesce(interface, client, now);
@@ -141,21 +145,21 @@ impl Supervisor {
             }
             self.restore(interface, shard, client);
             // A failed attempt is repeated, and soon ends in one of the other states.
-            if self.standing.reset != reset && self.standing.link != Link::Resetting {
-                self.standing.reset = reset;
-                shard.lock().standing = self.standing;
+            if self.status.reset != reset && self.status.device != DeviceState::Resetting {
+                self.status.reset = reset;
+                shard.lock().status = self.status;
                 interface.wake_speaker();
             }
         }
         if self.speaks() && self.announced_reset != reset && interface.has_reset(reset) {
             self.announced_reset = reset;
             limited!(pr_info!("{}: reset on request\n", interface.name()));
-            client.event(Event::ResetDone);
+            client.event(ClientEvent::ResetDone);
         }
     }
 
     /// The engine says that its device failed, which is also how a removal begins.
-    pub(crate) fn device_failed(&mut self, interface: &Interface, shard: &Shard, client: &Client) {
+    pub(crate) fn device_failed(&mut self, interface: &Iface, shard: &Shard, client: &ApiClient) {
         let now = now();
         if self
             .attached_at
@@ -169,10 +173,10 @@ impl Supervisor {
         if !removed {
             let name = interface.name();
             limited!(pr_warn!("{name}: the verbs device failed; resetting\n"));
-            self.standing.device_errors = self.standing.device_errors.wrapping_add(1);
-            self.standing.link = self.standing.link.max(Link::Resetting);
+            self.status.device_errors = self.status.device_errors.wrapping_add(1);
+            self.status.device = self.status.device.max(DeviceState::Resetting);
             self.recovering = true;
-            client.event(Event::DeviceError);
+            client.event(ClientEvent::DeviceError);
         }
     }
 
@@ -202,7 +206,7 @@ impl Supervisor {
     }
 
     /// Looks at the device afresh, and attaches or detaches to match.
-    fn restore(&mut self, interface: &Interface, shard: &Shard, client: &Client) {
+    fn restore(&mut self, interface: &Iface, shard: &Shard, client: &ApiClient) {
         self.retry_at = Instant::NEVER;
         let trouble = match interface.port() {
             Ok(port) => self.settle_on(&port, interface, shard).err(),
@@ -224,23 +228,23 @@ impl Supervisor {
         }
 
         let link = match self.port_up {
-            None => Link::NoDevice,
-            Some(false) => Link::Down,
-            Some(true) if self.attached_at.is_some() => Link::Up,
-            Some(true) if self.failed_attempts >= PATIENCE => Link::Failed,
-            Some(true) if self.standing.link.is_usable() => Link::Resetting,
-            Some(true) => self.standing.link,
+            None => DeviceState::NoDevice,
+            Some(false) => DeviceState::Down,
+            Some(true) if self.attached_at.is_some() => DeviceState::Up,
+            Some(true) if self.failed_attempts >= PATIENCE => DeviceState::Failed,
+            Some(true) if self.status.device.is_usable() => DeviceState::Resetting,
+            Some(true) => self.status.device,
         };
-        self.standing.trouble = trouble.filter(|_| self.attached_at.is_none());
+        self.status.trouble = trouble.filter(|_| self.attached_at.is_none());
         let usable = link.is_usable();
-        if usable != core::mem::replace(&mut self.standing.link, link).is_usable() {
+        if usable != core::mem::replace(&mut self.status.device, link).is_usable() {
             shard.lock().transport.set_link(usable, now());
             if self.speaks() {
                 announce_link(interface.name(), client, usable, trouble);
             }
         }
         if self.attached_at.is_some() && core::mem::take(&mut self.recovering) {
-            client.event(Event::ResetDone);
+            client.event(ClientEvent::ResetDone);
         }
     }
 
@@ -248,7 +252,7 @@ impl Supervisor {
     fn settle_on(
         &mut self,
         port: &PortInfo,
-        interface: &Interface,
+        interface: &Iface,
         shard: &Shard,
     ) -> Result<(), OpenError> {
         self.port_up = Some(port.up);
@@ -267,11 +271,11 @@ impl Supervisor {
         Ok(())
     }
 
-    fn follow_quiesce(&mut self, interface: &Interface, client: &Client, now: Instant) {
+    fn follow_quiesce(&mut self, interface: &Iface, client: &ApiClient, now: Instant) {
         let ends = interface.node().quiesce_ends();
         let current = ends.filter(|&ends| now < ends);
         self.quiesce_ends = current.unwrap_or(Instant::NEVER);
-        let was_quiesced = core::mem::replace(&mut self.standing.quiesced, current.is_some());
+        let was_quiesced = core::mem::replace(&mut self.status.quiesced, current.is_some());
         if was_quiesced == current.is_some() || !self.speaks() {
             return;
         }
@@ -281,24 +285,24 @@ impl Supervisor {
         if let Some(ends) = current {
             let seconds = ends.since(now).as_millis().div_ceil(1000);
             limited!(pr_info!("{name}: quiesced for up to {seconds} s\n"));
-            client.event(Event::Quiesced);
+            client.event(ClientEvent::Quiesced);
         } else {
             let why = ends.map_or("on request", |_| "as the quiesce reached its limit");
             limited!(pr_info!("{name}: resumed {why}\n"));
-            client.event(Event::Resumed);
+            client.event(ClientEvent::Resumed);
         }
     }
 }
 
-fn announce_link(name: &str, client: &Client, usable: bool, trouble: Option<OpenError>) {
+fn announce_link(name: &str, client: &ApiClient, usable: bool, trouble: Option<OpenError>) {
     match (usable, trouble) {
         (true, _) => limited!(pr_info!("{name}: link up\n")),
         (false, None) => limited!(pr_warn!("{name}: link down\n")),
         (false, Some(why)) => limited!(pr_warn!("{name}: link down: {}\n", format_args!("{why}"))),
     }
     client.event(if usable {
-        Event::LinkUp
+        ClientEvent::LinkUp
     } else {
-        Event::LinkDown
+        ClientEvent::LinkDown
     });
 }

@@ -8,13 +8,13 @@ use rgni_base::errno::{
     ENOBUFS, EOPNOTSUPP, EPROTO, EREMOTEIO, ESHUTDOWN,
 };
 use rgni_hal::Failure;
-use rgni_server::{Completion, Fate};
+use rgni_server::{MessageEnd, MessageFate};
 use rgni_transport::{Cause, Outcome};
 
 pub(crate) fn of_cause(cause: Cause) -> Error {
     match cause {
         Cause::TimedOut => ETIMEDOUT,
-        Cause::Unreachable | Cause::Link(Failure::Unreachable) => EHOSTUNREACH,
+        Cause::Unreachable | Cause::Conn(Failure::Unreachable) => EHOSTUNREACH,
         Cause::Refused(_) => ECONNREFUSED,
         Cause::Declined => ENOENT,
         Cause::Aborted => ECONNABORTED,
@@ -22,8 +22,8 @@ pub(crate) fn of_cause(cause: Cause) -> Error {
         Cause::MarkedDown => EHOSTDOWN,
         Cause::Protocol => EPROTO,
         Cause::Checksum => EBADMSG,
-        Cause::Link(Failure::Remote | Failure::ReceiverNotReady) => EREMOTEIO,
-        Cause::Link(Failure::Local | Failure::Flushed) => EIO,
+        Cause::Conn(Failure::Remote | Failure::ReceiverNotReady) => EREMOTEIO,
+        Cause::Conn(Failure::Local | Failure::Flushed) => EIO,
         Cause::LinkDown => ENETDOWN,
         Cause::Memory => ENOMEM,
         Cause::DeviceMemory => EFAULT,
@@ -36,15 +36,15 @@ pub(crate) fn of_cause(cause: Cause) -> Error {
     }
 }
 
-pub(crate) fn completion(outcome: Outcome) -> Completion {
-    let failed = |fate, cause: Cause| Completion {
+pub(crate) fn completion(outcome: Outcome) -> MessageEnd {
+    let failed = |fate, cause: Cause| MessageEnd {
         fate,
         result: Err(of_cause(cause)),
         local_fault: cause.is_local(),
         value: 0,
     };
-    let succeeded = |len, value| Completion {
-        fate: Fate::Delivered,
+    let succeeded = |len, value| MessageEnd {
+        fate: MessageFate::Delivered,
         result: Ok(len),
         local_fault: false,
         value,
@@ -52,9 +52,9 @@ pub(crate) fn completion(outcome: Outcome) -> Completion {
     match outcome {
         Outcome::Delivered(len) => succeeded(len, 0),
         Outcome::Applied(old) => succeeded(0, old.unwrap_or(0)),
-        Outcome::NotSent(cause) => failed(Fate::NotSent, cause),
-        Outcome::Refused => failed(Fate::Refused, Cause::Declined),
-        Outcome::Unknown(cause) => failed(Fate::Unknown, cause),
+        Outcome::NotSent(cause) => failed(MessageFate::NotSent, cause),
+        Outcome::Refused => failed(MessageFate::Refused, Cause::Declined),
+        Outcome::Unknown(cause) => failed(MessageFate::Unknown, cause),
     }
 }
 
@@ -70,9 +70,11 @@ mod tests {
             let result = end.result.map_err(Error::to_errno);
             (end.fate, result, end.local_fault)
         };
-        assert!(ends(Outcome::Delivered(7)) == (Fate::Delivered, Ok(7), false));
-        assert!(ends(Outcome::Refused) == (Fate::Refused, Err(-2), false));
-        assert!(ends(Outcome::NotSent(Cause::LinkDown)) == (Fate::NotSent, Err(-100), true));
-        assert!(ends(Outcome::Unknown(Cause::TimedOut)) == (Fate::Unknown, Err(-110), false));
+        assert!(ends(Outcome::Delivered(7)) == (MessageFate::Delivered, Ok(7), false));
+        assert!(ends(Outcome::Refused) == (MessageFate::Refused, Err(-2), false));
+        assert!(ends(Outcome::NotSent(Cause::LinkDown)) == (MessageFate::NotSent, Err(-100), true));
+        assert!(
+            ends(Outcome::Unknown(Cause::TimedOut)) == (MessageFate::Unknown, Err(-110), false)
+        );
     }
 }

@@ -7,10 +7,10 @@ use kernel::seq_file::{seq_print, SeqFile};
 use kernel::sync::Arc;
 use rgni_base::procfs::{ProcDir, ProcFile};
 use rgni_base::{limited, noio};
-use rgni_control::Command;
-use rgni_server::{Interface as _, Service};
+use rgni_control::NodeCommand;
+use rgni_server::{IfaceOps as _, NodeOps};
 
-use crate::interface::Interface;
+use crate::interface::Iface;
 use crate::node::Node;
 use crate::{ports, report};
 
@@ -51,26 +51,28 @@ pub(crate) fn create(node: Arc<Node>) -> Result<ProcDir<Node>> {
     ProcDir::create(c"rgni", &FILES, node)
 }
 
-fn each(node: &Node, action: impl Fn(&Interface)) {
+fn each(node: &Node, action: impl Fn(&Iface)) {
     noio::scope(|| node.interfaces().for_each(|interface| action(&interface)));
 }
 
 fn control(node: &Node, line: &str) -> Result {
-    let Some(command) = Command::parse(line) else {
+    let Some(command) = NodeCommand::parse(line) else {
         limited!(pr_err!("control takes one of: {}\n", COMMANDS));
         return Err(EINVAL);
     };
     noio::scope(|| {
         match command {
-            Command::Quiesce(seconds) => node.quiesce(seconds.unwrap_or(node.quiesce_limit()))?,
-            Command::Resume => node.resume(),
-            Command::Reset => node.reset()?,
-            Command::ResetInterface(name) => {
+            NodeCommand::Quiesce(seconds) => {
+                node.quiesce(seconds.unwrap_or(node.quiesce_limit()))?
+            }
+            NodeCommand::Resume => node.resume(),
+            NodeCommand::Reset => node.reset()?,
+            NodeCommand::ResetInterface(name) => {
                 let mut named = node.interfaces().filter(|it| it.name() == name).peekable();
                 named.peek().ok_or(ENXIO)?;
                 named.try_for_each(|interface| interface.reset())?;
             }
-            Command::Clear => each(node, Interface::clear_stats),
+            NodeCommand::Clear => each(node, Iface::clear_stats),
         }
         Ok(())
     })

@@ -15,7 +15,7 @@ use rgni_base::{noio, random_u64};
 use rgni_control::Inquiry;
 use rgni_hal::{Address, Destination};
 use rgni_mad::envelope::{GET, GET_RESPONSE, INFO, PING};
-use rgni_mad::{Filter, Header, Mad};
+use rgni_mad::{MadFilter, MadHeader, MadPacket};
 use rgni_util::Span;
 use rgni_verbs::kernel_error;
 use rgni_wire::status::Vitals;
@@ -26,13 +26,13 @@ use crate::now;
 
 pub(crate) struct Desk(pub(crate) Arc<Node>);
 
-impl rgni_command::Service for Desk {
-    fn open(&self) -> Result<Arc<dyn rgni_command::Session>> {
+impl rgni_command::CommandService for Desk {
+    fn open(&self) -> Result<Arc<dyn rgni_command::CommandSession>> {
         Ok(Arc::new(Self(self.0.clone()), GFP_KERNEL)?)
     }
 }
 
-impl rgni_command::Session for Desk {
+impl rgni_command::CommandSession for Desk {
     fn call(&self, command: &str, reply: &mut dyn Write) -> Result {
         let inquiry = Inquiry::parse(command).ok_or(EINVAL)?;
         let question = question(&inquiry).ok_or(EINVAL)?;
@@ -67,7 +67,7 @@ impl rgni_command::Session for Desk {
 }
 
 impl Desk {
-    fn ask(&self, mut question: Mad, patience: Span) -> Result<(Mad, Span)> {
+    fn ask(&self, mut question: MadPacket, patience: Span) -> Result<(MadPacket, Span)> {
         let (node, tid) = (&self.0, random_u64() as u32);
         let station = Station::open(
             node.verbs(),
@@ -76,22 +76,24 @@ impl Desk {
             1,
             1,
         )?;
-        let filter = Filter::of(GET_RESPONSE, question.header.attribute()).with_tid(tid);
+        let filter = MadFilter::of(GET_RESPONSE, question.header.attribute()).with_tid(tid);
         station.channel.add_filter(filter).map_err(kernel_error)?;
         question.header = question.header.with_tid(tid.into());
         let asked = now();
-        node.channels.courier.send(question, None)?;
+        node.channels.mad_sender.send(question, None)?;
         let answer = station.receive(asked.after(patience))?;
         Ok((answer.mad, now().since(asked)))
     }
 }
 
-fn question(inquiry: &Inquiry) -> Option<Mad> {
+fn question(inquiry: &Inquiry) -> Option<MadPacket> {
     let end = |address: Ipv4Addr| Destination {
         address: Address(address.into()),
         service: 0,
     };
     let attribute = if inquiry.wants_counters { INFO } else { PING };
-    let header = Header::default().with_method(GET).with_attribute(attribute);
-    Mad::new(header, end(inquiry.from), end(inquiry.to), &[])
+    let header = MadHeader::default()
+        .with_method(GET)
+        .with_attribute(attribute);
+    MadPacket::new(header, end(inquiry.from), end(inquiry.to), &[])
 }

@@ -11,22 +11,22 @@ use rgni_base::errno::{EDEADLK, ESTALE};
 use rgni_base::thread::{self, Thread};
 use rgni_base::{numa, Lent};
 use rgni_hal::{Address, Destination};
-use rgni_server::{Client, Config, Report, Returned, Token};
+use rgni_server::{ApiClient, RawConfig, Returned, StatusPart, Token};
 use rgni_transport::{
-    AtomicCounters, AtomicRequest, Command, Counters, HoldLimits, Objects, PeerInfo, Request,
-    Ticket,
+    AtomicRequest, AtomicTotals, BulkTicket, Counters, HoldLimits, Objects, PeerAction,
+    PeerSnapshot, SendRequest,
 };
-use rgni_util::{must, Instant, Rejected};
-use rgni_verbs::{kernel_error, OpenError, Options, Payload, PortInfo, Words};
+use rgni_util::{must, Instant, Unaccepted};
+use rgni_verbs::{kernel_error, ClientPayload, DmaWords, HalOptions, OpenError, PortInfo};
 
 use crate::ack_timeout::AckTimeout;
-use crate::config::{self, Name, Settings};
-use crate::device::{self, Link};
-use crate::health::Health;
+use crate::config::{self, IfaceSettings, Name};
+use crate::device::{self, DeviceState};
+use crate::health::IfaceHealth;
 use crate::node::Node;
-use crate::shard::{Phase, Shard};
+use crate::shard::{Shard, WorkerPhase};
 use crate::worker::Worker;
-use crate::{now, ports, report, Transport};
+use crate::{now, ports, report, KernelTransport};
 
 /// A position in the list of an interface's peers. The default is its start.
 #[derive(Clone, Copy, Default)]
@@ -37,13 +37,13 @@ pub(crate) struct Cursor {
 }
 
 #[pin_data]
-pub(crate) struct Interface {
+pub(crate) struct Iface {
     name: Name,
     node: Arc<Node>,
-    options: Options,
+    options: HalOptions,
     ack_timeout: AckTimeout,
     incarnation: u64,
-    words: Option<Arc<Words>>,
+    words: Option<Arc<DmaWords>>,
     /// Never empty.
     shards: KVec<Pin<KBox<Shard>>>,
     /// Each holds a reference to the interface, so only `close` or a failed `open` frees it.
@@ -57,10 +57,14 @@ pub(crate) struct Interface {
     cursor: Mutex<Cursor>,
 }
 
-impl Interface {
-    pub(crate) fn open(node: Arc<Node>, config: &Config<'_>, client: Client) -> Result<Arc<Self>> {
+impl Iface {
+    pub(crate) fn open(
+        node: Arc<Node>,
+        config: &RawConfig<'_>,
+        client: ApiClient,
+    ) -> Result<Arc<Self>> {
         let name = Name::new(config.name)?;
-        let settings = Settings::new(&name, &config.settings, config.thread_cpus.len())?;
+        let settings = IfaceSettings::new(&name, &config.settings, config.thread_cpus.len())?;
         let (found, port) = ports::locate(node.verbs(), &name, config)?;
         let mut options = config::device(&name, config, found)?;
         let ack_timeout = AckTimeout::new(name.as_str(), &options, settings.transport.timeout);
@@ -69,13 +73,13 @@ impl Interface {
         let engine = config::transport(&name, config, found.address, incarnation)?;
         let words = match config::words(&name, config)? {
             0 => None,
-            count => Some(Words::new(count, port.node)?),
+            count => Some(DmaWords::new(count, port.node)?),
         };
 
         let mut shards = KVec::new();
         let mut workers = KVec::new();
         for shard in 0..options.shards {
-            let options = Options { shard, ..options };
+            let options = HalOptions { shard, ..options };
             let made = numa::run_on(port.node, || {
                 let shard = Shard::new(engine, settings).inspect_err(|error| {
                     pr_err!(
@@ -119,7 +123,7 @@ impl Interface {
 
     fn spawn(
         this: &Arc<Self>,
-        config: &Config<'_>,
+        config: &RawConfig<'_>,
         node: Option<u32>,
         workers: KVec<KBox<Worker>>,
     ) -> Result<KVec<Thread>> {
@@ -132,7 +136,7 @@ impl Interface {
                     shard.work(|| worker.run(&interface, shard, me));
                 }
             };
-            let options = thread::Options { nice, cpus, node };
+            let options = thread::ThreadOptions { nice, cpus, node };
             let thread = Thread::spawn(fmt!("rgni/{name}/{index}"), options, body)
                 .inspect_err(|error| pr_err!("{name}: cannot start thread {index}: {error:?}\n"))?;
             threads.push(thread, GFP_KERNEL)?;
@@ -155,7 +159,7 @@ impl Interface {
         self.incarnation
     }
 
-    pub(crate) fn shared_words(&self) -> Option<&Arc<Words>> {
+    pub(crate) fn shared_words(&self) -> Option<&Arc<DmaWords>> {
         self.words.as_ref()
     }
 
@@ -171,7 +175,7 @@ impl Interface {
         &self.node
     }
 
-    pub(crate) fn verbs(&self) -> &rgni_verbs::Client {
+    pub(crate) fn verbs(&self) -> &rgni_verbs::IbClient {
         self.node.verbs()
     }
 
@@ -201,15 +205,15 @@ impl Interface {
         lent: Lent<Token>,
         errno: fn(rgni_util::Error) -> Error,
         call: impl FnOnce(
-            &mut Transport,
-            Payload<Token>,
+            &mut KernelTransport,
+            ClientPayload<Token>,
             Instant,
-        ) -> Result<(), Rejected<Payload<Token>>>,
+        ) -> Result<(), Unaccepted<ClientPayload<Token>>>,
     ) -> Result<(), Returned> {
         match self.shard_of(peer) {
             Ok(shard) => shard
-                .drive(|transport, now| call(transport, Payload(lent), now))
-                .map_err(|Rejected(error, Payload(lent))| Returned(errno(error), lent)),
+                .drive(|transport, now| call(transport, ClientPayload(lent), now))
+                .map_err(|Unaccepted(error, ClientPayload(lent))| Returned(errno(error), lent)),
             Err(error) => Err(Returned(error, lent)),
         }
     }
@@ -245,12 +249,12 @@ impl Interface {
     pub(crate) fn await_reset(&self) -> Result {
         let (request, mut result) = (self.resets_asked(), Ok(()));
         for shard in self.shards() {
-            shard.wait_until(|state| state.standing.reset >= request);
-            let standing = shard.lock().standing;
-            match (standing.link, standing.trouble) {
-                (Link::NoDevice, _) => result = Err(ENODEV),
-                (Link::Failed, _) | (Link::Down, Some(_)) => result = Err(EIO),
-                (Link::Up | Link::Resetting | Link::Down, _) => {}
+            shard.wait_until(|state| state.status.reset >= request);
+            let status = shard.lock().status;
+            match (status.device, status.trouble) {
+                (DeviceState::NoDevice, _) => result = Err(ENODEV),
+                (DeviceState::Failed, _) | (DeviceState::Down, Some(_)) => result = Err(EIO),
+                (DeviceState::Up | DeviceState::Resetting | DeviceState::Down, _) => {}
             }
         }
         result
@@ -258,15 +262,15 @@ impl Interface {
 
     /// Whether every shard has carried out the request with this number.
     pub(crate) fn has_reset(&self, request: u64) -> bool {
-        self.shards().all(|it| it.lock().standing.reset >= request)
+        self.shards().all(|it| it.lock().status.reset >= request)
     }
 
-    pub(crate) fn peer(&self, address: Address) -> Option<PeerInfo> {
+    pub(crate) fn peer(&self, address: Address) -> Option<PeerSnapshot> {
         let shard = self.shard_of(address).ok()?;
         shard.lock().transport.peer(address, now())
     }
 
-    pub(crate) fn next_peer(&self, cursor: &mut Cursor) -> Option<PeerInfo> {
+    pub(crate) fn next_peer(&self, cursor: &mut Cursor) -> Option<PeerSnapshot> {
         loop {
             let mut state = self.shards.get(cursor.shard)?.lock();
             if let Some(peer) = state.transport.next_peer(&mut cursor.within, now()) {
@@ -279,7 +283,7 @@ impl Interface {
     }
 }
 
-impl rgni_server::Interface for Interface {
+impl rgni_server::IfaceOps for Iface {
     fn start(&self) {
         self.started.store(1, Release);
         self.shards().for_each(Shard::wake);
@@ -288,7 +292,7 @@ impl rgni_server::Interface for Interface {
     fn shutdown(&self) {
         self.shut_down.store(1, Relaxed);
         for shard in self.shards() {
-            shard.drive(Transport::shutdown);
+            shard.drive(KernelTransport::shutdown);
             shard.wake();
         }
     }
@@ -311,14 +315,14 @@ impl rgni_server::Interface for Interface {
         for shard in self.shards() {
             let mut state = shard.lock();
             state.transport.detach(now());
-            shard.enter(&mut state, Phase::Stopped);
+            shard.enter(&mut state, WorkerPhase::Stopped);
         }
         self.node.remove(self);
         Ok(())
     }
 
     fn configure(&self, settings: &rgni_server::Settings) -> Result {
-        let settings = Settings::new(&self.name, settings, self.shards.len())?;
+        let settings = IfaceSettings::new(&self.name, settings, self.shards.len())?;
         (self.ack_timeout).follow(self.name(), settings.transport.timeout);
         for shard in self.shards() {
             shard.lock().settings = settings;
@@ -328,7 +332,7 @@ impl rgni_server::Interface for Interface {
         Ok(())
     }
 
-    fn submit(&self, request: &Request<'_>, lent: Lent<Token>) -> Result<(), Returned> {
+    fn submit(&self, request: &SendRequest<'_>, lent: Lent<Token>) -> Result<(), Returned> {
         self.lend(
             request.peer,
             lent,
@@ -337,7 +341,7 @@ impl rgni_server::Interface for Interface {
         )
     }
 
-    fn accept(&self, ticket: Ticket, lent: Lent<Token>) -> Result<(), Returned> {
+    fn accept(&self, ticket: BulkTicket, lent: Lent<Token>) -> Result<(), Returned> {
         let errno = |error| match error {
             rgni_util::Error::NoMatch => ESTALE,
             _ => kernel_error(error),
@@ -360,13 +364,13 @@ impl rgni_server::Interface for Interface {
             .map_err(kernel_error)
     }
 
-    fn refuse(&self, ticket: Ticket) {
+    fn refuse(&self, ticket: BulkTicket) {
         if let Ok(shard) = self.shard_of(ticket.peer) {
             shard.drive(|transport, now| transport.refuse(ticket, now));
         }
     }
 
-    fn peer_at(&self, index: u32) -> Option<PeerInfo> {
+    fn peer_at(&self, index: u32) -> Option<PeerSnapshot> {
         let mut cursor = self.cursor.lock();
         // A search that finds nothing leaves no position behind.
         let mut at = core::mem::take(&mut *cursor);
@@ -379,7 +383,7 @@ impl rgni_server::Interface for Interface {
         self.next_peer(&mut at).inspect(|_| *cursor = at)
     }
 
-    fn peer_control(&self, peer: Option<Address>, command: Command) -> Result {
+    fn peer_control(&self, peer: Option<Address>, command: PeerAction) -> Result {
         let only = peer.map(|peer| self.shard_of(peer)).transpose()?;
         let concerned = || {
             self.shards()
@@ -393,7 +397,7 @@ impl rgni_server::Interface for Interface {
         }
         let closes = matches!(
             command,
-            Command::Disconnect | Command::Delete | Command::MarkDown
+            PeerAction::Disconnect | PeerAction::Delete | PeerAction::MarkDown
         );
         if closes && !self.node.in_callback() {
             concerned().for_each(|shard| shard.wait_until(|state| !state.transport.is_closing()));
@@ -401,11 +405,11 @@ impl rgni_server::Interface for Interface {
         Ok(())
     }
 
-    fn report(&self, report: Report, peer: Option<Address>, file: &SeqFile) {
+    fn report(&self, report: StatusPart, peer: Option<Address>, file: &SeqFile) {
         match report {
-            Report::Stats => report::stats(self, file),
-            Report::Peers => report::peers(self, peer, file, |_| true),
-            Report::Sessions => report::peers(self, peer, file, |peer| peer.version != 0),
+            StatusPart::Stats => report::stats(self, file),
+            StatusPart::Peers => report::peers(self, peer, file, |_| true),
+            StatusPart::Sessions => report::peers(self, peer, file, |peer| peer.version != 0),
         }
     }
 
@@ -426,11 +430,11 @@ impl rgni_server::Interface for Interface {
     }
 
     fn words(&self) -> &[Atomic<u64>] {
-        self.words.as_deref().map_or(&[], Words::all)
+        self.words.as_deref().map_or(&[], DmaWords::all)
     }
 
-    fn atomic_counters(&self) -> AtomicCounters {
-        let mut sum = AtomicCounters::default();
+    fn atomic_counters(&self) -> AtomicTotals {
+        let mut sum = AtomicTotals::default();
         for shard in self.shards() {
             sum.merge(shard.lock().transport.atomic_counters());
         }
@@ -438,7 +442,7 @@ impl rgni_server::Interface for Interface {
     }
 
     fn ailments(&self, reason: &mut dyn core::fmt::Write) -> u32 {
-        let health = Health::of(self);
+        let health = IfaceHealth::of(self);
         // A reason that is cut short still says much.
         let _ = write!(reason, "{health}");
         health.ailments()

@@ -2,7 +2,7 @@
 
 //! The message transport, as a service to other modules.
 //!
-//! A [`node::Node`] has interfaces. An [`interface::Interface`] shares its peers out among
+//! A [`node::Node`] has interfaces. An [`interface::Iface`] shares its peers out among
 //! shards, and each [`shard::Shard`] is one transport engine, one mutex and one thread.
 //! The node's list of interfaces is locked before any shard, and no lock is held in a callback.
 
@@ -52,7 +52,7 @@ rgni_base::parameters! {
 /// The kernel, as the engines see it.
 struct Host;
 
-impl rgni_verbs::Host for Host {
+impl rgni_verbs::Hooks for Host {
     type Token = rgni_server::Token;
 
     #[inline]
@@ -75,9 +75,9 @@ impl rgni_verbs::Host for Host {
     }
 }
 
-type Platform = rgni_verbs::Kernel<Host>;
-type Hal = rgni_verbs::Verbs<Host>;
-type Transport = rgni_transport::Transport<Hal>;
+type KernelPlatform = rgni_verbs::Kernel<Host>;
+type KernelHal = rgni_verbs::Verbs<Host>;
+type KernelTransport = rgni_transport::Transport<KernelHal>;
 
 fn now() -> rgni_util::Instant {
     rgni_util::Instant(rgni_base::time::now_us())
@@ -89,7 +89,7 @@ fn incarnation() -> u64 {
 }
 
 struct Rgni {
-    _exports: rgni_server::Registration,
+    _exports: rgni_server::ServiceRegistration,
     _files: procfs::ProcDir<Node>,
     _debug_files: debugfs::DebugfsDir,
     _device: rgni_command::CommandDevice,
@@ -103,7 +103,7 @@ impl kernel::Module for Rgni {
         let desk = Arc::new(inquiry::Desk(node.clone()), GFP_KERNEL)?;
         Ok(Self {
             _responder: responder::spawn(node.clone())?,
-            _exports: rgni_server::Registration::new(node.clone())?,
+            _exports: rgni_server::ServiceRegistration::new(node.clone())?,
             _files: files::create(node.clone())?,
             // Last, since a module whose start fails is freed even if these are open.
             _debug_files: debug_files::create(node.verbs())?,

@@ -8,18 +8,18 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 use rgni_base::errno::EDEADLK;
 use rgni_base::limited;
 use rgni_hal::Address;
-use rgni_server::{Client, Config, Service};
+use rgni_server::{ApiClient, NodeOps, RawConfig};
 use rgni_util::{Instant, Span};
 
 use crate::channels::{Channels, Gong};
-use crate::interface::Interface;
+use crate::interface::Iface;
 use crate::shard::Bell;
-use crate::{fault, now, ports, Transport, QUIESCE_LIMIT};
+use crate::{fault, now, ports, KernelTransport, QUIESCE_LIMIT};
 
 /// The open interfaces, each with a number that is higher than those before it.
 #[derive(Default)]
-struct Registry {
-    entries: KVec<(u64, Arc<Interface>)>,
+struct IfaceList {
+    entries: KVec<(u64, Arc<Iface>)>,
     last_number: u64,
 }
 
@@ -34,17 +34,17 @@ pub(crate) struct Node {
     pub(crate) incarnation: u64,
     port_changes: Arc<Gong>,
     _port_watch: rgni_verbs::Watch,
-    verbs: rgni_verbs::Client,
+    verbs: rgni_verbs::IbClient,
     /// Callbacks take this lock, so nobody waits for a worker while holding it.
     #[pin]
-    registry: Mutex<Registry>,
+    registry: Mutex<IfaceList>,
     /// When the last quiesce ends or ended, or zero after a resume. Changed under `registry`.
     quiesce_ends: Atomic<u64>,
 }
 
 impl Node {
     pub(crate) fn new() -> Result<Arc<Self>> {
-        let verbs = rgni_verbs::Client::register()?;
+        let verbs = rgni_verbs::IbClient::register()?;
         let (verbs, bell, port_changes) = (&verbs, Bell::new()?, Gong::new()?);
         let node = try_pin_init!(Self {
             channels <- Channels::new(verbs, bell.clone()),
@@ -54,18 +54,18 @@ impl Node {
             _port_watch: verbs.watch(port_changes.clone())?,
             port_changes,
             verbs: verbs.clone(),
-            registry <- new_mutex!(Registry::default()),
+            registry <- new_mutex!(IfaceList::default()),
             quiesce_ends: Atomic::new(0),
         });
         Arc::pin_init(node, GFP_KERNEL)
     }
 
-    pub(crate) fn verbs(&self) -> &rgni_verbs::Client {
+    pub(crate) fn verbs(&self) -> &rgni_verbs::IbClient {
         &self.verbs
     }
 
     /// Lists an interface, which joins a quiesce in progress.
-    pub(crate) fn add(&self, interface: Arc<Interface>) -> Result {
+    pub(crate) fn add(&self, interface: Arc<Iface>) -> Result {
         let mut registry = self.registry.lock();
         if let Some(ends) = self.quiesce_ends().filter(|&ends| now() < ends) {
             quiesce_until(&interface, ends);
@@ -75,14 +75,14 @@ impl Node {
         Ok(registry.entries.push(entry, GFP_KERNEL)?)
     }
 
-    pub(crate) fn remove(&self, interface: &Interface) {
+    pub(crate) fn remove(&self, interface: &Iface) {
         let mut registry = self.registry.lock();
         let entries = &mut registry.entries;
         entries.retain(|entry| !core::ptr::eq(&*entry.1, interface));
     }
 
     /// The interfaces that are open now. The lock is not held between items.
-    pub(crate) fn interfaces(&self) -> impl Iterator<Item = Arc<Interface>> + '_ {
+    pub(crate) fn interfaces(&self) -> impl Iterator<Item = Arc<Iface>> + '_ {
         let (mut seen, last) = (0, self.registry.lock().last_number);
         core::iter::from_fn(move || {
             let registry = self.registry.lock();
@@ -112,16 +112,16 @@ impl Node {
     }
 }
 
-fn quiesce_until(interface: &Interface, ends: Instant) {
+fn quiesce_until(interface: &Iface, ends: Instant) {
     for shard in interface.shards() {
         shard.drive(|transport, now| transport.quiesce(ends.since(now), now));
         shard.wake();
     }
 }
 
-impl Service for Node {
+impl NodeOps for Node {
     fn interface_node(&self, ifindex: i32, address: Address) -> Result<i32> {
-        let port = self.verbs.find(rgni_verbs::Interface { ifindex, address });
+        let port = self.verbs.find(rgni_verbs::NetAddress { ifindex, address });
         port.map(|port| ports::node_number(port.node))
             .map_err(|error| {
                 pr_err!("{}\n", format_args!("{address}: {error}"));
@@ -131,10 +131,10 @@ impl Service for Node {
 
     fn open(
         self: Arc<Self>,
-        config: &Config<'_>,
-        client: Client,
-    ) -> Result<Arc<dyn rgni_server::Interface>> {
-        Ok(Interface::open(self, config, client)?)
+        config: &RawConfig<'_>,
+        client: ApiClient,
+    ) -> Result<Arc<dyn rgni_server::IfaceOps>> {
+        Ok(Iface::open(self, config, client)?)
     }
 
     fn quiesce_limit(&self) -> u32 {
@@ -163,7 +163,7 @@ impl Service for Node {
         for interface in self.interfaces() {
             for shard in interface.shards() {
                 shard.wait_until(|state| {
-                    let drained = state.transport.is_drained() && state.standing.quiesced;
+                    let drained = state.transport.is_drained() && state.status.quiesced;
                     drained || !state.transport.is_quiesced() || !self.is_quiesced()
                 });
             }
@@ -175,7 +175,7 @@ impl Service for Node {
         let registry = self.registry.lock();
         self.quiesce_ends.store(0, Relaxed);
         for shard in registry.entries.iter().flat_map(|entry| entry.1.shards()) {
-            shard.drive(Transport::resume);
+            shard.drive(KernelTransport::resume);
             shard.wake();
         }
     }
@@ -204,7 +204,7 @@ impl Service for Node {
         self.port_changes.generation.wait(seen, deadline_us)
     }
 
-    fn channels(&self) -> &dyn rgni_server::Channels {
+    fn channels(&self) -> &dyn rgni_server::ChannelOps {
         &self.channels
     }
 

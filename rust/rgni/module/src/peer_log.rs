@@ -23,15 +23,15 @@ enum Level {
 
 /// What the log last said of a peer that is not back yet.
 #[derive(Clone, Copy, PartialEq)]
-enum Loss {
-    Link,
+enum LoggedLoss {
+    Conn,
     Session,
     /// The operator has to change something, so a new reason is news.
     Curable(Cause),
 }
 
 pub(crate) struct PeerLog {
-    lost: KVVec<(Address, Loss)>,
+    lost: KVVec<(Address, LoggedLoss)>,
     /// Anybody can provoke refusals, so they must not use up the lines about real peers.
     refusals: RateLimit,
     changes: RateLimit,
@@ -68,12 +68,12 @@ impl PeerLog {
             Notice::Up | Notice::Resumed(_) => self.forget(peer).map(|_| Level::Info),
             // A reset on either side, or our own link, which has its own line.
             Notice::Suspended(Cause::LinkDown | Cause::Replaced) => None,
-            Notice::Suspended(_) => self.remember(peer, Loss::Link).then_some(Level::Info),
+            Notice::Suspended(_) => self.remember(peer, LoggedLoss::Conn).then_some(Level::Info),
             Notice::Down(cause) | Notice::Closed(cause) if cause.is_orderly() => None,
             Notice::Down(cause) | Notice::Closed(cause) => {
                 let loss = match cause {
-                    Cause::Refused(_) | Cause::Lacking(_) => Loss::Curable(cause),
-                    _ => Loss::Session,
+                    Cause::Refused(_) | Cause::Lacking(_) => LoggedLoss::Curable(cause),
+                    _ => LoggedLoss::Session,
                 };
                 self.remember(peer, loss).then_some(Level::Warning)
             }
@@ -82,13 +82,13 @@ impl PeerLog {
         }
     }
 
-    fn forget(&mut self, peer: Address) -> Option<Loss> {
+    fn forget(&mut self, peer: Address) -> Option<LoggedLoss> {
         let at = self.lost.iter().position(|lost| lost.0 == peer)?;
         self.lost.remove(at).ok().map(|lost| lost.1)
     }
 
     /// Returns whether the loss is news.
-    fn remember(&mut self, peer: Address, loss: Loss) -> bool {
+    fn remember(&mut self, peer: Address, loss: LoggedLoss) -> bool {
         let known = self.forget(peer);
         if self.lost.len() >= REMEMBERED {
             let _ = self.lost.remove(0);
@@ -159,7 +159,7 @@ mod tests {
     fn its_memory_is_bounded() {
         let mut log = PeerLog::new();
         for address in 0..=REMEMBERED as u32 {
-            log.remember(Address(address), Loss::Session);
+            log.remember(Address(address), LoggedLoss::Session);
         }
         assert_eq!(log.lost.len(), REMEMBERED);
         assert!(log.forget(Address(0)).is_none());

@@ -5,23 +5,23 @@
 use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
 use rgni_hal::{Address, Atomicity};
-use rgni_server::{ports, Config};
-use rgni_verbs::{Client, Interface, LinkLayer, OpenError, PortInfo, Survey};
+use rgni_server::{ports, RawConfig};
+use rgni_verbs::{IbClient, LinkLayer, NetAddress, OpenError, PortInfo, Survey};
 
 use crate::config::Name;
 
 /// A port that cannot be asked is left out.
-fn all(verbs: &Client) -> impl Iterator<Item = Survey> + '_ {
+fn all(verbs: &IbClient) -> impl Iterator<Item = Survey> + '_ {
     let ports = (0..u32::MAX).map(|index| verbs.port_at(index));
     ports.take_while(|it| !matches!(it, Err(ENOENT))).flatten()
 }
 
 /// Fills in the address and the network interface where `asked` leaves them open.
 pub(crate) fn locate(
-    verbs: &Client,
+    verbs: &IbClient,
     name: &Name,
-    asked: &Config<'_>,
-) -> Result<(Interface, PortInfo)> {
+    asked: &RawConfig<'_>,
+) -> Result<(NetAddress, PortInfo)> {
     let name = name.as_str();
     let is_meant = |device: &[u8], port| {
         asked.device.map_or(true, |it| it.to_bytes() == device) && [0, port].contains(&asked.port)
@@ -38,8 +38,8 @@ pub(crate) fn locate(
     };
     let find = || {
         let interface = match asked.ifindex {
-            0 => Interface::with_address(address)?,
-            ifindex => Interface { ifindex, address },
+            0 => NetAddress::with_address(address)?,
+            ifindex => NetAddress { ifindex, address },
         };
         Ok::<_, OpenError>((interface, verbs.find(interface)?))
     };
@@ -59,7 +59,7 @@ pub(crate) fn locate(
 /// The port that has the address now. An interface that is made anew gets another index.
 ///
 /// The interface on which it was `opened` comes first, among those that are equally fit.
-pub(crate) fn follow(verbs: &Client, opened: Interface) -> Result<PortInfo, OpenError> {
+pub(crate) fn follow(verbs: &IbClient, opened: NetAddress) -> Result<PortInfo, OpenError> {
     let mut best = verbs.find(opened);
     let mut others = verbs.find_others(opened);
     while fitness(best.map(|port| port.up)) != Fitness::Settled {
@@ -134,7 +134,7 @@ pub(crate) fn node_number(node: Option<u32>) -> i32 {
 }
 
 /// Prints a record for each port.
-pub(crate) fn report(verbs: &Client, file: &SeqFile) {
+pub(crate) fn report(verbs: &IbClient, file: &SeqFile) {
     let print = |text: core::fmt::Arguments<'_>| file.call_printf(text);
     for port in all(verbs) {
         let link_layer = match port.link_layer {
@@ -192,14 +192,14 @@ mod tests {
 
     #[test]
     fn an_address_is_followed_from_an_index_that_lost_it() -> Result {
-        let (verbs, address) = (Client::register()?, Address(0xc000_0201));
-        let holder = Interface::with_address(address)?;
+        let (verbs, address) = (IbClient::register()?, Address(0xc000_0201));
+        let holder = NetAddress::with_address(address)?;
         for ifindex in [holder.ifindex, 1, i32::MAX] {
-            let port = follow(&verbs, Interface { ifindex, address })?;
+            let port = follow(&verbs, NetAddress { ifindex, address })?;
             assert!(port.up && port.interface == holder);
         }
         let address = Address(address.0 + 99);
-        let lost = follow(&verbs, Interface { address, ..holder });
+        let lost = follow(&verbs, NetAddress { address, ..holder });
         assert!(lost.err() == Some(OpenError::NoAddress));
         Ok(())
     }

@@ -9,11 +9,11 @@ use core::fmt::{self, Display};
 use kernel::seq_file::SeqFile;
 use rgni_base::thread;
 use rgni_hal::Address;
-use rgni_server::Service;
-use rgni_transport::{Counters, Objects, PeerInfo, PeerState};
+use rgni_server::NodeOps;
+use rgni_transport::{Counters, Objects, PeerSnapshot, PeerStatus};
 
-use crate::health::Health;
-use crate::interface::{Cursor, Interface};
+use crate::health::IfaceHealth;
+use crate::interface::{Cursor, Iface};
 use crate::node::Node;
 use crate::now;
 
@@ -25,29 +25,29 @@ macro_rules! print {
 }
 
 /// The fields that tell an interface from the others.
-struct Owner<'a>(&'a Interface);
+struct IfaceLabel<'a>(&'a Iface);
 
-impl Display for Owner<'_> {
+impl Display for IfaceLabel<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (name, local) = (self.0.name(), self.0.local().address);
         write!(f, "interface={name} local={local}")
     }
 }
 
-pub(crate) struct PeerFields<'a>(pub(crate) &'a PeerInfo);
+pub(crate) struct PeerFields<'a>(pub(crate) &'a PeerSnapshot);
 
 impl Display for PeerFields<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let peer = self.0;
         let state = match peer.state {
-            PeerState::Idle => "idle",
-            PeerState::Connecting => "connecting",
-            PeerState::Connected => "connected",
-            PeerState::Suspended => "suspended",
-            PeerState::Quiesced => "quiesced",
-            PeerState::Closing => "closing",
-            PeerState::BackingOff => "backing-off",
-            PeerState::MarkedDown => "marked-down",
+            PeerStatus::Idle => "idle",
+            PeerStatus::Connecting => "connecting",
+            PeerStatus::Connected => "connected",
+            PeerStatus::Suspended => "suspended",
+            PeerStatus::Quiesced => "quiesced",
+            PeerStatus::Closing => "closing",
+            PeerStatus::BackingOff => "backing-off",
+            PeerStatus::MarkedDown => "marked-down",
         };
         write!(f, "address={} state={state}", peer.address)?;
         write!(f, " incarnation={:#018x}", peer.incarnation)?;
@@ -85,12 +85,12 @@ pub(crate) fn node(node: &Node, file: &SeqFile) {
     print!(file, " quiesce_limit={limit}\n");
 }
 
-pub(crate) fn status(interface: &Interface, file: &SeqFile) {
-    let health = Health::of(interface);
+pub(crate) fn status(interface: &Iface, file: &SeqFile) {
+    let health = IfaceHealth::of(interface);
     let (state, device_errors) = (health.state(), health.device_errors);
     let (service, threads) = (interface.local().service, interface.shards().count());
     let resets = interface.resets_asked();
-    print!(file, "status {} state={state}", Owner(interface));
+    print!(file, "status {} state={state}", IfaceLabel(interface));
     print!(file, " service={service:#x} threads={threads}");
     print!(file, " resets={resets} device_errors={device_errors}");
     match interface.port() {
@@ -102,11 +102,11 @@ pub(crate) fn status(interface: &Interface, file: &SeqFile) {
     }
 }
 
-pub(crate) fn stats(interface: &Interface, file: &SeqFile) {
+pub(crate) fn stats(interface: &Iface, file: &SeqFile) {
     let (mut counters, mut objects) = (Counters::default(), Objects::default());
     interface.add_numbers(&mut counters, &mut objects);
     let line = |kind, numbers: &mut dyn Iterator<Item = (&str, u64)>| {
-        print!(file, "{kind} {}", Owner(interface));
+        print!(file, "{kind} {}", IfaceLabel(interface));
         numbers.for_each(|(key, value)| print!(file, " {key}={value}"));
         print!(file, "\n");
     };
@@ -116,13 +116,13 @@ pub(crate) fn stats(interface: &Interface, file: &SeqFile) {
 
 /// Prints the wanted peers, or only one, each with its recent events.
 pub(crate) fn peers(
-    interface: &Interface,
+    interface: &Iface,
     only: Option<Address>,
     file: &SeqFile,
-    wanted: fn(&PeerInfo) -> bool,
+    wanted: fn(&PeerSnapshot) -> bool,
 ) {
-    let owner = Owner(interface);
-    let show = |peer: &PeerInfo| {
+    let owner = IfaceLabel(interface);
+    let show = |peer: &PeerSnapshot| {
         if !wanted(peer) {
             return;
         }

@@ -6,10 +6,10 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_base::thread::{self, Current, Thread};
 use rgni_mad::envelope::{GET, INFO, PING, UNSUPPORTED};
-use rgni_mad::{Filter, Kind, Mad, Shape};
+use rgni_mad::{ChannelShape, MadFilter, MadKind, MadPacket};
 use rgni_transport::{Counters, Dialect, Objects};
 use rgni_util::{Instant, Span};
-use rgni_verbs::{kernel_error, Channel};
+use rgni_verbs::{kernel_error, MadChannel};
 use rgni_wire::status::{Vitals, COUNTERS, VITALS_SIZE};
 
 use crate::node::Node;
@@ -25,24 +25,24 @@ const COUNT_PACE: Span = Span::millis(100);
 struct Responder {
     node: Arc<Node>,
     /// Each kind of question has a queue, so that a flood of one leaves the others alone.
-    channels: [Channel; 3],
+    channels: [MadChannel; 3],
     counters: [u64; COUNTERS.len()],
     counters_expire: Instant,
 }
 
 pub(crate) fn spawn(node: Arc<Node>) -> Result<Thread> {
     let open = |name: &str, attribute: Option<u16>| {
-        let shape = Shape {
+        let shape = ChannelShape {
             depth: DEPTH,
             reserved: DEPTH,
             place: None,
             takes_unclaimed: attribute.is_none(),
         };
-        let channel = Channel::open(node.verbs(), fmt!("{name}"), shape, node.bell.clone())?;
+        let channel = MadChannel::open(node.verbs(), fmt!("{name}"), shape, node.bell.clone())?;
         if let Some(attribute) = attribute {
-            channel.add_filter(Filter {
-                kind: Some(Kind::External),
-                ..Filter::of(GET, attribute)
+            channel.add_filter(MadFilter {
+                kind: Some(MadKind::External),
+                ..MadFilter::of(GET, attribute)
             })?;
         }
         Ok(channel)
@@ -66,17 +66,19 @@ pub(crate) fn spawn(node: Arc<Node>) -> Result<Thread> {
 impl Responder {
     fn run(&mut self, me: &Current) {
         let node = self.node.clone();
-        let (signal, courier) = (&node.bell.signal, &node.channels.courier);
+        let (signal, mad_sender) = (&node.bell.signal, &node.channels.mad_sender);
         while !me.should_stop() {
             signal.clear();
-            let mut deadline = courier.tend();
+            let mut deadline = mad_sender.tend();
             for index in 0..self.channels.len() {
                 for _ in 0..TURN {
-                    let Some(question) = self.channels.get(index).and_then(Channel::poll) else {
+                    let Some(question) = self.channels.get(index).and_then(MadChannel::poll) else {
                         break;
                     };
                     // If it is lost, the question comes again.
-                    let _ = self.answer(&question.mad).map(|it| courier.send(it, None));
+                    let _ = self
+                        .answer(&question.mad)
+                        .map(|it| mad_sender.send(it, None));
                     deadline = Instant(0);
                 }
             }
@@ -89,7 +91,7 @@ impl Responder {
 
     /// Not inlined, to keep its copies off the stack while the device sends.
     #[inline(never)]
-    fn answer(&mut self, question: &Mad) -> Option<Mad> {
+    fn answer(&mut self, question: &MadPacket) -> Option<MadPacket> {
         let len = match (question.header.method(), question.header.attribute()) {
             (GET, PING) => VITALS_SIZE,
             (GET, INFO) => self.count(),

@@ -10,9 +10,9 @@ use rgni_base::signal::Signal;
 use rgni_util::Instant;
 use rgni_verbs::kernel_error;
 
-use crate::config::Settings;
-use crate::device::Standing;
-use crate::{now, Transport};
+use crate::config::IfaceSettings;
+use crate::device::ShardStatus;
+use crate::{now, KernelTransport};
 
 const NOBODY: Pid = -1;
 
@@ -37,7 +37,7 @@ impl rgni_verbs::Wake for Bell {
 
 /// Where a worker is while the lock is free.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Phase {
+pub(crate) enum WorkerPhase {
     /// It looks at the engine again at this time, or when it is woken.
     SleepsUntil(Instant),
     /// It runs callbacks, and transmits right afterwards.
@@ -46,19 +46,19 @@ pub(crate) enum Phase {
     Stopped,
 }
 
-pub(crate) struct State {
-    pub(crate) transport: KBox<Transport>,
-    pub(crate) settings: Settings,
-    pub(crate) phase: Phase,
+pub(crate) struct ShardState {
+    pub(crate) transport: KBox<KernelTransport>,
+    pub(crate) settings: IfaceSettings,
+    pub(crate) phase: WorkerPhase,
     /// What the worker last made of the device and of the node's requests.
-    pub(crate) standing: Standing,
+    pub(crate) status: ShardStatus,
     waiters: u32,
 }
 
 #[pin_data]
 pub(crate) struct Shard {
     #[pin]
-    state: Mutex<State>,
+    state: Mutex<ShardState>,
     #[pin]
     progress: CondVar,
     pub(crate) bell: Arc<Bell>,
@@ -70,20 +70,20 @@ impl Shard {
     /// Not inlined, to keep the engine off the stack while the device is opened.
     #[inline(never)]
     pub(crate) fn new(
-        engine: rgni_transport::Config,
-        settings: Settings,
+        engine: rgni_transport::TransportConfig,
+        settings: IfaceSettings,
     ) -> Result<Pin<KBox<Self>>> {
         let bell = Bell::new()?;
         let transport = KBox::new_uninit(GFP_KERNEL)?;
-        let transport = match Transport::new(engine, settings.transport) {
+        let transport = match KernelTransport::new(engine, settings.transport) {
             Ok(made) => KBox::write(transport, made),
             Err(error) => return Err(kernel_error(error)),
         };
-        let state = State {
+        let state = ShardState {
             transport,
             settings,
-            phase: Phase::SleepsUntil(Instant::NEVER),
-            standing: Standing::default(),
+            phase: WorkerPhase::SleepsUntil(Instant::NEVER),
+            status: ShardStatus::default(),
             waiters: 0,
         };
         let shard = pin_init!(Self {
@@ -95,7 +95,7 @@ impl Shard {
         KBox::pin_init(shard, GFP_KERNEL)
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, ShardState> {
         self.state.lock()
     }
 
@@ -117,16 +117,16 @@ impl Shard {
     /// Gives the engine work, and sees to it that the work is done.
     ///
     /// The caller transmits, so a message needs no wake-up unless it brings a timer forward.
-    pub(crate) fn drive<R>(&self, action: impl FnOnce(&mut Transport, Instant) -> R) -> R {
+    pub(crate) fn drive<R>(&self, action: impl FnOnce(&mut KernelTransport, Instant) -> R) -> R {
         let mut state = self.lock();
         let now = now();
         let result = action(&mut state.transport, now);
-        if let Phase::SleepsUntil(planned) = state.phase {
+        if let WorkerPhase::SleepsUntil(planned) = state.phase {
             state.transport.transmit(now);
             let needed = state.transport.next_deadline();
             if needed < planned {
                 // Woken, it runs at once, so later callers need not wake it too.
-                state.phase = Phase::SleepsUntil(Instant(0));
+                state.phase = WorkerPhase::SleepsUntil(Instant(0));
                 drop(state);
                 self.wake();
             }
@@ -137,18 +137,18 @@ impl Shard {
     /// Waits until `done` holds or the worker has ended.
     ///
     /// The engine must bound the wait. A worker must not call this.
-    pub(crate) fn wait_until(&self, done: impl Fn(&State) -> bool) {
+    pub(crate) fn wait_until(&self, done: impl Fn(&ShardState) -> bool) {
         let mut state = self.lock();
         // OVERFLOW: It counts tasks.
         state.waiters += 1;
-        while state.phase != Phase::Stopped && !done(&state) {
+        while state.phase != WorkerPhase::Stopped && !done(&state) {
             self.progress.wait(&mut state);
         }
         state.waiters -= 1;
     }
 
     /// Ends a round of the worker.
-    pub(crate) fn enter(&self, state: &mut State, phase: Phase) {
+    pub(crate) fn enter(&self, state: &mut ShardState, phase: WorkerPhase) {
         state.phase = phase;
         if state.waiters != 0 {
             self.progress.notify_all();

@@ -4,34 +4,34 @@
 
 use kernel::prelude::*;
 use rgni_base::thread::{self, Current};
-use rgni_server::Client;
-use rgni_transport::{Delivery, Event, Notice};
+use rgni_server::ApiClient;
+use rgni_transport::{Delivery, Notice, TransportEvent};
 use rgni_util::{must, Instant};
 
 use crate::device::Supervisor;
-use crate::interface::Interface;
+use crate::interface::Iface;
 use crate::peer_log::{self, PeerLog};
-use crate::shard::{Phase, Shard};
-use crate::{errors, now, Platform};
+use crate::shard::{Shard, WorkerPhase};
+use crate::{errors, now, KernelPlatform};
 
 /// The most events in one round, whatever the poll budget.
 const BATCH: usize = 256;
 
 pub(crate) struct Worker {
-    client: Client,
+    client: ApiClient,
     supervisor: Supervisor,
     log: PeerLog,
     /// Both have room for [`BATCH`], so that a round never allocates.
-    events: KVVec<Event<Platform>>,
-    spent: KVVec<Delivery<Platform>>,
+    events: KVVec<TransportEvent<KernelPlatform>>,
+    spent: KVVec<Delivery<KernelPlatform>>,
 }
 
 impl Worker {
     /// For a shard that was just attached with `options`.
     pub(crate) fn new(
-        client: Client,
-        verbs: &rgni_verbs::Client,
-        options: rgni_verbs::Options,
+        client: ApiClient,
+        verbs: &rgni_verbs::IbClient,
+        options: rgni_verbs::HalOptions,
         shard: &Shard,
     ) -> Result<KBox<Self>> {
         let worker = try_init!(Self {
@@ -44,7 +44,7 @@ impl Worker {
         KBox::init(worker, GFP_KERNEL)
     }
 
-    pub(crate) fn run(&mut self, interface: &Interface, shard: &Shard, me: &Current) {
+    pub(crate) fn run(&mut self, interface: &Iface, shard: &Shard, me: &Current) {
         let signal = &shard.bell.signal;
         while !me.should_stop() {
             signal.clear();
@@ -61,7 +61,7 @@ impl Worker {
     }
 
     /// Handles one batch of events. Returns the time until which it may sleep, if it may.
-    fn round(&mut self, interface: &Interface, shard: &Shard) -> Option<Instant> {
+    fn round(&mut self, interface: &Iface, shard: &Shard) -> Option<Instant> {
         self.supervisor.run(interface, shard, &self.client, now());
 
         let mut state = shard.lock();
@@ -78,7 +78,7 @@ impl Worker {
         let drained = self.events.len() < budget;
 
         if !self.events.is_empty() {
-            state.phase = Phase::Calling;
+            state.phase = WorkerPhase::Calling;
             drop(state);
             self.call(interface, shard);
             state = shard.lock();
@@ -92,34 +92,37 @@ impl Worker {
         let deadline = state.transport.next_deadline();
         let deadline = deadline.min(self.supervisor.deadline());
         let sleep = (drained && deadline > time).then_some(deadline);
-        state.standing = self.supervisor.standing();
-        shard.enter(&mut state, Phase::SleepsUntil(sleep.unwrap_or(Instant(0))));
+        state.status = self.supervisor.status();
+        shard.enter(
+            &mut state,
+            WorkerPhase::SleepsUntil(sleep.unwrap_or(Instant(0))),
+        );
         sleep
     }
 
     /// Hands the events to the client, with no lock held.
-    fn call(&mut self, interface: &Interface, shard: &Shard) {
+    fn call(&mut self, interface: &Iface, shard: &Shard) {
         let client = &self.client;
         for event in self.events.drain_all() {
             match event {
-                Event::Delivery(delivery) => {
+                TransportEvent::Delivery(delivery) => {
                     for message in delivery.messages() {
                         client.receive(delivery.peer(), message);
                     }
                     // There is room: see `spent`.
                     let _ = must!(self.spent.push_within_capacity(delivery));
                 }
-                Event::Completed(payload, outcome) => {
+                TransportEvent::Completed(payload, outcome) => {
                     client.complete(payload.0.into_token(), errors::completion(outcome));
                 }
-                Event::Notice(peer, notice) => {
+                TransportEvent::Notice(peer, notice) => {
                     rgni_trace::rgni_connection(interface.local().address.0, peer.0, &notice);
                     self.log.record(interface.name(), peer, notice);
                     match notice {
-                        Notice::Up => client.event(rgni_server::Event::PeerUp(peer)),
+                        Notice::Up => client.event(rgni_server::ClientEvent::PeerUp(peer)),
                         Notice::Down(cause) => {
                             let error = errors::of_cause(cause);
-                            client.event(rgni_server::Event::PeerDown(peer, error));
+                            client.event(rgni_server::ClientEvent::PeerDown(peer, error));
                         }
                         Notice::Corrupt(bytes) => {
                             peer_log::dump(interface.name(), shard, peer, &bytes);
@@ -127,7 +130,9 @@ impl Worker {
                         _ => {}
                     }
                 }
-                Event::DeviceFailed => self.supervisor.device_failed(interface, shard, client),
+                TransportEvent::DeviceFailed => {
+                    self.supervisor.device_failed(interface, shard, client)
+                }
             }
         }
     }

@@ -13,9 +13,9 @@ use rgni_client::{Atomic, AtomicFailure, AtomicOp, ByteOrder, Cell, Type, MAX_WO
 use rgni_util::must;
 
 use crate::faults::Fault;
-use crate::mailbox::Mailbox;
+use crate::mailbox::Inbox;
 use crate::port::Lease;
-use crate::run::{Outcome, Phase};
+use crate::run::{RunPhase, RunResult};
 
 const SHARED_WORD: u32 = 0;
 const TICKET_WORD: u32 = 1;
@@ -26,7 +26,7 @@ const BLOCKS: u32 = MAX_WORDS / BLOCK - 1;
 /// An atomic that has ended, by its place among those in flight.
 pub(crate) type Ending = (u32, Result<u64, AtomicFailure>);
 
-pub(crate) struct Plan {
+pub(crate) struct AtomicPlan {
     pub(crate) peer: u32,
     /// Taken in turn.
     pub(crate) cells: KVec<Cell>,
@@ -48,7 +48,7 @@ struct Word {
 }
 
 #[derive(Clone, Copy)]
-struct Flight {
+struct PendingAtomic {
     atomic: Atomic,
     expected: Option<u64>,
     doubts: u32,
@@ -58,11 +58,11 @@ struct Flight {
 
 pub(crate) struct AtomicRun {
     iface: Lease,
-    plan: Plan,
+    plan: AtomicPlan,
     id: u32,
-    mailbox: Arc<Mailbox<Ending>>,
+    mailbox: Arc<Inbox<Ending>>,
     endings: KVec<Ending>,
-    flights: KVec<Option<Flight>>,
+    flights: KVec<Option<PendingAtomic>>,
     /// The places in `flights` that are free.
     free: KVec<u32>,
     /// The peer's, when it handed out the block.
@@ -78,8 +78,8 @@ pub(crate) struct AtomicRun {
     pub(crate) contended: u64,
     /// The shared word at the end.
     pub(crate) total: u64,
-    pub(crate) phase: Phase,
-    pub(crate) outcome: Outcome,
+    pub(crate) phase: RunPhase,
+    pub(crate) outcome: RunResult,
 }
 
 fn on_word(op: AtomicOp, word: u32, operand: u64) -> Result<Atomic> {
@@ -89,14 +89,11 @@ fn on_word(op: AtomicOp, word: u32, operand: u64) -> Result<Atomic> {
 }
 
 impl AtomicRun {
-    pub(crate) fn new(iface: Lease, plan: Plan) -> Result<Self> {
+    pub(crate) fn new(iface: Lease, plan: AtomicPlan) -> Result<Self> {
         let depth = plan.depth as usize;
         let mut free = KVec::with_capacity(depth, GFP_KERNEL)?;
         (0..plan.depth).try_for_each(|place| free.push(place, GFP_KERNEL))?;
-        let (endings, mailbox) = (
-            KVec::with_capacity(depth, GFP_KERNEL)?,
-            Mailbox::new(depth)?,
-        );
+        let (endings, mailbox) = (KVec::with_capacity(depth, GFP_KERNEL)?, Inbox::new(depth)?);
         Ok(Self {
             flights: KVec::from_elem(None, depth, GFP_KERNEL)?,
             applied: KVec::from_elem(false, plan.cells.len(), GFP_KERNEL)?,
@@ -113,8 +110,8 @@ impl AtomicRun {
             last_delivery: 0,
             contended: 0,
             total: 0,
-            phase: Phase::Beginning,
-            outcome: Outcome::default(),
+            phase: RunPhase::Beginning,
+            outcome: RunResult::default(),
             plan,
         })
     }
@@ -125,15 +122,15 @@ impl AtomicRun {
 
     pub(crate) fn stop(&mut self) {
         match self.phase {
-            Phase::Beginning => self.give_up(EINTR),
-            Phase::Streaming => self.phase = Phase::Draining,
+            RunPhase::Beginning => self.give_up(EINTR),
+            RunPhase::Streaming => self.phase = RunPhase::Draining,
             _ => {}
         }
     }
 
     fn give_up(&mut self, error: Error) {
         self.outcome.control_error.get_or_insert(error);
-        self.phase = Phase::Done;
+        self.phase = RunPhase::Done;
     }
 
     fn peer_incarnation(&self) -> Option<u64> {
@@ -158,7 +155,7 @@ impl AtomicRun {
                 self.give_up(error);
             }
             let left = until.saturating_sub(now_us());
-            if self.phase == Phase::Done || left == 0 {
+            if self.phase == RunPhase::Done || left == 0 {
                 return;
             }
             if self.mailbox.collect(&mut self.endings, left).is_err() {
@@ -182,14 +179,18 @@ impl AtomicRun {
             );
             let timed_out = now_us().saturating_sub(self.started) >= self.plan.microseconds;
             match self.phase {
-                Phase::Beginning if idle => {
+                RunPhase::Beginning if idle => {
                     self.post(on_word(AtomicOp::Sum, TICKET_WORD, 1)?, None)?
                 }
-                Phase::Streaming if timed_out => self.phase = Phase::Draining,
-                Phase::Streaming if self.outcome.submitted < self.plan.count => self.post_next()?,
+                RunPhase::Streaming if timed_out => self.phase = RunPhase::Draining,
+                RunPhase::Streaming if self.outcome.submitted < self.plan.count => {
+                    self.post_next()?
+                }
                 // One that meets contention is made up for.
-                Phase::Streaming | Phase::Draining if idle => self.phase = Phase::Reporting,
-                Phase::Reporting if self.checked < words => {
+                RunPhase::Streaming | RunPhase::Draining if idle => {
+                    self.phase = RunPhase::Reporting
+                }
+                RunPhase::Reporting if self.checked < words => {
                     // OVERFLOW: Both stay within the words.
                     self.post(
                         on_word(AtomicOp::Read, self.first_word + self.checked, 0)?,
@@ -197,8 +198,8 @@ impl AtomicRun {
                     )?;
                     self.checked += 1;
                 }
-                Phase::Reporting if idle => {
-                    (self.outcome.verified, self.phase) = (true, Phase::Done)
+                RunPhase::Reporting if idle => {
+                    (self.outcome.verified, self.phase) = (true, RunPhase::Done)
                 }
                 _ => break,
             }
@@ -239,7 +240,7 @@ impl AtomicRun {
             let value = self.model(atomic.word()).and_then(|it| it.value.as_mut());
             value.into_iter().for_each(|value| *value = !*value);
             // The next operation on that word might hide the difference.
-            self.phase = Phase::Draining;
+            self.phase = RunPhase::Draining;
         }
         Ok(())
     }
@@ -262,7 +263,7 @@ impl AtomicRun {
             before
         });
         let known = before.value.filter(|_| atomic.cell().fetch);
-        *self.flights.get_mut(place as usize).ok_or(EINVAL)? = Some(Flight {
+        *self.flights.get_mut(place as usize).ok_or(EINVAL)? = Some(PendingAtomic {
             atomic,
             expected: known.map(|word| atomic.value_in(word, order)),
             doubts: before.doubts,
@@ -302,16 +303,16 @@ impl AtomicRun {
                     .max(now.saturating_sub(self.last_delivery));
                 (outcome.elapsed, self.last_delivery) = (now.saturating_sub(self.started), now);
             }
-            (None, Phase::Beginning) => {
+            (None, RunPhase::Beginning) => {
                 if !self.plan.shared {
                     // OVERFLOW: It is less than the number of words.
                     self.first_word = BLOCK * (1 + old as u32 % BLOCKS);
                 }
                 (self.started, self.last_delivery) = (now, now);
-                (outcome.began, self.phase) = (true, Phase::Streaming);
+                (outcome.began, self.phase) = (true, RunPhase::Streaming);
                 self.incarnation = self.peer_incarnation();
             }
-            (None, Phase::Reporting) if self.plan.shared => {
+            (None, RunPhase::Reporting) if self.plan.shared => {
                 self.total = old;
                 if old < outcome.claims.delivered {
                     self.mismatch(Fault::Loss);
@@ -321,12 +322,12 @@ impl AtomicRun {
         }
     }
 
-    fn fail(&mut self, flight: Flight, AtomicFailure { error, unknown }: AtomicFailure) {
+    fn fail(&mut self, flight: PendingAtomic, AtomicFailure { error, unknown }: AtomicFailure) {
         match self.phase {
             // Asking again does no harm.
-            Phase::Beginning if error == ECANCELED => return,
-            Phase::Reporting if error == ECANCELED => return self.checked = 0,
-            Phase::Beginning | Phase::Reporting => return self.give_up(error),
+            RunPhase::Beginning if error == ECANCELED => return,
+            RunPhase::Reporting if error == ECANCELED => return self.checked = 0,
+            RunPhase::Beginning | RunPhase::Reporting => return self.give_up(error),
             _ => {}
         }
         if let Some(word) = self.model(flight.atomic.word()) {

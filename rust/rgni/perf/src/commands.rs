@@ -22,16 +22,16 @@ use crate::atomics::{self, AtomicRun};
 use crate::faults::{Fault, Faults};
 use crate::params;
 use crate::pool::Pool;
-use crate::port::{Location, Ports, Purpose};
-use crate::protocol::Shape;
-use crate::run::{Kind, Outcome, Phase, Plan, Run};
+use crate::port::{BufferUser, Location, Ports};
+use crate::protocol::PerfShape;
+use crate::run::{Plan, Run, RunKind, RunPhase, RunResult};
 use crate::server::MAX_MEMORY;
 
-pub(crate) struct Service(pub(crate) Arc<Ports>);
+pub(crate) struct PerfService(pub(crate) Arc<Ports>);
 
-impl rgni_command::Service for Service {
-    fn open(&self) -> Result<Arc<dyn rgni_command::Session>> {
-        let session = pin_init!(Session {
+impl rgni_command::CommandService for PerfService {
+    fn open(&self) -> Result<Arc<dyn rgni_command::CommandSession>> {
+        let session = pin_init!(PerfSession {
             ports: self.0.clone(),
             run <- new_mutex!(None),
         });
@@ -45,14 +45,14 @@ enum Job {
 }
 
 #[pin_data]
-struct Session {
+struct PerfSession {
     ports: Arc<Ports>,
     #[pin]
     run: Mutex<Option<Job>>,
 }
 
 // A run is large. Neither function is inlined, so that only one kind is on the stack.
-impl Session {
+impl PerfSession {
     #[inline(never)]
     fn start_messages(
         &self,
@@ -83,7 +83,7 @@ impl Session {
     }
 }
 
-impl rgni_command::Session for Session {
+impl rgni_command::CommandSession for PerfSession {
     fn call(&self, command: &str, reply: &mut dyn Write) -> Result {
         let (verb, arguments) = command.split_once(' ').unwrap_or((command, ""));
         let arguments = Arguments(arguments);
@@ -151,7 +151,7 @@ impl Arguments<'_> {
         Ok(1000 * u64::from(self.get::<u16>("milliseconds")?))
     }
 
-    fn atomic_plan(&self) -> Result<atomics::Plan> {
+    fn atomic_plan(&self) -> Result<atomics::AtomicPlan> {
         let (named, shared) = (self.text("cell")?.split_once(':'), self.flag("shared")?);
         let wanted = |cell: &Cell| {
             let adds = cell.op == AtomicOp::Sum && !matches!(cell.target, Type::F32 | Type::F64);
@@ -162,7 +162,7 @@ impl Arguments<'_> {
         Cell::all()
             .filter(wanted)
             .try_for_each(|cell| cells.push(cell, GFP_KERNEL))?;
-        Ok(atomics::Plan {
+        Ok(atomics::AtomicPlan {
             peer: self.get("peer")?,
             cells,
             shared,
@@ -177,7 +177,7 @@ impl Arguments<'_> {
     }
 
     fn plan(&self) -> Result<Plan> {
-        let shape = Shape {
+        let shape = PerfShape {
             size: self.get("size")?,
             offset: self.get("offset")?,
             gaps: self.flag("gaps")?,
@@ -187,14 +187,14 @@ impl Arguments<'_> {
         Ok(Plan {
             peer: self.get("peer")?,
             kind: match self.text("op")? {
-                "smsg" => Kind::Smsg,
-                "put" => Kind::Put,
-                "get" => Kind::Get,
+                "smsg" => RunKind::Smsg,
+                "put" => RunKind::Put,
+                "get" => RunKind::Get,
                 _ => return Err(EINVAL),
             },
             layout,
             depth,
-            peer_shape: Shape {
+            peer_shape: PerfShape {
                 offset: self.get("peer_offset")?,
                 ..shape
             },
@@ -218,10 +218,10 @@ impl Arguments<'_> {
 fn explain_excess(plan: &Plan, reply: &mut dyn Write) -> Result<bool> {
     let longest = params::MAX_IMMEDIATE.get();
     let (peer_layout, _) = plan.peer_shape.check().ok_or(EINVAL)?;
-    let memory = |layout| Pool::<Purpose>::footprint(layout, plan.depth);
+    let memory = |layout| Pool::<BufferUser>::footprint(layout, plan.depth);
     let memory = memory(&plan.layout).max(memory(&peer_layout));
 
-    if plan.kind == Kind::Smsg && plan.layout.size() > longest as usize {
+    if plan.kind == RunKind::Smsg && plan.layout.size() > longest as usize {
         write!(
             reply,
             "problem a short message holds at most {longest} bytes; "
@@ -250,11 +250,11 @@ fn print_faults(faults: &Faults, reply: &mut dyn Write) -> Result {
     Ok(())
 }
 
-fn print_run(phase: Phase, outcome: &Outcome, reply: &mut dyn Write) -> Result {
+fn print_run(phase: RunPhase, outcome: &RunResult, reply: &mut dyn Write) -> Result {
     let claims = &outcome.claims;
     let errno = |error: Option<Error>| error.map_or(0, |error| error.to_errno().unsigned_abs());
     for (name, value) in [
-        ("done", u64::from(phase == Phase::Done)),
+        ("done", u64::from(phase == RunPhase::Done)),
         ("began", outcome.began.into()),
         ("verified", outcome.verified.into()),
         ("submitted", outcome.submitted),

@@ -44,7 +44,7 @@ struct Perf {
 impl kernel::Module for Perf {
     fn init(_: &'static ThisModule) -> Result<Self> {
         let ports = Arc::pin_init(port::Ports::new(), GFP_KERNEL)?;
-        let service = Arc::new(commands::Service(ports.clone()), GFP_KERNEL)?;
+        let service = Arc::new(commands::PerfService(ports.clone()), GFP_KERNEL)?;
         Ok(Self {
             _watch: params::PARAMETERS.watch(ports)?,
             _device: CommandDevice::register(c"rgni_perf", service)?,

@@ -7,16 +7,16 @@ use kernel::sync::{new_condvar, new_mutex, Arc, CondVar, CondVarTimeoutResult, M
 use kernel::time::msecs_to_jiffies;
 use rgni_client::{Buffer, Completion};
 
-use crate::port::Purpose;
+use crate::port::BufferUser;
 
 pub(crate) struct Letter {
     pub(crate) number: u64,
-    pub(crate) buffer: Buffer<Purpose>,
+    pub(crate) buffer: Buffer<BufferUser>,
     pub(crate) completion: Completion,
 }
 
 #[pin_data]
-pub(crate) struct Mailbox<T = Letter> {
+pub(crate) struct Inbox<T = Letter> {
     /// Has room for every message that can be in flight.
     #[pin]
     letters: Mutex<KVec<T>>,
@@ -27,7 +27,7 @@ pub(crate) struct Mailbox<T = Letter> {
 /// The waiting task has a signal to handle.
 pub(crate) struct Interrupted;
 
-impl<T> Mailbox<T> {
+impl<T> Inbox<T> {
     pub(crate) fn new(depth: usize) -> Result<Arc<Self>> {
         let letters = KVec::with_capacity(depth, GFP_KERNEL)?;
         let mailbox = pin_init!(Self {

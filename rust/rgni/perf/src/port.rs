@@ -12,19 +12,19 @@ use rgni_client::{AtomicFailure, Atomics, Rights, MAX_WORDS};
 use rgni_client::{Body, Buffer, Completion, Config, Handler, Interface, Message, OpenInterface};
 
 use crate::atomics::Ending;
-use crate::mailbox::{Letter, Mailbox};
+use crate::mailbox::{Inbox, Letter};
 use crate::params;
 use crate::protocol::SERVICE;
-use crate::server::{Server, Totals, Transfer};
+use crate::server::{ServedBulk, Server, Totals};
 
 /// Who is waiting for a buffer.
 #[derive(Default)]
-pub(crate) enum Purpose {
+pub(crate) enum BufferUser {
     #[default]
     None,
     /// A run of ours, for the message with this number.
-    Own(Arc<Mailbox>, u64),
-    Served(Transfer),
+    Own(Arc<Inbox>, u64),
+    Served(ServedBulk),
 }
 
 /// Where a port was opened. It follows its address, so the index may be out of date.
@@ -35,19 +35,19 @@ pub(crate) struct Location {
 }
 
 #[pin_data]
-pub(crate) struct Port {
+pub(crate) struct PerfPort {
     location: Location,
     runs: Atomic<i32>,
     #[pin]
     server: Mutex<Server>,
     /// The runs of atomics, by the upper half of their cookies.
     #[pin]
-    subscribers: Mutex<KVec<(u32, Arc<Mailbox<Ending>>)>>,
+    subscribers: Mutex<KVec<(u32, Arc<Inbox<Ending>>)>>,
     last_subscriber: Atomic<u32>,
 }
 
-impl Port {
-    pub(crate) fn subscribe(&self, mailbox: Arc<Mailbox<Ending>>) -> Result<u32> {
+impl PerfPort {
+    pub(crate) fn subscribe(&self, mailbox: Arc<Inbox<Ending>>) -> Result<u32> {
         let id = self.last_subscriber.fetch_add(1, Relaxed);
         self.subscribers.lock().push((id, mailbox), GFP_KERNEL)?;
         Ok(id)
@@ -57,14 +57,14 @@ impl Port {
         self.subscribers.lock().retain(|it| it.0 != id);
     }
 
-    fn give_back(&self, mut buffer: Buffer<Purpose>, completion: Option<Completion>) {
+    fn give_back(&self, mut buffer: Buffer<BufferUser>, completion: Option<Completion>) {
         match (core::mem::take(buffer.tag()), completion) {
-            (Purpose::Own(mailbox, number), Some(completion)) => mailbox.post(Letter {
+            (BufferUser::Own(mailbox, number), Some(completion)) => mailbox.post(Letter {
                 number,
                 buffer,
                 completion,
             }),
-            (Purpose::Served(transfer), _) => {
+            (BufferUser::Served(transfer), _) => {
                 self.server.lock().complete(transfer, buffer, completion);
             }
             _ => {}
@@ -72,8 +72,8 @@ impl Port {
     }
 }
 
-impl Handler for Port {
-    type Loan = Buffer<Purpose>;
+impl Handler for PerfPort {
+    type Loan = Buffer<BufferUser>;
 
     fn receive(iface: &Interface<Self>, message: Message<'_>) {
         let Message { peer, header, body } = message;
@@ -113,12 +113,12 @@ impl Handler for Port {
 }
 
 /// A run's hold on an interface.
-pub(crate) struct Lease(Arc<OpenInterface<Port>>);
+pub(crate) struct Lease(Arc<OpenInterface<PerfPort>>);
 
 impl core::ops::Deref for Lease {
-    type Target = Interface<Port>;
+    type Target = Interface<PerfPort>;
 
-    fn deref(&self) -> &Interface<Port> {
+    fn deref(&self) -> &Interface<PerfPort> {
         &self.0
     }
 }
@@ -129,7 +129,7 @@ impl Drop for Lease {
     }
 }
 
-type PortList = KVec<Arc<OpenInterface<Port>>>;
+type PortList = KVec<Arc<OpenInterface<PerfPort>>>;
 
 /// An interface stays open until it is stopped, so that its peers and counters can be looked at.
 #[pin_data]
@@ -185,7 +185,7 @@ impl Listener for Ports {
     }
 }
 
-fn find_or_open(ports: &mut PortList, location: Location) -> Result<Arc<OpenInterface<Port>>> {
+fn find_or_open(ports: &mut PortList, location: Location) -> Result<Arc<OpenInterface<PerfPort>>> {
     if let Some(iface) = ports
         .iter()
         .find(|iface| iface.handler().location.address == location.address)
@@ -218,7 +218,7 @@ fn find_or_open(ports: &mut PortList, location: Location) -> Result<Arc<OpenInte
             words: MAX_WORDS,
         },
     };
-    let port = try_pin_init!(Port {
+    let port = try_pin_init!(PerfPort {
         location,
         runs: Atomic::new(0),
         server <- new_mutex!(Server::default()),

@@ -25,14 +25,14 @@ pub(crate) type HeaderBytes = [u8; 48];
 
 /// The buffers that a run wants the server to use.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Shape {
+pub(crate) struct PerfShape {
     pub(crate) size: u64,
     pub(crate) offset: u64,
     pub(crate) gaps: bool,
     pub(crate) depth: u64,
 }
 
-impl Shape {
+impl PerfShape {
     /// The layout and depth, if all is within its limits.
     pub(crate) fn check(&self) -> Option<(Layout, usize)> {
         let layout = Layout::new(self.size, self.offset, self.gaps)?;
@@ -43,9 +43,9 @@ impl Shape {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Verb {
+pub(crate) enum PerfVerb {
     /// An empty GET, which is refused if the run cannot be served. It may be repeated.
-    Begin(Shape),
+    Begin(PerfShape),
     /// The message with this number.
     Data(u64),
     /// A GET of the server's notes. They are empty while it has transfers in progress.
@@ -55,17 +55,17 @@ pub(crate) enum Verb {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Header {
+pub(crate) struct PerfHeader {
     /// Random, and the same throughout a run.
     pub(crate) run: u64,
-    pub(crate) verb: Verb,
+    pub(crate) verb: PerfVerb,
 }
 
-impl Header {
+impl PerfHeader {
     pub(crate) fn emit<'a>(&self, bytes: &'a mut HeaderBytes) -> &'a [u8] {
         let words: &[u64] = match self.verb {
-            Verb::Begin(shape) => {
-                let Shape {
+            PerfVerb::Begin(shape) => {
+                let PerfShape {
                     size,
                     offset,
                     gaps,
@@ -73,9 +73,9 @@ impl Header {
                 } = shape;
                 &[BEGIN, self.run, size, offset, gaps.into(), depth]
             }
-            Verb::Data(number) => &[DATA, self.run, number],
-            Verb::Report => &[REPORT, self.run],
-            Verb::End => &[END, self.run],
+            PerfVerb::Data(number) => &[DATA, self.run, number],
+            PerfVerb::Report => &[REPORT, self.run],
+            PerfVerb::End => &[END, self.run],
         };
         store(bytes, words.iter().copied());
         &bytes[..8 * words.len()]
@@ -85,15 +85,15 @@ impl Header {
         let mut words = words(bytes);
         let (verb, run) = (words.next()?, words.next()?);
         let verb = match verb {
-            BEGIN => Verb::Begin(Shape {
+            BEGIN => PerfVerb::Begin(PerfShape {
                 size: words.next()?,
                 offset: words.next()?,
                 gaps: words.next()? != 0,
                 depth: words.next()?,
             }),
-            DATA => Verb::Data(words.next()?),
-            REPORT => Verb::Report,
-            END => Verb::End,
+            DATA => PerfVerb::Data(words.next()?),
+            REPORT => PerfVerb::Report,
+            END => PerfVerb::End,
             _ => return None,
         };
         (words.next().is_none() && bytes.len() % 8 == 0).then_some(Self { run, verb })
@@ -154,17 +154,22 @@ mod tests {
 
     #[test]
     fn headers_parse_only_when_whole() {
-        let shape = Shape {
+        let shape = PerfShape {
             size: 1,
             offset: 2,
             gaps: true,
             depth: 3,
         };
-        for verb in [Verb::Begin(shape), Verb::Data(9), Verb::Report, Verb::End] {
-            let (header, mut bytes) = (Header { run: 77, verb }, [0; 48]);
+        for verb in [
+            PerfVerb::Begin(shape),
+            PerfVerb::Data(9),
+            PerfVerb::Report,
+            PerfVerb::End,
+        ] {
+            let (header, mut bytes) = (PerfHeader { run: 77, verb }, [0; 48]);
             let bytes = header.emit(&mut bytes);
-            assert!(Header::parse(bytes) == Some(header));
-            assert!((0..bytes.len()).all(|len| Header::parse(&bytes[..len]).is_none()));
+            assert!(PerfHeader::parse(bytes) == Some(header));
+            assert!((0..bytes.len()).all(|len| PerfHeader::parse(&bytes[..len]).is_none()));
         }
     }
 
@@ -201,11 +206,11 @@ mod tests {
     fn fuzzed_headers_mean_the_same_when_emitted_and_shape_sound_buffers() {
         let (mut random, mut served) = (Random::new(1), 0);
         for _ in 0..20_000 {
-            let Some(header) = Header::parse(fuzzed(&mut random, &mut [0; 56], 5)) else {
+            let Some(header) = PerfHeader::parse(fuzzed(&mut random, &mut [0; 56], 5)) else {
                 continue;
             };
-            assert!(Header::parse(header.emit(&mut [0; 48])) == Some(header));
-            let Verb::Begin(shape) = header.verb else {
+            assert!(PerfHeader::parse(header.emit(&mut [0; 48])) == Some(header));
+            let PerfVerb::Begin(shape) = header.verb else {
                 continue;
             };
             if let Some((layout, _)) = shape.check() {

@@ -11,12 +11,12 @@ use rgni_client::{Buffer, Completion, Fate, Op, PeerCommand, Rejected, Request};
 use crate::faults::Fault;
 use crate::layout::Layout;
 use crate::ledger::Claims;
-use crate::mailbox::{Letter, Mailbox};
+use crate::mailbox::{Inbox, Letter};
 use crate::params;
 use crate::pattern::Pattern;
 use crate::pool::Pool;
-use crate::port::{Lease, Purpose};
-use crate::protocol::{self, Header, Shape, Verb};
+use crate::port::{BufferUser, Lease};
+use crate::protocol::{self, PerfHeader, PerfShape, PerfVerb};
 
 /// The pause after a failure, and between requests for a report that is not ready.
 const PAUSE_US: u64 = 100_000;
@@ -26,7 +26,7 @@ const CONTROL_TRIES: u32 = 3;
 const VICTIM: u64 = 1;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum RunKind {
     Smsg,
     Put,
     Get,
@@ -34,10 +34,10 @@ pub(crate) enum Kind {
 
 pub(crate) struct Plan {
     pub(crate) peer: u32,
-    pub(crate) kind: Kind,
+    pub(crate) kind: RunKind,
     pub(crate) layout: Layout,
     pub(crate) depth: usize,
-    pub(crate) peer_shape: Shape,
+    pub(crate) peer_shape: PerfShape,
     pub(crate) microseconds: u64,
     pub(crate) count: u64,
     pub(crate) confirm: bool,
@@ -48,7 +48,7 @@ pub(crate) struct Plan {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Phase {
+pub(crate) enum RunPhase {
     Beginning,
     Streaming,
     Draining,
@@ -59,7 +59,7 @@ pub(crate) enum Phase {
 
 /// How a run has gone so far. Times are in microseconds.
 #[derive(Default)]
-pub(crate) struct Outcome {
+pub(crate) struct RunResult {
     pub(crate) claims: Claims,
     pub(crate) submitted: u64,
     /// Messages that the transport would not take.
@@ -80,8 +80,8 @@ pub(crate) struct Run {
     iface: Lease,
     plan: Plan,
     id: u64,
-    pool: Pool<Purpose>,
-    mailbox: Arc<Mailbox>,
+    pool: Pool<BufferUser>,
+    mailbox: Arc<Inbox>,
     letters: KVec<Letter>,
     in_flight: usize,
     /// The sink of control messages.
@@ -91,8 +91,8 @@ pub(crate) struct Run {
     last_delivery: u64,
     paused_until: u64,
     started: u64,
-    pub(crate) phase: Phase,
-    pub(crate) outcome: Outcome,
+    pub(crate) phase: RunPhase,
+    pub(crate) outcome: RunResult,
 }
 
 impl Run {
@@ -103,7 +103,7 @@ impl Run {
             iface,
             id: rgni_base::random_u64(),
             pool,
-            mailbox: Mailbox::new(plan.depth)?,
+            mailbox: Inbox::new(plan.depth)?,
             letters: KVec::with_capacity(plan.depth, GFP_KERNEL)?,
             in_flight: 0,
             control: Layout::new(protocol::MAX_REPORT, 0, false).ok_or(EINVAL)?,
@@ -112,8 +112,8 @@ impl Run {
             last_delivery: 0,
             paused_until: 0,
             started: 0,
-            phase: Phase::Beginning,
-            outcome: Outcome::default(),
+            phase: RunPhase::Beginning,
+            outcome: RunResult::default(),
             plan,
         })
     }
@@ -121,8 +121,8 @@ impl Run {
     /// Sends no more data. What is in flight is still waited for and verified.
     pub(crate) fn stop(&mut self) {
         match self.phase {
-            Phase::Beginning => self.give_up(EINTR),
-            Phase::Streaming => self.enter(Phase::Draining),
+            RunPhase::Beginning => self.give_up(EINTR),
+            RunPhase::Streaming => self.enter(RunPhase::Draining),
             _ => {}
         }
     }
@@ -133,7 +133,7 @@ impl Run {
         loop {
             let now = now_us();
             self.advance(now);
-            if self.phase == Phase::Done || now >= until {
+            if self.phase == RunPhase::Done || now >= until {
                 return;
             }
             let wake = match self.paused_until {
@@ -147,7 +147,7 @@ impl Run {
             for letter in letters.drain_all() {
                 self.in_flight -= 1;
                 match self.phase {
-                    Phase::Streaming | Phase::Draining => self.data_ended(letter, now),
+                    RunPhase::Streaming | RunPhase::Draining => self.data_ended(letter, now),
                     _ => self.control_ended(letter, now),
                 }
             }
@@ -156,7 +156,7 @@ impl Run {
         }
     }
 
-    fn enter(&mut self, phase: Phase) {
+    fn enter(&mut self, phase: RunPhase) {
         self.phase = phase;
         self.phase_began = now_us();
         self.paused_until = 0;
@@ -164,16 +164,16 @@ impl Run {
     }
 
     fn advance(&mut self, now: u64) {
-        if matches!(self.phase, Phase::Streaming | Phase::Draining) {
+        if matches!(self.phase, RunPhase::Streaming | RunPhase::Draining) {
             self.outcome.elapsed = now.saturating_sub(self.started);
             let stall = now.saturating_sub(self.last_delivery);
             self.outcome.longest_stall = self.outcome.longest_stall.max(stall);
         }
-        while self.phase == Phase::Streaming {
+        while self.phase == RunPhase::Streaming {
             if self.outcome.elapsed >= self.plan.microseconds
                 || self.outcome.submitted >= self.plan.count
             {
-                self.enter(Phase::Draining);
+                self.enter(RunPhase::Draining);
             } else if self.in_flight == self.plan.depth || now < self.paused_until {
                 return;
             } else if let Err(error) = self.send_data() {
@@ -187,14 +187,14 @@ impl Run {
         if self.in_flight > 0 {
             return;
         }
-        if self.phase == Phase::Draining {
-            self.enter(Phase::Reporting);
+        if self.phase == RunPhase::Draining {
+            self.enter(RunPhase::Reporting);
         }
         let verb = match self.phase {
             _ if now < self.paused_until => return,
-            Phase::Beginning => Verb::Begin(self.plan.peer_shape),
-            Phase::Reporting => Verb::Report,
-            Phase::Ending => Verb::End,
+            RunPhase::Beginning => PerfVerb::Begin(self.plan.peer_shape),
+            RunPhase::Reporting => PerfVerb::Report,
+            RunPhase::Ending => PerfVerb::End,
             _ => return,
         };
         if let Err(error) = self.send_control(verb) {
@@ -204,21 +204,25 @@ impl Run {
 
     fn submit(
         &mut self,
-        verb: Verb,
-        kind: Kind,
+        verb: PerfVerb,
+        kind: RunKind,
         number: u64,
-        mut buffer: Buffer<Purpose>,
-    ) -> Result<(), Rejected<Buffer<Purpose>>> {
+        mut buffer: Buffer<BufferUser>,
+    ) -> Result<(), Rejected<Buffer<BufferUser>>> {
         let mut header = [0; 48];
         let request = Request {
             peer: self.plan.peer,
-            op: if kind == Kind::Get { Op::Get } else { Op::Put },
-            header: Header { run: self.id, verb }.emit(&mut header),
-            bulk: kind != Kind::Smsg,
-            fail_fast: verb == Verb::End,
+            op: if kind == RunKind::Get {
+                Op::Get
+            } else {
+                Op::Put
+            },
+            header: PerfHeader { run: self.id, verb }.emit(&mut header),
+            bulk: kind != RunKind::Smsg,
+            fail_fast: verb == PerfVerb::End,
             confirm: self.plan.confirm,
         };
-        *buffer.tag() = Purpose::Own(self.mailbox.clone(), number);
+        *buffer.tag() = BufferUser::Own(self.mailbox.clone(), number);
         self.iface.submit(&request, buffer)?;
         self.in_flight += 1;
         Ok(())
@@ -242,9 +246,10 @@ impl Run {
     fn send_data(&mut self) -> Result {
         let number = self.next_number();
         let kind = self.plan.kind;
-        let content = (kind != Kind::Get).then(|| self.content(number));
+        let content = (kind != RunKind::Get).then(|| self.content(number));
         let buffer = self.pool.take(content, &mut self.outcome.claims.faults)?;
-        if let Err(Rejected { error, loan }) = self.submit(Verb::Data(number), kind, number, buffer)
+        if let Err(Rejected { error, loan }) =
+            self.submit(PerfVerb::Data(number), kind, number, buffer)
         {
             self.pool
                 .give_back(loan, false, &mut self.outcome.claims.faults);
@@ -270,7 +275,7 @@ impl Run {
         let delivered = completion.fate == Fate::Delivered;
         if delivered {
             let whole = completion.len as usize == self.plan.layout.size();
-            let intact = self.plan.kind != Kind::Get || self.pool.holds(&mut buffer, content);
+            let intact = self.plan.kind != RunKind::Get || self.pool.holds(&mut buffer, content);
             claims.faults.expect(whole && intact, Fault::Content);
             self.outcome.bytes += u64::from(completion.len);
             let stall = now.saturating_sub(self.last_delivery);
@@ -296,13 +301,13 @@ impl Run {
         }
     }
 
-    fn send_control(&mut self, verb: Verb) -> Result {
+    fn send_control(&mut self, verb: PerfVerb) -> Result {
         // An earlier failure is no reason to hold this back. An unknown peer has no back-off.
         let _ = self
             .iface
             .peer_control(Some(self.plan.peer), PeerCommand::ClearBackoff);
-        let buffer = self.control.allocate(Purpose::None)?;
-        self.submit(verb, Kind::Get, 0, buffer)
+        let buffer = self.control.allocate(BufferUser::None)?;
+        self.submit(verb, RunKind::Get, 0, buffer)
             .map_err(|rejected| rejected.error)
     }
 
@@ -311,33 +316,35 @@ impl Run {
         let patient = waited < u64::from(params::settings().timeout);
         let Completion { fate, len, .. } = letter.completion;
         match (self.phase, fate) {
-            (Phase::Beginning, Fate::Delivered) => {
+            (RunPhase::Beginning, Fate::Delivered) => {
                 self.outcome.began = true;
                 (self.started, self.last_delivery) = (now, now);
-                self.enter(Phase::Streaming);
+                self.enter(RunPhase::Streaming);
             }
-            (Phase::Reporting, Fate::Delivered) if len > 0 => {
+            (RunPhase::Reporting, Fate::Delivered) if len > 0 => {
                 let bytes = self.control.contiguous(letter.buffer.bytes());
                 let bytes = bytes.and_then(|bytes| bytes.get(..len as usize));
                 match bytes.map(protocol::parse_report) {
                     Some(Ok(arrivals)) => {
                         self.outcome.claims.reconcile(&arrivals);
                         self.outcome.verified = true;
-                        self.enter(Phase::Ending);
+                        self.enter(RunPhase::Ending);
                     }
                     Some(Err(ENOMEM)) => self.give_up(ENOMEM),
                     _ => self.give_up(EBADMSG),
                 }
             }
-            (Phase::Reporting, Fate::Delivered) if patient => self.paused_until = now + PAUSE_US,
-            (Phase::Reporting, Fate::Delivered) => self.give_up(EBUSY),
-            (Phase::Beginning | Phase::Reporting, Fate::NotSent | Fate::Unknown)
+            (RunPhase::Reporting, Fate::Delivered) if patient => self.paused_until = now + PAUSE_US,
+            (RunPhase::Reporting, Fate::Delivered) => self.give_up(EBUSY),
+            (RunPhase::Beginning | RunPhase::Reporting, Fate::NotSent | Fate::Unknown)
                 if patient && self.tries + 1 < CONTROL_TRIES =>
             {
                 self.tries += 1;
                 self.paused_until = now + PAUSE_US;
             }
-            (Phase::Beginning | Phase::Reporting, _) => self.give_up(cause(&letter.completion)),
+            (RunPhase::Beginning | RunPhase::Reporting, _) => {
+                self.give_up(cause(&letter.completion))
+            }
             _ => self.finish(),
         }
     }
@@ -351,7 +358,7 @@ impl Run {
 
     fn finish(&mut self) {
         self.pool.audit(&mut self.outcome.claims.faults);
-        self.enter(Phase::Done);
+        self.enter(RunPhase::Done);
     }
 }
 

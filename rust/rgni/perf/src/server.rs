@@ -12,8 +12,8 @@ use crate::layout::Layout;
 use crate::ledger::Arrivals;
 use crate::pattern::Pattern;
 use crate::pool::Pool;
-use crate::port::Purpose;
-use crate::protocol::{self, Header, Shape, Verb};
+use crate::port::BufferUser;
+use crate::protocol::{self, PerfHeader, PerfShape, PerfVerb};
 
 const MAX_RUNS: usize = 256;
 /// The most bytes of buffers that the runs on one interface may call for.
@@ -24,12 +24,12 @@ const ABANDONED_US: u64 = 10_000_000;
 static NEXT_SERIAL: Atomic<u64> = Atomic::new(0);
 
 /// One run that is being served.
-struct Record {
+struct ServedRun {
     /// Ours, since serving can stop and a run begin again while a transfer is under way.
     serial: u64,
     peer: u32,
     run: u64,
-    pool: Pool<Purpose>,
+    pool: Pool<BufferUser>,
     memory: usize,
     arrivals: Arrivals,
     in_progress: usize,
@@ -47,7 +47,7 @@ pub(crate) struct Totals {
 }
 
 impl Totals {
-    fn add(&mut self, record: &mut Record) {
+    fn add(&mut self, record: &mut ServedRun) {
         record.pool.audit(&mut record.arrivals.faults);
         self.runs += 1;
         self.messages = self.messages.saturating_add(record.arrivals.seen.count());
@@ -58,7 +58,7 @@ impl Totals {
 #[derive(Default)]
 pub(crate) struct Server {
     serving: bool,
-    records: KVec<Record>,
+    records: KVec<ServedRun>,
     /// Of the runs that have no record any more.
     past: Totals,
 }
@@ -97,29 +97,29 @@ impl Server {
         peer: u32,
         header: &[u8],
         body: &Body<'_>,
-    ) -> Result<Option<Buffer<Purpose>>> {
-        let Some(Header { run, verb }) = Header::parse(header) else {
+    ) -> Result<Option<Buffer<BufferUser>>> {
+        let Some(PerfHeader { run, verb }) = PerfHeader::parse(header) else {
             self.past.faults.add(Fault::Content, 1);
             return Err(EINVAL);
         };
         let index = self.find(peer, run);
         let record = index.and_then(|index| self.records.get_mut(index));
         match (verb, body) {
-            (Verb::Data(number), Body::Immediate(bytes)) => {
+            (PerfVerb::Data(number), Body::Immediate(bytes)) => {
                 record.ok_or(ENOENT)?.take_immediate(number, bytes);
                 Ok(None)
             }
-            (Verb::Data(number), Body::Bulk(ticket)) => {
+            (PerfVerb::Data(number), Body::Bulk(ticket)) => {
                 record.ok_or(ENOENT)?.take_bulk(number, ticket).map(Some)
             }
-            (Verb::Report, _) => record.ok_or(ENOENT)?.report().map(Some),
-            (Verb::Begin(shape), _) => {
+            (PerfVerb::Report, _) => record.ok_or(ENOENT)?.report().map(Some),
+            (PerfVerb::Begin(shape), _) => {
                 if index.is_none() {
                     self.begin(peer, run, &shape)?;
                 }
                 answer(0, core::iter::empty()).map(Some)
             }
-            (Verb::End, _) => {
+            (PerfVerb::End, _) => {
                 // Lent buffers would no longer count against the limit.
                 if record.is_some_and(|record| record.in_progress > 0) {
                     return Err(EBUSY);
@@ -130,12 +130,12 @@ impl Server {
         }
     }
 
-    fn begin(&mut self, peer: u32, run: u64, shape: &Shape) -> Result {
+    fn begin(&mut self, peer: u32, run: u64, shape: &PerfShape) -> Result {
         if !self.serving {
             return Err(ENOENT);
         }
         let (layout, depth) = shape.check().ok_or(EINVAL)?;
-        let memory = Pool::<Purpose>::footprint(&layout, depth);
+        let memory = Pool::<BufferUser>::footprint(&layout, depth);
         let room = MAX_MEMORY.checked_sub(memory).ok_or(EINVAL)?;
         let now = now_us();
         while self.records.len() == MAX_RUNS
@@ -146,12 +146,12 @@ impl Server {
                 .sum::<usize>()
                 > room
         {
-            let abandoned = |record: &Record| {
+            let abandoned = |record: &ServedRun| {
                 record.in_progress == 0 && now.saturating_sub(record.last_heard) > ABANDONED_US
             };
             self.forget(self.records.iter().position(abandoned).ok_or(EBUSY)?);
         }
-        let record = Record {
+        let record = ServedRun {
             serial: NEXT_SERIAL.fetch_add(1, Relaxed),
             peer,
             run,
@@ -168,8 +168,8 @@ impl Server {
     /// Takes back the buffer of a data message. Without a completion, it was never accepted.
     pub(crate) fn complete(
         &mut self,
-        transfer: Transfer,
-        buffer: Buffer<Purpose>,
+        transfer: ServedBulk,
+        buffer: Buffer<BufferUser>,
         completion: Option<Completion>,
     ) {
         let mut records = self.records.iter_mut();
@@ -181,13 +181,13 @@ impl Server {
 
 /// A bulk message that is being served.
 #[derive(Clone, Copy)]
-pub(crate) struct Transfer {
+pub(crate) struct ServedBulk {
     record: u64,
     number: u64,
     op: Op,
 }
 
-impl Record {
+impl ServedRun {
     fn note(&mut self, number: u64, size: usize) {
         self.last_heard = now_us();
         self.arrivals.note(number);
@@ -202,13 +202,13 @@ impl Record {
         self.arrivals.faults.expect(intact, Fault::Content);
     }
 
-    fn take_bulk(&mut self, number: u64, ticket: &Ticket) -> Result<Buffer<Purpose>> {
+    fn take_bulk(&mut self, number: u64, ticket: &Ticket) -> Result<Buffer<BufferUser>> {
         self.note(number, ticket.size() as usize);
         let op = ticket.op();
         let content = (op == Op::Get).then(|| Pattern::new(self.run, number));
         let mut buffer = self.pool.take(content, &mut self.arrivals.faults)?;
         let record = self.serial;
-        *buffer.tag() = Purpose::Served(Transfer { record, number, op });
+        *buffer.tag() = BufferUser::Served(ServedBulk { record, number, op });
         self.in_progress += 1;
         self.audited = false;
         Ok(buffer)
@@ -216,8 +216,8 @@ impl Record {
 
     fn complete(
         &mut self,
-        transfer: Transfer,
-        mut buffer: Buffer<Purpose>,
+        transfer: ServedBulk,
+        mut buffer: Buffer<BufferUser>,
         completion: Option<Completion>,
     ) {
         self.in_progress -= 1;
@@ -238,7 +238,7 @@ impl Record {
             .give_back(buffer, moved.is_none(), &mut self.arrivals.faults);
     }
 
-    fn report(&mut self) -> Result<Buffer<Purpose>> {
+    fn report(&mut self) -> Result<Buffer<BufferUser>> {
         self.last_heard = now_us();
         if self.in_progress > 0 {
             return answer(0, core::iter::empty());
@@ -251,9 +251,9 @@ impl Record {
     }
 }
 
-fn answer(count: usize, words: impl Iterator<Item = u64>) -> Result<Buffer<Purpose>> {
+fn answer(count: usize, words: impl Iterator<Item = u64>) -> Result<Buffer<BufferUser>> {
     let layout = Layout::new(8 * count as u64, 0, false).ok_or(EINVAL)?;
-    let mut buffer = layout.allocate(Purpose::None)?;
+    let mut buffer = layout.allocate(BufferUser::None)?;
     protocol::store(layout.contiguous(buffer.bytes()).ok_or(EINVAL)?, words);
     Ok(buffer)
 }
@@ -263,16 +263,16 @@ fn answer(count: usize, words: impl Iterator<Item = u64>) -> Result<Buffer<Purpo
 mod tests {
     use super::*;
 
-    const SHAPE: Shape = Shape {
+    const SHAPE: PerfShape = PerfShape {
         size: 20,
         offset: 0,
         gaps: false,
         depth: 1,
     };
 
-    fn send(server: &mut Server, run: u64, verb: Verb, bytes: &[u8]) -> Result {
+    fn send(server: &mut Server, run: u64, verb: PerfVerb, bytes: &[u8]) -> Result {
         let mut header = [0; 48];
-        let header = Header { run, verb }.emit(&mut header);
+        let header = PerfHeader { run, verb }.emit(&mut header);
         server.receive(1, header, &Body::Immediate(bytes)).map(drop)
     }
 
@@ -280,9 +280,9 @@ mod tests {
     fn judge(spoil: fn(&mut [u8]) -> &[u8]) -> Result<Faults> {
         let (mut server, mut bytes) = (Server::default(), [0; 20]);
         server.start();
-        send(&mut server, 7, Verb::Begin(SHAPE), &[])?;
+        send(&mut server, 7, PerfVerb::Begin(SHAPE), &[])?;
         Pattern::new(7, 0).fill(&mut bytes);
-        send(&mut server, 7, Verb::Data(0), spoil(&mut bytes))?;
+        send(&mut server, 7, PerfVerb::Data(0), spoil(&mut bytes))?;
         let mut totals = Totals::default();
         server.stop(&mut totals);
         Ok(totals.faults)
@@ -303,20 +303,20 @@ mod tests {
     #[test]
     fn refuses_what_it_cannot_serve() -> Result {
         let mut server = Server::default();
-        assert!(send(&mut server, 0, Verb::Begin(SHAPE), &[]).is_err());
+        assert!(send(&mut server, 0, PerfVerb::Begin(SHAPE), &[]).is_err());
         server.start();
-        let huge = Shape {
+        let huge = PerfShape {
             size: 1 << 20,
             depth: 1024,
             ..SHAPE
         };
-        assert!(send(&mut server, 0, Verb::Begin(huge), &[]).is_err());
-        assert!(send(&mut server, 0, Verb::Data(0), &[]).is_err());
+        assert!(send(&mut server, 0, PerfVerb::Begin(huge), &[]).is_err());
+        assert!(send(&mut server, 0, PerfVerb::Data(0), &[]).is_err());
         for run in 0..MAX_RUNS as u64 {
-            send(&mut server, run, Verb::Begin(SHAPE), &[])?;
+            send(&mut server, run, PerfVerb::Begin(SHAPE), &[])?;
         }
-        assert!(send(&mut server, u64::MAX, Verb::Begin(SHAPE), &[]).is_err());
-        send(&mut server, 0, Verb::End, &[])?;
-        send(&mut server, u64::MAX, Verb::Begin(SHAPE), &[])
+        assert!(send(&mut server, u64::MAX, PerfVerb::Begin(SHAPE), &[]).is_err());
+        send(&mut server, 0, PerfVerb::End, &[])?;
+        send(&mut server, u64::MAX, PerfVerb::Begin(SHAPE), &[])
     }
 }

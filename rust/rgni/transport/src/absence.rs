@@ -12,10 +12,10 @@ use rgni_util::{Instant, Platform, Span};
 pub const CONNECT_WAIT: Span = Span::secs(5);
 /// The same, once it has said that it is busy. Its full queue then loses many of our requests.
 pub const BUSY_WAIT: Span = Span::secs(15);
-/// How long a fail-fast message waits for a link, when nothing says that none will come.
+/// How long a fail-fast message waits for a connection, when nothing says that none will come.
 const PATIENCE: Span = Span::millis(1500);
 
-/// What we know of a peer that has no link.
+/// What we know of a peer that has no connection.
 #[derive(Default)]
 pub(crate) struct Absence {
     /// Until then sends fail at once, for this reason.

@@ -5,21 +5,21 @@
 use crate::Cause;
 use rgni_atomic::{Atomic, ByteOrder};
 use rgni_hal::{Address, Atomicity, Limits};
-use rgni_wire::datagram::Words;
+use rgni_wire::datagram::AtomicCaps;
 
 /// The most unfinished atomics of one transport.
 pub const ATOMIC_LIMIT: u32 = 4096;
 
 /// Kinds of atomic that are allowed. One that both changes and fetches needs both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Rights {
+pub struct AtomicRights {
     /// Those that may change the target.
     pub write: bool,
     /// Those that return its old value.
     pub read: bool,
 }
 
-impl Rights {
+impl AtomicRights {
     /// Both.
     pub const ALL: Self = Self {
         write: true,
@@ -39,21 +39,21 @@ impl Rights {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Capabilities {
     /// What we may do to peers.
-    pub local: Rights,
+    pub local: AtomicRights,
     /// What peers may do to the back end's words.
-    pub remote: Rights,
+    pub remote: AtomicRights,
     /// Count what they did, at the price of a message behind each verb.
     pub count_remote: bool,
 }
 
 impl Capabilities {
     /// What a hello says, on a device with these limits.
-    pub(crate) fn offer(self, limits: &Limits) -> Words {
+    pub(crate) fn offer(self, limits: &Limits) -> AtomicCaps {
         let open = self.remote.any() && limits.words > 0;
         let by_cpu = open && limits.atomics != Atomicity::Device;
         // A key allows every atomic, so the CPU takes over where it can and one right is withheld.
-        let keyed = !by_cpu || self.remote == Rights::ALL;
-        Words {
+        let keyed = !by_cpu || self.remote == AtomicRights::ALL;
+        AtomicCaps {
             count: if open { limits.words } else { 0 },
             initiates: self.local.any() && limits.atomics != Atomicity::None,
             writable: self.remote.write,
@@ -76,7 +76,7 @@ pub struct AtomicRequest {
     /// Start when all earlier atomics and bulk transfers to the peer have ended, and hold back
     /// all that follows until this one has.
     pub fence: bool,
-    /// As in [`Options`](crate::Options).
+    /// As in [`Options`](crate::SendOptions).
     pub fail_fast: bool,
 }
 
@@ -100,7 +100,7 @@ impl Tally {
 
 /// Counts that a program can build on, since nobody clears them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct AtomicCounters {
+pub struct AtomicTotals {
     /// Ours that completed well.
     pub local: Tally,
     /// Ours that failed.
@@ -109,7 +109,7 @@ pub struct AtomicCounters {
     pub remote: Tally,
 }
 
-impl AtomicCounters {
+impl AtomicTotals {
     /// Adds the counts of another transport.
     pub fn merge(&mut self, other: &Self) {
         for (sum, part) in [
@@ -136,7 +136,7 @@ pub(crate) enum Way {
 }
 
 /// How a side that offers `ours` does `atomic` to one that offers `theirs`.
-pub(crate) fn way(atomic: &Atomic, ours: &Words, theirs: &Words) -> Result<Way, Cause> {
+pub(crate) fn way(atomic: &Atomic, ours: &AtomicCaps, theirs: &AtomicCaps) -> Result<Way, Cause> {
     let by_device = ours.initiates && theirs.by_device;
     let way = match (by_device, atomic.verb(), theirs.by_cpu) {
         (true, Some(_), _) => Way::Verb,
@@ -147,8 +147,8 @@ pub(crate) fn way(atomic: &Atomic, ours: &Words, theirs: &Words) -> Result<Way, 
     permit(atomic, theirs).map(|()| way)
 }
 
-pub(crate) fn permit(atomic: &Atomic, target: &Words) -> Result<(), Cause> {
-    let rights = Rights {
+pub(crate) fn permit(atomic: &Atomic, target: &AtomicCaps) -> Result<(), Cause> {
+    let rights = AtomicRights {
         write: target.writable,
         read: target.readable,
     };

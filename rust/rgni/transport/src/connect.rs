@@ -11,7 +11,7 @@ use crate::{Cause, Dialect, Lack, Notice, Refusal};
 use rgni_fabric::{Endpoint, EndpointId, PostId, Retry};
 use rgni_hal::{Address, Connection, Destination, Failure, Hal};
 use rgni_util::{add, must, sub, Error, Fault, Id, Instant, Platform, Result, Span, TracePoint};
-use rgni_wire::datagram::{Body, Handshake, Hello};
+use rgni_wire::datagram::{Handshake, HandshakeBody, Hello};
 
 /// The least time between two attempts, so that no fault and no peer can make a storm of them.
 const PACE: Span = Span::millis(10);
@@ -26,14 +26,14 @@ const BOUND_LIFE: Span = Span::secs(3);
 /// A service is absent for a moment while it is reset, so the first refusals do not count.
 const ABSENCE_GRACE: Span = Span::secs(1);
 
-/// One try at making a link.
+/// One try at making a connection.
 pub(crate) struct Attempt {
     nonce: u64,
     endpoint: Endpoint,
     psn: u32,
     started: Instant,
     /// It counts against the limit on handshakes that others start.
-    stranger: bool,
+    is_unconfirmed: bool,
     post: Option<PostId>,
     bound: Option<Bound>,
 }
@@ -68,7 +68,7 @@ impl Attempt {
     /// Releases all but the endpoint.
     fn retire<H: Hal>(&mut self, shared: &mut Shared<H>) {
         self.cancel_post(shared);
-        shared.strangers = sub!(shared.strangers, u32::from(self.stranger));
+        shared.unconfirmed = sub!(shared.unconfirmed, u32::from(self.is_unconfirmed));
     }
 }
 
@@ -81,7 +81,7 @@ impl<H: Hal> Shared<H> {
     }
 
     /// Answers a datagram once. If the answer is lost, the question comes again.
-    pub(crate) fn answer(&mut self, to: Destination, question: &Handshake, body: Body) {
+    pub(crate) fn answer(&mut self, to: Destination, question: &Handshake, body: HandshakeBody) {
         if let Some(domain) = &mut self.domain {
             let _ = domain.send_datagram(to, &question.answer(body).emit());
         }
@@ -93,7 +93,7 @@ impl<H: Hal> Shared<H> {
         let understood = hello.features & self.config.dialect.features & Dialect::BUSY != 0;
         let to = self.destination(address);
         if let Some(domain) = self.domain.as_mut().filter(|_| understood) {
-            let _ = domain.send_optional_datagram(to, &request.answer(Body::Busy).emit());
+            let _ = domain.send_optional_datagram(to, &request.answer(HandshakeBody::Busy).emit());
         }
     }
 }
@@ -118,16 +118,16 @@ impl<P: Platform> Peer<P> {
     ) -> Result {
         self.drop_attempt(shared);
         let endpoint = shared.domain()?.create_endpoint(id.to_bits());
-        let endpoint = endpoint.inspect_err(|_| self.lacks(shared, Lack::QueuePair))?;
-        let stranger = asked && self.session.is_none();
-        shared.strangers = add!(shared.strangers, u32::from(stranger));
+        let endpoint = endpoint.inspect_err(|_| self.lacks(shared, Lack::NewQp))?;
+        let is_unconfirmed = asked && self.session.is_none();
+        shared.unconfirmed = add!(shared.unconfirmed, u32::from(is_unconfirmed));
         count(&mut shared.counters.handshakes);
         self.attempt = Some(Attempt {
             nonce: P::nonce(),
             endpoint,
             psn: P::random() as u32 & 0xff_ffff,
             started: shared.now,
-            stranger,
+            is_unconfirmed,
             post: None,
             bound: None,
         });
@@ -162,7 +162,7 @@ impl<P: Platform> Peer<P> {
                 Ok(()) => bound.connected = true,
                 Err(Error::NotYet) => return Ok(()),
                 Err(_) => {
-                    self.lacks(shared, Lack::QueuePair);
+                    self.lacks(shared, Lack::NewQp);
                     self.drop_attempt(shared);
                     return Ok(());
                 }
@@ -174,9 +174,13 @@ impl<P: Platform> Peer<P> {
                 let reply = Handshake {
                     nonce: bound.nonce,
                     echo: attempt.nonce,
-                    body: Body::Reply(bound.hello),
+                    body: HandshakeBody::Reply(bound.hello),
                 };
-                shared.answer(shared.destination(self.address), &reply, Body::Confirm);
+                shared.answer(
+                    shared.destination(self.address),
+                    &reply,
+                    HandshakeBody::Confirm,
+                );
                 self.commit(shared);
                 Ok(())
             }
@@ -212,7 +216,7 @@ impl<P: Platform> Peer<P> {
             reads: shared.domain()?.limits().reads,
         };
         let (echo, body) = match attempt.bound {
-            Some(bound) => (bound.nonce, Body::Reply(hello)),
+            Some(bound) => (bound.nonce, HandshakeBody::Reply(hello)),
             None => {
                 if P::fault(Fault::SpoilVersion) {
                     (hello.oldest, hello.newest) = (u8::MAX, u8::MAX);
@@ -220,7 +224,7 @@ impl<P: Platform> Peer<P> {
                 if P::fault(Fault::SpoilDestination) {
                     to.service = !to.service;
                 }
-                (0, Body::Request(hello))
+                (0, HandshakeBody::Request(hello))
             }
         };
         let longest = match &self.session {
@@ -240,7 +244,7 @@ impl<P: Platform> Peer<P> {
         Ok(())
     }
 
-    /// Makes the attempt the session's link, if its endpoint is connected.
+    /// Makes the attempt the session's connection, if its endpoint is connected.
     pub(crate) fn commit<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
         let bound = self.attempt.as_ref().and_then(|attempt| attempt.bound);
         let Some(Bound { hello, .. }) = bound.filter(|bound| bound.connected) else {
@@ -279,7 +283,7 @@ impl<P: Platform> Peer<P> {
         });
         let words = Exchange::new(shared.words(), hello.words);
         let counters = &mut shared.counters;
-        let suspended = session.gain_link(attempt.endpoint.id, attempt.nonces(), words, shared.now);
+        let suspended = session.gain_conn(attempt.endpoint.id, attempt.nonces(), words, shared.now);
         let (notice, counter) = match suspended {
             Some(span) => (Notice::Resumed(span), &mut counters.sessions_resumed),
             None => (Notice::Up, &mut counters.sessions_started),
@@ -297,7 +301,7 @@ impl<P: Platform> Peer<P> {
         self.retry_at = self.retry_at.min(shared.now.after(PACE));
         (self.eager, self.marked_down) = (false, false);
         if P::fault(Fault::BreakAtConnect) {
-            self.suspend(shared, Cause::Link(Failure::Flushed));
+            self.suspend(shared, Cause::Conn(Failure::Flushed));
         }
     }
 
@@ -308,15 +312,15 @@ impl<P: Platform> Peer<P> {
         id: Id,
         datagram: &Handshake,
     ) {
-        let link = self.session.as_ref().and_then(|s| s.link.as_ref());
+        let conn = self.session.as_ref().and_then(|s| s.conn.as_ref());
         let attempt = self.attempt.as_ref().map(Attempt::nonces);
         let peer = shared.destination(self.address);
-        match handshake::react(link.map(|link| link.nonces), attempt, datagram) {
+        match handshake::react(conn.map(|conn| conn.nonces), attempt, datagram) {
             Reaction::Ignore => {}
             Reaction::Begin(hello) => {
                 let crowded = self.session.is_none()
                     && self.attempt.is_none()
-                    && shared.strangers >= shared.config.handshakes;
+                    && shared.unconfirmed >= shared.config.handshakes;
                 if crowded {
                     return shared.put_off(self.address, datagram, &hello);
                 }
@@ -330,14 +334,14 @@ impl<P: Platform> Peer<P> {
             Reaction::Reply(hello) => self.bind(shared, datagram.nonce, hello, false),
             Reaction::Accept(hello) => self.bind(shared, datagram.nonce, hello, true),
             Reaction::Commit => self.commit(shared),
-            Reaction::Confirm => shared.answer(peer, datagram, Body::Confirm),
-            Reaction::Disown => shared.answer(peer, datagram, Body::Disown),
+            Reaction::Confirm => shared.answer(peer, datagram, HandshakeBody::Confirm),
+            Reaction::Disown => shared.answer(peer, datagram, HandshakeBody::Disown),
             Reaction::DropAttempt => self.drop_attempt(shared),
-            Reaction::DropLink => self.suspend(shared, Cause::Replaced),
+            Reaction::DropConn => self.suspend(shared, Cause::Replaced),
             Reaction::Refused(reason) => self.refused(shared, reason),
             Reaction::Wait => self.hear_busy(shared.now),
         }
-        // The peer's first frames may be right behind, so the link cannot wait for the
+        // The peer's first frames may be right behind, so the connection cannot wait for the
         // next transmission. That one retries whatever fails here.
         let _ = self.connect(shared, id);
     }

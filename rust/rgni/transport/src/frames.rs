@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! A session's outgoing frames. Numbered ones are kept until acknowledged, and are
-//! sent again on a new link.
+//! sent again on a new connection.
 
 use crate::shared::Shared;
 use rgni_hal::{BufferOf, Hal};
-use rgni_util::{add, bug, must, Id, Linked, Links, List, Platform, Result};
+use rgni_util::{add, bug, must, Id, List, ListItem, ListNode, Platform, Result};
 
 /// Slots at the start, so that frames can be made when allocations fail.
 pub(crate) const FIRST_SLOTS: u32 = 32;
@@ -16,7 +16,7 @@ const UNNUMBERED_SLOTS: u32 = 4;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Contents {
     pub(crate) len: u32,
-    /// Zero for a frame that ends with its link.
+    /// Zero for a frame that ends with its connection.
     pub(crate) sequence: u64,
     pub(crate) repeated: bool,
     pub(crate) ack_now: bool,
@@ -31,12 +31,12 @@ pub(crate) struct Frame<P: Platform> {
     pub(crate) contents: Contents,
     /// It only waits for its buffer.
     discarded: bool,
-    links: Links,
+    list_node: ListNode,
 }
 
-impl<P: Platform> Linked for Frame<P> {
-    fn links(&mut self) -> &mut Links {
-        &mut self.links
+impl<P: Platform> ListItem for Frame<P> {
+    fn list_node(&mut self) -> &mut ListNode {
+        &mut self.list_node
     }
 }
 
@@ -79,7 +79,7 @@ impl<H: Hal> Shared<H> {
 
 #[derive(Default)]
 pub(crate) struct Outbox {
-    /// Not yet posted on this link.
+    /// Not yet posted on this connection.
     unsent: List,
     /// Posted and numbered.
     unacknowledged: List,
@@ -105,7 +105,7 @@ impl Outbox {
             buffer: Some(buffer),
             contents,
             discarded: false,
-            links: Links::default(),
+            list_node: ListNode::default(),
         };
         if let Ok(id) = must!(shared.frames.insert(frame)) {
             self.unsent.push(&mut shared.frames, id);
@@ -133,7 +133,7 @@ impl Outbox {
         }
     }
 
-    /// Lines the numbered frames up for the next link, and drops the others.
+    /// Lines the numbered frames up for the next connection, and drops the others.
     pub(crate) fn rewind<H: Hal>(&mut self, shared: &mut Shared<H>) {
         for mut list in [&mut self.unacknowledged, &mut self.unsent].map(core::mem::take) {
             while let Some(id) = list.pop(&mut shared.frames) {

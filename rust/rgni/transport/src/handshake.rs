@@ -3,16 +3,16 @@
 //! The rules of the handshake, as pure functions.
 //!
 //! Each attempt has a fresh nonce, and is bound to at most one nonce of the peer's.
-//! A link exists for a side once it sees its own nonce echoed. The rules are the same
+//! A connection exists for a side once it sees its own nonce echoed. The rules are the same
 //! for both sides, so crossed requests need no tie-break, and a node can call itself.
 
 use crate::Dialect;
-use rgni_wire::datagram::{Body, Handshake, Hello, Refusal};
+use rgni_wire::datagram::{Handshake, HandshakeBody, Hello, Refusal};
 
 /// The smallest frame that a node may ask for. It holds any request.
 pub const MIN_FRAME: u32 = 512;
 
-/// The two nonces of a link or an attempt.
+/// The two nonces of a connection or an attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Nonces {
     /// Ours.
@@ -30,26 +30,26 @@ pub enum Reaction {
     Begin(Hello),
     /// Bind the attempt to this request, unless it is already, and reply.
     Reply(Hello),
-    /// Bind the attempt likewise, make it the link, and confirm.
+    /// Bind the attempt likewise, make it the connection, and confirm.
     Accept(Hello),
-    /// Make the attempt the link.
+    /// Make the attempt the connection.
     Commit,
-    /// Confirm the link again.
+    /// Confirm the connection again.
     Confirm,
     /// Say that these nonces are void.
     Disown,
     /// Drop the attempt.
     DropAttempt,
-    /// Drop the link.
-    DropLink,
+    /// Drop the connection.
+    DropConn,
     /// The peer refused the attempt.
     Refused(Refusal),
     /// The peer is alive, but has no room for the attempt yet.
     Wait,
 }
 
-/// Decides what a datagram means to a side with this link and this attempt.
-pub fn react(link: Option<Nonces>, attempt: Option<Nonces>, datagram: &Handshake) -> Reaction {
+/// Decides what a datagram means to a side with this connection and this attempt.
+pub fn react(conn: Option<Nonces>, attempt: Option<Nonces>, datagram: &Handshake) -> Reaction {
     let named = Some(Nonces {
         own: datagram.echo,
         peer: Some(datagram.nonce),
@@ -57,21 +57,27 @@ pub fn react(link: Option<Nonces>, attempt: Option<Nonces>, datagram: &Handshake
     let open_to_sender = attempt.filter(|a| a.peer.unwrap_or(datagram.nonce) == datagram.nonce);
     let echoed = |nonces: Nonces| nonces.own == datagram.echo;
     match datagram.body {
-        Body::Request(_) if link.is_some_and(|l| l.peer == Some(datagram.nonce)) => {
+        HandshakeBody::Request(_) if conn.is_some_and(|l| l.peer == Some(datagram.nonce)) => {
             Reaction::Ignore
         }
-        Body::Request(hello) if open_to_sender.is_some() => Reaction::Reply(hello),
-        Body::Request(hello) => Reaction::Begin(hello),
-        Body::Reply(_) if link == named => Reaction::Confirm,
-        Body::Reply(hello) if open_to_sender.is_some_and(echoed) => Reaction::Accept(hello),
-        Body::Confirm if link == named => Reaction::Ignore,
-        Body::Confirm if attempt == named => Reaction::Commit,
-        Body::Reply(_) | Body::Confirm => Reaction::Disown,
-        Body::Disown if link == named => Reaction::DropLink,
-        Body::Disown if attempt == named => Reaction::DropAttempt,
-        Body::Refuse { reason, .. } if attempt.is_some_and(echoed) => Reaction::Refused(reason),
-        Body::Busy if attempt.is_some_and(echoed) => Reaction::Wait,
-        Body::Disown | Body::Refuse { .. } | Body::Busy => Reaction::Ignore,
+        HandshakeBody::Request(hello) if open_to_sender.is_some() => Reaction::Reply(hello),
+        HandshakeBody::Request(hello) => Reaction::Begin(hello),
+        HandshakeBody::Reply(_) if conn == named => Reaction::Confirm,
+        HandshakeBody::Reply(hello) if open_to_sender.is_some_and(echoed) => {
+            Reaction::Accept(hello)
+        }
+        HandshakeBody::Confirm if conn == named => Reaction::Ignore,
+        HandshakeBody::Confirm if attempt == named => Reaction::Commit,
+        HandshakeBody::Reply(_) | HandshakeBody::Confirm => Reaction::Disown,
+        HandshakeBody::Disown if conn == named => Reaction::DropConn,
+        HandshakeBody::Disown if attempt == named => Reaction::DropAttempt,
+        HandshakeBody::Refuse { reason, .. } if attempt.is_some_and(echoed) => {
+            Reaction::Refused(reason)
+        }
+        HandshakeBody::Busy if attempt.is_some_and(echoed) => Reaction::Wait,
+        HandshakeBody::Disown | HandshakeBody::Refuse { .. } | HandshakeBody::Busy => {
+            Reaction::Ignore
+        }
     }
 }
 

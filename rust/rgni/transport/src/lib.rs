@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! A message transport over the fabric: immediate messages, PUT and GET, each
-//! delivered once and in order, across lost queue pairs, resets and quiesce. Also
+//! delivered once and in order, across lost QPs, resets and quiesce. Also
 //! atomics on a peer's words, each applied at most once.
 //!
 //! A *session* with a peer holds the numbering and the unfinished work, and no
-//! verbs object. It runs over one *link* at a time, which a handshake *attempt* makes.
+//! verbs object. It runs over one *connection* at a time, which a handshake *attempt* makes.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -38,7 +38,7 @@ mod throttle;
 mod transport;
 
 pub use absence::{BUSY_WAIT, CONNECT_WAIT};
-pub use atomic::{AtomicCounters, AtomicRequest, Capabilities, Rights, Tally, ATOMIC_LIMIT};
+pub use atomic::{AtomicRequest, AtomicRights, AtomicTotals, Capabilities, Tally, ATOMIC_LIMIT};
 pub use backlog::HoldLimits;
 pub use message::*;
 pub use report::*;

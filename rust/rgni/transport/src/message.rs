@@ -5,18 +5,18 @@
 use crate::{Cause, Notice};
 use rgni_hal::Address;
 use rgni_util::{Id, Platform};
-use rgni_wire::frame::{Flow, Record, Records};
+use rgni_wire::frame::{Flow, FrameRecord, Records};
 
 /// Which way a payload moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verb {
+pub enum BulkOp {
     /// To the peer.
     Put,
     /// From the peer.
     Get,
 }
 
-impl From<Flow> for Verb {
+impl From<Flow> for BulkOp {
     fn from(flow: Flow) -> Self {
         match flow {
             Flow::Put | Flow::ReversePut => Self::Put,
@@ -28,14 +28,14 @@ impl From<Flow> for Verb {
 /// The faults around which the caller has another way to the peer. A message does not wait
 /// for those to end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct FailFast {
+pub struct SpareRails {
     /// Those of our own port or device.
     pub local: bool,
     /// Those of the peer's, or of the path.
     pub remote: bool,
 }
 
-impl FailFast {
+impl SpareRails {
     /// The same for all faults.
     pub fn both(fail: bool) -> Self {
         Self {
@@ -54,11 +54,11 @@ impl FailFast {
 
 /// Choices for one message.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Options {
+pub struct SendOptions {
     /// Use RDMA however small the payload is.
     pub bulk: bool,
-    /// When not to wait for a link.
-    pub fail_fast: FailFast,
+    /// When not to wait for a connection.
+    pub fail_fast: SpareRails,
     /// Complete an immediate message only when the peer's software has it.
     ///
     /// Otherwise it completes when the peer's device has it, which takes no extra
@@ -69,15 +69,15 @@ pub struct Options {
 
 /// A message to send.
 #[derive(Clone, Copy, Debug)]
-pub struct Request<'a> {
+pub struct SendRequest<'a> {
     /// Where to.
     pub peer: Address,
     /// Which way the payload moves.
-    pub verb: Verb,
+    pub verb: BulkOp,
     /// At most [`MAX_HEADER`](crate::MAX_HEADER) bytes.
     pub header: &'a [u8],
     /// How.
-    pub options: Options,
+    pub options: SendOptions,
 }
 
 /// How a message or an accepted transfer ended.
@@ -97,7 +97,7 @@ pub enum Outcome {
 
 /// Names a peer's bulk request. It goes stale if the request ends first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket {
+pub struct BulkTicket {
     /// Who asked.
     pub peer: Address,
     /// Tells this session from the peer's others.
@@ -106,7 +106,7 @@ pub struct Ticket {
     pub transfer: u64,
     /// What the peer asked for. It could reuse the number for the opposite, and so write
     /// pages that were given to be read.
-    pub verb: Verb,
+    pub verb: BulkOp,
 }
 
 /// A message that arrived.
@@ -124,11 +124,11 @@ pub enum Incoming<'a> {
         /// The sender's header.
         header: &'a [u8],
         /// What the sender does.
-        verb: Verb,
+        verb: BulkOp,
         /// The size of the sender's payload.
         len: u32,
         /// For the answer.
-        ticket: Ticket,
+        ticket: BulkTicket,
     },
 }
 
@@ -141,7 +141,7 @@ pub struct Delivery<P: Platform> {
     pub(crate) session: u64,
     /// Tells whether the domain that lent the buffer still exists.
     pub(crate) attachment: u64,
-    pub(crate) frame: rgni_fabric::Message<P>,
+    pub(crate) frame: rgni_fabric::Smsg<P>,
 }
 
 impl<P: Platform> Delivery<P> {
@@ -153,8 +153,8 @@ impl<P: Platform> Delivery<P> {
     /// The messages, in the order in which they were submitted.
     pub fn messages(&self) -> impl Iterator<Item = Incoming<'_>> {
         Records::of_frame(self.frame.bytes()).filter_map(|record| match record.ok()? {
-            Record::Immediate { header, data } => Some(Incoming::Immediate { header, data }),
-            Record::Request {
+            FrameRecord::Immediate { header, data } => Some(Incoming::Immediate { header, data }),
+            FrameRecord::Request {
                 transfer,
                 flow,
                 len,
@@ -163,7 +163,7 @@ impl<P: Platform> Delivery<P> {
                 header,
                 verb: flow.into(),
                 len,
-                ticket: Ticket {
+                ticket: BulkTicket {
                     peer: self.address,
                     session: self.session,
                     transfer,
@@ -176,7 +176,7 @@ impl<P: Platform> Delivery<P> {
 }
 
 /// Something for the owner of a transport to act on.
-pub enum Event<P: Platform> {
+pub enum TransportEvent<P: Platform> {
     /// Messages arrived.
     Delivery(Delivery<P>),
     /// A message, an accepted transfer or an atomic ended. No device can reach the payload.
@@ -189,7 +189,7 @@ pub enum Event<P: Platform> {
 
 /// What an operator can do to a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Command {
+pub enum PeerAction {
     /// List it, without connecting.
     Add,
     /// Close its session and fail what waits.

@@ -2,11 +2,11 @@
 
 //! Messages, transfers and atomics, from their start to their one completion.
 
-use crate::session::{Progress, Transfer};
-use crate::{AtomicRequest, FailFast, Options, Outcome, Request, Verb, MAX_HEADER};
+use crate::session::{AtomicProgress, Transfer};
+use crate::{AtomicRequest, BulkOp, Outcome, SendOptions, SendRequest, SpareRails, MAX_HEADER};
 use rgni_util::{
-    add, bug, must, sub, Error, Id, Instant, Linked, Links, List, Payload, Platform, Rejected,
-    Result, Slab,
+    add, bug, must, sub, Error, Id, Instant, List, ListItem, ListNode, Payload, Platform, Result,
+    Slab, Unaccepted,
 };
 use rgni_wire::frame;
 
@@ -20,8 +20,8 @@ pub(crate) const DUE: u8 = 1;
 
 /// A message that has not left.
 pub(crate) struct Waiting {
-    pub(crate) verb: Verb,
-    pub(crate) options: Options,
+    pub(crate) verb: BulkOp,
+    pub(crate) options: SendOptions,
     /// It is no message, but this.
     pub(crate) atomic: Option<AtomicRequest>,
     header_len: usize,
@@ -29,7 +29,7 @@ pub(crate) struct Waiting {
 }
 
 impl Waiting {
-    pub(crate) fn new(request: &Request<'_>) -> Result<Self> {
+    pub(crate) fn new(request: &SendRequest<'_>) -> Result<Self> {
         let mut header = [0; MAX_HEADER];
         let room = header.get_mut(..request.header.len());
         room.ok_or(Error::InvalidArgument)?
@@ -45,10 +45,10 @@ impl Waiting {
 
     pub(crate) fn atomic(request: &AtomicRequest) -> Self {
         Self {
-            verb: Verb::Put,
-            options: Options {
-                fail_fast: FailFast::both(request.fail_fast),
-                ..Options::default()
+            verb: BulkOp::Put,
+            options: SendOptions {
+                fail_fast: SpareRails::both(request.fail_fast),
+                ..SendOptions::default()
             },
             atomic: Some(*request),
             header_len: 0,
@@ -66,7 +66,7 @@ pub(crate) enum Stage {
     /// An immediate message in the frame with this number.
     Framed(u64),
     Transfer(Transfer),
-    Atomic(Progress),
+    Atomic(AtomicProgress),
 }
 
 pub(crate) struct Operation<P: Platform> {
@@ -79,18 +79,18 @@ pub(crate) struct Operation<P: Platform> {
     pub(crate) outcome: Option<Outcome>,
     /// No peer or session knows it any more.
     pub(crate) orphan: bool,
-    place: Links,
-    due: Links,
+    place: ListNode,
+    due: ListNode,
 }
 
-impl<P: Platform> Linked for Operation<P> {
-    fn links(&mut self) -> &mut Links {
+impl<P: Platform> ListItem for Operation<P> {
+    fn list_node(&mut self) -> &mut ListNode {
         &mut self.place
     }
 }
 
-impl<P: Platform> Linked<DUE> for Operation<P> {
-    fn links(&mut self) -> &mut Links {
+impl<P: Platform> ListItem<DUE> for Operation<P> {
+    fn list_node(&mut self) -> &mut ListNode {
         &mut self.due
     }
 }
@@ -104,8 +104,8 @@ impl<P: Platform> Operation<P> {
             stage,
             outcome: None,
             orphan: false,
-            place: Links::default(),
-            due: Links::default(),
+            place: ListNode::default(),
+            due: ListNode::default(),
         }
     }
 
@@ -216,7 +216,7 @@ impl Queue {
         match operation.map(|operation| (&operation.stage, operation.size)) {
             Some((Stage::Waiting(waiting), size)) => (
                 frame::immediate_size(waiting.header_len, size as usize) as u64,
-                (waiting.options.fail_fast != FailFast::default()).into(),
+                (waiting.options.fail_fast != SpareRails::default()).into(),
             ),
             _ => {
                 bug!("a queue holds a message that has left");
@@ -231,13 +231,13 @@ impl Queue {
         waiting: Waiting,
         payload: P::Payload,
         now: Instant,
-    ) -> Result<Id, Rejected<P::Payload>> {
+    ) -> Result<Id, Unaccepted<P::Payload>> {
         let operation = Operation::new(Stage::Waiting(waiting), payload.size(), now);
         let (bytes, fail_fast) = Self::share(Some(&operation));
         let atomic = operation.is_atomic();
         let id = match operations.all.insert(operation) {
             Ok(id) => id,
-            Err(Rejected(error, _)) => return Err(Rejected(error, payload)),
+            Err(Unaccepted(error, _)) => return Err(Unaccepted(error, payload)),
         };
         operations.restore(id, payload);
         self.list.push(&mut operations.all, id);
@@ -259,7 +259,7 @@ impl Queue {
         &mut self,
         operations: &mut Operations<P>,
         outcome: Outcome,
-        chosen: impl Fn(&Options, Instant) -> bool,
+        chosen: impl Fn(&SendOptions, Instant) -> bool,
     ) -> bool {
         let before = self.list.len();
         let mut next = self.list.first();

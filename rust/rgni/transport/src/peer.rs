@@ -8,11 +8,11 @@ use crate::connect::Attempt;
 use crate::history::History;
 use crate::operation::Queue;
 use crate::session::{Session, OUTBOX_LIMIT, TICK};
-use crate::shared::{count, Shared, Trouble};
-use crate::{Cause, Command, Notice, Outcome, PeerInfo, PeerState};
+use crate::shared::{count, SendError, Shared};
+use crate::{Cause, Notice, Outcome, PeerAction, PeerSnapshot, PeerStatus};
 use rgni_fabric::EndpointId;
 use rgni_hal::{Address, Failure, Hal};
-use rgni_util::{add, Id, Instant, Linked, Links, Platform, Result, Sample, Span, TracePoint};
+use rgni_util::{add, Id, Instant, ListItem, ListNode, Platform, Result, Sample, Span, TracePoint};
 
 /// The list kind of peers that may have something to send.
 pub(crate) const READY: u8 = 0;
@@ -21,7 +21,7 @@ pub(crate) const STARVED: u8 = 1;
 /// Of peers with notices for the owner.
 pub(crate) const NEWS: u8 = 2;
 /// Of peers that called us, and of which the owner has never heard.
-pub(crate) const STRANGER: u8 = 3;
+pub(crate) const UNCONFIRMED: u8 = 3;
 
 /// How long a peer without a session stays listed.
 const LINGER: Span = Span::secs(600);
@@ -46,22 +46,22 @@ pub(crate) struct Peer<P: Platform> {
     pub(crate) marked_down: bool,
     /// When to forget it, once it has no session and no work.
     pub(crate) forget_at: Instant,
-    ready: Links,
-    starved: Links,
-    news: Links,
-    stranger: Links,
+    ready: ListNode,
+    starved: ListNode,
+    news: ListNode,
+    unconfirmed: ListNode,
 }
 
-macro_rules! linked {
+macro_rules! list_items {
     ($($kind:ident: $field:ident),*) => {$(
-        impl<P: Platform> Linked<$kind> for Peer<P> {
-            fn links(&mut self) -> &mut Links {
+        impl<P: Platform> ListItem<$kind> for Peer<P> {
+            fn list_node(&mut self) -> &mut ListNode {
                 &mut self.$field
             }
         }
     )*};
 }
-linked!(READY: ready, STARVED: starved, NEWS: news, STRANGER: stranger);
+list_items!(READY: ready, STARVED: starved, NEWS: news, UNCONFIRMED: unconfirmed);
 
 impl<P: Platform> Peer<P> {
     pub(crate) fn new<H: Hal<Platform = P>>(shared: &mut Shared<H>, address: Address) -> Self {
@@ -80,10 +80,10 @@ impl<P: Platform> Peer<P> {
             eager: false,
             marked_down: false,
             forget_at: shared.now.after(LINGER),
-            ready: Links::default(),
-            starved: Links::default(),
-            news: Links::default(),
-            stranger: Links::default(),
+            ready: ListNode::default(),
+            starved: ListNode::default(),
+            news: ListNode::default(),
+            unconfirmed: ListNode::default(),
         }
     }
 
@@ -93,7 +93,7 @@ impl<P: Platform> Peer<P> {
     }
 
     pub(crate) fn endpoint(&self) -> Option<EndpointId> {
-        Some(self.session.as_ref()?.link.as_ref()?.endpoint)
+        Some(self.session.as_ref()?.conn.as_ref()?.endpoint)
     }
 
     pub(crate) fn is_unused(&self) -> bool {
@@ -115,13 +115,13 @@ impl<P: Platform> Peer<P> {
 
     /// Whether an attempt should start, once [`Peer::retry_at`] has come.
     pub(crate) fn wants_attempt<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> bool {
-        let wants_link = match &self.session {
-            Some(session) => session.link.is_none() && session.closing().is_none(),
+        let wants_conn = match &self.session {
+            Some(session) => session.conn.is_none() && session.closing().is_none(),
             None => {
                 (self.keeps_calling() || !self.queue.list().is_empty()) && shared.quiesce.is_none()
             }
         };
-        wants_link && self.attempt.is_none() && shared.can_call()
+        wants_conn && self.attempt.is_none() && shared.can_call()
     }
 
     /// Connects and sends as far as possible. Returns whether something shared ran short.
@@ -129,8 +129,8 @@ impl<P: Platform> Peer<P> {
         let mut starved = self.connect(shared, id).is_err();
         if let Some(session) = &mut self.session {
             let result = session.transmit(shared, &mut self.history, &mut self.queue);
-            starved |= result == Err(Trouble::Starved);
-            self.cope(shared, result);
+            starved |= result == Err(SendError::Starved);
+            self.handle_error(shared, result);
             P::trace(TracePoint::Turn, || self.sample(shared));
         }
         if self.queue.has_fail_fast() && self.endpoint().is_none() && shared.quiesce.is_none() {
@@ -146,7 +146,7 @@ impl<P: Platform> Peer<P> {
     ) -> Result {
         let session = self.session.as_ref();
         let window = session.map_or(0, |session| session.frames_in_flight(shared));
-        // A new link brings the frames that the last one lost, paused or not.
+        // A new connection brings the frames that the last one lost, paused or not.
         let in_flight = add!(window, OUTBOX_LIMIT);
         self.backlog.hold(limits, in_flight, shared.now)?;
         self.follow_backlog(shared);
@@ -166,31 +166,32 @@ impl<P: Platform> Peer<P> {
     }
 
     /// Acts on what went wrong in the session.
-    pub(crate) fn cope<H: Hal<Platform = P>>(
+    pub(crate) fn handle_error<H: Hal<Platform = P>>(
         &mut self,
         shared: &mut Shared<H>,
-        result: Result<(), Trouble>,
+        result: Result<(), SendError>,
     ) {
-        if let Err(Trouble::Link(Cause::Protocol) | Trouble::Session(Cause::Protocol)) = result {
+        if let Err(SendError::Conn(Cause::Protocol) | SendError::Session(Cause::Protocol)) = result
+        {
             count(&mut shared.counters.protocol_errors);
         }
         match result {
-            Ok(()) | Err(Trouble::Wait | Trouble::Starved) => {}
-            Err(Trouble::Link(cause)) => self.suspend(shared, cause),
-            Err(Trouble::Session(cause)) => self.end_session(shared, cause),
+            Ok(()) | Err(SendError::Wait | SendError::Starved) => {}
+            Err(SendError::Conn(cause)) => self.suspend(shared, cause),
+            Err(SendError::Session(cause)) => self.end_session(shared, cause),
         }
     }
 
-    /// Gives up the link, and keeps the session.
+    /// Gives up the connection, and keeps the session.
     pub(crate) fn suspend<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, cause: Cause) {
-        let Some(session) = self.session.as_mut().filter(|s| s.link.is_some()) else {
+        let Some(session) = self.session.as_mut().filter(|s| s.conn.is_some()) else {
             return;
         };
         if session.closing().is_some() {
             return self.end_session(shared, cause);
         }
-        session.lose_link(shared, &mut self.history);
-        self.absence.doubtful = cause == Cause::Link(Failure::Unreachable);
+        session.lose_conn(shared, &mut self.history);
+        self.absence.doubtful = cause == Cause::Conn(Failure::Unreachable);
         self.history.note(shared.now, Notice::Suspended(cause));
         count(&mut shared.counters.links_lost);
     }
@@ -252,23 +253,27 @@ impl<P: Platform> Peer<P> {
         }
     }
 
-    pub(crate) fn obey<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, command: Command) {
+    pub(crate) fn obey<H: Hal<Platform = P>>(
+        &mut self,
+        shared: &mut Shared<H>,
+        command: PeerAction,
+    ) {
         match command {
-            Command::Add => self.forget_at = Instant::NEVER,
-            Command::Disconnect => {
+            PeerAction::Add => self.forget_at = Instant::NEVER,
+            PeerAction::Disconnect => {
                 self.keep(shared.now);
                 self.disconnect(shared, Cause::Disconnected);
             }
-            Command::Delete => {
+            PeerAction::Delete => {
                 (self.forget_at, self.marked_down) = (shared.now, false);
                 self.disconnect(shared, Cause::Disconnected);
             }
-            Command::MarkDown => {
+            PeerAction::MarkDown => {
                 self.marked_down = true;
                 self.disconnect(shared, Cause::MarkedDown);
             }
-            Command::MarkUp | Command::ClearBackoff => {
-                self.marked_down &= command != Command::MarkUp;
+            PeerAction::MarkUp | PeerAction::ClearBackoff => {
+                self.marked_down &= command != PeerAction::MarkUp;
                 self.end_back_off();
             }
         }
@@ -283,7 +288,7 @@ impl<P: Platform> Peer<P> {
     pub(crate) fn tick<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
         if let Some(session) = &mut self.session {
             let result = session.tick(shared, &mut self.history);
-            self.cope(shared, result);
+            self.handle_error(shared, result);
         }
         if self.is_in_mutual_pause() {
             self.backlog.break_stalemate(shared.now);
@@ -325,16 +330,16 @@ impl<P: Platform> Peer<P> {
         next
     }
 
-    fn state(&self, now: Instant) -> PeerState {
+    fn state(&self, now: Instant) -> PeerStatus {
         match &self.session {
-            Some(session) if session.closing().is_some() => PeerState::Closing,
-            Some(session) if session.is_peer_quiesced() => PeerState::Quiesced,
-            Some(session) if session.link.is_some() => PeerState::Connected,
-            Some(_) => PeerState::Suspended,
-            None if self.marked_down => PeerState::MarkedDown,
-            None if self.absence.back_off(now).is_some() => PeerState::BackingOff,
-            None if self.is_wanted() => PeerState::Connecting,
-            None => PeerState::Idle,
+            Some(session) if session.closing().is_some() => PeerStatus::Closing,
+            Some(session) if session.is_peer_quiesced() => PeerStatus::Quiesced,
+            Some(session) if session.conn.is_some() => PeerStatus::Connected,
+            Some(_) => PeerStatus::Suspended,
+            None if self.marked_down => PeerStatus::MarkedDown,
+            None if self.absence.back_off(now).is_some() => PeerStatus::BackingOff,
+            None if self.is_wanted() => PeerStatus::Connecting,
+            None => PeerStatus::Idle,
         }
     }
 
@@ -352,10 +357,10 @@ impl<P: Platform> Peer<P> {
         }
     }
 
-    pub(crate) fn describe<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> PeerInfo {
+    pub(crate) fn describe<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> PeerSnapshot {
         let now = shared.now;
         let waiting_since = shared.operations.oldest(self.queue.list());
-        let mut info = PeerInfo {
+        let mut info = PeerSnapshot {
             address: self.address,
             state: self.state(now),
             incarnation: self.incarnation,

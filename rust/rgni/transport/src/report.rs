@@ -10,22 +10,22 @@ use rgni_wire::datagram::Refusal;
 /// What this node could not do for a handshake.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lack {
-    /// Create or connect a queue pair, with its receive buffers.
-    QueuePair,
-    /// Send a datagram, which takes an address handle and a queue pair.
+    /// Create or connect a QP, with its receive buffers.
+    NewQp,
+    /// Send a datagram, which takes a AH and a QP.
     Datagram,
 }
 
 impl fmt::Display for Lack {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::QueuePair => "this node is out of queue pairs, receive buffers or memory",
+            Self::NewQp => "this node is out of queue pairs, receive buffers or memory",
             Self::Datagram => "this node is out of address handles, queue pairs or memory",
         })
     }
 }
 
-/// Why a message, a link or a session ended.
+/// Why a message, a connection or a session ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     /// The peer was silent, or the message waited, for the whole time-out.
@@ -42,7 +42,7 @@ pub enum Cause {
     PeerClosed,
     /// The peer came back without the session.
     PeerRestarted,
-    /// The peer replaced or disowned the link.
+    /// The peer replaced or disowned the connection.
     Replaced,
     /// The peer is marked as down.
     MarkedDown,
@@ -50,8 +50,8 @@ pub enum Cause {
     Protocol,
     /// A checksum did not match.
     Checksum,
-    /// The queue pair failed.
-    Link(Failure),
+    /// The QP failed.
+    Conn(Failure),
     /// Our port is down, or our device is gone or being reset.
     LinkDown,
     /// The payload could not be mapped or read, or memory ran out.
@@ -70,7 +70,7 @@ pub enum Cause {
     OutOfRange,
     /// The word changed before every try.
     Contended,
-    /// The link failed under an atomic verb, which cannot be repeated.
+    /// The connection failed under an atomic verb, which cannot be repeated.
     Interrupted,
 }
 
@@ -108,7 +108,7 @@ impl fmt::Display for Cause {
             Self::MarkedDown => "marked down",
             Self::Protocol => "protocol error",
             Self::Checksum => "checksum mismatch",
-            Self::Link(failure) => return failure.fmt(f),
+            Self::Conn(failure) => return failure.fmt(f),
             Self::LinkDown => "local link or device down",
             Self::Memory => "cannot map or allocate memory",
             Self::DeviceMemory => "cannot map GPU memory",
@@ -128,7 +128,7 @@ impl fmt::Display for Cause {
 pub enum Notice {
     /// A session began.
     Up,
-    /// The session lost its link, and waits for another.
+    /// The session lost its connection, and waits for another.
     Suspended(Cause),
     /// It has one again, after so long.
     Resumed(Span),
@@ -168,14 +168,14 @@ impl fmt::Display for Notice {
 
 /// Where we stand with a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PeerState {
+pub enum PeerStatus {
     /// No session, and no need for one.
     Idle,
     /// Starting a session.
     Connecting,
     /// Traffic flows.
     Connected,
-    /// The session waits for a new link.
+    /// The session waits for a new connection.
     Suspended,
     /// The peer announced a pause.
     Quiesced,
@@ -192,11 +192,11 @@ pub const HISTORY: usize = 8;
 
 /// A snapshot of one peer.
 #[derive(Clone, Copy, Debug)]
-pub struct PeerInfo {
+pub struct PeerSnapshot {
     /// Who it is.
     pub address: Address,
     /// Where we stand.
-    pub state: PeerState,
+    pub state: PeerStatus,
     /// The run of the peer that we last connected to, or zero.
     pub incarnation: u64,
     /// The agreed protocol version, or zero without a session.
@@ -284,7 +284,7 @@ named_numbers! {
         frames_sent,
         /// Frames received.
         frames_received,
-        /// Frames sent again on a new link.
+        /// Frames sent again on a new connection.
         frames_repeated,
         /// Frames that arrived a second time, and were dropped.
         frames_duplicate,
@@ -312,9 +312,9 @@ named_numbers! {
         refusals_received,
         /// Sessions begun.
         sessions_started,
-        /// Links lost by sessions.
+        /// Connections lost by sessions.
         links_lost,
-        /// Links regained by sessions.
+        /// Connections regained by sessions.
         sessions_resumed,
         /// Times that a peer had to wait for memory or a shared queue.
         shortages,
@@ -338,7 +338,7 @@ named_numbers! {
         peers,
         /// Sessions.
         sessions,
-        /// Queue pairs.
+        /// QPs.
         endpoints,
         /// Unfinished messages and transfers.
         operations,

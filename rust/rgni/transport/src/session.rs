@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A session: what two nodes remember of each other, whatever happens to their link.
+//! A session: what two nodes remember of each other, whatever happens to their connection.
 
 mod atomics;
 mod receive;
@@ -8,7 +8,7 @@ mod send;
 mod transfer;
 mod words;
 
-pub(crate) use atomics::Progress;
+pub(crate) use atomics::AtomicProgress;
 pub(crate) use send::OUTBOX_LIMIT;
 pub(crate) use transfer::Transfer;
 pub(crate) use words::Exchange;
@@ -18,13 +18,13 @@ use crate::frames::Outbox;
 use crate::handshake::Nonces;
 use crate::history::History;
 use crate::operation::{Stage, DUE};
-use crate::shared::{tally, Shared, Trouble, MAX_TIMEOUT};
-use crate::{Cause, Notice, Outcome, PeerInfo};
+use crate::shared::{tally, SendError, Shared, MAX_TIMEOUT};
+use crate::{Cause, Notice, Outcome, PeerSnapshot};
 use rgni_fabric::EndpointId;
 use rgni_hal::Hal;
 use rgni_util::{must, Fault, Instant, List, Platform, Span};
 use rgni_wire::datagram::Hello;
-use rgni_wire::frame::{Answer, TransferId, Verdict};
+use rgni_wire::frame::{ErrandResult, TransferId, Verdict};
 
 /// How often time-outs are checked while anything waits.
 pub(crate) const TICK: Span = Span::millis(250);
@@ -32,7 +32,7 @@ pub(crate) const TICK: Span = Span::millis(250);
 const CLOSE_WAIT: Span = Span::millis(500);
 
 /// The endpoint that a session runs over.
-pub(crate) struct Link {
+pub(crate) struct Conn {
     pub(crate) endpoint: EndpointId,
     pub(crate) nonces: Nonces,
     /// Frames whose sends have not completed.
@@ -63,7 +63,7 @@ pub(crate) struct Session<P: Platform> {
     /// The peer's id for it.
     pub(crate) remote: u64,
     terms: Terms,
-    pub(crate) link: Option<Link>,
+    pub(crate) conn: Option<Conn>,
     suspended_at: Option<Instant>,
     closing: Option<Closing>,
 
@@ -99,7 +99,7 @@ pub(crate) struct Session<P: Platform> {
     /// The index and value of the word that a verb last reached.
     last_seen: (u32, u64),
     /// Answers to send, oldest first.
-    answers: P::Vec<(u64, Answer)>,
+    answers: P::Vec<(u64, ErrandResult)>,
 
     peer_timeout: Span,
     last_heard: Instant,
@@ -124,7 +124,7 @@ impl<P: Platform> Session<P> {
             tag: P::nonce(),
             remote: hello.session,
             terms,
-            link: None,
+            conn: None,
             suspended_at: None,
             closing: None,
             outbox: Outbox::default(),
@@ -157,14 +157,14 @@ impl<P: Platform> Session<P> {
     }
 
     /// Starts to run over an endpoint. Returns how long the session was suspended.
-    pub(crate) fn gain_link(
+    pub(crate) fn gain_conn(
         &mut self,
         endpoint: EndpointId,
         nonces: Nonces,
         words: Exchange,
         now: Instant,
     ) -> Option<Span> {
-        self.link = Some(Link {
+        self.conn = Some(Conn {
             endpoint,
             nonces,
             in_flight: 0,
@@ -174,16 +174,16 @@ impl<P: Platform> Session<P> {
         self.suspended_at.take().map(|since| now.since(since))
     }
 
-    /// Destroys the link and every key, and lines up all unfinished work for the next.
-    pub(crate) fn lose_link<H: Hal<Platform = P>>(
+    /// Destroys the connection and every key, and lines up all unfinished work for the next.
+    pub(crate) fn lose_conn<H: Hal<Platform = P>>(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
     ) {
-        let Some(link) = self.link.take() else {
+        let Some(conn) = self.conn.take() else {
             return;
         };
-        shared.destroy_endpoint(link.endpoint);
+        shared.destroy_endpoint(conn.endpoint);
         self.suspended_at = Some(shared.now);
         self.outbox.rewind(shared);
         self.rewind_transfers(shared, history);
@@ -196,7 +196,7 @@ impl<P: Platform> Session<P> {
         history: &mut History,
         cause: Cause,
     ) {
-        self.lose_link(shared, history);
+        self.lose_conn(shared, history);
         self.outbox.clear(shared);
         self.fail_atomics(shared, cause);
         let operations = &mut shared.operations;
@@ -242,15 +242,15 @@ impl<P: Platform> Session<P> {
             tally(&mut shared.counters.pauses, self.congested.into());
         }
         // What is on its way when a pause begins must be taken in, so there should be little.
-        if let Some((domain, link)) = shared.domain.as_mut().zip(self.link.as_ref()) {
-            domain.set_narrow(link.endpoint, held.held() > 0);
+        if let Some((domain, conn)) = shared.domain.as_mut().zip(self.conn.as_ref()) {
+            domain.set_narrow(conn.endpoint, held.held() > 0);
         }
     }
 
     /// The most frames that the peer can send before it hears what we say now.
     pub(crate) fn frames_in_flight<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> u32 {
-        let link = shared.domain.as_ref().zip(self.link.as_ref());
-        let credits = link.and_then(|(domain, link)| must!(domain.credits(link.endpoint)).ok());
+        let conn = shared.domain.as_ref().zip(self.conn.as_ref());
+        let credits = conn.and_then(|(domain, conn)| must!(domain.credits(conn.endpoint)).ok());
         credits.map_or(0, |credits| credits.window().into())
     }
 
@@ -330,18 +330,18 @@ impl<P: Platform> Session<P> {
         !self.verdicts.is_empty() || !self.answers.is_empty()
     }
 
-    /// Whether it has a link, and nothing that could time out or is still to be posted.
+    /// Whether it has a connection, and nothing that could time out or is still to be posted.
     fn is_at_rest(&self) -> bool {
         !self.has_operations()
             && !self.announce
             && !self.owes_reply()
             && self.outbox.len() == 0
-            && self.link.is_some()
+            && self.conn.is_some()
     }
 
     /// Whether all work is done, and the peer has all that we had to say.
     pub(crate) fn is_quiet(&self) -> bool {
-        self.is_at_rest() && self.link.as_ref().is_some_and(|link| link.in_flight == 0)
+        self.is_at_rest() && self.conn.as_ref().is_some_and(|conn| conn.in_flight == 0)
     }
 
     /// When [`Session::tick`] must run next.
@@ -366,7 +366,7 @@ impl<P: Platform> Session<P> {
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), SendError> {
         let now = shared.now;
         if self.peer_quiesced && self.clock_floor <= now {
             self.set_peer_pause(now, history, Span::ZERO);
@@ -383,8 +383,8 @@ impl<P: Platform> Session<P> {
         }
         if let Some(closing) = self.closing {
             let overdue = closing.deadline.after(CLOSE_WAIT) <= now;
-            if overdue || self.link.is_none() {
-                return Err(Trouble::Session(closing.cause));
+            if overdue || self.conn.is_none() {
+                return Err(SendError::Session(closing.cause));
             }
         }
         let (acknowledged, since) = self.acknowledged;
@@ -392,7 +392,7 @@ impl<P: Platform> Session<P> {
             || (acknowledged < self.sent && self.has_expired(shared, since))
             || P::fault(Fault::SessionTimeout)
         {
-            return Err(Trouble::Session(Cause::TimedOut));
+            return Err(SendError::Session(Cause::TimedOut));
         }
         self.expire_immediates(shared);
         self.expire_atomics(shared);
@@ -413,7 +413,11 @@ impl<P: Platform> Session<P> {
     }
 
     /// Fills in the session's part of a snapshot.
-    pub(crate) fn describe<H: Hal<Platform = P>>(&self, shared: &Shared<H>, info: &mut PeerInfo) {
+    pub(crate) fn describe<H: Hal<Platform = P>>(
+        &self,
+        shared: &Shared<H>,
+        info: &mut PeerSnapshot,
+    ) {
         info.version = self.terms.version;
         info.features = self.terms.features;
         info.timeout = self.timeout(shared);
@@ -427,8 +431,8 @@ impl<P: Platform> Session<P> {
             let started = shared.operations.oldest(list).unwrap_or(shared.now);
             info.oldest = info.oldest.max(shared.now.since(started));
         }
-        let link = shared.domain.as_ref().zip(self.link.as_ref());
-        if let Some(credits) = link.and_then(|(domain, link)| domain.credits(link.endpoint).ok()) {
+        let conn = shared.domain.as_ref().zip(self.conn.as_ref());
+        if let Some(credits) = conn.and_then(|(domain, conn)| domain.credits(conn.endpoint).ok()) {
             info.credits = credits.available();
             info.window = credits.window();
         }

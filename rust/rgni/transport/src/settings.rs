@@ -11,7 +11,7 @@ use rgni_util::Span;
 pub const MAX_HEADER: usize = 128;
 /// The most bytes in a payload.
 pub const MAX_PAYLOAD: u32 = 1 << 20;
-/// The largest value of [`Config::max_immediate`].
+/// The largest value of [`TransportConfig::max_immediate`].
 pub const MAX_IMMEDIATE: u32 = 1 << 16;
 
 /// The protocol versions and optional features that a node speaks.
@@ -41,7 +41,7 @@ impl Dialect {
 
 /// What is fixed for the life of a transport.
 #[derive(Clone, Copy, Debug)]
-pub struct Config {
+pub struct TransportConfig {
     /// Our own address and service. Peers have the same service.
     pub local: Destination,
     /// Nodes with different keys do not connect.
@@ -75,7 +75,7 @@ pub enum Checksum {
 
 /// What may change while a transport runs.
 #[derive(Clone, Copy, Debug)]
-pub struct Settings {
+pub struct TransportSettings {
     /// How long a peer may be silent, and a message may wait. The larger of both sides' holds.
     pub timeout: Span,
     /// The first back-off between attempts to start a session.
@@ -102,7 +102,7 @@ pub struct Settings {
     pub quiesce_limit: Span,
 }
 
-impl Default for Settings {
+impl Default for TransportSettings {
     fn default() -> Self {
         Self {
             timeout: Span::secs(60),

@@ -5,12 +5,12 @@
 use crate::frames::{Frame, FIRST_SLOTS};
 use crate::operation::Operations;
 use crate::throttle::Throttle;
-use crate::{AtomicCounters, Cause, Config, Counters, Lack, Settings, MAX_HEADER};
-use rgni_fabric::{Domain, EndpointId, Range};
+use crate::{AtomicTotals, Cause, Counters, Lack, TransportConfig, TransportSettings, MAX_HEADER};
+use rgni_fabric::{Domain, EndpointId, PayloadRange};
 use rgni_hal::{Address, BufferOf, Failure, Hal, PayloadOf};
 use rgni_util::{add, must, sub, Error, Instant, Payload, Platform, Result, Slab, Span};
 use rgni_wire::checksum::Sum;
-use rgni_wire::datagram::Words;
+use rgni_wire::datagram::AtomicCaps;
 use rgni_wire::frame;
 
 /// Message buffers are at least this large, so that small messages can share a frame.
@@ -24,28 +24,28 @@ pub(crate) const MAX_TIMEOUT: Span = Span::secs(3600);
 
 /// Why a session cannot go on for now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Trouble {
-    /// An event on its own link will come.
+pub(crate) enum SendError {
+    /// An event on its own connection will come.
     Wait,
     /// Something shared ran short, so no such event need come.
     Starved,
-    /// The link must go.
-    Link(Cause),
+    /// The connection must go.
+    Conn(Cause),
     /// The session must go.
     Session(Cause),
 }
 
-impl From<Error> for Trouble {
+impl From<Error> for SendError {
     fn from(error: Error) -> Self {
         match error {
             Error::NotYet => Self::Wait,
             Error::NoMemory | Error::NoResource => Self::Starved,
-            _ => Self::Link(Cause::Link(Failure::Local)),
+            _ => Self::Conn(Cause::Conn(Failure::Local)),
         }
     }
 }
 
-pub(crate) const PROTOCOL_ERROR: Trouble = Trouble::Session(Cause::Protocol);
+pub(crate) const PROTOCOL_ERROR: SendError = SendError::Session(Cause::Protocol);
 
 /// Our own quiesce.
 #[derive(Clone, Copy)]
@@ -58,15 +58,15 @@ pub(crate) struct Quiesce {
 }
 
 pub(crate) struct Shared<H: Hal> {
-    pub(crate) config: Config,
-    pub(crate) settings: Settings,
+    pub(crate) config: TransportConfig,
+    pub(crate) settings: TransportSettings,
     /// The time of the call in progress.
     pub(crate) now: Instant,
     pub(crate) domain: Option<Domain<H>>,
     pub(crate) operations: Operations<H::Platform>,
     pub(crate) frames: Slab<H::Platform, Frame<H::Platform>>,
     pub(crate) counters: Counters,
-    pub(crate) atomic_counters: AtomicCounters,
+    pub(crate) atomic_counters: AtomicTotals,
     pub(crate) throttle: Throttle,
     pub(crate) link_up: bool,
     pub(crate) quiesce: Option<Quiesce>,
@@ -74,7 +74,7 @@ pub(crate) struct Shared<H: Hal> {
     pub(crate) clock_floor: Instant,
     pub(crate) shutting_down: bool,
     /// Attempts that peers without a session have started.
-    pub(crate) strangers: u32,
+    pub(crate) unconfirmed: u32,
     /// The domain may hold events of which the device will not tell the owner.
     pub(crate) poll_again: bool,
     /// What a handshake lacked, until the owner has heard of it.
@@ -94,7 +94,7 @@ pub(crate) fn count(counter: &mut u64) {
 }
 
 impl<H: Hal> Shared<H> {
-    pub(crate) fn new(config: Config, settings: Settings) -> Result<Self> {
+    pub(crate) fn new(config: TransportConfig, settings: TransportSettings) -> Result<Self> {
         let mut frames = Slab::new(u32::MAX);
         frames.reserve(FIRST_SLOTS)?;
         Ok(Self {
@@ -105,13 +105,13 @@ impl<H: Hal> Shared<H> {
             operations: Operations::new()?,
             frames,
             counters: Counters::default(),
-            atomic_counters: AtomicCounters::default(),
+            atomic_counters: AtomicTotals::default(),
             throttle: Throttle::default(),
             link_up: true,
             quiesce: None,
             clock_floor: Instant(0),
             shutting_down: false,
-            strangers: 0,
+            unconfirmed: 0,
             poll_again: false,
             lack: None,
             next_lack_report: Instant(0),
@@ -145,7 +145,7 @@ impl<H: Hal> Shared<H> {
     }
 
     /// What we can do about atomics on the present device.
-    pub(crate) fn words(&self) -> Words {
+    pub(crate) fn words(&self) -> AtomicCaps {
         let offer = |domain: &Domain<H>| self.config.atomics.offer(domain.limits());
         self.domain.as_ref().map(offer).unwrap_or_default()
     }
@@ -153,7 +153,7 @@ impl<H: Hal> Shared<H> {
     /// The largest frame that we send or receive.
     pub(crate) fn frame_size(&self) -> u32 {
         let record = frame::immediate_size(MAX_HEADER, self.config.max_immediate as usize);
-        let frame = add!(record, frame::Header::SIZE);
+        let frame = add!(record, frame::FrameHeader::SIZE);
         frame.max(MIN_MESSAGE_SIZE - rgni_fabric::HEADER) as u32
     }
 
@@ -184,7 +184,7 @@ impl<H: Hal> Shared<H> {
     }
 
     /// The checksum of `range`, or zero if the CPU cannot read it.
-    pub(crate) fn checksum(&mut self, payload: &PayloadOf<H>, range: Range) -> u16 {
+    pub(crate) fn checksum(&mut self, payload: &PayloadOf<H>, range: PayloadRange) -> u16 {
         let end = add!(range.offset, range.len);
         let mut sum = Sum::default();
         for offset in (range.offset..end).step_by(SCRATCH_SIZE) {

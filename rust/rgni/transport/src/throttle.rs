@@ -2,7 +2,7 @@
 
 //! The limit on the bulk rate.
 
-use crate::Settings;
+use crate::TransportSettings;
 use rgni_util::{Instant, Span};
 
 /// Counts bytes against a share for each period. Overshoot is paid off in later periods.
@@ -14,7 +14,7 @@ pub(crate) struct Throttle {
 
 impl Throttle {
     /// Whether another piece may start.
-    pub(crate) fn admits(&mut self, settings: &Settings, now: Instant) -> bool {
+    pub(crate) fn admits(&mut self, settings: &TransportSettings, now: Instant) -> bool {
         let periods = u64::from(settings.bulk_periods.min(1000));
         let share = settings.bulk_rate.checked_div(periods).unwrap_or(0);
         if share == 0 {

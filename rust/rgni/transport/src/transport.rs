@@ -4,21 +4,22 @@
 
 mod control;
 mod dispatch;
-mod strangers;
+mod unconfirmed;
 
 use crate::operation::Waiting;
-use crate::peer::{Peer, NEWS, READY, STARVED, STRANGER};
+use crate::peer::{Peer, NEWS, READY, STARVED, UNCONFIRMED};
 use crate::shared::{count, Shared};
 use crate::{
-    AtomicCounters, AtomicRequest, Cause, Config, Counters, Delivery, HoldLimits, Objects, Outcome,
-    PeerInfo, Refusal, Request, Settings, Ticket, ATOMIC_LIMIT, MAX_IMMEDIATE, MAX_PAYLOAD,
+    AtomicRequest, AtomicTotals, BulkTicket, Cause, Counters, Delivery, HoldLimits, Objects,
+    Outcome, PeerSnapshot, Refusal, SendRequest, TransportConfig, TransportSettings, ATOMIC_LIMIT,
+    MAX_IMMEDIATE, MAX_PAYLOAD,
 };
 use rgni_fabric::Domain;
 use rgni_hal::{Address, Hal, PayloadOf};
 use rgni_util::{
-    must, Error, Id, Index, Instant, List, Payload, Rejected, Result, Slab, Span, Timers,
+    must, Error, Id, Index, Instant, List, Payload, Result, Slab, Span, Timers, Unaccepted,
 };
-use strangers::Allowance;
+use unconfirmed::Allowance;
 
 /// The most peers of one transport.
 const PEER_LIMIT: u32 = 1 << 16;
@@ -39,7 +40,7 @@ pub struct Transport<H: Hal> {
     starved: List<STARVED>,
     starved_retry: Instant,
     news: List<NEWS>,
-    strangers: List<STRANGER>,
+    unconfirmed: List<UNCONFIRMED>,
     allowance: Allowance,
     /// A refusal of ours that the owner has not heard of. Its sender need not be a peer.
     refusal: Option<(Address, Refusal)>,
@@ -52,7 +53,7 @@ pub struct Transport<H: Hal> {
 
 impl<H: Hal> Transport<H> {
     /// A transport that has no device yet.
-    pub fn new(config: Config, settings: Settings) -> Result<Self> {
+    pub fn new(config: TransportConfig, settings: TransportSettings) -> Result<Self> {
         if config.max_immediate > MAX_IMMEDIATE
             || config.transfers == 0
             || config.handshakes == 0
@@ -69,7 +70,7 @@ impl<H: Hal> Transport<H> {
             starved: List::default(),
             starved_retry: Instant::NEVER,
             news: List::default(),
-            strangers: List::default(),
+            unconfirmed: List::default(),
             allowance: Allowance::default(),
             refusal: None,
             device_failed: false,
@@ -79,13 +80,13 @@ impl<H: Hal> Transport<H> {
     }
 
     /// Queues a message, and connects if need be. It ends in one
-    /// [`Event::Completed`](crate::Event::Completed).
+    /// [`Event::Completed`](crate::TransportEvent::Completed).
     pub fn submit(
         &mut self,
-        request: &Request<'_>,
+        request: &SendRequest<'_>,
         payload: PayloadOf<H>,
         now: Instant,
-    ) -> Result<(), Rejected<PayloadOf<H>>> {
+    ) -> Result<(), Unaccepted<PayloadOf<H>>> {
         self.enqueue(request.peer, Waiting::new(request), payload, now)
     }
 
@@ -98,9 +99,9 @@ impl<H: Hal> Transport<H> {
         request: &AtomicRequest,
         payload: PayloadOf<H>,
         now: Instant,
-    ) -> Result<(), Rejected<PayloadOf<H>>> {
+    ) -> Result<(), Unaccepted<PayloadOf<H>>> {
         if self.shared.operations.atomics >= ATOMIC_LIMIT {
-            return Err(Rejected(Error::NoResource, payload));
+            return Err(Unaccepted(Error::NoResource, payload));
         }
         self.enqueue(request.peer, Ok(Waiting::atomic(request)), payload, now)
     }
@@ -111,17 +112,17 @@ impl<H: Hal> Transport<H> {
         waiting: Result<Waiting>,
         payload: PayloadOf<H>,
         now: Instant,
-    ) -> Result<(), Rejected<PayloadOf<H>>> {
+    ) -> Result<(), Unaccepted<PayloadOf<H>>> {
         self.shared.now = now;
         let (waiting, id) = match self.admit(peer, waiting, payload.size()) {
             Ok(admitted) => admitted,
-            Err(error) => return Err(Rejected(error, payload)),
+            Err(error) => return Err(Unaccepted(error, payload)),
         };
         let rights = self.shared.config.atomics.local;
         let forbidden = waiting.atomic.is_some_and(|it| !rights.allow(&it.atomic));
         self.ready.push(&mut self.peers, id);
         let Some(peer) = must!(self.peers.get_mut(id)) else {
-            return Err(Rejected(Error::NoMatch, payload));
+            return Err(Unaccepted(Error::NoMatch, payload));
         };
         let first = peer.queue.list().is_empty() && !waiting.options.fail_fast.remote;
         let operations = &mut self.shared.operations;
@@ -156,27 +157,27 @@ impl<H: Hal> Transport<H> {
     }
 
     /// Gives the sink or the source for a peer's request, no longer than it asked for.
-    /// It ends in one [`Event::Completed`](crate::Event::Completed).
+    /// It ends in one [`Event::Completed`](crate::TransportEvent::Completed).
     ///
     /// `NoMatch` means that the request has ended. A payload that is too long refuses it.
     pub fn accept(
         &mut self,
-        ticket: Ticket,
+        ticket: BulkTicket,
         payload: PayloadOf<H>,
         now: Instant,
-    ) -> Result<(), Rejected<PayloadOf<H>>> {
+    ) -> Result<(), Unaccepted<PayloadOf<H>>> {
         self.shared.now = now;
         let peer = self.wake(ticket.peer).and_then(|id| self.peers.get_mut(id));
         match peer.and_then(|peer| peer.session.as_mut()) {
             Some(session) if session.tag == ticket.session => {
                 session.accept(&mut self.shared, ticket, payload)
             }
-            _ => Err(Rejected(Error::NoMatch, payload)),
+            _ => Err(Unaccepted(Error::NoMatch, payload)),
         }
     }
 
     /// Turns a peer's request down, unless it has ended.
-    pub fn refuse(&mut self, ticket: Ticket, now: Instant) {
+    pub fn refuse(&mut self, ticket: BulkTicket, now: Instant) {
         self.shared.now = now;
         let peer = self.wake(ticket.peer).and_then(|id| self.peers.get_mut(id));
         let session = peer.and_then(|peer| peer.session.as_mut());
@@ -270,14 +271,14 @@ impl<H: Hal> Transport<H> {
     }
 
     /// A snapshot of one peer.
-    pub fn peer(&mut self, address: Address, now: Instant) -> Option<PeerInfo> {
+    pub fn peer(&mut self, address: Address, now: Instant) -> Option<PeerSnapshot> {
         self.shared.now = now;
         let peer = self.peers.get(self.by_address.get(address.0)?)?;
         (!peer.can_be_forgotten(now)).then(|| peer.describe(&self.shared))
     }
 
     /// A snapshot of the next peer. Start with a `cursor` of zero.
-    pub fn next_peer(&mut self, cursor: &mut u32, now: Instant) -> Option<PeerInfo> {
+    pub fn next_peer(&mut self, cursor: &mut u32, now: Instant) -> Option<PeerSnapshot> {
         loop {
             let address = self.peers.get(self.peers.advance(cursor)?)?.address;
             if let Some(info) = self.peer(address, now) {
@@ -292,7 +293,7 @@ impl<H: Hal> Transport<H> {
     }
 
     /// The atomics that have ended, which [`Transport::clear_counters`] leaves alone.
-    pub fn atomic_counters(&self) -> &AtomicCounters {
+    pub fn atomic_counters(&self) -> &AtomicTotals {
         &self.shared.atomic_counters
     }
 
@@ -367,7 +368,7 @@ impl<H: Hal> Transport<H> {
         self.ready.remove(&mut self.peers, id);
         self.starved.remove(&mut self.peers, id);
         self.news.remove(&mut self.peers, id);
-        self.strangers.remove(&mut self.peers, id);
+        self.unconfirmed.remove(&mut self.peers, id);
         self.timers.remove(id);
         if let Some(peer) = self.peers.remove(id) {
             self.by_address.remove(peer.address.0);

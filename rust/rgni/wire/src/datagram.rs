@@ -86,9 +86,9 @@ pub struct Hello {
     pub incarnation: u64,
     /// Names its side of the session. The same as before means "resume".
     pub session: u64,
-    /// Its queue pair.
+    /// Its QP.
     pub number: u32,
-    /// The first packet sequence number that it sends.
+    /// The first PSN that it sends.
     pub psn: u32,
     /// The largest frame that it can receive.
     pub frame_size: u32,
@@ -103,14 +103,14 @@ pub struct Hello {
     /// The RDMA reads in flight that it supports.
     pub reads: u8,
     /// What it does about atomics.
-    pub words: Words,
+    pub words: AtomicCaps,
     /// The P_Key that it was opened with, or zero.
     pub pkey: u16,
 }
 
 /// A side's capabilities for atomics.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Words {
+pub struct AtomicCaps {
     /// How many 64-bit words it has open.
     pub count: u32,
     /// It posts atomic verbs, and so needs a key to the other side's words.
@@ -129,7 +129,7 @@ pub struct Words {
     pub big_endian: bool,
 }
 
-impl Words {
+impl AtomicCaps {
     fn flags(&self) -> u8 {
         flag(self.initiates, 1)
             | flag(self.writable, 2)
@@ -156,14 +156,14 @@ impl Words {
 
 /// What a datagram is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Body {
-    /// Asks for a link. It echoes nothing.
+pub enum HandshakeBody {
+    /// Asks for a connection. It echoes nothing.
     Request(Hello),
     /// Answers a request. The sender's endpoint is ready.
     Reply(Hello),
-    /// Answers a reply. The sender uses the link.
+    /// Answers a reply. The sender uses the connection.
     Confirm,
-    /// These two nonces will never make a link, or no longer do.
+    /// These two nonces will never make a connection, or no longer do.
     Disown,
     /// Turns a request down.
     Refuse {
@@ -184,12 +184,12 @@ pub struct Handshake {
     /// Names the receiver's attempt that this answers, or zero.
     pub echo: u64,
     /// The rest.
-    pub body: Body,
+    pub body: HandshakeBody,
 }
 
 impl Handshake {
     /// The datagram that answers this one with `body`.
-    pub fn answer(&self, body: Body) -> Self {
+    pub fn answer(&self, body: HandshakeBody) -> Self {
         Self {
             nonce: self.echo,
             echo: self.nonce,
@@ -208,12 +208,12 @@ impl Handshake {
     fn write(&self, to: &mut Writer<'_>) -> Result<(), NoRoom> {
         let none = Hello::default();
         let (kind, reason, subject_or_words, hello) = match self.body {
-            Body::Request(hello) => (1, 0, hello.words.count, hello),
-            Body::Reply(hello) => (2, 0, hello.words.count, hello),
-            Body::Confirm => (3, 0, 0, none),
-            Body::Disown => (4, 0, 0, none),
-            Body::Refuse { reason, subject } => (5, reason.code(), subject, none),
-            Body::Busy => (6, 0, 0, none),
+            HandshakeBody::Request(hello) => (1, 0, hello.words.count, hello),
+            HandshakeBody::Reply(hello) => (2, 0, hello.words.count, hello),
+            HandshakeBody::Confirm => (3, 0, 0, none),
+            HandshakeBody::Disown => (4, 0, 0, none),
+            HandshakeBody::Refuse { reason, subject } => (5, reason.code(), subject, none),
+            HandshakeBody::Busy => (6, 0, 0, none),
         };
         to.u32(MAGIC)?.u8(kind)?.u8(reason)?;
         to.u8(hello.oldest)?.u8(hello.newest)?;
@@ -251,19 +251,19 @@ impl Handshake {
             transfers: from.u16()?,
             mtu: from.u16()?,
             reads: from.u8()?,
-            words: Words::new(from.u8()?, from.u32()?),
+            words: AtomicCaps::new(from.u8()?, from.u32()?),
             pkey: (from.u16()?, from.u16()?).0,
         };
         let body = match (magic, kind) {
-            (MAGIC, 1) => Body::Request(hello),
-            (MAGIC, 2) => Body::Reply(hello),
-            (MAGIC, 3) => Body::Confirm,
-            (MAGIC, 4) => Body::Disown,
-            (MAGIC, 5) => Body::Refuse {
+            (MAGIC, 1) => HandshakeBody::Request(hello),
+            (MAGIC, 2) => HandshakeBody::Reply(hello),
+            (MAGIC, 3) => HandshakeBody::Confirm,
+            (MAGIC, 4) => HandshakeBody::Disown,
+            (MAGIC, 5) => HandshakeBody::Refuse {
                 reason: Refusal::from_code(reason),
                 subject: hello.words.count,
             },
-            (MAGIC, 6) => Body::Busy,
+            (MAGIC, 6) => HandshakeBody::Busy,
             _ => return Err(Malformed),
         };
         Ok(Self { nonce, echo, body })

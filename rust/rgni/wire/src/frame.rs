@@ -9,10 +9,10 @@ use rgni_util::{add, sub};
 
 /// The start of a frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Header {
+pub struct FrameHeader {
     /// The agreed protocol version.
     pub version: u8,
-    /// The frame was made for an earlier link, so its offers and reports are void.
+    /// The frame was made for an earlier connection, so its offers and reports are void.
     pub repeated: bool,
     /// The sender waits for an acknowledgement.
     pub ack_now: bool,
@@ -24,9 +24,9 @@ pub struct Header {
     pub congested: bool,
     /// The checksum, or zero.
     pub checksum: u16,
-    /// The low bits of the receiver's nonce for this link.
-    pub link: u32,
-    /// The frame's number in the session, from one; zero if it need not survive the link.
+    /// The low bits of the receiver's nonce for this connection.
+    pub conn: u32,
+    /// The frame's number in the session, from one; zero if it need not survive the connection.
     pub sequence: u64,
     /// The number of the last frame that the sender has taken in.
     pub ack: u64,
@@ -36,7 +36,7 @@ pub struct Header {
     pub timeout: u16,
 }
 
-impl Header {
+impl FrameHeader {
     /// Its size on the wire.
     pub const SIZE: usize = 32;
 
@@ -55,7 +55,7 @@ impl Header {
             | flag(self.congested, Self::CONGESTED);
         let to = &mut Writer(frame);
         to.u8(self.version)?.u8(flags)?.u16(self.checksum)?;
-        to.u32(self.link)?.u64(self.sequence)?.u64(self.ack)?;
+        to.u32(self.conn)?.u64(self.sequence)?.u64(self.ack)?;
         to.u32(self.pause)?.u16(self.timeout)?.u16(0)?;
         Ok(())
     }
@@ -72,7 +72,7 @@ impl Header {
             sums_data: flags & Self::SUMS_DATA != 0,
             congested: flags & Self::CONGESTED != 0,
             checksum: from.u16()?,
-            link: from.u32()?,
+            conn: from.u32()?,
             sequence: from.u64()?,
             ack: from.u64()?,
             pause: from.u32()?,
@@ -86,13 +86,13 @@ impl Header {
 pub fn checksum(frame: &[u8], sums_data: bool) -> u16 {
     let mut sum = Sum::default();
     sum.add(frame.get(..2).unwrap_or_default());
-    sum.add(frame.get(4..Header::SIZE).unwrap_or_default());
+    sum.add(frame.get(4..FrameHeader::SIZE).unwrap_or_default());
     let mut records = Records::of_frame(frame);
     loop {
         let rest = records.0 .0;
         let covered = match records.next() {
             None => return sum.finish(),
-            Some(Ok(Record::Immediate { header, .. })) if !sums_data => {
+            Some(Ok(FrameRecord::Immediate { header, .. })) if !sums_data => {
                 immediate_size(header.len(), 0)
             }
             Some(_) => sub!(rest.len(), records.0 .0.len()),
@@ -152,7 +152,7 @@ pub struct Offer {
 
 /// Says that the start of an offered piece was moved. The key is used up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Report {
+pub struct PieceReport {
     /// As in the offer.
     pub offset: u32,
     /// How many bytes.
@@ -193,7 +193,7 @@ pub struct Errand {
 
 /// What became of an errand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Answer {
+pub enum ErrandResult {
     /// It took effect. This is the old value, or zero.
     Applied(u64),
     /// It is not allowed, and had no effect.
@@ -204,7 +204,7 @@ pub enum Answer {
 
 /// One entry of a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Record<'a> {
+pub enum FrameRecord<'a> {
     /// A message with its payload.
     Immediate {
         /// The application's header.
@@ -223,13 +223,13 @@ pub enum Record<'a> {
         /// The application's header.
         header: &'a [u8],
     },
-    /// Good on this link only.
+    /// Good on this connection only.
     Offer(TransferId, Offer),
-    /// Good on this link only.
-    Report(TransferId, Report),
+    /// Good on this connection only.
+    Report(TransferId, PieceReport),
     /// The end of a transfer.
     Finish(TransferId, Verdict),
-    /// Opens the sender's words to atomic verbs, on this link only.
+    /// Opens the sender's words to atomic verbs, on this connection only.
     Words {
         /// The remote address of the first.
         address: u64,
@@ -239,7 +239,7 @@ pub enum Record<'a> {
     /// With the sender's number for it.
     Errand(u64, Errand),
     /// With the errand's number.
-    Answer(u64, Answer),
+    Answer(u64, ErrandResult),
     /// An atomic verb of the sender's has taken effect.
     Count {
         /// It was of a fetching form.
@@ -277,7 +277,7 @@ pub const fn request_size(header: usize) -> usize {
     padded(header).saturating_add(16)
 }
 
-impl Record<'_> {
+impl FrameRecord<'_> {
     /// Whether it must arrive exactly once, and so needs a numbered frame.
     pub fn is_numbered(&self) -> bool {
         !matches!(
@@ -294,14 +294,14 @@ pub struct Records<'a>(Reader<'a>);
 impl<'a> Records<'a> {
     /// The records behind the header of `frame`.
     pub fn of_frame(frame: &'a [u8]) -> Self {
-        Self(Reader(frame.get(Header::SIZE..).unwrap_or_default()))
+        Self(Reader(frame.get(FrameHeader::SIZE..).unwrap_or_default()))
     }
 
-    fn parse(&mut self) -> Result<Record<'a>, Malformed> {
+    fn parse(&mut self) -> Result<FrameRecord<'a>, Malformed> {
         let from = &mut self.0;
         let (kind, flags, short, len) = (from.u8()?, from.u8()?, from.u16()?, from.u32()?);
         if kind == IMMEDIATE {
-            return Ok(Record::Immediate {
+            return Ok(FrameRecord::Immediate {
                 header: from.padded(short.into())?,
                 data: from.padded(len as usize)?,
             });
@@ -311,7 +311,7 @@ impl<'a> Records<'a> {
             initiator: flags & INITIATOR != 0,
         };
         Ok(match kind {
-            REQUEST => Record::Request {
+            REQUEST => FrameRecord::Request {
                 transfer: id.number,
                 flow: *[Flow::Put, Flow::Get, Flow::ReversePut, Flow::ReverseGet]
                     .get(usize::from(flags))
@@ -319,7 +319,7 @@ impl<'a> Records<'a> {
                 len,
                 header: from.padded(short.into())?,
             },
-            OFFER => Record::Offer(
+            OFFER => FrameRecord::Offer(
                 id,
                 Offer {
                     address: from.u64()?,
@@ -329,16 +329,16 @@ impl<'a> Records<'a> {
                     wants_checksum: flags & WANTS_CHECKSUM != 0,
                 },
             ),
-            REPORT => Record::Report(
+            REPORT => FrameRecord::Report(
                 id,
-                Report {
+                PieceReport {
                     offset: (from.u32()?, from.u32()?).0,
                     len,
                     checksum: short,
                     last: flags & LAST != 0,
                 },
             ),
-            FINISH => Record::Finish(
+            FINISH => FrameRecord::Finish(
                 id,
                 match short {
                     0 => Verdict::Moved(len),
@@ -347,11 +347,11 @@ impl<'a> Records<'a> {
                     _ => Verdict::Aborted,
                 },
             ),
-            WORDS => Record::Words {
+            WORDS => FrameRecord::Words {
                 address: id.number,
                 key: len,
             },
-            ERRAND => Record::Errand(
+            ERRAND => FrameRecord::Errand(
                 id.number,
                 Errand {
                     op: short as u8,
@@ -361,15 +361,15 @@ impl<'a> Records<'a> {
                     operands: [from.u64()?, from.u64()?],
                 },
             ),
-            ANSWER => Record::Answer(
+            ANSWER => FrameRecord::Answer(
                 id.number,
                 match (short, from.u64()?) {
-                    (0, old) => Answer::Applied(old),
-                    (2, _) => Answer::Contended,
-                    _ => Answer::Forbidden,
+                    (0, old) => ErrandResult::Applied(old),
+                    (2, _) => ErrandResult::Contended,
+                    _ => ErrandResult::Forbidden,
                 },
             ),
-            COUNT => Record::Count {
+            COUNT => FrameRecord::Count {
                 fetched: flags & FETCH != 0,
             },
             _ => return Err(Malformed),
@@ -378,7 +378,7 @@ impl<'a> Records<'a> {
 }
 
 impl<'a> Iterator for Records<'a> {
-    type Item = Result<Record<'a>, Malformed>;
+    type Item = Result<FrameRecord<'a>, Malformed>;
 
     fn next(&mut self) -> Option<Self::Item> {
         if self.0 .0.is_empty() {
@@ -400,7 +400,7 @@ impl<'a> Builder<'a> {
     pub fn new(frame: &'a mut [u8]) -> Self {
         Self {
             frame,
-            len: Header::SIZE,
+            len: FrameHeader::SIZE,
             numbered: false,
         }
     }
@@ -441,17 +441,17 @@ impl<'a> Builder<'a> {
     }
 
     /// Appends a record.
-    pub fn push(&mut self, record: &Record<'_>) -> Result<(), NoRoom> {
+    pub fn push(&mut self, record: &FrameRecord<'_>) -> Result<(), NoRoom> {
         let to = &mut Writer(self.frame.get_mut(self.len..).ok_or(NoRoom)?);
         let role = |id: TransferId| flag(id.initiator, INITIATOR);
         match *record {
-            Record::Immediate { header, data } => {
+            FrameRecord::Immediate { header, data } => {
                 return self.immediate(header, data.len(), |room| {
                     room.copy_from_slice(data);
                     Ok(())
                 })?;
             }
-            Record::Request {
+            FrameRecord::Request {
                 transfer,
                 flow,
                 len,
@@ -461,19 +461,19 @@ impl<'a> Builder<'a> {
                 to.u32(len)?.u64(transfer)?;
                 to.padded(header.len())?.copy_from_slice(header);
             }
-            Record::Offer(id, offer) => {
+            FrameRecord::Offer(id, offer) => {
                 let flags = role(id) | flag(offer.wants_checksum, WANTS_CHECKSUM);
                 to.u8(OFFER)?.u8(flags)?.u16(0)?.u32(offer.len)?;
                 to.u64(id.number)?.u64(offer.address)?;
                 to.u32(offer.key)?.u32(offer.offset)?;
             }
-            Record::Report(id, report) => {
+            FrameRecord::Report(id, report) => {
                 let flags = role(id) | flag(report.last, LAST);
                 to.u8(REPORT)?.u8(flags)?.u16(report.checksum)?;
                 to.u32(report.len)?.u64(id.number)?;
                 to.u32(report.offset)?.u32(0)?;
             }
-            Record::Finish(id, verdict) => {
+            FrameRecord::Finish(id, verdict) => {
                 let (status, len) = match verdict {
                     Verdict::Moved(len) => (0, len),
                     Verdict::Declined => (1, 0),
@@ -483,25 +483,25 @@ impl<'a> Builder<'a> {
                 to.u8(FINISH)?.u8(role(id))?.u16(status)?;
                 to.u32(len)?.u64(id.number)?;
             }
-            Record::Words { address, key } => {
+            FrameRecord::Words { address, key } => {
                 to.u8(WORDS)?.u8(0)?.u16(0)?.u32(key)?.u64(address)?;
             }
-            Record::Errand(number, errand) => {
+            FrameRecord::Errand(number, errand) => {
                 let [operand, second] = errand.operands;
                 to.u8(ERRAND)?.u8(flag(errand.fetch, FETCH))?;
                 to.u8(errand.op)?.u8(errand.target)?.u32(errand.offset)?;
                 to.u64(number)?.u64(operand)?.u64(second)?;
             }
-            Record::Answer(number, answer) => {
+            FrameRecord::Answer(number, answer) => {
                 let (status, old) = match answer {
-                    Answer::Applied(old) => (0, old),
-                    Answer::Forbidden => (1, 0),
-                    Answer::Contended => (2, 0),
+                    ErrandResult::Applied(old) => (0, old),
+                    ErrandResult::Forbidden => (1, 0),
+                    ErrandResult::Contended => (2, 0),
                 };
                 to.u8(ANSWER)?.u8(0)?.u16(status)?.u32(0)?;
                 to.u64(number)?.u64(old)?;
             }
-            Record::Count { fetched } => {
+            FrameRecord::Count { fetched } => {
                 to.u8(COUNT)?.u8(flag(fetched, FETCH))?.u16(0)?;
                 to.u32(0)?.u64(0)?;
             }

@@ -5,7 +5,7 @@
 use crate::fabric_pair::Node;
 use crate::{Failed, Fixture, Verdict};
 use rgni_atomic::Verb;
-use rgni_fabric::Event;
+use rgni_fabric::FabricEvent;
 use rgni_hal::{Atomicity, Failure, Hal, Remote};
 use rgni_util::Error;
 
@@ -33,10 +33,10 @@ impl<F: Fixture> Node<F> {
         self.domain.atomic(self.id, word, verb, 7)?;
         loop {
             match self.event(fixture)? {
-                Event::Fetched {
+                FabricEvent::Fetched {
                     token: 7, result, ..
                 } => return Ok(result),
-                Event::Broken(..) => {}
+                FabricEvent::Broken(..) => {}
                 _ => return Err(Failed::new("the atomic's end")),
             }
         }

@@ -5,7 +5,7 @@
 use crate::fabric_pair::Node;
 use crate::support::{pattern, rejection, span, verify};
 use crate::{Failed, Fixture, Layout, Verdict};
-use rgni_fabric::{Access, Event, Range, Registration, Usage};
+use rgni_fabric::{FabricEvent, MrAccess, MrHandle, PayloadRange, Usage};
 use rgni_hal::{Failure, PayloadOf, Remote};
 use rgni_util::Error;
 
@@ -20,7 +20,7 @@ cases![
 ];
 
 const PLAIN: Layout = span(4000, 300);
-const WHOLE: Range = Range {
+const WHOLE: PayloadRange = PayloadRange {
     offset: 0,
     len: PLAIN.len,
 };
@@ -33,28 +33,23 @@ impl<F: Fixture> Node<F> {
         &mut self,
         fixture: &mut F,
         payload: Payload<F>,
-        range: Range,
-        access: Access,
-    ) -> Verdict<Registration> {
+        range: PayloadRange,
+        access: MrAccess,
+    ) -> Verdict<MrHandle> {
         let registration = self.domain.register(self.id, payload, range, access)?;
         self.settle(fixture)?;
         Ok(registration)
     }
 
-    fn offer_sink(&mut self, fixture: &mut F) -> Verdict<Registration> {
+    fn offer_sink(&mut self, fixture: &mut F) -> Verdict<MrHandle> {
         let sink = fixture.payload(PLAIN, |_| 0)?;
-        self.offer(fixture, sink, WHOLE, Access::Write)
+        self.offer(fixture, sink, WHOLE, MrAccess::Write)
     }
 
-    fn withdraw(
-        &mut self,
-        fixture: &mut F,
-        offer: Registration,
-        hold: bool,
-    ) -> Verdict<Payload<F>> {
+    fn withdraw(&mut self, fixture: &mut F, offer: MrHandle, hold: bool) -> Verdict<Payload<F>> {
         check!(self.domain.deregister(offer.id, TOKEN, hold)?.is_none());
         match self.event(fixture)? {
-            Event::Deregistered {
+            FabricEvent::Deregistered {
                 token: TOKEN,
                 payload,
                 result: Ok(()),
@@ -72,8 +67,8 @@ impl<F: Fixture> Node<F> {
     fn moved(&mut self, fixture: &mut F) -> Verdict<(Payload<F>, Result<(), Failure>)> {
         loop {
             match self.event(fixture)? {
-                Event::Broken(..) => {}
-                Event::Moved {
+                FabricEvent::Broken(..) => {}
+                FabricEvent::Moved {
                     token: TOKEN,
                     payload,
                     result,
@@ -86,7 +81,7 @@ impl<F: Fixture> Node<F> {
 }
 
 /// Moves a payload with a gap in every page to or from one that takes `keys` keys.
-fn cross_gaps<F: Fixture>(fixture: &mut F, access: Access, gap: u32, keys: u32) -> Verdict {
+fn cross_gaps<F: Fixture>(fixture: &mut F, access: MrAccess, gap: u32, keys: u32) -> Verdict {
     let (mut near, mut far) = Node::pair(fixture)?;
     let len = F::PAGE_SIZE.saturating_mul(2);
     let offered = Layout {
@@ -99,20 +94,20 @@ fn cross_gaps<F: Fixture>(fixture: &mut F, access: Access, gap: u32, keys: u32) 
         len,
         gap: F::PAGE_SIZE / 2,
     };
-    let writes = access == Access::Write;
+    let writes = access == MrAccess::Write;
     let mut theirs = fixture.payload(offered, |n| if writes { 0 } else { pattern(n) })?;
     let mut ours = fixture.payload(local, |n| if writes { pattern(n) } else { 0 })?;
-    let mut rest = Range { offset: 0, len };
+    let mut rest = PayloadRange { offset: 0, len };
     for _ in 0..keys {
         let offer = far.offer(fixture, theirs, rest, access)?;
-        let range = Range {
+        let range = PayloadRange {
             len: offer.len,
             ..rest
         };
         check!(near.domain.reach(&ours, range) == range.len);
         match access {
-            Access::Write => near.domain.put(near.id, ours, range, offer.remote, TOKEN)?,
-            Access::Read => near.domain.get(near.id, ours, range, offer.remote, TOKEN)?,
+            MrAccess::Write => near.domain.put(near.id, ours, range, offer.remote, TOKEN)?,
+            MrAccess::Read => near.domain.get(near.id, ours, range, offer.remote, TOKEN)?,
         }
         let (payload, result) = near.moved(fixture)?;
         check!(result.is_ok());
@@ -126,13 +121,13 @@ fn cross_gaps<F: Fixture>(fixture: &mut F, access: Access, gap: u32, keys: u32) 
 }
 
 fn puts_cross_gaps<F: Fixture>(fixture: &mut F) -> Verdict {
-    cross_gaps(fixture, Access::Write, 0, 1)?;
-    cross_gaps(fixture, Access::Write, 16, 3)
+    cross_gaps(fixture, MrAccess::Write, 0, 1)?;
+    cross_gaps(fixture, MrAccess::Write, 16, 3)
 }
 
 fn gets_cross_gaps<F: Fixture>(fixture: &mut F) -> Verdict {
-    cross_gaps(fixture, Access::Read, 0, 1)?;
-    cross_gaps(fixture, Access::Read, 16, 3)
+    cross_gaps(fixture, MrAccess::Read, 0, 1)?;
+    cross_gaps(fixture, MrAccess::Read, 16, 3)
 }
 
 fn a_message_follows_a_put_and_closes_its_key<F: Fixture>(fixture: &mut F) -> Verdict {
@@ -141,7 +136,7 @@ fn a_message_follows_a_put_and_closes_its_key<F: Fixture>(fixture: &mut F) -> Ve
     near.put_pattern(fixture, offer.remote)?;
     near.send(1, 1, Some(offer.remote.key))?;
     near.domain.flush(near.id)?;
-    check!(matches!(far.event(fixture)?, Event::Message(..)));
+    check!(matches!(far.event(fixture)?, FabricEvent::Message(..)));
     let sink = far.domain.deregister(offer.id, TOKEN, false)?;
     let sink = sink.ok_or(Failed::new("the payload at once"))?;
     check!(far.domain.deregister(offer.id, TOKEN, false).err() == Some(Error::NoMatch));
@@ -167,7 +162,7 @@ fn a_held_region_serves_nobody<F: Fixture>(fixture: &mut F) -> Verdict {
     let (_near, mut far) = Node::pair(fixture)?;
     let (held, open) = (far.offer_sink(fixture)?, far.offer_sink(fixture)?);
     let sink = far.withdraw(fixture, held, true)?;
-    let third = far.domain.register(far.id, sink, WHOLE, Access::Write);
+    let third = far.domain.register(far.id, sink, WHOLE, MrAccess::Write);
     check!(rejection(third) == Some(Error::NoResource));
     check!(far.domain.release_held(open.id) == Err(Error::InvalidState));
     far.domain.release_held(held.id)?;
@@ -181,12 +176,14 @@ fn a_range_lies_within_its_payload<F: Fixture>(fixture: &mut F) -> Verdict {
     let before = near.domain.usage();
     let remote = Remote { address: 0, key: 0 };
     for (offset, len) in [(0, 0), (0, 301), (300, 1), (u32::MAX, 2)] {
-        let range = Range { offset, len };
+        let range = PayloadRange { offset, len };
         let payload = fixture.payload(PLAIN, pattern)?;
         let put = near.domain.put(near.id, payload, range, remote, TOKEN);
         check!(rejection(put) == Some(Error::InvalidArgument));
         let payload = fixture.payload(PLAIN, pattern)?;
-        let offer = near.domain.register(near.id, payload, range, Access::Read);
+        let offer = near
+            .domain
+            .register(near.id, payload, range, MrAccess::Read);
         check!(rejection(offer) == Some(Error::InvalidArgument));
     }
     check!(near.domain.usage() == before);
@@ -204,9 +201,12 @@ fn destroying_an_endpoint_gives_everything_back<F: Fixture>(fixture: &mut F) -> 
 
     near.domain.destroy_endpoint(near.id);
     check!(near.domain.deregister(open.id, TOKEN, false)?.is_some());
-    check!(matches!(near.step(), Some(Event::Moved { .. })));
-    check!(matches!(near.step(), Some(Event::Sent { .. })));
-    check!(matches!(near.step(), Some(Event::Deregistered { .. })));
+    check!(matches!(near.step(), Some(FabricEvent::Moved { .. })));
+    check!(matches!(near.step(), Some(FabricEvent::Sent { .. })));
+    check!(matches!(
+        near.step(),
+        Some(FabricEvent::Deregistered { .. })
+    ));
     check!(near.step().is_none() && near.domain.usage() == Usage::default());
     Ok(())
 }

@@ -5,7 +5,7 @@
 use crate::fabric_pair::{domain, Node, MESSAGE_SIZE, OWNER};
 use crate::support::{destination, until, within, FAR, NEAR, NOBODY};
 use crate::{Failed, Fixture, Verdict};
-use rgni_fabric::{Arrival, Event, Retry, Usage, HEADER};
+use rgni_fabric::{FabricEvent, PostEvent, Retry, Usage, HEADER};
 use rgni_hal::{Failure, DATAGRAM_SIZE};
 use rgni_util::{Error, Instant, Span};
 
@@ -38,7 +38,7 @@ fn a_wildcard_hears_a_call_and_the_caller_the_answer<F: Fixture>(fixture: &mut F
     until(fixture, |fixture| {
         while near.poll().is_some() || far.poll().is_some() {}
         if let Some(arrival) = far.probe_datagram(fixture.now()) {
-            check!(matches!(arrival, Arrival::Matched(1, call)
+            check!(matches!(arrival, PostEvent::Matched(1, call)
                 if call.from == from && call.payload() == b"call"));
             // If this is lost, the call comes again.
             let _ = far.send_datagram(from, b"answer");
@@ -46,7 +46,7 @@ fn a_wildcard_hears_a_call_and_the_caller_the_answer<F: Fixture>(fixture: &mut F
         let Some(arrival) = near.probe_datagram(fixture.now()) else {
             return Ok(None);
         };
-        check!(matches!(arrival, Arrival::Matched(3, answer) if answer.payload() == b"answer"));
+        check!(matches!(arrival, PostEvent::Matched(3, answer) if answer.payload() == b"answer"));
         Ok(Some(()))
     })
 }
@@ -61,7 +61,7 @@ fn an_unanswered_call_expires<F: Fixture>(fixture: &mut F) -> Verdict {
     check!(near.post_datagram(to, b"again", retry, 2, now) == Err(Error::InvalidState));
 
     let arrival = near.wait_datagram(fixture, now.after(Span::secs(30)))?;
-    check!(matches!(arrival, Arrival::Expired(1)) && fixture.now() >= retry.deadline);
+    check!(matches!(arrival, PostEvent::Expired(1)) && fixture.now() >= retry.deadline);
     check!(near.cancel_datagram(post) == Err(Error::NoMatch));
     check!(near.usage() == Usage::default() && near.next_deadline() == Instant::NEVER);
     Ok(())
@@ -105,11 +105,11 @@ impl Stream {
         let len = |n: u8| u32::from(n).wrapping_mul(2);
         while let Some(event) = node.step() {
             match event {
-                Event::Sent { token, result, .. } => {
+                FabricEvent::Sent { token, result, .. } => {
                     check!(result.is_ok() && token == self.sent.into());
                     self.sent = self.sent.wrapping_add(1);
                 }
-                Event::Message(source, message) => {
+                FabricEvent::Message(source, message) => {
                     check!(source.endpoint == node.id && source.owner == OWNER);
                     check!(message.bytes().len() == len(self.received) as usize);
                     check!(message.bytes().iter().all(|byte| *byte == self.received));
@@ -151,9 +151,9 @@ fn a_sender_waits_for_messages_to_be_released<F: Fixture>(fixture: &mut F) -> Ve
         near.send(MOST, 1, None)?;
         check!(matches!(
             near.event(fixture)?,
-            Event::Sent { result: Ok(()), .. }
+            FabricEvent::Sent { result: Ok(()), .. }
         ));
-        let Event::Message(_, message) = far.event(fixture)? else {
+        let FabricEvent::Message(_, message) = far.event(fixture)? else {
             return Err(Failed::new("a message"));
         };
         *place = Some(message);
@@ -166,7 +166,7 @@ fn a_sender_waits_for_messages_to_be_released<F: Fixture>(fixture: &mut F) -> Ve
     (held.into_iter().flatten()).for_each(|message| far.domain.release(message));
     far.domain.flush(far.id)?;
     let event = until(fixture, |_| Ok(near.domain.poll()))?;
-    check!(matches!(event, Event::Ready(source) if source.endpoint == near.id));
+    check!(matches!(event, FabricEvent::Ready(source) if source.endpoint == near.id));
     Ok(near.send(1, 1, None)?)
 }
 
@@ -175,11 +175,11 @@ fn a_lost_peer_fails_the_send_and_the_endpoint<F: Fixture>(fixture: &mut F) -> V
     far.domain.destroy_endpoint(far.id);
     near.send(MOST, 7, None)?;
     let mut event = near.event(fixture)?;
-    if matches!(event, Event::Broken(..)) {
+    if matches!(event, FabricEvent::Broken(..)) {
         event = near.event(fixture)?;
     }
     check!(
-        matches!(event, Event::Sent { token: 7, result: Err(Failure::Unreachable), buffer, .. }
+        matches!(event, FabricEvent::Sent { token: 7, result: Err(Failure::Unreachable), buffer, .. }
         if buffer.last() == Some(&7))
     );
     check!(near.send(1, 0, None) == Err(Error::InvalidState));

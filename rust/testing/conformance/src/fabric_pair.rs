@@ -4,7 +4,7 @@
 
 use crate::support::{destination, until, FAR, NEAR};
 use crate::{Failed, Fixture, Verdict};
-use rgni_fabric::{Config, Domain, Endpoint, EndpointId, Event, Outgoing, HEADER};
+use rgni_fabric::{Domain, DomainConfig, Endpoint, EndpointId, FabricEvent, SmsgOptions, HEADER};
 use rgni_hal::{Connection, Hal};
 use rgni_util::Error;
 
@@ -14,7 +14,7 @@ pub(crate) const OWNER: u64 = 0x0123_4567_89ab_cdef;
 pub(crate) type PlatformOf<F> = <<F as Fixture>::Hal as Hal>::Platform;
 
 pub(crate) fn domain<F: Fixture>(fixture: &mut F, service: u32) -> Verdict<Domain<F::Hal>> {
-    let config = Config {
+    let config = DomainConfig {
         local: destination(fixture, service),
         message_size: MESSAGE_SIZE,
         credits: 8,
@@ -61,7 +61,7 @@ impl<F: Fixture> Node<F> {
         let mut result = self.domain.bind(self.id, &connection);
         if result == Err(Error::NotYet) {
             let event = until(fixture, |_| Ok(self.domain.poll()))?;
-            check!(matches!(event, Event::Route(address) if address == connection.peer));
+            check!(matches!(event, FabricEvent::Route(address) if address == connection.peer));
             result = self.domain.bind(self.id, &connection);
         }
         result?;
@@ -78,7 +78,7 @@ impl<F: Fixture> Node<F> {
     ) -> Result<(), Error> {
         let mut buffer = self.domain.buffer()?;
         buffer.get_mut(HEADER..).unwrap_or_default().fill(fill);
-        let outgoing = Outgoing {
+        let outgoing = SmsgOptions {
             len,
             token: fill.into(),
             invalidate,
@@ -88,15 +88,15 @@ impl<F: Fixture> Node<F> {
     }
 
     /// Flushes, and takes the next event other than `Ready`.
-    pub(crate) fn step(&mut self) -> Option<Event<PlatformOf<F>>> {
+    pub(crate) fn step(&mut self) -> Option<FabricEvent<PlatformOf<F>>> {
         // The endpoint may be lost or gone, which the events tell.
         let _ = self.domain.flush(self.id);
         let mut events = core::iter::from_fn(|| self.domain.poll());
-        events.find(|event| !matches!(event, Event::Ready(_)))
+        events.find(|event| !matches!(event, FabricEvent::Ready(_)))
     }
 
     #[track_caller]
-    pub(crate) fn event(&mut self, fixture: &mut F) -> Verdict<Event<PlatformOf<F>>> {
+    pub(crate) fn event(&mut self, fixture: &mut F) -> Verdict<FabricEvent<PlatformOf<F>>> {
         until(fixture, |_| Ok(self.step()))
     }
 

@@ -6,7 +6,7 @@ use crate::hal_pair::{send, End};
 use crate::support::{pattern, rejection, span, verify, NEAR};
 use crate::{Failed, Fixture, Layout, Verdict};
 use rgni_hal::Direction::{self, FromDevice, ToDevice};
-use rgni_hal::{BufferOf, Failure, Hal, MappingId, Rdma, RegionId, Remote, Work};
+use rgni_hal::{BufferOf, Failure, Hal, MappingId, MrId, Rdma, Remote, Work};
 use rgni_util::{Error, Payload};
 
 cases![
@@ -27,7 +27,7 @@ const PLAIN: Layout = span(100, 200);
 /// Registered memory.
 struct Offer {
     mapping: MappingId,
-    region: RegionId,
+    mr_id: MrId,
     remote: Remote,
 }
 
@@ -60,18 +60,18 @@ impl<F: Fixture> End<F> {
     }
 
     fn bind(&mut self, mapping: MappingId) -> Verdict<Offer> {
-        let region = self.hal.create_region()?;
-        let remote = self.hal.bind_region(region, mapping)?;
+        let mr_id = self.hal.create_mr()?;
+        let remote = self.hal.bind_mr(mr_id, mapping)?;
         Ok(Offer {
             mapping,
-            region,
+            mr_id,
             remote,
         })
     }
 
     fn register(&mut self, fixture: &mut F, mapping: MappingId) -> Verdict<Offer> {
         let offer = self.bind(mapping)?;
-        check!(self.run(fixture, Work::Register(offer.region))?.is_ok());
+        check!(self.run(fixture, Work::Register(offer.mr_id))?.is_ok());
         Ok(offer)
     }
 
@@ -90,8 +90,8 @@ impl<F: Fixture> End<F> {
     ) -> Verdict<Result<(), Failure>> {
         let most = self.most_segments(direction);
         let mut first = 0u32;
-        while self.hal.segment_len(mapping, first).is_some() {
-            let lens = (first..).map_while(|n| self.hal.segment_len(mapping, n));
+        while self.hal.sge_len(mapping, first).is_some() {
+            let lens = (first..).map_while(|n| self.hal.sge_len(mapping, n));
             let (count, len) = (1..=most).zip(lens).fold((0, 0u64), |sum, (count, len)| {
                 (count, sum.1.wrapping_add(len.into()))
             });
@@ -112,8 +112,8 @@ impl<F: Fixture> End<F> {
 
     fn most_segments(&self, direction: Direction) -> u32 {
         match direction {
-            ToDevice => self.hal.limits().write_segments,
-            FromDevice => self.hal.limits().read_segments,
+            ToDevice => self.hal.limits().write_sges,
+            FromDevice => self.hal.limits().read_sges,
         }
     }
 
@@ -150,36 +150,31 @@ fn a_mapping_lies_within_its_payload<F: Fixture>(fixture: &mut F) -> Verdict {
     check!(rejected.0 == Error::InvalidArgument);
 
     let mapping = hal.map(rejected.1, 1, most, ToDevice)?;
-    check!(
-        (0..)
-            .map_while(|n| hal.segment_len(mapping, n))
-            .sum::<u32>()
-            == most
-    );
+    check!((0..).map_while(|n| hal.sge_len(mapping, n)).sum::<u32>() == most);
     verify(fixture, &hal.unmap(mapping)?, sparse, pattern)?;
     check!(hal.unmap(mapping).err() == Some(Error::NoMatch));
-    check!(hal.segment_len(mapping, 0).is_none());
+    check!(hal.sge_len(mapping, 0).is_none());
     Ok(())
 }
 
 fn a_region_takes_no_gap_and_few_pages<F: Fixture>(fixture: &mut F) -> Verdict {
     let mut end = End::open(fixture, NEAR)?;
     let limits = end.hal.limits();
-    let region = end.hal.create_region()?;
-    let full = limits.region_pages.saturating_mul(F::PAGE_SIZE);
+    let mr_id = end.hal.create_mr()?;
+    let full = limits.mr_pages.saturating_mul(F::PAGE_SIZE);
     let gapped = Layout {
         gap: 1,
         ..span(0, F::PAGE_SIZE)
     };
-    let too_long = (limits.region_pages < limits.fragments).then_some(span(1, full));
+    let too_long = (limits.mr_pages < limits.fragments).then_some(span(1, full));
     for layout in [gapped].into_iter().chain(too_long) {
         let mapping = end.map(fixture, layout, FromDevice)?;
-        check!(end.hal.bind_region(region, mapping) == Err(Error::InvalidArgument));
+        check!(end.hal.bind_mr(mr_id, mapping) == Err(Error::InvalidArgument));
         end.hal.unmap(mapping)?;
     }
     let mapping = end.map(fixture, span(0, full), FromDevice)?;
-    end.hal.bind_region(region, mapping)?;
-    check!(end.hal.bind_region(region, mapping) == Err(Error::InvalidState));
+    end.hal.bind_mr(mr_id, mapping)?;
+    check!(end.hal.bind_mr(mr_id, mapping) == Err(Error::InvalidState));
     Ok(())
 }
 
@@ -199,7 +194,7 @@ fn lands_in_place<F: Fixture>(fixture: &mut F, direction: Direction) -> Verdict 
         let offer = far.offer(fixture, remote, opposite(direction))?;
         let mapping = near.map(fixture, local, direction)?;
         check!((near.transfer(fixture, mapping, direction, offer.remote)?).is_ok());
-        check!(far.run(fixture, Work::Invalidate(offer.region))?.is_ok());
+        check!(far.run(fixture, Work::Invalidate(offer.mr_id))?.is_ok());
         verify(fixture, &near.hal.unmap(mapping)?, local, pattern)?;
         verify(fixture, &far.hal.unmap(offer.mapping)?, remote, pattern)?;
     }
@@ -226,7 +221,7 @@ fn part_of_a_payload_is_mapped<F: Fixture>(fixture: &mut F) -> Verdict {
     let sink = far.hal.map(sink, start, 300, FromDevice)?;
     let offer = far.register(fixture, sink)?;
     check!((near.transfer(fixture, source, ToDevice, offer.remote)?).is_ok());
-    far.hal.destroy_region(offer.region)?;
+    far.hal.destroy_mr(offer.mr_id)?;
     verify(fixture, &far.hal.unmap(sink)?, layout, |n| {
         match n.wrapping_sub(start) {
             0..300 => pattern(n),
@@ -252,7 +247,7 @@ fn rdma_needs_the_right_segments<F: Fixture>(fixture: &mut F) -> Verdict {
                 remote: Remote { address: 0, key: 0 },
             };
             let work: Work<BufferOf<F::Hal>> = rdma(direction, segments);
-            rejection(near.hal.post(near.queue_pair.id, 0, work))
+            rejection(near.hal.post(near.qp_id.id, 0, work))
         };
         for (first, count) in [(0, 0), (0, len), (len, 1), (u32::MAX, 1)] {
             check!(post(direction, first, count) == Some(Error::InvalidArgument));
@@ -279,7 +274,7 @@ fn a_key_opens_only_its_range_and_access<F: Fixture>(fixture: &mut F) -> Verdict
                 key: offer.remote.key ^ flip,
             };
             near.is_refused(fixture, direction, wrong)?;
-            far.hal.destroy_region(offer.region)?;
+            far.hal.destroy_mr(offer.mr_id)?;
             let payload = far.hal.unmap(offer.mapping)?;
             verify(fixture, &payload, PLAIN, initial(offered))?;
         }
@@ -303,24 +298,24 @@ fn a_key_is_closed_before_and_after_its_use<F: Fixture>(fixture: &mut F) -> Verd
     ] {
         let (mut near, mut far) = End::pair(fixture)?;
         let mapping = far.map(fixture, PLAIN, FromDevice)?;
-        let Offer { region, remote, .. } = match way {
+        let Offer { mr_id, remote, .. } = match way {
             Way::NeverOpened => far.bind(mapping)?,
             _ => far.register(fixture, mapping)?,
         };
         match way {
             Way::NeverOpened => {}
-            Way::Locally => check!(far.run(fixture, Work::Invalidate(region))?.is_ok()),
+            Way::Locally => check!(far.run(fixture, Work::Invalidate(mr_id))?.is_ok()),
             Way::Remotely => {
                 far.post_receive()?;
                 let work = send::<F::Hal>(4, 1, Some(remote.key))?;
                 check!(near.run(fixture, work)?.is_ok());
-                check!(far.receive(fixture, 4, 1)? == Some(region));
+                check!(far.receive(fixture, 4, 1)? == Some(mr_id));
             }
-            Way::Destroyed => far.hal.destroy_region(region)?,
+            Way::Destroyed => far.hal.destroy_mr(mr_id)?,
         }
         near.is_refused(fixture, ToDevice, remote)?;
         if matches!(way, Way::NeverOpened) {
-            far.hal.destroy_region(region)?;
+            far.hal.destroy_mr(mr_id)?;
         }
         verify(fixture, &far.hal.unmap(mapping)?, PLAIN, |_| 0)?;
     }
@@ -331,10 +326,10 @@ fn a_region_serves_again_under_a_fresh_key<F: Fixture>(fixture: &mut F) -> Verdi
     let (mut near, mut far) = End::pair(fixture)?;
     let source = near.map(fixture, PLAIN, ToDevice)?;
     let first = far.offer(fixture, PLAIN, FromDevice)?;
-    check!(far.run(fixture, Work::Invalidate(first.region))?.is_ok());
-    let remote = far.hal.bind_region(first.region, first.mapping)?;
+    check!(far.run(fixture, Work::Invalidate(first.mr_id))?.is_ok());
+    let remote = far.hal.bind_mr(first.mr_id, first.mapping)?;
     check!(remote.key != first.remote.key);
-    check!(far.run(fixture, Work::Register(first.region))?.is_ok());
+    check!(far.run(fixture, Work::Register(first.mr_id))?.is_ok());
     check!(near.transfer(fixture, source, ToDevice, remote)?.is_ok());
     let stale = Remote {
         key: first.remote.key,
@@ -355,19 +350,19 @@ fn memory_in_use_stays_put<F: Fixture>(fixture: &mut F) -> Verdict {
         count: 1,
         remote: offer.remote,
     });
-    near.hal.post(near.queue_pair.id, 1, write)?;
-    near.hal.ring(near.queue_pair.id);
-    near.hal.destroy_queue_pair(near.queue_pair.id);
+    near.hal.post(near.qp_id.id, 1, write)?;
+    near.hal.ring(near.qp_id.id);
+    near.hal.destroy_qp(near.qp_id.id);
     check!(near.hal.unmap(mapping).err() == Some(Error::InvalidState));
     let _either_way = near.completion(fixture, 1)?;
     near.hal.unmap(mapping)?;
 
-    let invalidate = Work::Invalidate(offer.region);
-    far.hal.post(far.queue_pair.id, 2, invalidate)?;
-    check!(far.hal.destroy_region(offer.region) == Err(Error::InvalidState));
-    far.hal.destroy_queue_pair(far.queue_pair.id);
-    far.hal.destroy_region(offer.region)?;
-    check!(far.hal.destroy_region(offer.region) == Err(Error::NoMatch));
+    let invalidate = Work::Invalidate(offer.mr_id);
+    far.hal.post(far.qp_id.id, 2, invalidate)?;
+    check!(far.hal.destroy_mr(offer.mr_id) == Err(Error::InvalidState));
+    far.hal.destroy_qp(far.qp_id.id);
+    far.hal.destroy_mr(offer.mr_id)?;
+    check!(far.hal.destroy_mr(offer.mr_id) == Err(Error::NoMatch));
     far.hal.unmap(offer.mapping)?;
     check!(far.completion(fixture, 2)?.is_err());
     Ok(())

@@ -4,7 +4,7 @@
 
 use crate::support::{until, FAR, NEAR};
 use crate::{Failed, Fixture, Verdict};
-use rgni_hal::{BufferOf, Connection, Event, Failure, Hal, QueuePair, RegionId, Work};
+use rgni_hal::{BufferOf, Connection, Failure, Hal, HalEvent, MrId, NewQp, Work};
 use rgni_util::{Error, Platform};
 
 pub(crate) const BUFFER_SIZE: u32 = 6000;
@@ -29,20 +29,20 @@ pub(crate) fn send<H: Hal>(len: u32, fill: u8, key: Option<u32>) -> Verdict<Work
 
 pub(crate) struct End<F: Fixture> {
     pub(crate) hal: F::Hal,
-    pub(crate) queue_pair: QueuePair,
+    pub(crate) qp_id: NewQp,
 }
 
 impl<F: Fixture> End<F> {
     pub(crate) fn open(fixture: &mut F, service: u32) -> Verdict<Self> {
         let mut hal = fixture.open(service)?;
-        let queue_pair = hal.create_queue_pair()?;
-        Ok(Self { hal, queue_pair })
+        let qp_id = hal.create_qp()?;
+        Ok(Self { hal, qp_id })
     }
 
     pub(crate) fn pair(fixture: &mut F) -> Verdict<(Self, Self)> {
         let (mut near, mut far) = (Self::open(fixture, NEAR)?, Self::open(fixture, FAR)?);
-        near.connect(fixture, far.queue_pair.number)?;
-        far.connect(fixture, near.queue_pair.number)?;
+        near.connect(fixture, far.qp_id.number)?;
+        far.connect(fixture, near.qp_id.number)?;
         Ok((near, far))
     }
 
@@ -52,31 +52,31 @@ impl<F: Fixture> End<F> {
             number,
             send_psn: FIRST_PSN,
             receive_psn: FIRST_PSN,
-            mtu: self.queue_pair.mtu,
+            mtu: self.qp_id.mtu,
             reads: self.hal.limits().reads,
         }
     }
 
     pub(crate) fn connect(&mut self, fixture: &mut F, number: u32) -> Verdict {
         let connection = self.connection(fixture, number);
-        let mut result = self.hal.connect(self.queue_pair.id, &connection);
+        let mut result = self.hal.connect(self.qp_id.id, &connection);
         if result == Err(Error::NotYet) {
             let event = self.event(fixture)?;
-            check!(matches!(event, Event::Route(address) if address == connection.peer));
-            result = self.hal.connect(self.queue_pair.id, &connection);
+            check!(matches!(event, HalEvent::Route(address) if address == connection.peer));
+            result = self.hal.connect(self.qp_id.id, &connection);
         }
         Ok(result?)
     }
 
     #[track_caller]
-    pub(crate) fn event(&mut self, fixture: &mut F) -> Verdict<Event<BufferOf<F::Hal>>> {
+    pub(crate) fn event(&mut self, fixture: &mut F) -> Verdict<HalEvent<BufferOf<F::Hal>>> {
         until(fixture, |_| Ok(self.hal.poll()))
     }
 
     /// The next event that is not a mere hint.
     #[track_caller]
-    fn news(&mut self, fixture: &mut F) -> Verdict<Event<BufferOf<F::Hal>>> {
-        let news = |event: &_| !matches!(event, Event::Broken(..) | Event::Route(_));
+    fn news(&mut self, fixture: &mut F) -> Verdict<HalEvent<BufferOf<F::Hal>>> {
+        let news = |event: &_| !matches!(event, HalEvent::Broken(..) | HalEvent::Route(_));
         until(fixture, |_| {
             Ok(core::iter::from_fn(|| self.hal.poll()).find(news))
         })
@@ -89,12 +89,12 @@ impl<F: Fixture> End<F> {
         expected: u64,
     ) -> Verdict<Result<(), Failure>> {
         match self.news(fixture)? {
-            Event::Completed {
-                queue_pair,
+            HalEvent::Completed {
+                qp_id,
                 token,
                 result,
                 ..
-            } if queue_pair == self.queue_pair.id && token == expected => Ok(result),
+            } if qp_id == self.qp_id.id && token == expected => Ok(result),
             _ => Err(Failed::new("the completion of the oldest work")),
         }
     }
@@ -106,8 +106,8 @@ impl<F: Fixture> End<F> {
         fixture: &mut F,
         work: Work<BufferOf<F::Hal>>,
     ) -> Verdict<Result<(), Failure>> {
-        self.hal.post(self.queue_pair.id, u64::MAX, work)?;
-        self.hal.ring(self.queue_pair.id);
+        self.hal.post(self.qp_id.id, u64::MAX, work)?;
+        self.hal.ring(self.qp_id.id);
         self.completion(fixture, u64::MAX)
     }
 
@@ -115,16 +115,16 @@ impl<F: Fixture> End<F> {
         Ok(self.hal.post_receive(buffer::<F::Hal>(BUFFER_SIZE, 0)?)?)
     }
 
-    /// Waits for `size` bytes of `fill`, and tells which region they invalidated.
+    /// Waits for `size` bytes of `fill`, and tells which MR they invalidated.
     #[track_caller]
     pub(crate) fn receive(
         &mut self,
         fixture: &mut F,
         size: u32,
         fill: u8,
-    ) -> Verdict<Option<RegionId>> {
-        let Event::Received {
-            queue_pair,
+    ) -> Verdict<Option<MrId>> {
+        let HalEvent::Received {
+            qp_id,
             buffer,
             len,
             invalidated,
@@ -132,7 +132,7 @@ impl<F: Fixture> End<F> {
         else {
             return Err(Failed::new("a message"));
         };
-        check!(queue_pair == self.queue_pair.id && len == size);
+        check!(qp_id == self.qp_id.id && len == size);
         let expected = |n| if n < len { fill } else { 0 };
         check!((0..).zip(&*buffer).all(|(n, byte)| *byte == expected(n)));
         Ok(invalidated)

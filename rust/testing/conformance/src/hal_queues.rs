@@ -1,18 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The hal's datagrams, queue pairs and sends.
+//! The hal's datagrams, QPs and sends.
 
 use crate::hal_pair::{buffer, send, End, BUFFER_SIZE};
 use crate::support::{destination, pattern, rejection, until, within, FAR, NEAR, NOBODY};
 use crate::{Failed, Fixture, Verdict};
-use rgni_hal::{Destination, Event, Failure, Hal, Work, DATAGRAM_SIZE};
+use rgni_hal::{Destination, Failure, Hal, HalEvent, Work, DATAGRAM_SIZE};
 use rgni_util::{Error, Span};
 
 cases![
     limits_are_usable,
     datagrams_arrive_whole,
     a_datagram_for_nobody_goes_to_a_neighbour,
-    a_queue_pair_connects_once,
+    a_qp_connects_once,
     a_queue_pair_connects_to_itself,
     work_starts_at_the_doorbell_and_ends_in_order,
     inline_sends_are_bounded,
@@ -28,9 +28,9 @@ fn limits_are_usable<F: Fixture>(fixture: &mut F) -> Verdict {
     let mut end = End::open(fixture, NEAR)?;
     let limits = end.hal.limits();
     check!(limits.send_depth >= 4 && limits.work >= limits.send_depth);
-    check!(limits.write_segments >= 1 && limits.read_segments >= 1 && limits.reads >= 1);
-    check!((2..=limits.fragments).contains(&limits.region_pages));
-    let (first, second) = (end.queue_pair, end.hal.create_queue_pair()?);
+    check!(limits.write_sges >= 1 && limits.read_sges >= 1 && limits.reads >= 1);
+    check!((2..=limits.fragments).contains(&limits.mr_pages));
+    let (first, second) = (end.qp_id, end.hal.create_qp()?);
     check!(first.mtu.is_power_of_two() && (256..=4096).contains(&first.mtu));
     check!(first.number != second.number && first.id.0.slot() != second.id.0.slot());
     Ok(())
@@ -81,17 +81,17 @@ fn a_datagram_for_nobody_goes_to_a_neighbour<F: Fixture>(fixture: &mut F) -> Ver
     exchange(fixture, &mut near, to, b"stray", Hal::receive_datagram)
 }
 
-fn a_queue_pair_connects_once<F: Fixture>(fixture: &mut F) -> Verdict {
+fn a_qp_connects_once<F: Fixture>(fixture: &mut F) -> Verdict {
     let mut end = End::open(fixture, NEAR)?;
-    let (id, number) = (end.queue_pair.id, end.queue_pair.number);
+    let (id, number) = (end.qp_id.id, end.qp_id.number);
     let early = end.hal.post(id, 0, send::<F::Hal>(1, 1, None)?);
     check!(rejection(early) == Some(Error::InvalidState));
     end.connect(fixture, number)?;
     let connection = end.connection(fixture, number);
     check!(end.hal.connect(id, &connection) == Err(Error::InvalidState));
 
-    end.hal.destroy_queue_pair(id);
-    check!(end.hal.create_queue_pair()?.id != id);
+    end.hal.destroy_qp(id);
+    check!(end.hal.create_qp()?.id != id);
     check!(end.hal.connect(id, &connection) == Err(Error::NoMatch));
     let late = end.hal.post(id, 0, send::<F::Hal>(1, 1, None)?);
     check!(rejection(late) == Some(Error::NoMatch));
@@ -100,16 +100,16 @@ fn a_queue_pair_connects_once<F: Fixture>(fixture: &mut F) -> Verdict {
 
 fn a_queue_pair_connects_to_itself<F: Fixture>(fixture: &mut F) -> Verdict {
     let mut end = End::open(fixture, NEAR)?;
-    end.connect(fixture, end.queue_pair.number)?;
+    end.connect(fixture, end.qp_id.number)?;
     end.post_receive()?;
-    let id = end.queue_pair.id;
+    let id = end.qp_id.id;
     end.hal.post(id, 7, send::<F::Hal>(10, 1, None)?)?;
     end.hal.ring(id);
     let (mut sent, mut received) = (false, false);
     for _ in 0..2 {
         match end.event(fixture)? {
-            Event::Completed { token, result, .. } => sent = token == 7 && result.is_ok(),
-            Event::Received { len, .. } => received = len == 10,
+            HalEvent::Completed { token, result, .. } => sent = token == 7 && result.is_ok(),
+            HalEvent::Received { len, .. } => received = len == 10,
             _ => {}
         }
     }
@@ -123,16 +123,16 @@ fn work_starts_at_the_doorbell_and_ends_in_order<F: Fixture>(fixture: &mut F) ->
     for (n, len) in sends {
         far.post_receive()?;
         let work = send::<F::Hal>(len, n, None)?;
-        near.hal.post(near.queue_pair.id, n.into(), work)?;
+        near.hal.post(near.qp_id.id, n.into(), work)?;
     }
     let early = within(fixture, Span::millis(50), |_| Ok(far.hal.poll()))?;
     check!(early.is_none());
-    near.hal.ring(near.queue_pair.id);
+    near.hal.ring(near.qp_id.id);
     for (n, len) in sends {
         check!(far.receive(fixture, len, n)?.is_none());
         check!(matches!(
             near.event(fixture)?,
-            Event::Completed { token, result: Ok(()), buffer: Some(buffer), .. }
+            HalEvent::Completed { token, result: Ok(()), buffer: Some(buffer), .. }
                 if token == n.into() && buffer.last() == Some(&n)
         ));
     }
@@ -153,7 +153,7 @@ fn inline_sends_are_bounded<F: Fixture>(fixture: &mut F) -> Verdict {
         })
     };
     for wrong in [work(too_many, too_many, true)?, work(8, 9, false)?] {
-        let result = near.hal.post(near.queue_pair.id, 0, wrong);
+        let result = near.hal.post(near.qp_id.id, 0, wrong);
         check!(rejection(result) == Some(Error::InvalidArgument));
     }
     far.post_receive()?;
@@ -163,7 +163,7 @@ fn inline_sends_are_bounded<F: Fixture>(fixture: &mut F) -> Verdict {
 
 fn the_send_queue_is_bounded<F: Fixture>(fixture: &mut F) -> Verdict {
     let (mut near, mut far) = End::pair(fixture)?;
-    let (id, depth) = (near.queue_pair.id, near.hal.limits().send_depth);
+    let (id, depth) = (near.qp_id.id, near.hal.limits().send_depth);
     for _ in 0..2 {
         for token in 0..depth {
             far.post_receive()?;
@@ -196,20 +196,20 @@ fn the_receive_queue_is_bounded<F: Fixture>(fixture: &mut F) -> Verdict {
 
 fn destroying_reports_all_work_at_once<F: Fixture>(fixture: &mut F) -> Verdict {
     let (mut near, mut far) = End::pair(fixture)?;
-    far.hal.destroy_queue_pair(far.queue_pair.id);
-    let id = near.queue_pair.id;
+    far.hal.destroy_qp(far.qp_id.id);
+    let id = near.qp_id.id;
     for token in 0..4 {
         near.hal.post(id, token, send::<F::Hal>(8, 1, None)?)?;
         if token == 1 {
             near.hal.ring(id);
         }
     }
-    near.hal.destroy_queue_pair(id);
+    near.hal.destroy_qp(id);
     for expected in 0..4 {
         check!(matches!(
             near.hal.poll(),
-            Some(Event::Completed { queue_pair, token, result: Err(_), buffer: Some(_) })
-                if queue_pair == id && token == expected
+            Some(HalEvent::Completed { qp_id, token, result: Err(_), buffer: Some(_) })
+                if qp_id == id && token == expected
         ));
     }
     check!(near.hal.poll().is_none());
@@ -220,8 +220,8 @@ fn a_destroyed_queue_pair_receives_nothing<F: Fixture>(fixture: &mut F) -> Verdi
     let (mut near, mut far) = End::pair(fixture)?;
     far.post_receive()?;
     check!(near.run(fixture, send::<F::Hal>(8, 1, None)?)?.is_ok());
-    far.hal.destroy_queue_pair(far.queue_pair.id);
-    check!(matches!(far.event(fixture)?, Event::Unused(_)));
+    far.hal.destroy_qp(far.qp_id.id);
+    check!(matches!(far.event(fixture)?, HalEvent::Unused(_)));
     Ok(())
 }
 
@@ -239,9 +239,9 @@ fn a_message_must_fit_its_buffer<F: Fixture>(fixture: &mut F) -> Verdict {
     let (mut near, mut far) = End::pair(fixture)?;
     far.hal.post_receive(buffer::<F::Hal>(16, 0)?)?;
     check!(near.run(fixture, send::<F::Hal>(17, 1, None)?)?.is_err());
-    far.hal.destroy_queue_pair(far.queue_pair.id);
+    far.hal.destroy_qp(far.qp_id.id);
     until(fixture, |_| match far.hal.poll() {
-        Some(Event::Received { .. }) => Err(Failed::new("no message")),
-        event => Ok(matches!(event, Some(Event::Unused(_))).then_some(())),
+        Some(HalEvent::Received { .. }) => Err(Failed::new("no message")),
+        event => Ok(matches!(event, Some(HalEvent::Unused(_))).then_some(())),
     })
 }

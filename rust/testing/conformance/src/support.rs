@@ -6,7 +6,7 @@ use crate::{Fixture, Layout};
 use core::fmt;
 use core::panic::Location;
 use rgni_hal::{Destination, PayloadOf};
-use rgni_util::{Error, Payload, Rejected, Span};
+use rgni_util::{Error, Payload, Span, Unaccepted};
 
 /// Long enough for a device to run out of retries.
 const PATIENCE: Span = Span::secs(30);
@@ -50,9 +50,9 @@ impl From<Error> for Failed {
     }
 }
 
-impl<T> From<Rejected<T>> for Failed {
+impl<T> From<Unaccepted<T>> for Failed {
     #[track_caller]
-    fn from(rejected: Rejected<T>) -> Self {
+    fn from(rejected: Unaccepted<T>) -> Self {
         Self::from(rejected.0)
     }
 }
@@ -65,7 +65,7 @@ impl fmt::Display for Failed {
 }
 
 /// The error of a call that hands its argument back.
-pub(crate) fn rejection<T, U>(result: Result<T, Rejected<U>>) -> Option<Error> {
+pub(crate) fn rejection<T, U>(result: Result<T, Unaccepted<U>>) -> Option<Error> {
     result.err().map(Error::from)
 }
 

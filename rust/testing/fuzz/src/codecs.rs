@@ -6,12 +6,12 @@ use crate::roce::{any_header, crc, path, transport_bytes, wrap};
 use crate::Input;
 use rgni_fabric::credits;
 use rgni_hal::Destination;
-use rgni_mad::{envelope::SIZE as MAD_SIZE, Mad};
+use rgni_mad::{envelope::SIZE as MAD_SIZE, MadPacket};
 use rgni_roce::envelope::{self, Opened};
 use rgni_roce::{packet, QpType};
 use rgni_sim::Dice;
 use rgni_util::Random;
-use rgni_wire::datagram::{Body, Handshake};
+use rgni_wire::datagram::{Handshake, HandshakeBody};
 use rgni_wire::frame::{self, Builder, Records};
 use rgni_wire::status::{Vitals, COUNTERS, VITALS_SIZE};
 
@@ -34,12 +34,15 @@ pub(crate) fn seed(random: &mut Random) -> Vec<u8> {
         }
         1 => {
             let end = Destination::default();
-            Mad::connection(end, end, &noise).unwrap().emit().into()
+            MadPacket::connection(end, end, &noise)
+                .unwrap()
+                .emit()
+                .into()
         }
         2 => [b"RGNI", &[random.within(1..=5) as u8][..], &noise].concat(),
         3 => {
             let [kind, flags, short, len] = [10, 4, 4, 9].map(|bound| random.below(bound) as u8);
-            noise[frame::Header::SIZE..][..8]
+            noise[frame::FrameHeader::SIZE..][..8]
                 .copy_from_slice(&[kind, flags, short, 0, len, 0, 0, 0]);
             noise
         }
@@ -71,10 +74,10 @@ fn roce_packet(bytes: &[u8]) {
 }
 
 fn mad(bytes: &[u8]) {
-    let Some(mad) = Mad::parse(&Input::new(bytes).array::<MAD_SIZE>()) else {
+    let Some(mad) = MadPacket::parse(&Input::new(bytes).array::<MAD_SIZE>()) else {
         return;
     };
-    let gist = |Mad { header, datagram }| {
+    let gist = |MadPacket { header, datagram }| {
         (
             header,
             datagram.from,
@@ -82,10 +85,10 @@ fn mad(bytes: &[u8]) {
             datagram.payload().to_vec(),
         )
     };
-    assert_eq!(Mad::parse(&mad.emit()).map(gist), Some(gist(mad)));
+    assert_eq!(MadPacket::parse(&mad.emit()).map(gist), Some(gist(mad)));
     let answer = mad.answer(1, mad.datagram.payload());
     assert_eq!(answer.is_some(), mad.header.is_question());
-    if let Some(answer) = answer.map(|it| Mad::parse(&it.emit()).unwrap()) {
+    if let Some(answer) = answer.map(|it| MadPacket::parse(&it.emit()).unwrap()) {
         assert_eq!(
             (answer.header.tid(), answer.header.status()),
             (mad.header.tid(), 1)
@@ -98,14 +101,14 @@ fn mad(bytes: &[u8]) {
 fn handshake(bytes: &[u8]) {
     if let Ok(datagram) = Handshake::parse(bytes) {
         assert_eq!(Handshake::parse(&datagram.emit()), Ok(datagram));
-        if let Body::Refuse { reason, .. } = datagram.body {
+        if let HandshakeBody::Refuse { reason, .. } = datagram.body {
             assert!(!reason.to_string().is_empty());
         }
     }
 }
 
 fn frame(bytes: &[u8]) {
-    let Ok(header) = frame::Header::parse(bytes) else {
+    let Ok(header) = frame::FrameHeader::parse(bytes) else {
         return;
     };
     assert_ne!(frame::checksum(bytes, header.sums_data), 0);
@@ -117,7 +120,7 @@ fn frame(bytes: &[u8]) {
         .for_each(|it| builder.push(it).expect("it fitted before"));
     let size = builder.size();
     header.emit(&mut again).unwrap();
-    assert_eq!(frame::Header::parse(&again), Ok(header));
+    assert_eq!(frame::FrameHeader::parse(&again), Ok(header));
     assert!(Records::of_frame(&again[..size]).eq(records.iter().copied().map(Ok)));
 
     let mut short = Builder::new(&mut again[..size - 1]);
@@ -143,7 +146,7 @@ fn status(bytes: &[u8]) {
 }
 
 fn credit_header(bytes: &[u8]) {
-    if let Some(header) = credits::Header::parse(bytes) {
-        assert_eq!(credits::Header::parse(&header.emit()), Some(header));
+    if let Some(header) = credits::CreditHeader::parse(bytes) {
+        assert_eq!(credits::CreditHeader::parse(&header.emit()), Some(header));
     }
 }

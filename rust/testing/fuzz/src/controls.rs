@@ -5,7 +5,7 @@
 //! What is taken must mean the same when written out again, and must not take a further word.
 
 use crate::Input;
-use rgni_control::{number, Command, FaultLine, Inquiry, Mark, PeerName, Rule};
+use rgni_control::{number, FaultLine, Inquiry, Mark, NodeCommand, PeerName, Rule};
 use rgni_sim::Dice;
 use rgni_util::Random;
 
@@ -22,14 +22,14 @@ pub(crate) fn seed(random: &mut Random) -> Vec<u8> {
     line
 }
 
-fn write_command(command: Command<'_>) -> String {
+fn write_command(command: NodeCommand<'_>) -> String {
     match command {
-        Command::Quiesce(None) => "quiesce".into(),
-        Command::Quiesce(Some(seconds)) => format!("quiesce {seconds}"),
-        Command::Resume => "resume".into(),
-        Command::Reset => "reset".into(),
-        Command::ResetInterface(name) => format!("reset-interface {name}"),
-        Command::Clear => "clear".into(),
+        NodeCommand::Quiesce(None) => "quiesce".into(),
+        NodeCommand::Quiesce(Some(seconds)) => format!("quiesce {seconds}"),
+        NodeCommand::Resume => "resume".into(),
+        NodeCommand::Reset => "reset".into(),
+        NodeCommand::ResetInterface(name) => format!("reset-interface {name}"),
+        NodeCommand::Clear => "clear".into(),
     }
 }
 
@@ -63,7 +63,7 @@ pub(crate) fn run(input: &mut Input<'_>) {
             }
         };
     }
-    check!(Command::parse, write_command);
+    check!(NodeCommand::parse, write_command);
     check!(FaultLine::parse, write_fault);
     check!(Inquiry::parse, write_inquiry);
     check!(Mark::parse, |mark: Mark| mark.to_string());

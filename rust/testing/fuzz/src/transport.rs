@@ -30,7 +30,7 @@ pub(crate) fn handshake(input: &mut Input<'_>) {
 /// The rogue connects by the rules, and sends any frames.
 pub(crate) fn frames(input: &mut Input<'_>) {
     play(input, |scene, input| match input.below(16) {
-        _ if !scene.has_link_to_rogue() && !input.one_in(4) => datagrams::connect(scene, input),
+        _ if !scene.has_conn_to_rogue() && !input.one_in(4) => datagrams::connect(scene, input),
         0..=8 => frames::forge(scene, input),
         9..=12 => owner::send(scene, input),
         13 => owner::disturb(scene, input),

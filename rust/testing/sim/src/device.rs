@@ -7,8 +7,8 @@ use crate::table::Table;
 use crate::{Buffer, Pages};
 use rgni_atomic::Verb;
 use rgni_hal::{
-    Address, Connection, Datagram, Destination, Direction, Event, Failure, Limits, MappingId,
-    QueuePairId, RegionId, Remote,
+    Address, Connection, Datagram, Destination, Direction, Failure, HalEvent, Limits, MappingId,
+    MrId, QpId, Remote,
 };
 use rgni_util::{Id, Instant};
 use std::cell::{Cell, RefCell};
@@ -24,9 +24,9 @@ pub(crate) struct Mapping {
     pub(crate) dma: Dma,
     pub(crate) direction: Direction,
     pub(crate) segments: Vec<u32>,
-    /// It has no inner gap, and fits a region.
+    /// It has no inner gap, and fits an MR.
     pub(crate) registrable: bool,
-    /// Unreported work, and bound regions.
+    /// Unreported work, and bound MRs.
     pub(crate) users: u32,
 }
 
@@ -39,7 +39,7 @@ pub(crate) struct Window {
 }
 
 #[derive(Default)]
-pub(crate) struct Region {
+pub(crate) struct MrSlot {
     /// What the caller has been told.
     pub(crate) bound: Option<(MappingId, Window)>,
     /// What the adapter goes by.
@@ -48,11 +48,11 @@ pub(crate) struct Region {
     pub(crate) words: Option<(Remote, bool)>,
     /// The key that was last registered.
     pub(crate) key: u32,
-    /// The queue pair of each unreported work request that names it.
-    pub(crate) users: Vec<QueuePairId>,
+    /// The QP of each unreported work request that names it.
+    pub(crate) users: Vec<QpId>,
 }
 
-impl Region {
+impl MrSlot {
     pub(crate) fn is_unbound(&self) -> bool {
         self.bound.is_none() && self.words.is_none()
     }
@@ -64,10 +64,10 @@ pub(crate) enum Operation {
     Write(Dma, Remote),
     Read(Dma, Remote),
     Atomic(Buffer, Remote, Verb),
-    OpenWords(RegionId),
-    /// The window moves to the region when the work runs.
-    Register(RegionId, Option<Window>),
-    Invalidate(RegionId, u32),
+    OpenWords(MrId),
+    /// The window moves to the MR when the work runs.
+    Register(MrId, Option<Window>),
+    Invalidate(MrId, u32),
 }
 
 /// What a work request keeps busy until it is reported.
@@ -75,8 +75,8 @@ pub(crate) enum Operation {
 pub(crate) enum Hold {
     Nothing,
     Mapping(MappingId),
-    Registering(RegionId),
-    Invalidating(RegionId),
+    Registering(MrId),
+    Invalidating(MrId),
 }
 
 pub(crate) struct Request {
@@ -84,7 +84,7 @@ pub(crate) struct Request {
     pub(crate) operation: Operation,
     pub(crate) hold: Hold,
     pub(crate) len: u32,
-    /// The packets of its queue pair that it takes, counted from the first ever.
+    /// The packets of its QP that it takes, counted from the first ever.
     pub(crate) packets: std::ops::Range<u64>,
     pub(crate) rung: bool,
     pub(crate) signalled: bool,
@@ -92,7 +92,7 @@ pub(crate) struct Request {
 }
 
 #[derive(Default)]
-pub(crate) struct QueuePair {
+pub(crate) struct NewQp {
     pub(crate) number: u32,
     pub(crate) connection: Option<Connection>,
     pub(crate) broken: bool,
@@ -117,17 +117,17 @@ pub(crate) struct Device {
     pub(crate) local: Destination,
     pub(crate) limits: Limits,
     pub(crate) words: Words,
-    pub(crate) queue_pairs: Table<QueuePair>,
+    pub(crate) qps: Table<NewQp>,
     pub(crate) by_number: BTreeMap<u32, Id>,
     pub(crate) mappings: Table<Mapping>,
-    pub(crate) regions: Table<Region>,
+    pub(crate) regions: Table<MrSlot>,
     pub(crate) receives: VecDeque<Buffer>,
     /// Receive buffers that have not come back.
     pub(crate) lent: u32,
     pub(crate) unreported: u32,
-    pub(crate) events: VecDeque<(Event<Buffer>, Hold)>,
+    pub(crate) events: VecDeque<(HalEvent<Buffer>, Hold)>,
     /// The events that a fatal error took with it, if there was one.
-    pub(crate) lost: Option<Vec<(Event<Buffer>, Hold)>>,
+    pub(crate) lost: Option<Vec<(HalEvent<Buffer>, Hold)>>,
     pub(crate) datagrams: VecDeque<Datagram>,
     /// It hands out no datagram before this.
     pub(crate) next_datagram: Instant,
@@ -143,7 +143,7 @@ impl Device {
             local,
             limits,
             words,
-            queue_pairs: Table::default(),
+            qps: Table::default(),
             by_number: BTreeMap::new(),
             mappings: Table::default(),
             regions: Table::default(),
@@ -170,7 +170,7 @@ impl Device {
         self.woken.borrow_mut().remove(&(address, service))
     }
 
-    pub(crate) fn report(&mut self, event: Event<Buffer>, hold: Hold) {
+    pub(crate) fn report(&mut self, event: HalEvent<Buffer>, hold: Hold) {
         match &mut self.lost {
             Some(lost) => lost.push((event, hold)),
             None => {
@@ -180,11 +180,11 @@ impl Device {
         }
     }
 
-    /// Ends the oldest request of a queue pair.
+    /// Ends the oldest request of a QP.
     pub(crate) fn complete(&mut self, id: Id, result: Result<(), Failure>) -> Option<()> {
-        let request = self.queue_pairs.get(id).ok()?.requests.pop_front()?;
-        let event = Event::Completed {
-            queue_pair: QueuePairId(id),
+        let request = self.qps.get(id).ok()?.requests.pop_front()?;
+        let event = HalEvent::Completed {
+            qp_id: QpId(id),
             token: request.token,
             result,
             buffer: match request.operation {
@@ -196,16 +196,16 @@ impl Device {
         Some(())
     }
 
-    /// Puts a queue pair in the error state. Even acknowledged work fails if it was unsignalled.
+    /// Puts a QP in the error state. Even acknowledged work fails if it was unsignalled.
     pub(crate) fn fail(&mut self, id: Id, failure: Failure) {
-        let Ok(queue_pair) = self.queue_pairs.get(id) else {
+        let Ok(qp_id) = self.qps.get(id) else {
             return;
         };
-        let rung = queue_pair.requests.iter().filter(|work| work.rung).count();
-        let mut cause = Some(failure).filter(|_| !queue_pair.broken);
-        queue_pair.broken = true;
-        queue_pair.retry_at = None;
-        let broken = Event::Broken(QueuePairId(id), cause.unwrap_or(Failure::Flushed));
+        let rung = qp_id.requests.iter().filter(|work| work.rung).count();
+        let mut cause = Some(failure).filter(|_| !qp_id.broken);
+        qp_id.broken = true;
+        qp_id.retry_at = None;
+        let broken = HalEvent::Broken(QpId(id), cause.unwrap_or(Failure::Flushed));
         for _ in 0..rung {
             self.complete(id, Err(cause.take().unwrap_or(Failure::Flushed)));
         }
@@ -218,36 +218,33 @@ impl Device {
             return;
         }
         let (kept, lost) = self.events.drain(..).partition(|(event, _)| {
-            matches!(event, Event::Completed { queue_pair, .. }
-                if self.queue_pairs.get(queue_pair.0).is_err())
+            matches!(event, HalEvent::Completed { qp_id, .. }
+                if self.qps.get(qp_id.0).is_err())
         });
         self.events = kept;
-        self.report(Event::Fatal, Hold::Nothing);
+        self.report(HalEvent::Fatal, Hold::Nothing);
         self.lost = Some(lost.into());
     }
 
-    pub(crate) fn destroy_queue_pair(&mut self, id: QueuePairId) -> rgni_util::Result {
+    pub(crate) fn destroy_qp(&mut self, id: QpId) -> rgni_util::Result {
         let woken = self.take_wake_up();
-        let swallowed = self.queue_pairs.get(id.0)?.filling.take();
+        let swallowed = self.qps.get(id.0)?.filling.take();
         while self.complete(id.0, Err(Failure::Flushed)).is_some() {}
-        self.by_number
-            .remove(&self.queue_pairs.remove(id.0)?.number);
+        self.by_number.remove(&self.qps.remove(id.0)?.number);
 
         for (event, hold) in std::mem::take(&mut self.events) {
             match event {
-                Event::Broken(queue_pair, _) if queue_pair == id => {}
-                Event::Received {
-                    queue_pair, buffer, ..
-                } if queue_pair == id => self.events.push_back((Event::Unused(buffer), hold)),
+                HalEvent::Broken(qp_id, _) if qp_id == id => {}
+                HalEvent::Received { qp_id, buffer, .. } if qp_id == id => {
+                    self.events.push_back((HalEvent::Unused(buffer), hold))
+                }
                 event => self.events.push_back((event, hold)),
             }
         }
         if let Some(lost) = &mut self.lost {
             for (mut event, hold) in std::mem::take(lost) {
                 match &mut event {
-                    Event::Completed {
-                        queue_pair, result, ..
-                    } if *queue_pair == id => {
+                    HalEvent::Completed { qp_id, result, .. } if *qp_id == id => {
                         *result = Err(Failure::Flushed);
                         self.events.push_back((event, hold));
                     }
@@ -256,7 +253,7 @@ impl Device {
             }
         }
         if let Some(buffer) = swallowed {
-            self.report(Event::Unused(buffer), Hold::Nothing);
+            self.report(HalEvent::Unused(buffer), Hold::Nothing);
         }
         // The caller knows to poll, and is promised no wake-up.
         self.take_wake_up();
@@ -266,9 +263,9 @@ impl Device {
         Ok(())
     }
 
-    pub(crate) fn unbind(&mut self, region: RegionId) {
-        let region = self.regions.get(region.0).ok();
-        if let Some((mapping, _)) = region.and_then(|region| region.bound.take()) {
+    pub(crate) fn unbind(&mut self, mr_id: MrId) {
+        let mr_id = self.regions.get(mr_id.0).ok();
+        if let Some((mapping, _)) = mr_id.and_then(|mr_id| mr_id.bound.take()) {
             self.release(mapping);
         }
     }
@@ -278,37 +275,35 @@ impl Device {
     }
 
     /// The next event. Only now is what it held free.
-    pub(crate) fn poll(&mut self) -> Option<Event<Buffer>> {
+    pub(crate) fn poll(&mut self) -> Option<HalEvent<Buffer>> {
         let (event, hold) = self.events.pop_front()?;
         match event {
-            Event::Completed {
-                queue_pair, result, ..
-            } => {
+            HalEvent::Completed { qp_id, result, .. } => {
                 self.unreported -= 1;
-                if let Ok(live) = self.queue_pairs.get(queue_pair.0) {
+                if let Ok(live) = self.qps.get(qp_id.0) {
                     live.unreported -= 1;
                 }
-                self.let_go(hold, queue_pair, result.is_ok());
+                self.let_go(hold, qp_id, result.is_ok());
             }
-            Event::Received { invalidated, .. } => {
+            HalEvent::Received { invalidated, .. } => {
                 self.lent -= 1;
-                if let Some(region) = invalidated {
-                    self.unbind(region);
+                if let Some(mr_id) = invalidated {
+                    self.unbind(mr_id);
                 }
             }
-            Event::Unused(_) => self.lent -= 1,
+            HalEvent::Unused(_) => self.lent -= 1,
             _ => {}
         }
         Some(event)
     }
 
-    fn let_go(&mut self, hold: Hold, queue_pair: QueuePairId, succeeded: bool) {
+    fn let_go(&mut self, hold: Hold, qp_id: QpId, succeeded: bool) {
         match hold {
             Hold::Nothing => {}
             Hold::Mapping(mapping) => self.release(mapping),
             Hold::Registering(id) | Hold::Invalidating(id) => {
-                if let Ok(Region { users, .. }) = self.regions.get(id.0) {
-                    let user = users.iter().position(|user| *user == queue_pair);
+                if let Ok(MrSlot { users, .. }) = self.regions.get(id.0) {
+                    let user = users.iter().position(|user| *user == qp_id);
                     users.swap_remove(user.expect("the work was counted"));
                 }
                 if succeeded && matches!(hold, Hold::Invalidating(_)) {

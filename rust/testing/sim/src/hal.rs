@@ -2,15 +2,15 @@
 
 //! The simulated [`Hal`], and the rules that it holds its caller to.
 
-use crate::device::{self, Device, Hold, Mapping, Operation, Region, Request, Window};
+use crate::device::{self, Device, Hold, Mapping, MrSlot, Operation, Request, Window};
 use crate::requester::packets_for;
 use crate::world::{Action, Place, World, PSN_MASK};
 use crate::{host, Buffer, Dice, Network, Pages, Sim};
 use rgni_hal::{
-    Atomicity, Connection, Datagram, Destination, Direction, Event, Hal, Limits, MappingId,
-    QueuePair, QueuePairId, Rdma, RegionId, Remote, Work, DATAGRAM_SIZE,
+    Atomicity, Connection, Datagram, Destination, Direction, Hal, HalEvent, Limits, MappingId,
+    MrId, NewQp, QpId, Rdma, Remote, Work, DATAGRAM_SIZE,
 };
-use rgni_util::{Class, Error, Id, Payload, Rejected, Result, Span};
+use rgni_util::{Class, Error, Id, Payload, Result, Span, Unaccepted};
 
 /// An open back end of a [`Network`].
 pub struct SimHal {
@@ -46,8 +46,8 @@ impl SimHal {
 impl Device {
     fn local_bytes(&mut self, rdma: &Rdma, direction: Direction) -> Result<crate::payload::Dma> {
         let most = match direction {
-            Direction::ToDevice => self.limits.write_segments,
-            Direction::FromDevice => self.limits.read_segments,
+            Direction::ToDevice => self.limits.write_sges,
+            Direction::FromDevice => self.limits.read_sges,
         };
         let mapping = self.mappings.get(rdma.mapping.0)?;
         let allowed = mapping.direction == direction && (1..=most).contains(&rdma.count);
@@ -60,10 +60,10 @@ impl Device {
     }
 
     /// Checks work, and translates it unless it has a buffer.
-    fn vet(&mut self, id: QueuePairId, work: &Work<Buffer>) -> Result<Option<Operation>> {
-        let queue_pair = self.queue_pairs.get(id.0)?;
-        let connection = queue_pair.connection.ok_or(Error::InvalidState)?;
-        let room = queue_pair.unreported < self.limits.send_depth;
+    fn vet(&mut self, id: QpId, work: &Work<Buffer>) -> Result<Option<Operation>> {
+        let qp_id = self.qps.get(id.0)?;
+        let connection = qp_id.connection.ok_or(Error::InvalidState)?;
+        let room = qp_id.unreported < self.limits.send_depth;
         let operation = match work {
             Work::Send {
                 buffer,
@@ -90,15 +90,15 @@ impl Device {
                 require(able && sound, Error::InvalidArgument)?;
                 None
             }
-            Work::Register(region) if self.regions.get(region.0)?.words.is_some() => {
-                Some(Operation::OpenWords(*region))
+            Work::Register(mr_id) if self.regions.get(mr_id.0)?.words.is_some() => {
+                Some(Operation::OpenWords(*mr_id))
             }
-            Work::Register(region) | Work::Invalidate(region) => {
-                let bound = self.regions.get(region.0)?.bound.clone();
+            Work::Register(mr_id) | Work::Invalidate(mr_id) => {
+                let bound = self.regions.get(mr_id.0)?.bound.clone();
                 let (_, window) = bound.ok_or(Error::InvalidState)?;
                 Some(match work {
-                    Work::Register(_) => Operation::Register(*region, Some(window)),
-                    _ => Operation::Invalidate(*region, window.remote.key),
+                    Work::Register(_) => Operation::Register(*mr_id, Some(window)),
+                    _ => Operation::Invalidate(*mr_id, window.remote.key),
                 })
             }
         };
@@ -107,27 +107,27 @@ impl Device {
         Ok(operation)
     }
 
-    fn enqueue(&mut self, id: QueuePairId, mut request: Request) -> Result {
+    fn enqueue(&mut self, id: QpId, mut request: Request) -> Result {
         match request.hold {
             Hold::Nothing => {}
             Hold::Mapping(mapping) => self.mappings.get(mapping.0)?.users += 1,
-            Hold::Registering(region) | Hold::Invalidating(region) => {
-                self.regions.get(region.0)?.users.push(id);
+            Hold::Registering(mr_id) | Hold::Invalidating(mr_id) => {
+                self.regions.get(mr_id.0)?.users.push(id);
             }
         }
-        let queue_pair = self.queue_pairs.get(id.0)?;
-        let first = queue_pair.posted;
+        let qp_id = self.qps.get(id.0)?;
+        let first = qp_id.posted;
         if matches!(request.hold, Hold::Nothing | Hold::Mapping(_)) {
-            let mtu = queue_pair.connection.ok_or(Error::InvalidState)?.mtu;
-            queue_pair.posted += packets_for(request.len, mtu);
+            let mtu = qp_id.connection.ok_or(Error::InvalidState)?.mtu;
+            qp_id.posted += packets_for(request.len, mtu);
         }
-        request.packets = first..queue_pair.posted;
-        // Most queue pairs of a large network never have a second.
-        if queue_pair.requests.is_empty() {
-            queue_pair.requests.reserve_exact(1);
+        request.packets = first..qp_id.posted;
+        // Most QPs of a large network never have a second.
+        if qp_id.requests.is_empty() {
+            qp_id.requests.reserve_exact(1);
         }
-        queue_pair.requests.push_back(request);
-        queue_pair.unreported += 1;
+        qp_id.requests.push_back(request);
+        qp_id.unreported += 1;
         self.unreported += 1;
         Ok(())
     }
@@ -159,7 +159,7 @@ impl Hal for SimHal {
         self.network.0.borrow_mut().take_datagram(self.id)
     }
 
-    fn create_queue_pair(&mut self) -> Result<QueuePair> {
+    fn create_qp(&mut self) -> Result<NewQp> {
         self.call(|world, id| {
             host::allocate(0)?;
             let serial = world.serial();
@@ -168,25 +168,25 @@ impl Hal for SimHal {
             let port = world.ports.get_mut(&device.local.address);
             let port = port.ok_or(Error::Device)?;
             port.last_number += 1;
-            let queue_pair = device::QueuePair {
+            let qp_id = device::NewQp {
                 number: port.last_number,
                 ..Default::default()
             };
-            let id = device.queue_pairs.insert(serial, queue_pair);
+            let id = device.qps.insert(serial, qp_id);
             device.by_number.insert(port.last_number, id);
-            Ok(QueuePair {
-                id: QueuePairId(id),
+            Ok(NewQp {
+                id: QpId(id),
                 number: port.last_number,
                 mtu: port.mtu,
             })
         })
     }
 
-    fn connect(&mut self, queue_pair: QueuePairId, connection: &Connection) -> Result {
+    fn connect(&mut self, qp_id: QpId, connection: &Connection) -> Result {
         self.call(|world, id| {
             let device = world.devices.get(id)?;
-            let queue_pair = device.queue_pairs.get(queue_pair.0)?;
-            require(queue_pair.connection.is_none(), Error::InvalidState)?;
+            let qp_id = device.qps.get(qp_id.0)?;
+            require(qp_id.connection.is_none(), Error::InvalidState)?;
             let valid = connection.mtu.is_power_of_two()
                 && (256..=world.ports[&device.local.address].mtu).contains(&connection.mtu)
                 && connection.reads <= device.limits.reads
@@ -198,17 +198,17 @@ impl Hal for SimHal {
                 world.schedule(delay, Action::Route(id, connection.peer));
                 return Err(Error::NotYet);
             }
-            queue_pair.connection = Some(*connection);
-            queue_pair.expected_psn = connection.receive_psn;
+            qp_id.connection = Some(*connection);
+            qp_id.expected_psn = connection.receive_psn;
             Ok(())
         })
     }
 
-    fn destroy_queue_pair(&mut self, queue_pair: QueuePairId) {
-        let _counted = self.with(|device| device.destroy_queue_pair(queue_pair));
+    fn destroy_qp(&mut self, qp_id: QpId) {
+        let _counted = self.with(|device| device.destroy_qp(qp_id));
     }
 
-    fn post_receive(&mut self, buffer: Buffer) -> Result<(), Rejected<Buffer>> {
+    fn post_receive(&mut self, buffer: Buffer) -> Result<(), Unaccepted<Buffer>> {
         let mut buffer = Some(buffer);
         let result = self.with(|device| {
             require(device.lent < device.limits.receives, Error::NoResource)?;
@@ -216,7 +216,7 @@ impl Hal for SimHal {
             device.lent += 1;
             Ok(())
         });
-        result.map_err(|error| Rejected(error, buffer.expect("it was not taken")))
+        result.map_err(|error| Unaccepted(error, buffer.expect("it was not taken")))
     }
 
     fn map(
@@ -225,7 +225,7 @@ impl Hal for SimHal {
         offset: u32,
         len: u32,
         direction: Direction,
-    ) -> Result<MappingId, Rejected<Pages>> {
+    ) -> Result<MappingId, Unaccepted<Pages>> {
         let mut payload = Some(payload);
         let result = self.call(|world, id| {
             let serial = world.serial();
@@ -239,7 +239,7 @@ impl Hal for SimHal {
             host::allocate(0)?;
 
             let mut segments = vec![fragments[0].len];
-            let mut registrable = count <= device.limits.region_pages;
+            let mut registrable = count <= device.limits.mr_pages;
             for pair in fragments.windows(2) {
                 let adjoin = pair[0].ends_page && pair[1].starts_page;
                 registrable &= adjoin;
@@ -258,10 +258,10 @@ impl Hal for SimHal {
             };
             Ok(MappingId(device.mappings.insert(serial, mapping)))
         });
-        result.map_err(|error| Rejected(error, payload.expect("it was not taken")))
+        result.map_err(|error| Unaccepted(error, payload.expect("it was not taken")))
     }
 
-    fn segment_len(&self, mapping: MappingId, segment: u32) -> Option<u32> {
+    fn sge_len(&self, mapping: MappingId, segment: u32) -> Option<u32> {
         let len = self.with(|device| {
             let segments = &device.mappings.get(mapping.0)?.segments;
             Ok(segments.get(segment as usize).copied())
@@ -279,23 +279,23 @@ impl Hal for SimHal {
         })
     }
 
-    fn create_region(&mut self) -> Result<RegionId> {
+    fn create_mr(&mut self) -> Result<MrId> {
         self.call(|world, id| {
             host::allocate(0)?;
             let serial = world.serial();
             let device = world.devices.get(id)?;
             require(device.lost.is_none(), Error::Device)?;
-            Ok(RegionId(device.regions.insert(serial, Region::default())))
+            Ok(MrId(device.regions.insert(serial, MrSlot::default())))
         })
     }
 
-    fn bind_region(&mut self, region: RegionId, id: MappingId) -> Result<Remote> {
+    fn bind_mr(&mut self, mr_id: MrId, id: MappingId) -> Result<Remote> {
         self.call(|world, device| {
             let key = world.serial();
             let device = world.devices.get(device)?;
-            let region = device.regions.get(region.0)?;
+            let mr_id = device.regions.get(mr_id.0)?;
             let mapping = device.mappings.get(id.0)?;
-            require(region.is_unbound(), Error::InvalidState)?;
+            require(mr_id.is_unbound(), Error::InvalidState)?;
             require(mapping.registrable, Error::InvalidArgument)?;
             let address = (u64::from(key) << 32) | mapping.dma.offset_in_page();
             let remote = Remote { address, key };
@@ -304,21 +304,21 @@ impl Hal for SimHal {
                 dma: mapping.dma.clone(),
                 direction: mapping.direction,
             };
-            region.bound = Some((id, window));
+            mr_id.bound = Some((id, window));
             mapping.users += 1;
             Ok(remote)
         })
     }
 
-    fn bind_words(&mut self, region: RegionId) -> Result<Remote> {
+    fn bind_words(&mut self, mr_id: MrId) -> Result<Remote> {
         self.call(|world, device| {
             let key = world.serial();
             let device = world.devices.get(device)?;
             let able = device.limits.atomics != Atomicity::None && device.limits.words > 0;
-            let region = device.regions.get(region.0)?;
-            require(able && region.is_unbound(), Error::InvalidState)?;
+            let mr_id = device.regions.get(mr_id.0)?;
+            require(able && mr_id.is_unbound(), Error::InvalidState)?;
             let address = u64::from(key) << 32;
-            Ok(region.words.insert((Remote { address, key }, false)).0)
+            Ok(mr_id.words.insert((Remote { address, key }, false)).0)
         })
     }
 
@@ -332,25 +332,25 @@ impl Hal for SimHal {
         old.ok()?
     }
 
-    fn destroy_region(&mut self, region: RegionId) -> Result {
+    fn destroy_mr(&mut self, mr_id: MrId) -> Result {
         self.with(|device| {
-            let mut users = device.regions.get(region.0)?.users.iter();
-            let idle = users.all(|user| device.queue_pairs.get(user.0).is_err());
+            let mut users = device.regions.get(mr_id.0)?.users.iter();
+            let idle = users.all(|user| device.qps.get(user.0).is_err());
             require(idle, Error::InvalidState)?;
-            device.unbind(region);
-            device.regions.remove(region.0).map(drop)
+            device.unbind(mr_id);
+            device.regions.remove(mr_id.0).map(drop)
         })
     }
 
     fn post(
         &mut self,
-        queue_pair: QueuePairId,
+        qp_id: QpId,
         token: u64,
         work: Work<Buffer>,
-    ) -> Result<(), Rejected<Work<Buffer>>> {
-        let vetted = match self.with(|device| device.vet(queue_pair, &work)) {
+    ) -> Result<(), Unaccepted<Work<Buffer>>> {
+        let vetted = match self.with(|device| device.vet(qp_id, &work)) {
             Ok(vetted) => vetted,
-            Err(error) => return Err(Rejected(error, work)),
+            Err(error) => return Err(Unaccepted(error, work)),
         };
         let world = &mut *self.network.0.borrow_mut();
         let device = world.devices.get(self.id).expect("it is open");
@@ -371,10 +371,10 @@ impl Hal for SimHal {
                 world.stats.atomics += 1;
                 (Hold::Nothing, 8)
             }
-            (Work::Register(region), _) => (Hold::Registering(*region), 0),
-            (Work::Invalidate(region), _) => {
+            (Work::Register(mr_id), _) => (Hold::Registering(*mr_id), 0),
+            (Work::Invalidate(mr_id), _) => {
                 world.stats.local_invalidations += 1;
-                (Hold::Invalidating(*region), 0)
+                (Hold::Invalidating(*mr_id), 0)
             }
             _ => unreachable!("work keeps its kind"),
         };
@@ -404,17 +404,17 @@ impl Hal for SimHal {
             signalled: false,
             started: false,
         };
-        device.enqueue(queue_pair, request).expect("it was vetted");
+        device.enqueue(qp_id, request).expect("it was vetted");
         Ok(())
     }
 
-    fn ring(&mut self, queue_pair: QueuePairId) {
+    fn ring(&mut self, qp_id: QpId) {
         let _counted = self.call(|world, device| {
             let place = Place {
                 device,
-                queue_pair: queue_pair.0,
+                qp_id: qp_id.0,
             };
-            let requests = &mut world.queue_pair(place).ok_or(Error::NoMatch)?.requests;
+            let requests = &mut world.qp_id(place).ok_or(Error::NoMatch)?.requests;
             if let Some(last) = requests.back_mut().filter(|last| !last.rung) {
                 last.signalled = true;
                 requests.iter_mut().for_each(|work| work.rung = true);
@@ -425,7 +425,7 @@ impl Hal for SimHal {
         });
     }
 
-    fn poll(&mut self) -> Option<Event<Buffer>> {
+    fn poll(&mut self) -> Option<HalEvent<Buffer>> {
         self.with(|device| Ok(device.poll())).ok()?
     }
 }

@@ -5,7 +5,7 @@
 //! A platform has no instance, so its state belongs to the thread, which is to say the test.
 
 use crate::{Buffer, Dice, Pages};
-use rgni_util::{Error, Fault, Platform, Random, Rejected, Result, Sample, Storage, TracePoint};
+use rgni_util::{Error, Fault, Platform, Random, Result, Sample, Storage, TracePoint, Unaccepted};
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 
@@ -218,9 +218,9 @@ impl<T> Storage<T> for Array<T> {
         Ok(())
     }
 
-    fn push(&mut self, value: T) -> Result<(), Rejected<T>> {
+    fn push(&mut self, value: T) -> Result<(), Unaccepted<T>> {
         if let Err(error) = self.reserve(1) {
-            return Err(Rejected(error, value));
+            return Err(Unaccepted(error, value));
         }
         self.values.push(value);
         Ok(())

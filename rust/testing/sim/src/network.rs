@@ -15,11 +15,11 @@ pub const ROOMY: Limits = Limits {
     send_depth: 128,
     work: 4096,
     receives: 4096,
-    write_segments: 30,
-    read_segments: 30,
+    write_sges: 30,
+    read_sges: 30,
     inline: 256,
     fragments: 257,
-    region_pages: 257,
+    mr_pages: 257,
     reads: 16,
     atomics: Atomicity::Device,
     words: 64,
@@ -31,11 +31,11 @@ pub const SMALL: Limits = Limits {
     send_depth: 8,
     work: 16,
     receives: 32,
-    write_segments: 2,
-    read_segments: 1,
+    write_sges: 2,
+    read_sges: 1,
     inline: 0,
     fragments: 6,
-    region_pages: 4,
+    mr_pages: 4,
     reads: 1,
     atomics: Atomicity::Device,
     words: 64,
@@ -108,11 +108,11 @@ pub struct Stats {
     pub datagram_overflows: u64,
     /// Sends that found no receive buffer.
     pub not_ready: u64,
-    /// Queue pairs that gave up for want of an answer.
+    /// QPs that gave up for want of an answer.
     pub retries_exhausted: u64,
     /// Requests refused for their key, range, access or size.
     pub remote_errors: u64,
-    /// Registrations of an open region, and invalidations of a key never registered.
+    /// Registrations of an open MR, and invalidations of a key never registered.
     pub local_errors: u64,
     /// Calls that broke a rule.
     pub breaches: u64,
@@ -129,7 +129,7 @@ impl Network {
         Self(Rc::new(RefCell::new(World::new(seed))))
     }
 
-    /// Adds a port. Doing it again is a reboot: queue pair numbers start over.
+    /// Adds a port. Doing it again is a reboot: QP numbers start over.
     pub fn add_port(&self, address: Address, limits: Limits, mtu: u16) {
         let mut world = self.0.borrow_mut();
         let used = (world.ports.get(&address)).is_some_and(|port| !port.devices.is_empty());
@@ -213,8 +213,8 @@ impl Network {
         }
     }
 
-    /// Puts the connected queue pairs of a port in the error state.
-    pub fn break_queue_pairs(&self, address: Address) {
+    /// Puts the connected QPs of a port in the error state.
+    pub fn break_qps(&self, address: Address) {
         self.each_device(address, |device, _| break_all(device));
     }
 
@@ -278,9 +278,9 @@ impl Network {
         devices.iter().map(|(_, device)| count(device)).sum()
     }
 
-    /// The queue pairs that exist.
-    pub fn queue_pairs(&self) -> usize {
-        self.total(|device| device.queue_pairs.iter().count())
+    /// The QPs that exist.
+    pub fn qps(&self) -> usize {
+        self.total(|device| device.qps.iter().count())
     }
 
     /// The mappings that exist.
@@ -288,7 +288,7 @@ impl Network {
         self.total(|device| device.mappings.iter().count())
     }
 
-    /// The regions that exist, bound or not.
+    /// The MRs that exist, bound or not.
     pub fn regions(&self) -> usize {
         self.total(|device| device.regions.iter().count())
     }
@@ -303,8 +303,7 @@ impl Network {
 }
 
 fn break_all(device: &mut Device) {
-    while let Some(id) = (device.queue_pairs).find(|pair| pair.connection.is_some() && !pair.broken)
-    {
+    while let Some(id) = (device.qps).find(|pair| pair.connection.is_some() && !pair.broken) {
         device.fail(id, Failure::Flushed);
     }
 }

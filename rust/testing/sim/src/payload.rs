@@ -209,7 +209,7 @@ impl Retired {
         self.0.borrow().bytes.chunks(PAGE).all(|page| page == GUARD)
     }
 
-    /// Whether a work request or a region still holds their address.
+    /// Whether a work request or an MR still holds their address.
     pub fn is_reachable(&self) -> bool {
         Rc::strong_count(&self.0) > 1
     }

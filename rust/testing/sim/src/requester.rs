@@ -2,7 +2,7 @@
 
 //! The sending half of a reliable connection: go-back-N, with few retries.
 
-use crate::device::{Operation, QueuePair, Region, Request};
+use crate::device::{MrSlot, NewQp, Operation, Request};
 use crate::world::{Action, Answer, Ask, Body, Packet, Place, Slice, World, PSN_MASK};
 use rgni_hal::{Connection, Failure};
 use rgni_util::Span;
@@ -47,49 +47,49 @@ impl Request {
 }
 
 impl World {
-    pub(crate) fn queue_pair(&mut self, place: Place) -> Option<&mut QueuePair> {
+    pub(crate) fn qp_id(&mut self, place: Place) -> Option<&mut NewQp> {
         let device = self.devices.get(place.device).ok()?;
-        device.queue_pairs.get(place.queue_pair).ok()
+        device.qps.get(place.qp_id).ok()
     }
 
     /// Starts the work that was rung. Local work runs without waiting for earlier answers.
     pub(crate) fn transmit(&mut self, place: Place) -> Option<()> {
         let device = self.devices.get(place.device).ok()?;
-        let queue_pair = device.queue_pairs.get(place.queue_pair).ok()?;
-        let connection = queue_pair.connection?;
+        let qp_id = device.qps.get(place.qp_id).ok()?;
+        let connection = qp_id.connection?;
         let mut packets = Vec::new();
-        let mut failure = queue_pair.broken.then_some(Failure::Flushed);
-        for request in queue_pair.requests.iter_mut() {
+        let mut failure = qp_id.broken.then_some(Failure::Flushed);
+        for request in qp_id.requests.iter_mut() {
             if !request.rung || failure.is_some() {
                 break;
             }
             let first_time = !std::mem::replace(&mut request.started, true);
             match &mut request.operation {
-                Operation::Register(region, window) if first_time => {
-                    match device.regions.get(region.0) {
-                        Ok(region) if region.open.is_none() => {
-                            region.open = window.take();
-                            region.key = region.open.as_ref().map_or(0, |open| open.remote.key);
+                Operation::Register(mr_id, window) if first_time => {
+                    match device.regions.get(mr_id.0) {
+                        Ok(mr_id) if mr_id.open.is_none() => {
+                            mr_id.open = window.take();
+                            mr_id.key = mr_id.open.as_ref().map_or(0, |open| open.remote.key);
                         }
                         _ => failure = Some(Failure::Local),
                     }
                 }
-                Operation::OpenWords(region) => match device.regions.get(region.0) {
-                    Ok(Region {
+                Operation::OpenWords(mr_id) => match device.regions.get(mr_id.0) {
+                    Ok(MrSlot {
                         words: Some((_, open)),
                         ..
                     }) => *open = true,
                     _ => failure = Some(Failure::Local),
                 },
-                Operation::Invalidate(region, key) if first_time => {
-                    match device.regions.get(region.0) {
-                        Ok(region) if region.key == *key => region.open = None,
+                Operation::Invalidate(mr_id, key) if first_time => {
+                    match device.regions.get(mr_id.0) {
+                        Ok(mr_id) if mr_id.key == *key => mr_id.open = None,
                         _ => failure = Some(Failure::Local),
                     }
                 }
                 _ => {}
             }
-            for packet in queue_pair.sent.max(request.packets.start)..request.packets.end {
+            for packet in qp_id.sent.max(request.packets.start)..request.packets.end {
                 packets.push(Packet {
                     from: device.local.address,
                     to: connection.peer,
@@ -97,7 +97,7 @@ impl World {
                     psn: connection.send_psn.wrapping_add(packet as u32) & PSN_MASK,
                     body: request.ask(packet, &connection),
                 });
-                queue_pair.sent = packet + 1;
+                qp_id.sent = packet + 1;
             }
         }
         packets.into_iter().for_each(|packet| self.send(packet));
@@ -114,55 +114,55 @@ impl World {
     /// Reports the chains that are done, and keeps the timer running for the rest.
     fn finish(&mut self, place: Place) -> Option<()> {
         let now = self.now;
-        let queue_pair = self.queue_pair(place)?;
-        let requests = queue_pair.requests.iter().enumerate();
+        let qp_id = self.qp_id(place)?;
+        let requests = qp_id.requests.iter().enumerate();
         let done = requests
-            .take_while(|(_, work)| work.started && work.packets.end <= queue_pair.acknowledged)
+            .take_while(|(_, work)| work.started && work.packets.end <= qp_id.acknowledged)
             .filter(|(_, work)| work.signalled)
             .last()
             .map_or(0, |(index, _)| index + 1);
-        if queue_pair.acknowledged < queue_pair.sent && queue_pair.retry_at.is_none() {
-            queue_pair.retry_at = Some(now.after(RETRY_AFTER));
+        if qp_id.acknowledged < qp_id.sent && qp_id.retry_at.is_none() {
+            qp_id.retry_at = Some(now.after(RETRY_AFTER));
             self.schedule(RETRY_AFTER, Action::Retry(place));
         }
         let device = self.devices.get(place.device).ok()?;
-        (0..done).try_for_each(|_| device.complete(place.queue_pair, Ok(())))
+        (0..done).try_for_each(|_| device.complete(place.qp_id, Ok(())))
     }
 
     pub(crate) fn retry(&mut self, place: Place) -> Option<()> {
         let now = self.now;
-        let queue_pair = self.queue_pair(place)?;
-        let due = queue_pair.retry_at?;
+        let qp_id = self.qp_id(place)?;
+        let due = qp_id.retry_at?;
         if due > now {
             self.schedule(due.since(now), Action::Retry(place));
             return None;
         }
-        queue_pair.retry_at = None;
-        (queue_pair.acknowledged < queue_pair.sent).then_some(())?;
-        queue_pair.retries += 1;
-        if queue_pair.retries > RETRIES {
+        qp_id.retry_at = None;
+        (qp_id.acknowledged < qp_id.sent).then_some(())?;
+        qp_id.retries += 1;
+        if qp_id.retries > RETRIES {
             self.stats.retries_exhausted += 1;
             self.fail(place, Failure::Unreachable);
             return None;
         }
-        queue_pair.sent = queue_pair.acknowledged;
+        qp_id.sent = qp_id.acknowledged;
         self.transmit(place)
     }
 
     pub(crate) fn hear(&mut self, place: Place, psn: u32, answer: Answer) -> Option<()> {
         let now = self.now;
-        let queue_pair = self.queue_pair(place)?;
-        let before = queue_pair.acknowledged;
-        let oldest = queue_pair.connection?.send_psn.wrapping_add(before as u32);
+        let qp_id = self.qp_id(place)?;
+        let before = qp_id.acknowledged;
+        let oldest = qp_id.connection?.send_psn.wrapping_add(before as u32);
         let packet = before + u64::from(psn.wrapping_sub(oldest) & PSN_MASK);
-        (packet < queue_pair.sent).then_some(())?;
+        (packet < qp_id.sent).then_some(())?;
 
         // An answer speaks for all packets before it, except for those that need data.
-        let mut open = (queue_pair.requests.iter_mut()).filter(|work| work.packets.end > before);
+        let mut open = (qp_id.requests.iter_mut()).filter(|work| work.packets.end > before);
         let read =
             open.find(|work| matches!(work.operation, Operation::Read(..) | Operation::Atomic(..)));
         let first_read = (read.as_ref()).map_or(u64::MAX, |read| read.packets.start.max(before));
-        queue_pair.acknowledged = match (&answer, read) {
+        qp_id.acknowledged = match (&answer, read) {
             (Answer::Data(bytes), Some(read)) if packet == first_read => {
                 let (offset, len) = read.part(packet);
                 match &mut read.operation {
@@ -175,19 +175,19 @@ impl World {
             (Answer::Done, _) => first_read.min(packet + 1),
             _ => first_read.min(packet),
         };
-        if queue_pair.acknowledged > before {
-            queue_pair.retries = 0;
-            queue_pair.not_ready = 0;
-            queue_pair.retry_at = queue_pair.retry_at.map(|_| now.after(RETRY_AFTER));
+        if qp_id.acknowledged > before {
+            qp_id.retries = 0;
+            qp_id.not_ready = 0;
+            qp_id.retry_at = qp_id.retry_at.map(|_| now.after(RETRY_AFTER));
         }
         let failure = match answer {
             Answer::Refused => Some(Failure::Remote),
             Answer::NotReady => {
-                queue_pair.not_ready += 1;
-                (queue_pair.not_ready > NOT_READY_RETRIES).then_some(Failure::ReceiverNotReady)
+                qp_id.not_ready += 1;
+                (qp_id.not_ready > NOT_READY_RETRIES).then_some(Failure::ReceiverNotReady)
             }
             Answer::OutOfSequence => {
-                queue_pair.sent = queue_pair.acknowledged;
+                qp_id.sent = qp_id.acknowledged;
                 return self.transmit(place);
             }
             _ => None,

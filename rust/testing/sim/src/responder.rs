@@ -6,18 +6,18 @@ use crate::device::{Device, Hold};
 use crate::payload::Dma;
 use crate::world::{Answer, Ask, Body, Packet, Place, Slice, World, PSN_MASK};
 use rgni_atomic::Verb;
-use rgni_hal::{Direction, Event, Failure, QueuePairId, RegionId, Remote};
+use rgni_hal::{Direction, Failure, HalEvent, MrId, QpId, Remote};
 use rgni_util::Id;
 
 impl Device {
-    fn region_with(&self, key: u32) -> Option<Id> {
-        (self.regions).find(|region| region.open.as_ref().is_some_and(|w| w.remote.key == key))
+    fn mr_with(&self, key: u32) -> Option<Id> {
+        (self.regions).find(|mr_id| mr_id.open.as_ref().is_some_and(|w| w.remote.key == key))
     }
 
     /// The bytes of `slice`, if the key opens all of the request for this access.
     fn reach(&mut self, remote: Remote, slice: &Slice, direction: Direction) -> Option<Dma> {
-        let region = self.region_with(remote.key)?;
-        let window = self.regions.get(region).ok()?.open.as_ref()?;
+        let mr_id = self.mr_with(remote.key)?;
+        let window = self.regions.get(mr_id).ok()?.open.as_ref()?;
         let start = u32::try_from(remote.address.checked_sub(window.remote.address)?).ok()?;
         let fits = start.checked_add(slice.total)? <= window.dma.len;
         (fits && window.direction == direction)
@@ -26,7 +26,7 @@ impl Device {
 
     /// Returns the old value, if the key opens such a word.
     fn update_word(&self, at: Remote, verb: Verb) -> Option<u64> {
-        let keys = self.regions.iter().filter_map(|(_, region)| region.words);
+        let keys = self.regions.iter().filter_map(|(_, mr_id)| mr_id.words);
         let (first, _) = { keys }.find(|&(first, open)| open && first.key == at.key)?;
         let offset = at.address.checked_sub(first.address)?;
         let word = self
@@ -54,15 +54,15 @@ impl Device {
             }
             Ask::Atomic(word, verb) => {
                 let old = self.update_word(word, verb)?.to_ne_bytes().to_vec();
-                let queue_pair = self.queue_pairs.get(id).ok()?;
-                let record = (queue_pair.expected_psn, old.clone());
-                queue_pair.fetched.push_front(record);
-                queue_pair.fetched.truncate(self.limits.work as usize);
+                let qp_id = self.qps.get(id).ok()?;
+                let record = (qp_id.expected_psn, old.clone());
+                qp_id.fetched.push_front(record);
+                qp_id.fetched.truncate(self.limits.work as usize);
                 return Some(Answer::Data(old));
             }
             Ask::Send(bytes, key) => (bytes, key),
         };
-        let filling = &mut self.queue_pairs.get(id).ok()?.filling;
+        let filling = &mut self.qps.get(id).ok()?.filling;
         if slice.offset == 0 {
             *filling = self.receives.pop_front();
         }
@@ -74,15 +74,15 @@ impl Device {
         if end == slice.total {
             let invalidated = match key {
                 Some(key) => {
-                    let region = self.region_with(key)?;
-                    self.regions.get(region).ok()?.open = None;
-                    Some(RegionId(region))
+                    let mr_id = self.mr_with(key)?;
+                    self.regions.get(mr_id).ok()?.open = None;
+                    Some(MrId(mr_id))
                 }
                 None => None,
             };
-            let event = Event::Received {
-                queue_pair: QueuePairId(id),
-                buffer: self.queue_pairs.get(id).ok()?.filling.take()?,
+            let event = HalEvent::Received {
+                qp_id: QpId(id),
+                buffer: self.qps.get(id).ok()?.filling.take()?,
                 len: slice.total,
                 invalidated,
             };
@@ -102,8 +102,8 @@ impl World {
     ) -> Option<()> {
         let device = self.devices.get(place.device).ok()?;
         let from = device.local.address;
-        let queue_pair = device.queue_pairs.get(place.queue_pair).ok()?;
-        let (connection, expected) = (queue_pair.connection?, queue_pair.expected_psn);
+        let qp_id = device.qps.get(place.qp_id).ok()?;
+        let (connection, expected) = (qp_id.connection?, qp_id.expected_psn);
         let ahead = psn.wrapping_sub(expected) & PSN_MASK;
         let is_read = matches!(ask, Ask::Read(_));
 
@@ -113,33 +113,33 @@ impl World {
                 !is_read || slice.reads <= connection.reads,
                 "more reads may be in flight than the responder allows"
             );
-            queue_pair.gap_reported = false;
-            (psn, device.execute(place.queue_pair, slice, ask))
+            qp_id.gap_reported = false;
+            (psn, device.execute(place.qp_id, slice, ask))
         } else if ahead <= PSN_MASK / 2 {
-            (!std::mem::replace(&mut queue_pair.gap_reported, true)).then_some(())?;
+            (!std::mem::replace(&mut qp_id.gap_reported, true)).then_some(())?;
             (expected, Some(Answer::OutOfSequence))
         } else if is_read {
-            (psn, device.execute(place.queue_pair, slice, ask))
+            (psn, device.execute(place.qp_id, slice, ask))
         } else if let Ask::Atomic(..) = ask {
-            let (_, old) = queue_pair.fetched.iter().find(|record| record.0 == psn)?;
+            let (_, old) = qp_id.fetched.iter().find(|record| record.0 == psn)?;
             (psn, Some(Answer::Data(old.clone())))
         } else {
             (psn, Some(Answer::Done))
         };
 
-        let queue_pair = device.queue_pairs.get(place.queue_pair).ok()?;
+        let qp_id = device.qps.get(place.qp_id).ok()?;
         match answer {
             Some(Answer::Done | Answer::Data(_)) if ahead == 0 => {
-                queue_pair.expected_psn = (expected + 1) & PSN_MASK;
+                qp_id.expected_psn = (expected + 1) & PSN_MASK;
             }
             Some(Answer::NotReady) => {
-                queue_pair.gap_reported = true;
+                qp_id.gap_reported = true;
                 self.stats.not_ready += 1;
             }
             Some(_) => {}
             None => {
                 self.stats.remote_errors += 1;
-                device.fail(place.queue_pair, Failure::Local);
+                device.fail(place.qp_id, Failure::Local);
             }
         }
         self.send(Packet {

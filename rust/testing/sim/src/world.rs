@@ -6,7 +6,7 @@ use crate::device::{Device, Hold, Woken, Words};
 use crate::table::Table;
 use crate::{Dice, Stats, Weather};
 use rgni_atomic::Verb;
-use rgni_hal::{Address, Datagram, Destination, Event, Failure, Limits, Remote};
+use rgni_hal::{Address, Datagram, Destination, Failure, HalEvent, Limits, Remote};
 use rgni_util::{Id, Instant, Random, Span};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -59,7 +59,7 @@ pub(crate) enum Body {
     Answer(Answer),
 }
 
-/// Like a real one, it does not name the queue pair that sent it.
+/// Like a real one, it does not name the QP that sent it.
 pub(crate) struct Packet {
     pub(crate) from: Address,
     pub(crate) to: Address,
@@ -68,11 +68,11 @@ pub(crate) struct Packet {
     pub(crate) body: Body,
 }
 
-/// A queue pair, which may be gone.
+/// A QP, which may be gone.
 #[derive(Clone, Copy)]
 pub(crate) struct Place {
     pub(crate) device: Id,
-    pub(crate) queue_pair: Id,
+    pub(crate) qp_id: Id,
 }
 
 pub(crate) enum Action {
@@ -195,12 +195,10 @@ impl World {
         self.reaches(packet.from, packet.to).then_some(())?;
         let place = self.ports[&packet.to].devices.iter().find_map(|&id| {
             let device = self.devices.get(id).ok()?;
-            let queue_pair = *device.by_number.get(&packet.number)?;
-            let found = device.queue_pairs.get(queue_pair).ok()?;
-            (found.connection?.peer == packet.from && !found.broken).then_some(Place {
-                device: id,
-                queue_pair,
-            })
+            let qp_id = *device.by_number.get(&packet.number)?;
+            let found = device.qps.get(qp_id).ok()?;
+            (found.connection?.peer == packet.from && !found.broken)
+                .then_some(Place { device: id, qp_id })
         })?;
         match packet.body {
             Body::Ask(slice, ask) => self.respond(place, packet.psn, &slice, ask),
@@ -210,7 +208,7 @@ impl World {
 
     pub(crate) fn fail(&mut self, place: Place, failure: Failure) {
         if let Ok(device) = self.devices.get(place.device) {
-            device.fail(place.queue_pair, failure);
+            device.fail(place.qp_id, failure);
         }
     }
 
@@ -271,7 +269,7 @@ impl World {
         if self.reaches(local, peer) && self.reaches(peer, local) {
             let device = self.devices.get(id).expect("it was just found");
             if device.routes.insert(peer) {
-                device.report(Event::Route(peer), Hold::Nothing);
+                device.report(HalEvent::Route(peer), Hold::Nothing);
             }
         }
     }

@@ -2,8 +2,8 @@
 
 //! The simulator does the harm that the other tests rely on.
 
-use rgni_hal::{Address, BufferOf, Connection, Destination, Direction, Event, Failure, Hal};
-use rgni_hal::{QueuePairId, Rdma, Waiter, Work};
+use rgni_hal::{Address, BufferOf, Connection, Destination, Direction, Failure, Hal, HalEvent};
+use rgni_hal::{QpId, Rdma, Waiter, Work};
 use rgni_sim::{for_seeds, pattern, Network, Pages, Shape, Sim, SimHal, Weather, SMALL};
 use rgni_util::{Error, Platform, Span};
 
@@ -22,7 +22,7 @@ fn pass(network: &mut Network, span: Span) {
     }
 }
 
-struct End(SimHal, QueuePairId);
+struct End(SimHal, QpId);
 
 impl End {
     fn post(&mut self, work: Work<BufferOf<SimHal>>) -> Result<(), Error> {
@@ -47,7 +47,7 @@ impl End {
     fn results(&mut self) -> Vec<Result<(), Failure>> {
         let events = std::iter::from_fn(|| self.0.poll());
         let results = events.filter_map(|event| match event {
-            Event::Completed { result, .. } => Some(result),
+            HalEvent::Completed { result, .. } => Some(result),
             _ => None,
         });
         results.collect()
@@ -59,21 +59,21 @@ fn pair_with(seed: u64, receive_psn: u32) -> (Network, End, End) {
     let [a, b] = [(A, B), (B, A)].map(|(address, peer)| {
         network.add_port(address, SMALL, 1024);
         let mut hal = network.open(at(address));
-        let queue_pair = hal.create_queue_pair().unwrap();
+        let qp_id = hal.create_qp().unwrap();
         let connection = Connection {
             peer,
-            number: queue_pair.number,
+            number: qp_id.number,
             send_psn: 100,
             receive_psn,
             mtu: 1024,
             reads: 1,
         };
-        (End(hal, queue_pair.id), connection)
+        (End(hal, qp_id.id), connection)
     });
     let [a, b] = [a, b].map(|(mut end, connection)| {
         assert_eq!(end.0.connect(end.1, &connection), Err(Error::NotYet));
         pass(&mut network, Span::millis(2));
-        assert!(matches!(end.0.poll(), Some(Event::Route(_))));
+        assert!(matches!(end.0.poll(), Some(HalEvent::Route(_))));
         end.0.connect(end.1, &connection).unwrap();
         end
     });
@@ -88,7 +88,7 @@ fn pair() -> (Network, End, End) {
 #[should_panic(expected = "breach of the hal's rules")]
 fn a_breach_fails_the_test() {
     let (_network, mut a, _b) = pair();
-    a.0.destroy_queue_pair(a.1);
+    a.0.destroy_qp(a.1);
     a.0.ring(a.1);
 }
 
@@ -132,9 +132,9 @@ fn a_cut_leaves_a_write_half_done() {
     let [source, sink] = [&content, &vec![0; 16000]].map(|c| Pages::new(0, Shape::default(), c));
     let mapping = a.0.map(source, 0, 4096, Direction::ToDevice).unwrap();
     let sink = b.0.map(sink, 0, 4096, Direction::FromDevice).unwrap();
-    let region = b.0.create_region().unwrap();
-    let remote = b.0.bind_region(region, sink).unwrap();
-    b.post(Work::Register(region)).unwrap();
+    let mr_id = b.0.create_mr().unwrap();
+    let remote = b.0.bind_mr(mr_id, sink).unwrap();
+    b.post(Work::Register(mr_id)).unwrap();
     let (first, count) = (0, 1);
     let write = Work::Write(Rdma {
         mapping,
@@ -148,7 +148,7 @@ fn a_cut_leaves_a_write_half_done() {
     pass(&mut network, Span::secs(1));
     assert_eq!(a.results(), [Err(Failure::Unreachable)]);
     assert_eq!(b.results(), [Ok(())]);
-    b.0.destroy_region(region).unwrap();
+    b.0.destroy_mr(mr_id).unwrap();
     let written = b.0.unmap(sink).unwrap().content();
     assert!(written[..2048] == content[..2048] && written[2048..] == [0; 16000][2048..]);
 }
@@ -162,8 +162,8 @@ fn half_a_message_holds_a_buffer_until_the_queue_pair_goes() {
     network.partition(A, B);
     pass(&mut network, Span::secs(1));
     assert!(b.0.poll().is_none());
-    b.0.destroy_queue_pair(b.1);
-    assert!(matches!(b.0.poll(), Some(Event::Unused(_))));
+    b.0.destroy_qp(b.1);
+    assert!(matches!(b.0.poll(), Some(HalEvent::Unused(_))));
 }
 
 #[test]
@@ -175,8 +175,8 @@ fn a_fatal_event_loses_what_was_queued() {
     b.send(10).unwrap();
     pass(&mut network, Span::millis(1));
     network.fail_device(A);
-    assert!(matches!(a.0.poll(), Some(Event::Fatal)) && a.0.poll().is_none());
-    a.0.destroy_queue_pair(a.1);
+    assert!(matches!(a.0.poll(), Some(HalEvent::Fatal)) && a.0.poll().is_none());
+    a.0.destroy_qp(a.1);
     assert_eq!(a.results(), [Err(Failure::Flushed)]);
     assert_eq!(b.results(), [Ok(())]);
 }
@@ -190,7 +190,7 @@ fn a_lossy_connection_keeps_order_and_replays_alike() {
             b.expect();
             a.send(40 * len).unwrap();
             pass(&mut network, Span::secs(1));
-            assert!(matches!(b.0.poll(), Some(Event::Received { len: n, .. }) if n == 40 * len));
+            assert!(matches!(b.0.poll(), Some(HalEvent::Received { len: n, .. }) if n == 40 * len));
             assert_eq!(a.results(), [Ok(())]);
         }
         network.stats()

@@ -4,7 +4,7 @@
 
 use rgni_sim::host::{self, Trigger};
 use rgni_sim::{for_seeds, Dice, Sim};
-use rgni_util::{Error, Id, Index, Instant, Linked, Links, List, Random, Rejected};
+use rgni_util::{Error, Id, Index, Instant, List, ListItem, ListNode, Random, Unaccepted};
 use rgni_util::{Slab, Span, Timers};
 use std::collections::{BTreeMap, VecDeque};
 
@@ -35,7 +35,7 @@ fn a_slab_is_a_map_whose_keys_never_return() {
                         ids.push(id);
                         model.insert(id, step);
                     }
-                    Err(Rejected(error, value)) => {
+                    Err(Unaccepted(error, value)) => {
                         assert_eq!(value, step);
                         assert_eq!(error == Error::NoResource, slab.len() == limit);
                     }
@@ -67,10 +67,10 @@ fn reserved_insertions_succeed() {
 }
 
 #[derive(Default)]
-struct Member(Links);
+struct Member(ListNode);
 
-impl Linked for Member {
-    fn links(&mut self) -> &mut Links {
+impl ListItem for Member {
+    fn list_node(&mut self) -> &mut ListNode {
         &mut self.0
     }
 }

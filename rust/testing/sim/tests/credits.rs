@@ -2,7 +2,7 @@
 
 //! The credit rule, with two sides that act in any order and have any settings.
 
-use rgni_fabric::credits::{Credits, Header, MIN_WINDOW};
+use rgni_fabric::credits::{CreditHeader, Credits, MIN_WINDOW};
 use rgni_sim::{for_seeds, Dice};
 use rgni_util::Random;
 use std::collections::VecDeque;
@@ -14,7 +14,7 @@ struct Side {
     credits: Credits,
     limit: u16,
     /// On their way here.
-    inbound: VecDeque<Header>,
+    inbound: VecDeque<CreditHeader>,
     held: u16,
 }
 
@@ -24,7 +24,7 @@ struct Link([Side; 2]);
 impl Link {
     fn send(&mut self, from: usize, idle: bool, update: bool) -> bool {
         let header = self.0[from].credits.spend(idle);
-        let header = header.map(|header| Header { update, ..header });
+        let header = header.map(|header| CreditHeader { update, ..header });
         self.0[1 - from].inbound.extend(header);
         header.is_some()
     }
@@ -40,7 +40,7 @@ impl Link {
         let Some(header) = side.inbound.pop_front() else {
             return false;
         };
-        assert_eq!(Header::parse(&header.emit()), Some(header));
+        assert_eq!(CreditHeader::parse(&header.emit()), Some(header));
         side.credits.receive(header).expect("an overrun");
         if header.update {
             side.credits.release(side.limit);
@@ -156,9 +156,9 @@ fn a_window_follows_the_load_and_the_limit() {
 #[test]
 fn a_peer_that_breaks_the_rule_changes_nothing() {
     let mut credits = Credits::default();
-    let plain = Header::default();
+    let plain = CreditHeader::default();
     for (returned, surrendered) in [(u16::MAX, 0), (0, 1), (0, u16::MAX)] {
-        let header = Header {
+        let header = CreditHeader {
             returned,
             surrendered,
             ..plain
@@ -168,5 +168,5 @@ fn a_peer_that_breaks_the_rule_changes_nothing() {
     }
     assert!((0..MIN_WINDOW).all(|_| credits.receive(plain).is_some()));
     assert_eq!(credits.receive(plain), None);
-    assert_eq!(Header::parse(&[0; Header::SIZE - 1]), None);
+    assert_eq!(CreditHeader::parse(&[0; CreditHeader::SIZE - 1]), None);
 }

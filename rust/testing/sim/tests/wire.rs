@@ -5,9 +5,11 @@
 use rgni_sim::{for_seeds, pattern, Dice};
 use rgni_util::Random;
 use rgni_wire::checksum::Sum;
-use rgni_wire::datagram::{self, Body, Handshake, Hello, Refusal, Words};
-use rgni_wire::frame::{self, Builder, Flow, Header, Offer, Record, Records, Report};
-use rgni_wire::frame::{Answer, Errand, TransferId, Verdict};
+use rgni_wire::datagram::{self, AtomicCaps, Handshake, HandshakeBody, Hello, Refusal};
+use rgni_wire::frame::{
+    self, Builder, Flow, FrameHeader, FrameRecord, Offer, PieceReport, Records,
+};
+use rgni_wire::frame::{Errand, ErrandResult, TransferId, Verdict};
 use rgni_wire::{Malformed, NoRoom};
 
 fn hex(text: &str) -> Vec<u8> {
@@ -16,25 +18,25 @@ fn hex(text: &str) -> Vec<u8> {
     (0..digits.len()).step_by(2).map(byte).collect()
 }
 
-fn build(header: &Header, records: &[Record<'_>]) -> Vec<u8> {
+fn build(header: &FrameHeader, records: &[FrameRecord<'_>]) -> Vec<u8> {
     let mut bytes = vec![0xff; 4096];
     let mut builder = Builder::new(&mut bytes);
     records.iter().for_each(|r| builder.push(r).unwrap());
     assert_eq!(
         builder.is_numbered(),
-        records.iter().any(Record::is_numbered)
+        records.iter().any(FrameRecord::is_numbered)
     );
     let size = builder.size();
     header.emit(&mut bytes).unwrap();
     bytes[..size].to_vec()
 }
 
-fn parse(bytes: &[u8]) -> Result<Vec<Record<'_>>, Malformed> {
+fn parse(bytes: &[u8]) -> Result<Vec<FrameRecord<'_>>, Malformed> {
     Records::of_frame(bytes).collect()
 }
 
-fn any_header(random: &mut Random) -> Header {
-    Header {
+fn any_header(random: &mut Random) -> FrameHeader {
+    FrameHeader {
         version: random.bits() as u8,
         repeated: random.chance(50),
         ack_now: random.chance(50),
@@ -42,7 +44,7 @@ fn any_header(random: &mut Random) -> Header {
         sums_data: random.chance(50),
         congested: random.chance(50),
         checksum: random.bits() as u16,
-        link: random.bits() as u32,
+        conn: random.bits() as u32,
         sequence: random.bits(),
         ack: random.bits(),
         pause: random.bits() as u32,
@@ -50,13 +52,13 @@ fn any_header(random: &mut Random) -> Header {
     }
 }
 
-fn any_record<'a>(random: &mut Random, noise: &'a [u8]) -> Record<'a> {
+fn any_record<'a>(random: &mut Random, noise: &'a [u8]) -> FrameRecord<'a> {
     let header = &noise[..random.below(20) as usize];
     let data = &noise[20..][..random.below(40) as usize];
     let [len, offset, key] = [(); 3].map(|()| random.bits() as u32);
     let (number, initiator, flag) = (random.bits(), random.chance(50), random.chance(50));
     let id = TransferId { number, initiator };
-    let request = Record::Request {
+    let request = FrameRecord::Request {
         transfer: number,
         flow: random.pick(&[Flow::Put, Flow::Get, Flow::ReversePut, Flow::ReverseGet]),
         len,
@@ -69,7 +71,7 @@ fn any_record<'a>(random: &mut Random, noise: &'a [u8]) -> Record<'a> {
         key,
         wants_checksum: flag,
     };
-    let report = Report {
+    let report = PieceReport {
         offset,
         len,
         checksum: key as u16,
@@ -89,27 +91,27 @@ fn any_record<'a>(random: &mut Random, noise: &'a [u8]) -> Record<'a> {
         operands: [random.bits(), random.bits()],
     };
     let answer = random.pick(&[
-        Answer::Applied(!number),
-        Answer::Forbidden,
-        Answer::Contended,
+        ErrandResult::Applied(!number),
+        ErrandResult::Forbidden,
+        ErrandResult::Contended,
     ]);
     random.pick(&[
-        Record::Words {
+        FrameRecord::Words {
             address: number,
             key,
         },
-        Record::Errand(number, errand),
-        Record::Answer(number, answer),
-        Record::Count { fetched: flag },
-        Record::Immediate { header, data },
+        FrameRecord::Errand(number, errand),
+        FrameRecord::Answer(number, answer),
+        FrameRecord::Count { fetched: flag },
+        FrameRecord::Immediate { header, data },
         request,
-        Record::Offer(id, offer),
-        Record::Report(id, report),
-        Record::Finish(id, verdict),
+        FrameRecord::Offer(id, offer),
+        FrameRecord::Report(id, report),
+        FrameRecord::Finish(id, verdict),
     ])
 }
 
-fn with_frames(mut test: impl FnMut(&mut Random, Header, &[Record<'_>], Vec<u8>)) {
+fn with_frames(mut test: impl FnMut(&mut Random, FrameHeader, &[FrameRecord<'_>], Vec<u8>)) {
     for_seeds(0..500, |seed| {
         let (random, noise) = (&mut Random::new(seed), pattern(seed, 60));
         let header = any_header(random);
@@ -120,17 +122,17 @@ fn with_frames(mut test: impl FnMut(&mut Random, Header, &[Record<'_>], Vec<u8>)
 
 #[test]
 fn a_frame_has_these_bytes() {
-    let header = Header {
+    let header = FrameHeader {
         version: 1,
         repeated: true,
         close: true,
         checksum: 0x0302,
-        link: 0x0706_0504,
+        conn: 0x0706_0504,
         sequence: 8,
         ack: 9,
         pause: 10,
         timeout: 11,
-        ..Header::default()
+        ..FrameHeader::default()
     };
     let (number, initiator) = (0x21, true);
     let id = TransferId { number, initiator };
@@ -141,26 +143,26 @@ fn a_frame_has_these_bytes() {
         key: 0x34,
         wants_checksum: true,
     };
-    let report = Report {
+    let report = PieceReport {
         offset: 0x41,
         len: 0x42,
         checksum: 0x43,
         last: false,
     };
     let records = [
-        Record::Immediate {
+        FrameRecord::Immediate {
             header: b"ab",
             data: b"xyz",
         },
-        Record::Request {
+        FrameRecord::Request {
             transfer: number,
             flow: Flow::ReversePut,
             len: 0x10_0000,
             header: b"c",
         },
-        Record::Offer(id, offer),
-        Record::Report(id, report),
-        Record::Finish(id, Verdict::Corrupt),
+        FrameRecord::Offer(id, offer),
+        FrameRecord::Report(id, report),
+        FrameRecord::Finish(id, Verdict::Corrupt),
     ];
     let bytes = hex("
         01 05 0203 04050607 0800000000000000 0900000000000000 0a000000 0b00 0000
@@ -175,7 +177,7 @@ fn a_frame_has_these_bytes() {
 #[test]
 fn frames_survive_a_round_trip() {
     with_frames(|_, header, records, bytes| {
-        assert_eq!(Header::parse(&bytes), Ok(header));
+        assert_eq!(FrameHeader::parse(&bytes), Ok(header));
         assert_eq!(parse(&bytes).as_deref(), Ok(records));
     });
 }
@@ -185,12 +187,12 @@ fn a_record_fits_exactly_its_announced_size() {
     with_frames(|_, header, records, _| {
         for record in records {
             let size = build(&header, &[*record]).len();
-            let len = size - Header::SIZE;
+            let len = size - FrameHeader::SIZE;
             match record {
-                Record::Immediate { header, data } => {
+                FrameRecord::Immediate { header, data } => {
                     assert_eq!(len, frame::immediate_size(header.len(), data.len()));
                 }
-                Record::Request { header, .. } => {
+                FrameRecord::Request { header, .. } => {
                     assert_eq!(len, frame::request_size(header.len()));
                 }
                 _ => assert!(len <= frame::CONTROL_SIZE),
@@ -199,7 +201,7 @@ fn a_record_fits_exactly_its_announced_size() {
                 let mut bytes = vec![0; room];
                 let mut builder = Builder::new(&mut bytes);
                 let (result, after) = (builder.push(record), builder.size());
-                let expected = [(Err(NoRoom), Header::SIZE), (Ok(()), size)];
+                let expected = [(Err(NoRoom), FrameHeader::SIZE), (Ok(()), size)];
                 assert_eq!((result, after), expected[usize::from(room == size)]);
             }
         }
@@ -211,7 +213,7 @@ fn a_failed_fill_appends_nothing() {
     let mut bytes = [0; 100];
     let mut builder = Builder::new(&mut bytes);
     assert_eq!(builder.immediate(b"h", 8, |_| Err(7)), Ok(Err(7)));
-    assert!(builder.size() == Header::SIZE && !builder.is_numbered());
+    assert!(builder.size() == FrameHeader::SIZE && !builder.is_numbered());
 }
 
 #[test]
@@ -219,7 +221,10 @@ fn a_frame_cut_short_yields_whole_records_and_then_an_error() {
     with_frames(|_, header, records, bytes| {
         let ends = Vec::from_iter((0..=records.len()).map(|n| build(&header, &records[..n]).len()));
         for len in 0..bytes.len() {
-            assert_eq!(Header::parse(&bytes[..len]).is_ok(), len >= Header::SIZE);
+            assert_eq!(
+                FrameHeader::parse(&bytes[..len]).is_ok(),
+                len >= FrameHeader::SIZE
+            );
             let whole = ends[1..].iter().filter(|end| **end <= len).count();
             let error = (len > ends[whole]).then_some(Err(Malformed));
             let expected = records[..whole].iter().copied().map(Ok).chain(error);
@@ -260,7 +265,10 @@ fn a_frame_checksum_notices_any_flipped_bit_that_it_covers() {
         }
     });
     let sum = |header, data| {
-        let bytes = build(&Header::default(), &[Record::Immediate { header, data }]);
+        let bytes = build(
+            &FrameHeader::default(),
+            &[FrameRecord::Immediate { header, data }],
+        );
         frame::checksum(&bytes, false)
     };
     assert_eq!(sum(b"head", b"data"), sum(b"head", b"dada"));
@@ -297,14 +305,14 @@ fn the_records_of_atomics_have_these_bytes() {
         operands: [0x41, 0x42],
     };
     let records = [
-        Record::Words {
+        FrameRecord::Words {
             address: 0x11,
             key: 0x12,
         },
-        Record::Errand(0x21, errand),
-        Record::Answer(0x21, Answer::Applied(0x31)),
-        Record::Answer(0x22, Answer::Contended),
-        Record::Count { fetched: true },
+        FrameRecord::Errand(0x21, errand),
+        FrameRecord::Answer(0x21, ErrandResult::Applied(0x31)),
+        FrameRecord::Answer(0x22, ErrandResult::Contended),
+        FrameRecord::Count { fetched: true },
     ];
     let bytes = hex("
         06 00 0000 12000000 1100000000000000
@@ -312,7 +320,10 @@ fn the_records_of_atomics_have_these_bytes() {
         08 00 0000 00000000 2100000000000000 3100000000000000
         08 00 0200 00000000 2200000000000000 0000000000000000
         09 01 0000 00000000 0000000000000000");
-    assert_eq!(build(&Header::default(), &records)[Header::SIZE..], bytes);
+    assert_eq!(
+        build(&FrameHeader::default(), &records)[FrameHeader::SIZE..],
+        bytes
+    );
 }
 
 #[test]
@@ -332,16 +343,16 @@ fn a_handshake_has_these_bytes() {
         transfers: 12,
         mtu: 13,
         reads: 14,
-        words: Words {
+        words: AtomicCaps {
             count: 15,
             initiates: true,
             readable: true,
             by_cpu: true,
-            ..Words::default()
+            ..AtomicCaps::default()
         },
         pkey: 16,
     };
-    let (nonce, echo, body) = (0x2221, 0x3231, Body::Reply(hello));
+    let (nonce, echo, body) = (0x2221, 0x3231, HandshakeBody::Reply(hello));
     let bytes = hex("
         52474e49 02 00 01 02 2122000000000000 3132000000000000 03000000 04000000
         0500000000000000 0600000000000000 07000000 08000000 09000000 0a000000
@@ -362,7 +373,7 @@ fn a_handshake_has_these_bytes() {
         Refusal::Other(7),
     ]) {
         let subject = 0xc000_0201;
-        let body = Body::Refuse { reason, subject };
+        let body = HandshakeBody::Refuse { reason, subject };
         let bytes = Handshake { nonce, echo, body }.emit();
         assert_eq!(
             (&bytes[4..6], &bytes[72..76]),
@@ -370,7 +381,7 @@ fn a_handshake_has_these_bytes() {
         );
         assert_eq!(Handshake::parse(&bytes).map(|parsed| parsed.body), Ok(body));
     }
-    let body = Body::Busy;
+    let body = HandshakeBody::Busy;
     assert_eq!(Handshake { nonce, echo, body }.emit()[4], 6);
 }
 

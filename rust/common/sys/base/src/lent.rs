@@ -6,7 +6,7 @@ use core::ptr::NonNull;
 
 use kernel::prelude::*;
 
-use crate::Pages;
+use crate::BvecRange;
 
 /// Pages that stay valid for as long as their token is not used.
 ///
@@ -17,7 +17,7 @@ use crate::Pages;
 /// The pages are valid while `token` is in here, and a device may write them if `writable`. So
 /// long `dma_ops` is valid too, as a `struct rgni_dma_ops` that maps them.
 pub struct Lent<T> {
-    pages: Pages,
+    pages: BvecRange,
     writable: bool,
     dma_ops: Option<NonNull<c_void>>,
     token: T,
@@ -30,7 +30,7 @@ impl<T> Lent<T> {
     /// # Safety
     ///
     /// The arguments must meet the type's invariants. `dma_ops` may be null.
-    pub unsafe fn new(pages: Pages, writable: bool, dma_ops: *const c_void, token: T) -> Self {
+    pub unsafe fn new(pages: BvecRange, writable: bool, dma_ops: *const c_void, token: T) -> Self {
         Self {
             pages,
             writable,
@@ -41,7 +41,7 @@ impl<T> Lent<T> {
 
     /// The bytes.
     #[inline]
-    pub fn pages(&self) -> &Pages {
+    pub fn pages(&self) -> &BvecRange {
         &self.pages
     }
 

@@ -22,7 +22,7 @@ mod trace;
 pub mod unload;
 
 pub use lent::Lent;
-pub use pages::Pages;
+pub use pages::BvecRange;
 
 /// The major, minor and patch numbers of the modules.
 pub const RELEASE: [u16; 3] = [0, 1, 0];

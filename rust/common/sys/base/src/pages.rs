@@ -20,7 +20,7 @@ const PAGE_SIZE: u32 = kernel::page::PAGE_SIZE as u32;
 ///
 /// `entries` points at `count` entries that hold at least `offset + len` bytes, and none ends
 /// beyond `u32::MAX`. They and their pages are valid for the life of the value.
-pub struct Pages {
+pub struct BvecRange {
     entries: NonNull<bio_vec>,
     count: u32,
     offset: u32,
@@ -29,9 +29,9 @@ pub struct Pages {
 }
 
 // SAFETY: Pages and their descriptions belong to no thread.
-unsafe impl Send for Pages {}
+unsafe impl Send for BvecRange {}
 
-/// A part of [`Pages`] that lies within one page.
+/// A part of [`BvecRange`] that lies within one page.
 #[derive(Clone, Copy)]
 pub struct Piece {
     /// The page.
@@ -56,7 +56,7 @@ impl Piece {
     }
 }
 
-impl Pages {
+impl BvecRange {
     /// No bytes.
     pub const EMPTY: Self = Self {
         entries: NonNull::dangling(),
@@ -184,7 +184,7 @@ impl Pages {
     }
 }
 
-/// The `left` bytes that begin `skip` bytes into the entries of a [`Pages`].
+/// The `left` bytes that begin `skip` bytes into the entries of a [`BvecRange`].
 struct Pieces<'a> {
     entries: &'a [bio_vec],
     skip: u32,

@@ -35,10 +35,10 @@ pub struct ProcFile<T> {
 /// `entry` is a folder that we made. The data of each file in it points into `files`.
 pub struct ProcDir<T: 'static> {
     entry: NonNull<bindings::proc_dir_entry>,
-    files: KVec<Bound<T>>,
+    files: KVec<BoundFile<T>>,
 }
 
-type Bound<T> = (&'static ProcFile<T>, Arc<T>);
+type BoundFile<T> = (&'static ProcFile<T>, Arc<T>);
 
 // SAFETY: Any thread may remove the folder, and the context is shared among threads anyway.
 unsafe impl<T: Send + Sync> Send for ProcDir<T> {}
@@ -98,7 +98,7 @@ impl<T: Send + Sync> ProcDir<T> {
     /// `out` must come from [`Self::open`], and be locked.
     unsafe extern "C" fn show(out: *mut bindings::seq_file, _: *mut c_void) -> c_int {
         // SAFETY: `open` stored the entry's data, and removal waits for this read.
-        let (file, context) = unsafe { &*(*out).private.cast::<Bound<T>>() };
+        let (file, context) = unsafe { &*(*out).private.cast::<BoundFile<T>>() };
         // SAFETY: The caller has locked it.
         (file.show)(context, unsafe { SeqFile::from_raw(out) });
         0
@@ -114,7 +114,7 @@ impl<T: Send + Sync> ProcDir<T> {
         _: *mut bindings::loff_t,
     ) -> isize {
         // SAFETY: procfs keeps an entry's data in its inode, and removal waits for this write.
-        let (file, context) = unsafe { &*(*(*file).f_inode).i_private.cast::<Bound<T>>() };
+        let (file, context) = unsafe { &*(*(*file).f_inode).i_private.cast::<BoundFile<T>>() };
         from_result(|| {
             let mut line = [0; LONGEST_LINE];
             let line = line.get_mut(..len).ok_or(EINVAL)?;

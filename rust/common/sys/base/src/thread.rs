@@ -19,7 +19,7 @@ use crate::{bindings, noio, numa};
 
 /// How a thread is scheduled.
 #[derive(Clone, Copy, Default)]
-pub struct Options<'a> {
+pub struct ThreadOptions<'a> {
     /// From -20 to 19.
     pub nice: i32,
     /// Where it runs while any of these is online. `None` is anywhere, or on `node`.
@@ -46,7 +46,7 @@ unsafe impl Sync for Thread {}
 
 impl Thread {
     /// Starts a thread. If it is dropped before it was scheduled, `body` is dropped unrun.
-    pub fn spawn<F>(name: fmt::Arguments<'_>, options: Options<'_>, body: F) -> Result<Self>
+    pub fn spawn<F>(name: fmt::Arguments<'_>, options: ThreadOptions<'_>, body: F) -> Result<Self>
     where
         F: FnOnce(&Current) + Send + 'static,
     {

@@ -24,13 +24,13 @@ const TEXT_SIZE: usize = 4096;
 const CALL: u32 = _IOWR::<[u8; TEXT_SIZE]>(b'G' as u32, 0xc0);
 
 /// What stands behind a device.
-pub trait Service: Send + Sync {
+pub trait CommandService: Send + Sync {
     /// A process with `CAP_NET_ADMIN` opens it.
-    fn open(&self) -> Result<Arc<dyn Session>>;
+    fn open(&self) -> Result<Arc<dyn CommandSession>>;
 }
 
 /// What stands behind one open file.
-pub trait Session: Send + Sync {
+pub trait CommandSession: Send + Sync {
     /// Carries out a command.
     fn call(&self, command: &str, reply: &mut dyn Write) -> Result;
 }
@@ -41,7 +41,7 @@ pub trait Session: Send + Sync {
 #[repr(C)]
 struct Registered {
     misc: Opaque<bindings::miscdevice>,
-    service: Arc<dyn Service>,
+    service: Arc<dyn CommandService>,
 }
 
 /// A device in `/dev`, which goes away on drop.
@@ -58,7 +58,7 @@ unsafe impl Sync for CommandDevice {}
 
 impl CommandDevice {
     /// Creates `/dev/<name>`.
-    pub fn register(name: &'static CStr, service: Arc<dyn Service>) -> Result<Self> {
+    pub fn register(name: &'static CStr, service: Arc<dyn CommandService>) -> Result<Self> {
         let misc = Opaque::new(bindings::miscdevice {
             minor: bindings::MISC_DYNAMIC_MINOR as c_int,
             name: name.as_char_ptr(),
@@ -117,7 +117,7 @@ unsafe extern "C" fn open(_: *mut bindings::inode, file: *mut bindings::file) ->
 /// Only for the VFS to call, on a file that [`open`] accepted.
 unsafe extern "C" fn release(_: *mut bindings::inode, file: *mut bindings::file) -> c_int {
     // SAFETY: This is the box that `open` made, and the file's last call.
-    drop(unsafe { KBox::<Arc<dyn Session>>::from_raw((*file).private_data.cast()) });
+    drop(unsafe { KBox::<Arc<dyn CommandSession>>::from_raw((*file).private_data.cast()) });
     0
 }
 
@@ -126,14 +126,14 @@ unsafe extern "C" fn release(_: *mut bindings::inode, file: *mut bindings::file)
 /// Only for the VFS to call, on a file that [`open`] accepted.
 unsafe extern "C" fn ioctl(file: *mut bindings::file, number: c_uint, address: c_ulong) -> c_long {
     // SAFETY: The box that `open` made lives until `release`.
-    let session = unsafe { &*(*file).private_data.cast::<Arc<dyn Session>>() };
+    let session = unsafe { &*(*file).private_data.cast::<Arc<dyn CommandSession>>() };
     from_result(|| match number {
         CALL => call(&**session, UserPtr::from_addr(address)).map(|()| 0),
         _ => Err(ENOTTY),
     })
 }
 
-fn call(session: &dyn Session, address: UserPtr) -> Result {
+fn call(session: &dyn CommandSession, address: UserPtr) -> Result {
     let (mut reader, mut writer) = UserSlice::new(address, TEXT_SIZE).reader_writer();
     let mut text = KVec::from_elem(0, 2 * TEXT_SIZE, GFP_KERNEL)?;
     let (command, reply) = text.split_at_mut(TEXT_SIZE);

@@ -4,7 +4,7 @@
 
 use core::mem::transmute;
 
-use ::rgni_mad::{envelope, ChannelCounters, Filter, Header, Kind, Mad, Record};
+use ::rgni_mad::{envelope, MadCounters, MadFilter, MadHeader, MadKind, MadPacket, MadRecord};
 use kernel::prelude::*;
 use rgni_hal::{Address, Destination};
 
@@ -16,7 +16,7 @@ static_assert!(RGNI_FIRST_ATTRIBUTE == envelope::FIRST_FREE_ATTRIBUTE as u32);
 static_assert!(RGNI_MAD_UNSUPPORTED == envelope::UNSUPPORTED as u32);
 
 /// The functions that act on channels. One that does not exist gets `EBADF`.
-pub trait Channels {
+pub trait ChannelOps {
     /// `rgni_channel_open()`.
     fn open(&self, name: &CStr, address: Address, depth: u32, reserved: u32) -> Result<u64>;
     /// `rgni_channel_close()`.
@@ -24,17 +24,17 @@ pub trait Channels {
     /// Closes each channel that has a filter whose function is `gone`, and counts them.
     fn close_calling(&self, gone: &dyn Fn(usize) -> bool) -> usize;
     /// `rgni_channel_add_filter()`.
-    fn add_filter(&self, channel: u64, filter: Filter<Admit>) -> Result<u64>;
+    fn add_filter(&self, channel: u64, filter: MadFilter<Admit>) -> Result<u64>;
     /// `rgni_channel_remove_filter()`.
     fn remove_filter(&self, channel: u64, filter: u64, purge: bool) -> Result;
     /// `rgni_channel_send()`. The MAD has no source yet.
-    fn send(&self, channel: u64, mad: Mad, timeout_ms: u32) -> Result;
+    fn send(&self, channel: u64, mad: MadPacket, timeout_ms: u32) -> Result;
     /// `rgni_channel_inject()`. Likewise.
-    fn inject(&self, channel: u64, mad: Mad) -> Result<u32>;
+    fn inject(&self, channel: u64, mad: MadPacket) -> Result<u32>;
     /// `rgni_channel_receive()`.
-    fn receive(&self, channel: u64, deadline_us: u64) -> Result<Record>;
+    fn receive(&self, channel: u64, deadline_us: u64) -> Result<MadRecord>;
     /// `rgni_channel_counters()`.
-    fn counters(&self, channel: u64) -> Result<ChannelCounters>;
+    fn counters(&self, channel: u64) -> Result<MadCounters>;
 }
 
 /// A filter's callback. Drop it with its filter, as the header promises.
@@ -54,7 +54,7 @@ unsafe impl Sync for Admit {}
 
 impl Admit {
     /// Asks it.
-    pub fn admits(&self, found: &Record) -> bool {
+    pub fn admits(&self, found: &MadRecord) -> bool {
         // SAFETY: By the invariant. The record outlives the call.
         unsafe { (self.function)(self.context, &record(found)) }
     }
@@ -65,40 +65,40 @@ impl Admit {
     }
 }
 
-fn header(header: rgni_mad_header) -> Header {
+fn header(header: rgni_mad_header) -> MadHeader {
     // SAFETY: It is 24 bytes of integers, which leaves no room for padding.
-    Header(unsafe { transmute::<rgni_mad_header, [u8; 24]>(header) })
+    MadHeader(unsafe { transmute::<rgni_mad_header, [u8; 24]>(header) })
 }
 
 /// # Safety
 ///
 /// The callback, if any, must be callable with its context until the result is dropped.
-pub(crate) unsafe fn filter(asked: &rgni_filter) -> Result<Filter<Admit>> {
+pub(crate) unsafe fn filter(asked: &rgni_filter) -> Result<MadFilter<Admit>> {
     let flag = |bit| asked.flags & bit != 0;
     if flag(!(RGNI_FILTER_DEVICE | RGNI_FILTER_PORT | RGNI_FILTER_QP | RGNI_FILTER_ONCE)) {
         return Err(EINVAL);
     }
     let context = asked.context;
-    Ok(Filter {
+    Ok(MadFilter {
         value: header(asked.value),
         mask: header(asked.mask),
         kind: match asked.kind {
             RGNI_RECORD_ANY => None,
-            RGNI_RECORD_EXTERNAL => Some(Kind::External),
-            RGNI_RECORD_INTERNAL => Some(Kind::Internal),
-            RGNI_RECORD_ERROR => Some(Kind::Error),
+            RGNI_RECORD_EXTERNAL => Some(MadKind::External),
+            RGNI_RECORD_INTERNAL => Some(MadKind::Internal),
+            RGNI_RECORD_ERROR => Some(MadKind::Error),
             _ => return Err(EINVAL),
         },
         device: flag(RGNI_FILTER_DEVICE).then_some(asked.device),
         port: flag(RGNI_FILTER_PORT).then_some(asked.port),
-        queue_pair: flag(RGNI_FILTER_QP).then_some(asked.qp),
+        qp_id: flag(RGNI_FILTER_QP).then_some(asked.qp),
         // INVARIANT: By the caller's promise.
         veto: asked.admit.map(|function| Admit { function, context }),
         once: flag(RGNI_FILTER_ONCE),
     })
 }
 
-pub(crate) fn mad(asked: &rgni_mad) -> Result<Mad> {
+pub(crate) fn mad(asked: &rgni_mad) -> Result<MadPacket> {
     let header = header(asked.header);
     let known =
         header.is_question() || [envelope::SEND, envelope::GET_RESPONSE].contains(&header.method());
@@ -110,16 +110,16 @@ pub(crate) fn mad(asked: &rgni_mad) -> Result<Mad> {
         service: 0,
     };
     let payload = asked.data.get(..asked.len as usize).ok_or(EINVAL)?;
-    Mad::new(header, Destination::default(), to, payload).ok_or(EINVAL)
+    MadPacket::new(header, Destination::default(), to, payload).ok_or(EINVAL)
 }
 
-pub(crate) fn record(record: &Record) -> rgni_record {
+pub(crate) fn record(record: &MadRecord) -> rgni_record {
     let datagram = &record.mad.datagram;
     rgni_record {
         kind: match record.kind {
-            Kind::External => RGNI_RECORD_EXTERNAL,
-            Kind::Internal => RGNI_RECORD_INTERNAL,
-            Kind::Error => RGNI_RECORD_ERROR,
+            MadKind::External => RGNI_RECORD_EXTERNAL,
+            MadKind::Internal => RGNI_RECORD_INTERNAL,
+            MadKind::Error => RGNI_RECORD_ERROR,
         },
         device: record.place.device,
         port: record.place.port,

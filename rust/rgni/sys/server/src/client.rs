@@ -8,16 +8,16 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Full};
 use kernel::sync::{self, Arc};
 use rgni_hal::Address;
-use rgni_transport::{Incoming, Verb};
+use rgni_transport::{BulkOp, Incoming};
 use rgni_util::bug;
 
 use crate::bindings::*;
-use crate::token::{Purpose, Token};
+use crate::token::{Token, TokenPurpose};
 
 /// What is known of a message that ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
-pub enum Fate {
+pub enum MessageFate {
     /// The peer has it.
     Delivered = RGNI_DELIVERED,
     /// It surely never left.
@@ -30,9 +30,9 @@ pub enum Fate {
 
 /// How a message ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Completion {
+pub struct MessageEnd {
     /// What is known of it.
-    pub fate: Fate,
+    pub fate: MessageFate,
     /// The bytes moved, or the error.
     pub result: Result<u32>,
     /// The cause lies with this node or its link.
@@ -43,7 +43,7 @@ pub struct Completion {
 
 /// A change that the client hears of.
 #[derive(Clone, Copy)]
-pub enum Event {
+pub enum ClientEvent {
     /// A session began.
     PeerUp(Address),
     /// It expired, or none could be started.
@@ -78,7 +78,7 @@ pub(crate) struct Trace {
 /// # Invariants
 ///
 /// The functions may be called with `context` until the trace's `released` is completed.
-struct Callbacks {
+struct CallbackTable {
     receive: unsafe extern "C" fn(*mut c_void, *const rgni_message),
     complete: unsafe extern "C" fn(*mut c_void, *mut c_void, *const rgni_completion),
     event: Option<unsafe extern "C" fn(*mut c_void, rgni_event, u32, c_int)>,
@@ -88,11 +88,11 @@ struct Callbacks {
 }
 
 // SAFETY: The header says that callbacks run in rgni's threads, of which there are several.
-unsafe impl Send for Callbacks {}
+unsafe impl Send for CallbackTable {}
 // SAFETY: Likewise.
-unsafe impl Sync for Callbacks {}
+unsafe impl Sync for CallbackTable {}
 
-impl Drop for Callbacks {
+impl Drop for CallbackTable {
     fn drop(&mut self) {
         self.trace.released.complete_all();
     }
@@ -100,9 +100,9 @@ impl Drop for Callbacks {
 
 /// The right to call the module that opened an interface.
 #[derive(Clone)]
-pub struct Client(Arc<Callbacks>);
+pub struct ApiClient(Arc<CallbackTable>);
 
-impl Client {
+impl ApiClient {
     /// # Safety
     ///
     /// The callbacks must be callable with `context` until the trace's `released` is completed.
@@ -114,7 +114,7 @@ impl Client {
         });
         let trace = Arc::pin_init(trace, GFP_KERNEL)?;
         // INVARIANT: By the caller's promise.
-        let callbacks = Callbacks {
+        let callbacks = CallbackTable {
             receive: ops.receive.ok_or(EINVAL)?,
             complete: ops.complete.ok_or(EINVAL)?,
             event: ops.event,
@@ -140,8 +140,8 @@ impl Client {
                 ticket,
             } => {
                 let kind = match verb {
-                    Verb::Put => RGNI_ARRIVED_PUT,
-                    Verb::Get => RGNI_ARRIVED_GET,
+                    BulkOp::Put => RGNI_ARRIVED_PUT,
+                    BulkOp::Get => RGNI_ARRIVED_GET,
                 };
                 (header, kind, ptr::null(), len, ticket.into())
             }
@@ -155,52 +155,52 @@ impl Client {
             len,
             ticket,
         };
-        // SAFETY: By the invariant of `Callbacks`. The message's pointers outlive the call.
+        // SAFETY: By the invariant of `CallbackTable`. The message's pointers outlive the call.
         unsafe { (self.0.receive)(self.0.context, &message) };
     }
 
     /// Gives it back the pages that came with `token`.
-    pub fn complete(&self, token: Token, completion: Completion) {
+    pub fn complete(&self, token: Token, completion: MessageEnd) {
         if !token.is_from(&self.0.trace) {
             return bug!("a completion is for another interface");
         }
         let error = completion.result.err().map_or(0, Error::to_errno);
         match (token.purpose, self.0.atomic) {
-            (Purpose::Message(token), _) => {
+            (TokenPurpose::Message(token), _) => {
                 let completion = rgni_completion {
                     fate: completion.fate as u32,
                     error,
                     local_fault: completion.local_fault,
                     len: completion.result.unwrap_or(0),
                 };
-                // SAFETY: By the invariant of `Callbacks`. The token is this client's, and is
+                // SAFETY: By the invariant of `CallbackTable`. The token is this client's, and is
                 // used once, since it cannot be copied.
                 unsafe { (self.0.complete)(self.0.context, token, &completion) };
             }
-            (Purpose::Atomic { cookie, quiet }, Some(callback)) if !quiet || error != 0 => {
+            (TokenPurpose::Atomic { cookie, quiet }, Some(callback)) if !quiet || error != 0 => {
                 let result = rgni_atomic_result {
                     error,
-                    unknown: completion.fate == Fate::Unknown,
+                    unknown: completion.fate == MessageFate::Unknown,
                     value: completion.value,
                 };
-                // SAFETY: By the invariant of `Callbacks`.
+                // SAFETY: By the invariant of `CallbackTable`.
                 unsafe { callback(self.0.context, cookie, &result) };
             }
-            (Purpose::Atomic { .. }, _) => {}
+            (TokenPurpose::Atomic { .. }, _) => {}
         }
     }
 
     /// Tells it of a change, if it cares.
-    pub fn event(&self, event: Event) {
+    pub fn event(&self, event: ClientEvent) {
         let (event, peer, error) = match event {
-            Event::PeerUp(peer) => (RGNI_PEER_UP, peer.0, 0),
-            Event::PeerDown(peer, error) => (RGNI_PEER_DOWN, peer.0, error.to_errno()),
-            Event::LinkUp => (RGNI_LINK_UP, 0, 0),
-            Event::LinkDown => (RGNI_LINK_DOWN, 0, 0),
-            Event::Quiesced => (RGNI_QUIESCED, 0, 0),
-            Event::Resumed => (RGNI_RESUMED, 0, 0),
-            Event::DeviceError => (RGNI_DEVICE_ERROR, 0, EIO.to_errno()),
-            Event::ResetDone => (RGNI_RESET_DONE, 0, 0),
+            ClientEvent::PeerUp(peer) => (RGNI_PEER_UP, peer.0, 0),
+            ClientEvent::PeerDown(peer, error) => (RGNI_PEER_DOWN, peer.0, error.to_errno()),
+            ClientEvent::LinkUp => (RGNI_LINK_UP, 0, 0),
+            ClientEvent::LinkDown => (RGNI_LINK_DOWN, 0, 0),
+            ClientEvent::Quiesced => (RGNI_QUIESCED, 0, 0),
+            ClientEvent::Resumed => (RGNI_RESUMED, 0, 0),
+            ClientEvent::DeviceError => (RGNI_DEVICE_ERROR, 0, EIO.to_errno()),
+            ClientEvent::ResetDone => (RGNI_RESET_DONE, 0, 0),
         };
         let mut events = 0;
         while let Err(found) = self
@@ -212,7 +212,7 @@ impl Client {
             events = found;
         }
         if let Some(callback) = self.0.event {
-            // SAFETY: By the invariant of `Callbacks`.
+            // SAFETY: By the invariant of `CallbackTable`.
             unsafe { callback(self.0.context, event, peer, error) };
         }
     }

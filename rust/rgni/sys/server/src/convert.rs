@@ -5,14 +5,15 @@
 use core::slice;
 
 use kernel::prelude::*;
-use rgni_base::Pages;
+use rgni_base::BvecRange;
 use rgni_hal::Address;
 use rgni_transport::{
-    Capabilities, Command, FailFast, Options, PeerInfo, PeerState, Request, Rights, Ticket, Verb,
+    AtomicRights, BulkOp, BulkTicket, Capabilities, PeerAction, PeerSnapshot, PeerStatus,
+    SendOptions, SendRequest, SpareRails,
 };
 
 use crate::bindings::*;
-use crate::{Config, Report};
+use crate::{RawConfig, StatusPart};
 
 static_assert!(RGNI_MAX_HEADER as usize == rgni_transport::MAX_HEADER);
 static_assert!(RGNI_MAX_PAYLOAD == rgni_transport::MAX_PAYLOAD);
@@ -38,10 +39,10 @@ unsafe fn array<'a, T>(first: *const T, len: u32) -> Result<&'a [T]> {
 /// # Safety
 ///
 /// Each pointer in `config` must be null or as the header describes it, while that is borrowed.
-pub(crate) unsafe fn config(config: &rgni_config) -> Result<Config<'_>> {
+pub(crate) unsafe fn config(config: &rgni_config) -> Result<RawConfig<'_>> {
     // SAFETY: By the caller's promise.
     let (name, device) = unsafe { (text(config.name), text(config.device)) };
-    Ok(Config {
+    Ok(RawConfig {
         name: name.ok_or(EINVAL)?,
         ifindex: config.ifindex,
         address: Address(config.address),
@@ -73,7 +74,7 @@ pub(crate) unsafe fn config(config: &rgni_config) -> Result<Config<'_>> {
 }
 
 fn capabilities(bits: u32) -> Option<Capabilities> {
-    let rights = |write, read| Rights {
+    let rights = |write, read| AtomicRights {
         write: bits & write != 0,
         read: bits & read != 0,
     };
@@ -100,23 +101,23 @@ pub(crate) fn deadline(nanoseconds: u64) -> u64 {
 /// # Safety
 ///
 /// The header must be null or have its stated length, while `request` is borrowed.
-pub(crate) unsafe fn request(request: &rgni_request) -> Result<Request<'_>> {
+pub(crate) unsafe fn request(request: &rgni_request) -> Result<SendRequest<'_>> {
     let known_flags = RGNI_BULK | RGNI_CONFIRM | FAIL_FAST_LOCAL | FAIL_FAST_REMOTE;
     if request.flags & !known_flags != 0 || request.header_len > RGNI_MAX_HEADER {
         return Err(EINVAL);
     }
-    Ok(Request {
+    Ok(SendRequest {
         peer: peer(request.peer).ok_or(EINVAL)?,
         verb: match request.op {
-            RGNI_PUT => Verb::Put,
-            RGNI_GET => Verb::Get,
+            RGNI_PUT => BulkOp::Put,
+            RGNI_GET => BulkOp::Get,
             _ => return Err(EINVAL),
         },
         // SAFETY: By the caller's promise.
         header: unsafe { array(request.header.cast(), request.header_len) }?,
-        options: Options {
+        options: SendOptions {
             bulk: request.flags & RGNI_BULK != 0,
-            fail_fast: FailFast {
+            fail_fast: SpareRails {
                 local: request.flags & FAIL_FAST_LOCAL != 0,
                 remote: request.flags & FAIL_FAST_REMOTE != 0,
             },
@@ -127,8 +128,8 @@ pub(crate) unsafe fn request(request: &rgni_request) -> Result<Request<'_>> {
 
 /// # Safety
 ///
-/// As for [`Pages::new`]. The DMA operations must be null or valid.
-pub(crate) unsafe fn pages(payload: &rgni_payload) -> Result<Pages> {
+/// As for [`BvecRange::new`]. The DMA operations must be null or valid.
+pub(crate) unsafe fn pages(payload: &rgni_payload) -> Result<BvecRange> {
     let rgni_payload {
         bvec,
         count,
@@ -144,30 +145,30 @@ pub(crate) unsafe fn pages(payload: &rgni_payload) -> Result<Pages> {
         return Err(EINVAL);
     }
     // SAFETY: By the caller's promise.
-    unsafe { Pages::new(bvec, count, offset, len, device_memory) }
+    unsafe { BvecRange::new(bvec, count, offset, len, device_memory) }
 }
 
 pub(crate) fn peer(address: u32) -> Option<Address> {
     (address != RGNI_ALL_PEERS).then_some(Address(address))
 }
 
-pub(crate) fn command(command: rgni_peer_command) -> Result<Command> {
+pub(crate) fn command(command: rgni_peer_command) -> Result<PeerAction> {
     Ok(match command {
-        RGNI_ADD_PEER => Command::Add,
-        RGNI_DISCONNECT => Command::Disconnect,
-        RGNI_DELETE_PEER => Command::Delete,
-        RGNI_CLEAR_BACKOFF => Command::ClearBackoff,
-        RGNI_MARK_DOWN => Command::MarkDown,
-        RGNI_MARK_UP => Command::MarkUp,
+        RGNI_ADD_PEER => PeerAction::Add,
+        RGNI_DISCONNECT => PeerAction::Disconnect,
+        RGNI_DELETE_PEER => PeerAction::Delete,
+        RGNI_CLEAR_BACKOFF => PeerAction::ClearBackoff,
+        RGNI_MARK_DOWN => PeerAction::MarkDown,
+        RGNI_MARK_UP => PeerAction::MarkUp,
         _ => return Err(EINVAL),
     })
 }
 
-pub(crate) fn report(report: rgni_report) -> Option<Report> {
+pub(crate) fn report(report: rgni_report) -> Option<StatusPart> {
     match report {
-        RGNI_REPORT_STATS => Some(Report::Stats),
-        RGNI_REPORT_PEERS => Some(Report::Peers),
-        RGNI_REPORT_SESSIONS => Some(Report::Sessions),
+        RGNI_REPORT_STATS => Some(StatusPart::Stats),
+        RGNI_REPORT_PEERS => Some(StatusPart::Peers),
+        RGNI_REPORT_SESSIONS => Some(StatusPart::Sessions),
         _ => None,
     }
 }
@@ -175,11 +176,11 @@ pub(crate) fn report(report: rgni_report) -> Option<Report> {
 /// In a ticket's first word, above the peer's address.
 const TICKET_GET: u64 = 1 << 32;
 
-impl From<Ticket> for rgni_ticket {
-    fn from(ticket: Ticket) -> Self {
+impl From<BulkTicket> for rgni_ticket {
+    fn from(ticket: BulkTicket) -> Self {
         let verb = match ticket.verb {
-            Verb::Put => 0,
-            Verb::Get => TICKET_GET,
+            BulkOp::Put => 0,
+            BulkOp::Get => TICKET_GET,
         };
         Self {
             opaque: [
@@ -191,33 +192,33 @@ impl From<Ticket> for rgni_ticket {
     }
 }
 
-pub(crate) fn ticket(ticket: &rgni_ticket) -> Ticket {
+pub(crate) fn ticket(ticket: &rgni_ticket) -> BulkTicket {
     let [first, session, transfer] = ticket.opaque;
-    Ticket {
+    BulkTicket {
         // CAST: The address is the lower half.
         peer: Address(first as u32),
         session,
         transfer,
         verb: match first & TICKET_GET {
-            0 => Verb::Put,
-            _ => Verb::Get,
+            0 => BulkOp::Put,
+            _ => BulkOp::Get,
         },
     }
 }
 
-impl From<PeerInfo> for rgni_peer_info {
-    fn from(peer: PeerInfo) -> Self {
+impl From<PeerSnapshot> for rgni_peer_info {
+    fn from(peer: PeerSnapshot) -> Self {
         Self {
             address: peer.address.0,
             state: match peer.state {
-                PeerState::Idle => RGNI_PEER_IDLE,
-                PeerState::Connecting => RGNI_PEER_CONNECTING,
-                PeerState::Connected => RGNI_PEER_CONNECTED,
-                PeerState::Suspended => RGNI_PEER_SUSPENDED,
-                PeerState::Quiesced => RGNI_PEER_QUIESCED,
-                PeerState::Closing => RGNI_PEER_CLOSING,
-                PeerState::BackingOff => RGNI_PEER_BACKING_OFF,
-                PeerState::MarkedDown => RGNI_PEER_MARKED_DOWN,
+                PeerStatus::Idle => RGNI_PEER_IDLE,
+                PeerStatus::Connecting => RGNI_PEER_CONNECTING,
+                PeerStatus::Connected => RGNI_PEER_CONNECTED,
+                PeerStatus::Suspended => RGNI_PEER_SUSPENDED,
+                PeerStatus::Quiesced => RGNI_PEER_QUIESCED,
+                PeerStatus::Closing => RGNI_PEER_CLOSING,
+                PeerStatus::BackingOff => RGNI_PEER_BACKING_OFF,
+                PeerStatus::MarkedDown => RGNI_PEER_MARKED_DOWN,
             },
             incarnation: peer.incarnation,
             sent: peer.sent,

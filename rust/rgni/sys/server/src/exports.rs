@@ -11,7 +11,7 @@ use kernel::seq_file::SeqFile;
 use kernel::sync::Arc;
 use rgni_base::noio;
 use rgni_hal::Address;
-use rgni_transport::{HoldLimits, Verb};
+use rgni_transport::{BulkOp, HoldLimits};
 
 use crate::bindings::{
     self, rgni_config, rgni_iface, rgni_ops, rgni_payload, rgni_peer_command, rgni_peer_info,
@@ -20,12 +20,12 @@ use crate::bindings::{
 use crate::client::Trace;
 use crate::fault_hook::{Hook, HOOK};
 use crate::leftovers::Listing;
-use crate::token::{Lender, Purpose};
-use crate::{convert, Client, Interface, Service, SERVICE};
+use crate::token::{Lender, TokenPurpose};
+use crate::{convert, ApiClient, IfaceOps, NodeOps, SERVICE};
 
 /// What a `struct rgni_iface` is.
 struct Handle {
-    interface: Arc<dyn Interface>,
+    interface: Arc<dyn IfaceOps>,
     trace: Arc<Trace>,
     lender: Arc<Lender>,
     hears_atomics: bool,
@@ -59,7 +59,7 @@ unsafe fn handle<'a>(iface: *mut rgni_iface) -> Result<&'a Handle> {
 /// # Safety
 ///
 /// As for [`handle`].
-unsafe fn interface<'a>(iface: *mut rgni_iface) -> Result<&'a dyn Interface> {
+unsafe fn interface<'a>(iface: *mut rgni_iface) -> Result<&'a dyn IfaceOps> {
     // SAFETY: By the caller's promise.
     Ok(&*unsafe { handle(iface) }?.interface)
 }
@@ -69,14 +69,14 @@ unsafe fn interface<'a>(iface: *mut rgni_iface) -> Result<&'a dyn Interface> {
 /// # Safety
 ///
 /// As for [`handle`], for the time of the call.
-unsafe fn with(iface: *mut rgni_iface, body: impl FnOnce(&dyn Interface)) {
+unsafe fn with(iface: *mut rgni_iface, body: impl FnOnce(&dyn IfaceOps)) {
     // SAFETY: By the caller's promise.
     if let Ok(interface) = unsafe { interface(iface) } {
         noio::scope(|| body(interface));
     }
 }
 
-fn service() -> Result<Arc<dyn Service>> {
+fn service() -> Result<Arc<dyn NodeOps>> {
     SERVICE.read(Arc::clone).ok_or(ENODEV)
 }
 
@@ -127,7 +127,7 @@ exports! {
             // SAFETY: The pointers are valid during the call, and the callbacks until it fails or
             // `rgni_close()` succeeds, and either waits for the client's release.
             let arguments = unsafe {
-                convert::config(config).and_then(|it| Ok((it, Client::new(ops, context)?)))
+                convert::config(config).and_then(|it| Ok((it, ApiClient::new(ops, context)?)))
             };
             let (config, (client, trace)) = arguments.inspect_err(|&error| {
                 if error == EINVAL {
@@ -189,8 +189,8 @@ exports! {
         errno(|| unsafe {
             let (handle, asked) = (handle(iface)?, argument(request)?);
             let (pages, request) = (convert::pages(&asked.payload)?, convert::request(asked)?);
-            let (sink, dma_ops) = (request.verb == Verb::Get, asked.payload.dma_ops.cast());
-            Lender::lend(&handle.lender, pages, sink, dma_ops, Purpose::Message(token), |lent| {
+            let (sink, dma_ops) = (request.verb == BulkOp::Get, asked.payload.dma_ops.cast());
+            Lender::lend(&handle.lender, pages, sink, dma_ops, TokenPurpose::Message(token), |lent| {
                 handle.interface.submit(&request, lent)
             })
         })
@@ -209,8 +209,8 @@ exports! {
             let (pages, dma_ops) = argument(payload)
                 .and_then(|payload| Ok((convert::pages(payload)?, payload.dma_ops.cast())))
                 .inspect_err(|_| handle.interface.refuse(ticket))?;
-            let sink = ticket.verb == Verb::Put;
-            Lender::lend(&handle.lender, pages, sink, dma_ops, Purpose::Message(token), |lent| {
+            let sink = ticket.verb == BulkOp::Put;
+            Lender::lend(&handle.lender, pages, sink, dma_ops, TokenPurpose::Message(token), |lent| {
                 handle.interface.accept(ticket, lent)
             })
         })

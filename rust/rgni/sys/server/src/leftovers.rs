@@ -14,7 +14,7 @@ use crate::{fault_hook::HOOK, SERVICE};
 
 /// An open interface.
 #[derive(Clone, Copy)]
-struct Entry {
+struct OpenHandle {
     iface: usize,
     /// The address of one of its callbacks.
     code: usize,
@@ -22,7 +22,7 @@ struct Entry {
 
 kernel::sync::global_lock! {
     // SAFETY: It is only reached through a `Registration`, which first calls `init`.
-    unsafe(uninit) static OPEN: Mutex<KVec<Entry>> = KVec::new();
+    unsafe(uninit) static OPEN: Mutex<KVec<OpenHandle>> = KVec::new();
 }
 
 /// # Safety
@@ -43,7 +43,7 @@ impl Listing {
     /// result is dropped, `iface` must be open.
     pub(crate) unsafe fn new(iface: *const rgni_iface, code: usize) -> Result<Self> {
         let iface = iface as usize;
-        OPEN.lock().push(Entry { iface, code }, GFP_KERNEL)?;
+        OPEN.lock().push(OpenHandle { iface, code }, GFP_KERNEL)?;
         Ok(Self(iface))
     }
 }

@@ -3,7 +3,7 @@
 //! The side of `include/rgni.h` that provides it.
 //!
 //! The exported functions check and convert their arguments, disable reclaim I/O, and call
-//! the registered [`Service`] or one of its [`Interface`]s. The header says what each must do.
+//! the registered [`NodeOps`] or one of its [`IfaceOps`]s. The header says what each must do.
 
 mod bindings;
 mod channel;
@@ -18,8 +18,8 @@ mod tests;
 mod token;
 
 pub use bindings::{rgni_port as Port, rgni_settings as Settings};
-pub use channel::{Admit, Channels};
-pub use client::{Client, Completion, Event, Fate};
+pub use channel::{Admit, ChannelOps};
+pub use client::{ApiClient, ClientEvent, MessageEnd, MessageFate};
 pub use token::{Returned, Token};
 
 use kernel::cpumask::Cpumask;
@@ -30,7 +30,8 @@ use kernel::sync::Arc;
 use rgni_base::{unload, Lent};
 use rgni_hal::Address;
 use rgni_transport::{
-    AtomicCounters, AtomicRequest, Capabilities, Command, HoldLimits, PeerInfo, Request, Ticket,
+    AtomicRequest, AtomicTotals, BulkTicket, Capabilities, HoldLimits, PeerAction, PeerSnapshot,
+    SendRequest,
 };
 
 use published::Published;
@@ -58,7 +59,7 @@ pub mod ports {
 /// A `struct rgni_config`. The values are the caller's, and may be out of range.
 #[derive(Clone, Copy)]
 #[expect(missing_docs, reason = "the header describes each field")]
-pub struct Config<'a> {
+pub struct RawConfig<'a> {
     pub name: &'a CStr,
     pub ifindex: i32,
     pub address: Address,
@@ -85,7 +86,7 @@ pub struct Config<'a> {
 
 /// A part of a status file.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Report {
+pub enum StatusPart {
     /// Counters and object counts.
     Stats,
     /// Every peer.
@@ -95,13 +96,17 @@ pub enum Report {
 }
 
 /// The functions that act on the node.
-pub trait Service: Send + Sync {
+pub trait NodeOps: Send + Sync {
     /// `rgni_interface_node()`.
     fn interface_node(&self, ifindex: i32, address: Address) -> Result<i32>;
-    /// `rgni_open()`, except that `client` must not be called before [`Interface::start`].
+    /// `rgni_open()`, except that `client` must not be called before [`IfaceOps::start`].
     ///
     /// After an error, and in `rgni_close()`, the caller waits until every clone of it is gone.
-    fn open(self: Arc<Self>, config: &Config<'_>, client: Client) -> Result<Arc<dyn Interface>>;
+    fn open(
+        self: Arc<Self>,
+        config: &RawConfig<'_>,
+        client: ApiClient,
+    ) -> Result<Arc<dyn IfaceOps>>;
     /// `rgni_quiesce_limit()`. It must not sleep.
     fn quiesce_limit(&self) -> u32;
     /// `rgni_quiesce()`.
@@ -117,13 +122,13 @@ pub trait Service: Send + Sync {
     /// `rgni_wait_ports()`. Returns the new generation.
     fn wait_ports(&self, seen: u64, deadline_us: u64) -> Result<u64>;
     /// The management channels.
-    fn channels(&self) -> &dyn Channels;
+    fn channels(&self) -> &dyn ChannelOps;
     /// Says whether [`fault_hook::hit`] is worth asking.
     fn set_fault_hooked(&self, hooked: bool);
 }
 
 /// The functions that act on a `struct rgni_iface`.
-pub trait Interface: Send + Sync {
+pub trait IfaceOps: Send + Sync {
     /// Lets the callbacks begin.
     fn start(&self);
     /// `rgni_shutdown()`.
@@ -133,21 +138,21 @@ pub trait Interface: Send + Sync {
     /// `rgni_configure()`.
     fn configure(&self, settings: &Settings) -> Result;
     /// `rgni_submit()`.
-    fn submit(&self, request: &Request<'_>, lent: Lent<Token>) -> Result<(), Returned>;
+    fn submit(&self, request: &SendRequest<'_>, lent: Lent<Token>) -> Result<(), Returned>;
     /// `rgni_accept()`.
-    fn accept(&self, ticket: Ticket, lent: Lent<Token>) -> Result<(), Returned>;
+    fn accept(&self, ticket: BulkTicket, lent: Lent<Token>) -> Result<(), Returned>;
     /// `rgni_refuse()`.
-    fn refuse(&self, ticket: Ticket);
+    fn refuse(&self, ticket: BulkTicket);
     /// `rgni_hold()`.
     fn hold(&self, peer: Address, limits: HoldLimits) -> Result;
     /// `rgni_release()`.
     fn release(&self, peer: Address) -> Result;
     /// `rgni_peer_at()`.
-    fn peer_at(&self, index: u32) -> Option<PeerInfo>;
+    fn peer_at(&self, index: u32) -> Option<PeerSnapshot>;
     /// `rgni_peer_control()`. `None` is all peers.
-    fn peer_control(&self, peer: Option<Address>, command: Command) -> Result;
+    fn peer_control(&self, peer: Option<Address>, command: PeerAction) -> Result;
     /// `rgni_report()`. `None` is all peers.
-    fn report(&self, report: Report, peer: Option<Address>, file: &SeqFile);
+    fn report(&self, report: StatusPart, peer: Option<Address>, file: &SeqFile);
     /// `rgni_clear_stats()`.
     fn clear_stats(&self);
     /// `rgni_atomic()`. The pages are empty.
@@ -155,23 +160,23 @@ pub trait Interface: Send + Sync {
     /// `rgni_atomic_words()`. They are the same for as long as the interface exists.
     fn words(&self) -> &[Atomic<u64>];
     /// `rgni_atomic_counters()`.
-    fn atomic_counters(&self) -> AtomicCounters;
+    fn atomic_counters(&self) -> AtomicTotals;
     /// `rgni_health()`, without the events.
     fn ailments(&self, reason: &mut dyn core::fmt::Write) -> u32;
     /// `rgni_reset_iface()`.
     fn reset(&self) -> Result;
 }
 
-static SERVICE: Published<Arc<dyn Service>> = Published::new();
+static SERVICE: Published<Arc<dyn NodeOps>> = Published::new();
 
-/// Puts a [`Service`] behind the exported functions, until it is dropped.
-pub struct Registration {
+/// Puts a [`NodeOps`] behind the exported functions, until it is dropped.
+pub struct ServiceRegistration {
     _unloads: unload::UnloadWatch,
 }
 
-impl Registration {
+impl ServiceRegistration {
     /// `EBUSY` if there has been one before.
-    pub fn new(service: Arc<dyn Service>) -> Result<Self> {
+    pub fn new(service: Arc<dyn NodeOps>) -> Result<Self> {
         static MADE: Atomic<u32> = Atomic::new(0);
 
         if MADE.xchg(1, Relaxed) != 0 {
@@ -184,7 +189,7 @@ impl Registration {
     }
 }
 
-impl Drop for Registration {
+impl Drop for ServiceRegistration {
     fn drop(&mut self) {
         SERVICE.withdraw();
     }

@@ -275,10 +275,10 @@ mod cases {
 
     #[test]
     fn a_ticket_keeps_its_verb() {
-        use rgni_transport::{Ticket, Verb};
+        use rgni_transport::{BulkOp, BulkTicket};
 
-        for verb in [Verb::Put, Verb::Get] {
-            let ticket = Ticket {
+        for verb in [BulkOp::Put, BulkOp::Get] {
+            let ticket = BulkTicket {
                 peer: rgni_hal::Address(u32::MAX),
                 session: 1,
                 transfer: 2,

@@ -5,20 +5,20 @@
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
-use rgni_base::{Lent, Pages};
+use rgni_base::{BvecRange, Lent};
 use rgni_util::bug;
 
 use crate::client::Trace;
 
 /// The caller's name for one message or atomic. `rgni_close()` waits until each is gone.
 pub struct Token {
-    pub(crate) purpose: Purpose,
+    pub(crate) purpose: TokenPurpose,
     call: u64,
     lender: Arc<Lender>,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Purpose {
+pub(crate) enum TokenPurpose {
     Message(*mut c_void),
     Atomic { cookie: u64, quiet: bool },
 }
@@ -56,10 +56,10 @@ impl Lender {
     /// has been completed, or `repaid` has.
     pub(crate) unsafe fn lend(
         this: &Arc<Self>,
-        pages: Pages,
+        pages: BvecRange,
         writable: bool,
         dma_ops: *const c_void,
-        purpose: Purpose,
+        purpose: TokenPurpose,
         take: impl FnOnce(Lent<Token>) -> Result<(), Returned>,
     ) -> Result {
         let call = this.calls.fetch_add(1, Relaxed);

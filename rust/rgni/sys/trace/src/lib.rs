@@ -44,7 +44,7 @@ macro_rules! tracepoints {
 tracepoints! {
     /// A session has had its turn to send.
     rgni_credits(local: u32, peer: u32, credits: u32, window: u32, queued: u32);
-    /// A session has a new link, on which it sends so much again.
+    /// A session has a new connection, on which it sends so much again.
     rgni_retransmit(local: u32, peer: u32, frames: u32, transfers: u32);
     /// An interface pauses for at most so long, or with zero resumes.
     rgni_quiesce(local: u32, service: u32, milliseconds: u64);

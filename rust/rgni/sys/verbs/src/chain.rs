@@ -2,19 +2,19 @@
 
 //! Work requests, gathered for one post.
 
-use crate::{bindings, cm::AddressHandle, dma::Segment, mr::Mr, platform::quiet};
+use crate::{bindings, cm::AddressHandle, dma::Sge, mr::Mr, platform::quiet};
 use core::ptr;
 use kernel::prelude::*;
 use rgni_atomic::Verb;
 use rgni_hal::{Direction, Remote};
 
-/// The queue pair that receives management datagrams, and the key that it asks for.
-const GSI_QUEUE_PAIR: u32 = 1;
+/// The QP that receives management datagrams, and the key that it asks for.
+const GSI_QP: u32 = 1;
 pub(crate) const GSI_QKEY: u32 = 0x8001_0000;
 
 /// Every kind starts with a plain `ib_send_wr`.
 #[repr(C)]
-union Request {
+union SendWr {
     plain: bindings::ib_send_wr,
     rdma: bindings::ib_rdma_wr,
     atomic: bindings::ib_atomic_wr,
@@ -23,10 +23,10 @@ union Request {
 }
 
 /// The bytes of a send.
-pub(crate) enum Message<'a> {
+pub(crate) enum SendData<'a> {
     /// The driver copies them into the request while it posts.
     Inline(&'a [u8]),
-    Mapped(Segment),
+    Mapped(Sge),
 }
 
 /// The one kind of access that a key allows.
@@ -39,7 +39,7 @@ pub(crate) enum Grant {
 
 /// A chain of requests. Adding to it never allocates, and fails with `ENOSPC` when it is full.
 pub(crate) struct Chain {
-    requests: KVVec<Request>,
+    requests: KVVec<SendWr>,
     /// Those of all requests, in order.
     elements: KVVec<bindings::ib_sge>,
     local_key: u32,
@@ -82,7 +82,7 @@ impl Chain {
         Ok(head)
     }
 
-    fn push(&mut self, request: Request) -> Result {
+    fn push(&mut self, request: SendWr) -> Result {
         let pushed = self.requests.push_within_capacity(request);
         pushed.map_err(|_| ENOSPC)
     }
@@ -90,12 +90,12 @@ impl Chain {
     pub(crate) fn send(
         &mut self,
         id: u64,
-        message: Message<'_>,
+        message: SendData<'_>,
         invalidate: Option<u32>,
     ) -> Result {
         let (element, flags) = match message {
-            Message::Inline([]) => (None, 0),
-            Message::Inline(bytes) => {
+            SendData::Inline([]) => (None, 0),
+            SendData::Inline(bytes) => {
                 let element = bindings::ib_sge {
                     addr: bytes.as_ptr() as u64,
                     length: bytes.len().try_into()?,
@@ -103,7 +103,7 @@ impl Chain {
                 };
                 (Some(element), bindings::IB_SEND_INLINE)
             }
-            Message::Mapped(segment) => (Some(segment.element(self.local_key)), 0),
+            SendData::Mapped(sge) => (Some(sge.element(self.local_key)), 0),
         };
         let mut plain = self.head(id, bindings::IB_WR_SEND, element)?;
         plain.send_flags = flags as c_int;
@@ -111,15 +111,15 @@ impl Chain {
             plain.opcode = bindings::IB_WR_SEND_WITH_INV;
             plain.ex.invalidate_rkey = key;
         }
-        self.push(Request { plain })
+        self.push(SendWr { plain })
     }
 
-    /// A write from segments that the device reads, or a read into ones that it writes.
+    /// A write from SGEs that the device reads, or a read into ones that it writes.
     pub(crate) fn rdma(
         &mut self,
         id: u64,
         direction: Direction,
-        segments: impl Iterator<Item = Segment>,
+        sges: impl Iterator<Item = Sge>,
         remote: Remote,
     ) -> Result {
         let opcode = match direction {
@@ -128,15 +128,15 @@ impl Chain {
         };
         let key = self.local_key;
         let rdma = bindings::ib_rdma_wr {
-            wr: self.head(id, opcode, segments.map(|segment| segment.element(key)))?,
+            wr: self.head(id, opcode, sges.map(|sge| sge.element(key)))?,
             remote_addr: remote.address,
             rkey: remote.key,
         };
-        self.push(Request { rdma })
+        self.push(SendWr { rdma })
     }
 
     /// An atomic, whose old value the device writes to `result`.
-    pub(crate) fn atomic(&mut self, id: u64, result: Segment, word: Remote, verb: Verb) -> Result {
+    pub(crate) fn atomic(&mut self, id: u64, result: Sge, word: Remote, verb: Verb) -> Result {
         let (opcode, compare_add, swap) = match verb {
             Verb::FetchAdd(addend) => (bindings::IB_WR_ATOMIC_FETCH_AND_ADD, addend, 0),
             Verb::CompareSwap { expected, new } => {
@@ -151,7 +151,7 @@ impl Chain {
             swap,
             ..Default::default()
         };
-        self.push(Request { atomic })
+        self.push(SendWr { atomic })
     }
 
     pub(crate) fn register(&mut self, id: u64, mr: &Mr, key: u32, grant: Grant) -> Result {
@@ -168,26 +168,26 @@ impl Chain {
             key,
             access: access as c_int,
         };
-        self.push(Request { register })
+        self.push(SendWr { register })
     }
 
     pub(crate) fn invalidate(&mut self, id: u64, key: u32) -> Result {
         let mut plain = self.head(id, bindings::IB_WR_LOCAL_INV, None)?;
         plain.ex.invalidate_rkey = key;
-        self.push(Request { plain })
+        self.push(SendWr { plain })
     }
 
     /// A management datagram to a peer's QP1.
-    pub(crate) fn datagram(&mut self, id: u64, segment: Segment, to: &AddressHandle) -> Result {
-        let element = segment.element(self.local_key);
+    pub(crate) fn datagram(&mut self, id: u64, sge: Sge, to: &AddressHandle) -> Result {
+        let element = sge.element(self.local_key);
         let datagram = bindings::ib_ud_wr {
             wr: self.head(id, bindings::IB_WR_SEND, Some(element))?,
             ah: to.as_raw(),
-            remote_qpn: GSI_QUEUE_PAIR,
+            remote_qpn: GSI_QP,
             remote_qkey: GSI_QKEY,
             ..Default::default()
         };
-        self.push(Request { datagram })
+        self.push(SendWr { datagram })
     }
 
     /// Links the requests, asks for a completion of the last, and returns the first.

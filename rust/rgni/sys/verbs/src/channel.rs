@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The node's management channels: one [`Switch`], which every agent feeds.
+//! The node's management channels: one [`KernelDemux`], which every agent feeds.
 
 use crate::{
-    client::Client,
+    client::IbClient,
+    event_mask::Waker,
     platform::{Kernel, Plain},
-    signals::Waker,
 };
 use core::{fmt, pin::Pin};
 use kernel::sync::{
@@ -15,12 +15,12 @@ use kernel::sync::{
 use kernel::{alloc::flags::GFP_KERNEL, pr_warn, str::CString};
 use rgni_base::{noio, time::now_us};
 use rgni_mad::{
-    ChannelCounters, ChannelId, Delivery, Filter, FilterId, Limits, Listener, Loss, Pool, Record,
-    Shape,
+    Allotment, ChannelId, ChannelShape, DemuxHost, DemuxLimits, MadCounters, MadDelivery,
+    MadFilter, MadFilterId, MadLoss, MadRecord,
 };
 use rgni_util::{Error, Instant, Result};
 
-const LIMITS: Limits = Limits {
+const LIMITS: DemuxLimits = DemuxLimits {
     channels: 4096,
     filters: 16384,
     buffers: 5 * 512,
@@ -30,7 +30,7 @@ const LIMITS: Limits = Limits {
 /// A filter's last test. It runs under the lock of all channels.
 pub trait Predicate: Send + Sync {
     /// Whether the record may pass.
-    fn admits(&self, record: &Record) -> bool;
+    fn admits(&self, record: &MadRecord) -> bool;
 
     /// The same for two predicates that do the same.
     fn identity(&self) -> [usize; 2];
@@ -54,19 +54,19 @@ impl PartialEq for Veto {
     }
 }
 
-struct Owner {
+struct ChannelOwner {
     name: CString,
     /// Not zero if a record may wait. Changes under the lock; finding it zero needs none.
     has_mail: Atomic<u32>,
     waker: Waker,
 }
 
-type Switch = rgni_mad::Switch<Kernel<Plain>, Veto, Arc<Owner>>;
+type KernelDemux = rgni_mad::MadDemux<Kernel<Plain>, Veto, Arc<ChannelOwner>>;
 
 // Taken after the registry's lock, and before that of a waker.
 kernel::sync::global_lock! {
-    // SAFETY: Everything here is reached through a `Client`, which first calls `init`.
-    unsafe(uninit) static SWITCH: Mutex<Option<Switch>> = None;
+    // SAFETY: Everything here is reached through a `IbClient`, which first calls `init`.
+    unsafe(uninit) static DEMUX: Mutex<Option<KernelDemux>> = None;
 }
 
 /// # Safety
@@ -74,16 +74,16 @@ kernel::sync::global_lock! {
 /// Call it once, before anything else in this module.
 pub(crate) unsafe fn init() {
     // SAFETY: By the caller's promise.
-    unsafe { SWITCH.init() };
+    unsafe { DEMUX.init() };
 }
 
 /// Frees the tables, once no channel is left.
 pub(crate) fn release() {
-    *SWITCH.lock() = None;
+    *DEMUX.lock() = None;
 }
 
-fn with<R>(action: impl FnOnce(&mut Switch) -> R) -> R {
-    noio::scope(|| action(SWITCH.lock().get_or_insert_with(|| Switch::new(LIMITS))))
+fn with<R>(action: impl FnOnce(&mut KernelDemux) -> R) -> R {
+    noio::scope(|| action(DEMUX.lock().get_or_insert_with(|| KernelDemux::new(LIMITS))))
 }
 
 fn now() -> Instant {
@@ -91,25 +91,31 @@ fn now() -> Instant {
 }
 
 /// Holds the channel that [`Veto::Chosen`] admits.
-struct Host(Option<ChannelId>);
+struct ChosenChannel(Option<ChannelId>);
 
-impl Listener<Veto, Arc<Owner>> for Host {
-    fn admits(&self, channel: ChannelId, veto: &Veto, record: &Record) -> bool {
+impl DemuxHost<Veto, Arc<ChannelOwner>> for ChosenChannel {
+    fn admits(&self, channel: ChannelId, veto: &Veto, record: &MadRecord) -> bool {
         match veto {
             Veto::Chosen => self.0 == Some(channel),
             Veto::Custom(predicate) => predicate.admits(record),
         }
     }
 
-    fn wake(&mut self, owner: &Arc<Owner>) {
+    fn wake(&mut self, owner: &Arc<ChannelOwner>) {
         owner.has_mail.store(1, Relaxed);
         owner.waker.wake();
     }
 
-    fn complain(&mut self, owner: &Arc<Owner>, loss: Loss, filter: Option<FilterId>, it: &Record) {
+    fn complain(
+        &mut self,
+        owner: &Arc<ChannelOwner>,
+        loss: MadLoss,
+        filter: Option<MadFilterId>,
+        it: &MadRecord,
+    ) {
         let cause = match loss {
-            Loss::Overflow => "is full",
-            Loss::NoBuffer => "has no buffer",
+            MadLoss::Overflow => "is full",
+            MadLoss::NoBuffer => "has no buffer",
         };
         let (header, source) = (it.mad.header, it.mad.datagram.from.address);
         pr_warn!(
@@ -125,22 +131,22 @@ impl Listener<Veto, Arc<Owner>> for Host {
     }
 }
 
-pub(crate) fn dispatch(record: &Record, chosen: Option<ChannelId>) -> Delivery {
-    with(|switch| switch.dispatch(record, now(), &mut Host(chosen)))
+pub(crate) fn dispatch(record: &MadRecord, chosen: Option<ChannelId>) -> MadDelivery {
+    with(|demux| demux.dispatch(record, now(), &mut ChosenChannel(chosen)))
 }
 
-pub(crate) fn expect(question: Record, deadline: Instant) -> Result {
-    with(|switch| switch.expect(question, deadline))
+pub(crate) fn expect(question: MadRecord, deadline: Instant) -> Result {
+    with(|demux| demux.expect(question, deadline))
 }
 
 pub(crate) fn expire() -> Instant {
-    with(|switch| switch.expire(now(), &mut Host(None)))
+    with(|demux| demux.expire(now(), &mut ChosenChannel(None)))
 }
 
 /// Prints the pools, and each channel with its filters.
 pub(crate) fn show(out: &mut impl fmt::Write) -> fmt::Result {
-    with(|switch| {
-        let all = switch.counters();
+    with(|demux| {
+        let all = demux.counters();
         write!(
             out,
             "records external={} internal={}",
@@ -149,7 +155,7 @@ pub(crate) fn show(out: &mut impl fmt::Write) -> fmt::Result {
         writeln!(out, " errors={} unclaimed={}", all.errors, all.unclaimed)?;
         let pools = [all.channels, all.filters, all.buffers];
         for (name, pool) in ["channels", "filters", "buffers"].into_iter().zip(pools) {
-            let Pool { limit, used, .. } = pool;
+            let Allotment { limit, used, .. } = pool;
             write!(out, "pool name={name} limit={limit} used={used}")?;
             writeln!(
                 out,
@@ -158,8 +164,8 @@ pub(crate) fn show(out: &mut impl fmt::Write) -> fmt::Result {
             )?;
         }
         let mut cursor = 0;
-        while let Some(id) = switch.next_channel(&mut cursor) {
-            let (owner, shape, it) = switch.channel(id).map_err(|_| fmt::Error)?;
+        while let Some(id) = demux.next_channel(&mut cursor) {
+            let (owner, shape, it) = demux.channel(id).map_err(|_| fmt::Error)?;
             let name = owner.name.to_str().unwrap_or_default();
             write!(
                 out,
@@ -176,7 +182,7 @@ pub(crate) fn show(out: &mut impl fmt::Write) -> fmt::Result {
                 " overflowed={} no_buffer={}",
                 it.overflowed, it.no_buffer
             )?;
-            for (FilterId(filter), users, matches) in switch.filters(id) {
+            for (MadFilterId(filter), users, matches) in demux.filters(id) {
                 writeln!(out, "  filter id={filter} users={users} matches={matches}")?;
             }
         }
@@ -187,28 +193,28 @@ pub(crate) fn show(out: &mut impl fmt::Write) -> fmt::Result {
 /// An open channel, which holds the registration that all agents stand on.
 ///
 /// Once it is closed, every call fails with `NoMatch`.
-pub struct Channel {
+pub struct MadChannel {
     id: ChannelId,
-    owner: Arc<Owner>,
-    _client: Client,
+    owner: Arc<ChannelOwner>,
+    _client: IbClient,
 }
 
-impl Channel {
+impl MadChannel {
     /// `waker` is called whenever a record was meant for the channel, and when it is closed.
     pub fn open(
-        client: &Client,
+        client: &IbClient,
         name: kernel::fmt::Arguments<'_>,
-        shape: Shape,
+        shape: ChannelShape,
         waker: Waker,
     ) -> Result<Self> {
-        let owner = Owner {
+        let owner = ChannelOwner {
             name: CString::try_from_fmt(name).map_err(|_| Error::NoMemory)?,
             has_mail: Atomic::new(0),
             waker,
         };
         let owner = Arc::new(owner, GFP_KERNEL).map_err(|_| Error::NoMemory)?;
         Ok(Self {
-            id: with(|switch| switch.open(shape, owner.clone()))?,
+            id: with(|demux| demux.open(shape, owner.clone()))?,
             owner,
             _client: client.clone(),
         })
@@ -220,54 +226,54 @@ impl Channel {
 
     /// On return no predicate of its filters runs any more.
     pub fn close(&self) {
-        if with(|switch| switch.close(self.id)).is_ok() {
+        if with(|demux| demux.close(self.id)).is_ok() {
             self.owner.waker.wake();
         }
     }
 
-    /// See [`rgni_mad::Switch::add_filter`].
-    pub fn add_filter(&self, filter: Filter<Veto>) -> Result<FilterId> {
-        with(|switch| switch.add_filter(self.id, filter))
+    /// See [`rgni_mad::MadDemux::add_filter`].
+    pub fn add_filter(&self, filter: MadFilter<Veto>) -> Result<MadFilterId> {
+        with(|demux| demux.add_filter(self.id, filter))
     }
 
-    /// See [`rgni_mad::Switch::remove_filter`].
-    pub fn remove_filter(&self, filter: FilterId, purge: bool) -> Result {
-        with(|switch| switch.remove_filter(self.id, filter, purge, &Host(None)))
+    /// See [`rgni_mad::MadDemux::remove_filter`].
+    pub fn remove_filter(&self, filter: MadFilterId, purge: bool) -> Result {
+        with(|demux| demux.remove_filter(self.id, filter, purge, &ChosenChannel(None)))
     }
 
     /// Whether a filter has a predicate whose [identity](Predicate::identity) passes `test`.
     pub fn has_predicate(&self, test: impl Fn([usize; 2]) -> bool) -> bool {
         let passes = |veto: &Veto| matches!(veto, Veto::Custom(it) if test(it.identity()));
-        with(|switch| switch.vetoes(self.id).any(passes))
+        with(|demux| demux.vetoes(self.id).any(passes))
     }
 
-    /// See [`rgni_mad::Switch::receive`].
-    pub fn receive(&self, deadline: Instant) -> Result<Record> {
-        with(|switch| {
-            let record = switch.receive(self.id, now(), deadline);
+    /// See [`rgni_mad::MadDemux::receive`].
+    pub fn receive(&self, deadline: Instant) -> Result<MadRecord> {
+        with(|demux| {
+            let record = demux.receive(self.id, now(), deadline);
             self.owner.has_mail.store(record.is_ok().into(), Relaxed);
             record
         })
     }
 
     /// The oldest record. It takes no lock if there is none.
-    pub fn poll(&self) -> Option<Record> {
+    pub fn poll(&self) -> Option<MadRecord> {
         // ORDERING: A record that this load misses is followed by a wake-up.
         (self.owner.has_mail.load(Relaxed) != 0).then(|| self.receive(Instant(0)).ok())?
     }
 
     /// What has happened to it.
-    pub fn counters(&self) -> Result<ChannelCounters> {
-        with(|switch| switch.channel(self.id).map(|(_, _, counters)| *counters))
+    pub fn counters(&self) -> Result<MadCounters> {
+        with(|demux| demux.channel(self.id).map(|(_, _, counters)| *counters))
     }
 
     /// Gives a record of this node's own to all channels that want it.
-    pub fn inject(&self, record: &Record) -> Delivery {
+    pub fn inject(&self, record: &MadRecord) -> MadDelivery {
         dispatch(record, None)
     }
 }
 
-impl Drop for Channel {
+impl Drop for MadChannel {
     fn drop(&mut self) {
         self.close();
     }

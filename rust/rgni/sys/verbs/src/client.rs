@@ -6,14 +6,14 @@ use crate::{
     bindings, channel,
     device::{Device, DeviceKey},
     error::OpenError,
-    hal::{Options, Verbs},
-    interface::{Interface, Port, PortInfo},
+    event_mask::{EventBit, EventMask, Waker},
+    hal::{HalOptions, Verbs},
+    interface::{IbPort, NetAddress, PortInfo},
     mad::Agent,
-    platform::Host,
+    platform::Hooks,
     registry,
-    signals::{Signal, Signals, Waker},
     survey::Survey,
-    words::Words,
+    words::DmaWords,
 };
 use core::ptr::NonNull;
 use kernel::{
@@ -29,23 +29,23 @@ use kernel::{
 
 /// What the kernel calls us through. A port has room for one agent of our class,
 /// so all handles share one registration.
-struct Callbacks {
+struct IbCallbacks {
     client: Opaque<bindings::ib_client>,
     notifier: Opaque<bindings::notifier_block>,
     address_notifier: Opaque<bindings::notifier_block>,
 }
 
 // SAFETY: We touch the fields only under `HANDLES`, and only while they are not registered.
-unsafe impl Sync for Callbacks {}
+unsafe impl Sync for IbCallbacks {}
 
-static CALLBACKS: Callbacks = Callbacks {
+static CALLBACKS: IbCallbacks = IbCallbacks {
     client: Opaque::uninit(),
     notifier: Opaque::uninit(),
     address_notifier: Opaque::uninit(),
 };
 
 kernel::sync::global_lock! {
-    // SAFETY: `Client::register` calls `init_locks` before there is any handle.
+    // SAFETY: `IbClient::register` calls `init_locks` before there is any handle.
     unsafe(uninit) static HANDLES: Mutex<usize> = 0;
 }
 
@@ -73,9 +73,9 @@ fn init_locks() {
 /// # Invariants
 ///
 /// The value counts in `HANDLES`. `CALLBACKS` is registered while that is not zero.
-pub struct Client(());
+pub struct IbClient(());
 
-impl Client {
+impl IbClient {
     /// Registers, unless a handle exists already.
     pub fn register() -> Result<Self> {
         init_locks();
@@ -89,14 +89,14 @@ impl Client {
     }
 
     /// Finds the port behind an interface.
-    pub fn find(&self, interface: Interface) -> Result<PortInfo, OpenError> {
-        Ok(Port::find(self, interface)?.info())
+    pub fn find(&self, interface: NetAddress) -> Result<PortInfo, OpenError> {
+        Ok(IbPort::find(self, interface)?.info())
     }
 
     /// Finds the port behind each other interface that has the same address.
     pub fn find_others(
         &self,
-        interface: Interface,
+        interface: NetAddress,
     ) -> impl Iterator<Item = Result<PortInfo, OpenError>> + '_ {
         interface.others().map(|other| self.find(other))
     }
@@ -117,39 +117,39 @@ impl Client {
         *HANDLES.lock()
     }
 
-    /// Wakes `waker` whenever the result of [`Client::find`] or [`Client::port_at`] may have changed.
+    /// Wakes `waker` whenever the result of [`IbClient::find`] or [`IbClient::port_at`] may have changed.
     pub fn watch(&self, waker: Waker) -> Result<Watch> {
-        let signals = Signals::new(waker)?;
-        registry::add_watch(signals.clone())?;
-        signals.raise(Signal::Port);
+        let event_mask = EventMask::new(waker)?;
+        registry::add_watch(event_mask.clone())?;
+        event_mask.raise(EventBit::Port);
         Ok(Watch {
-            signals,
+            event_mask,
             _client: self.clone(),
         })
     }
 
     /// Opens a hal, which wakes `waker` when it has an event or a datagram.
     ///
-    /// When its device is removed it reports [`rgni_hal::Event::Fatal`], and the
+    /// When its device is removed it reports [`rgni_hal::HalEvent::Fatal`], and the
     /// removal waits until it is dropped.
-    pub fn open<H: Host>(
+    pub fn open<H: Hooks>(
         &self,
-        options: &Options,
-        words: Option<Arc<Words>>,
+        options: &HalOptions,
+        words: Option<Arc<DmaWords>>,
         waker: Waker,
     ) -> Result<Verbs<H>, OpenError> {
         Verbs::open(self, options, words, waker)
     }
 }
 
-impl Clone for Client {
+impl Clone for IbClient {
     fn clone(&self) -> Self {
         *HANDLES.lock() += 1;
         Self(())
     }
 }
 
-impl Drop for Client {
+impl Drop for IbClient {
     fn drop(&mut self) {
         let mut handles = HANDLES.lock();
         *handles -= 1;
@@ -167,20 +167,20 @@ impl Drop for Client {
 
 /// A subscription to changes of devices, ports, addresses and carriers.
 pub struct Watch {
-    signals: Arc<Signals>,
-    _client: Client,
+    event_mask: Arc<EventMask>,
+    _client: IbClient,
 }
 
 impl Watch {
     /// Whether anything changed since the last call; true at first. Does not sleep.
     pub fn take_change(&self) -> bool {
-        self.signals.take().any()
+        self.event_mask.take().any()
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        registry::remove_watch(&self.signals);
+        registry::remove_watch(&self.event_mask);
     }
 }
 
@@ -312,7 +312,7 @@ unsafe extern "C" fn device_removed(_device: *mut bindings::ib_device, data: *mu
 }
 
 extern "C" fn device_renamed(_device: *mut bindings::ib_device, _data: *mut c_void) {
-    registry::announce(Signal::Port, |_| false);
+    registry::announce(EventBit::Port, |_| false);
 }
 
 /// # Safety
@@ -325,14 +325,14 @@ unsafe extern "C" fn device_event(
     // SAFETY: The event is valid during the call.
     let event = unsafe { &*event };
     let signal = match event.event {
-        bindings::IB_EVENT_DEVICE_FATAL => Signal::Fatal,
+        bindings::IB_EVENT_DEVICE_FATAL => EventBit::Fatal,
         bindings::IB_EVENT_PORT_ACTIVE
         | bindings::IB_EVENT_PORT_ERR
         | bindings::IB_EVENT_LID_CHANGE
         | bindings::IB_EVENT_PKEY_CHANGE
         | bindings::IB_EVENT_SM_CHANGE
         | bindings::IB_EVENT_CLIENT_REREGISTER
-        | bindings::IB_EVENT_GID_CHANGE => Signal::Port,
+        | bindings::IB_EVENT_GID_CHANGE => EventBit::Port,
         _ => return,
     };
     let device = DeviceKey::of(event.device);
@@ -358,7 +358,7 @@ unsafe extern "C" fn interface_changed(
     {
         // SAFETY: Every notification starts with a `netdev_notifier_info`.
         let ifindex = unsafe { bindings::rgni_netdev_notifier_ifindex(info) };
-        registry::announce(Signal::Port, |label| label.ifindex == ifindex);
+        registry::announce(EventBit::Port, |label| label.ifindex == ifindex);
     }
     bindings::NOTIFY_DONE as c_int
 }
@@ -369,6 +369,6 @@ extern "C" fn address_changed(
     _event: c_ulong,
     _address: *mut c_void,
 ) -> c_int {
-    registry::announce(Signal::Port, |_| false);
+    registry::announce(EventBit::Port, |_| false);
     bindings::NOTIFY_DONE as c_int
 }

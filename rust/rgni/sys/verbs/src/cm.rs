@@ -6,9 +6,9 @@ use crate::{
     bindings,
     device::{DeviceKey, Mtu, Pd, PortKey},
     error::created,
-    interface::Interface,
+    event_mask::{EventBit, EventMask},
+    interface::NetAddress,
     platform::quiet,
-    signals::{Signal, Signals},
 };
 use core::{
     ptr::{self, NonNull},
@@ -30,7 +30,7 @@ const ADDRESS_TIMEOUT_MS: c_ulong = 500;
 const ROUTE_TIMEOUT_MS: c_ulong = 2000;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Transport {
+pub(crate) enum TransportType {
     /// Includes RoCE.
     InfiniBand,
     Iwarp,
@@ -47,12 +47,12 @@ fn socket_address(address: Address) -> bindings::sockaddr_in {
 }
 
 /// What an id's handler shares with the id's owner.
-struct Progress {
+struct CmProgress {
     state: Atomic<u32>,
-    signals: Arc<Signals>,
+    event_mask: Arc<EventMask>,
 }
 
-impl Progress {
+impl CmProgress {
     const RUNNING: u32 = 0;
     const RESOLVED: u32 = 1;
     const FAILED: u32 = 2;
@@ -60,7 +60,7 @@ impl Progress {
 
 /// # Invariants
 ///
-/// Owns a live id, which is bound to a port. Its context is null or a [`Progress`].
+/// Owns a live id, which is bound to a port. Its context is null or a [`CmProgress`].
 struct CmId(NonNull<bindings::rdma_cm_id>);
 
 // SAFETY: Any thread may use and destroy an id.
@@ -71,13 +71,13 @@ impl CmId {
     ///
     /// `progress` must be null or outlive the result.
     unsafe fn bind(
-        interface: Interface,
-        transport: Transport,
-        progress: *const Progress,
+        interface: NetAddress,
+        transport: TransportType,
+        progress: *const CmProgress,
     ) -> Result<Self> {
         let node_type = match transport {
-            Transport::InfiniBand => bindings::RDMA_NODE_IB_CA,
-            Transport::Iwarp => bindings::RDMA_NODE_RNIC,
+            TransportType::InfiniBand => bindings::RDMA_NODE_IB_CA,
+            TransportType::Iwarp => bindings::RDMA_NODE_RNIC,
         };
         let context = progress.cast_mut().cast();
         // SAFETY: The handler accepts this context.
@@ -121,7 +121,8 @@ unsafe extern "C" fn cm_event(
     event: *mut bindings::rdma_cm_event,
 ) -> c_int {
     // SAFETY: Both are valid during the call, and the context is as `CmId` says.
-    let (progress, event) = unsafe { ((*id).context.cast::<Progress>().as_ref(), (*event).event) };
+    let (progress, event) =
+        unsafe { ((*id).context.cast::<CmProgress>().as_ref(), (*event).event) };
     let Some(progress) = progress else {
         return 0;
     };
@@ -130,20 +131,20 @@ unsafe extern "C" fn cm_event(
             // SAFETY: The id is live, and its handler may make this call.
             match unsafe { bindings::rdma_resolve_route(id, ROUTE_TIMEOUT_MS) } {
                 0 => return 0,
-                _ => Progress::FAILED,
+                _ => CmProgress::FAILED,
             }
         }
-        bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => Progress::RESOLVED,
-        _ => Progress::FAILED,
+        bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => CmProgress::RESOLVED,
+        _ => CmProgress::FAILED,
     };
     progress.state.store(state, Release);
-    progress.signals.raise(Signal::Route);
+    progress.event_mask.raise(EventBit::Route);
     // Anything else would make `rdma_cm` destroy the id.
     0
 }
 
 /// The port of that transport which has the interface's address.
-pub(crate) fn port_of(interface: Interface, transport: Transport) -> Result<Option<PortKey>> {
+pub(crate) fn port_of(interface: NetAddress, transport: TransportType) -> Result<Option<PortKey>> {
     // SAFETY: There is no context.
     match unsafe { CmId::bind(interface, transport, ptr::null()) } {
         Ok(id) => Ok(Some(id.port())),
@@ -155,7 +156,7 @@ pub(crate) fn port_of(interface: Interface, transport: Transport) -> Result<Opti
 /// Where paths start.
 #[derive(Clone, Copy)]
 pub(crate) struct Origin {
-    pub(crate) interface: Interface,
+    pub(crate) interface: NetAddress,
     pub(crate) port: PortKey,
     pub(crate) tos: Option<u8>,
     /// These two replace what the route says.
@@ -163,19 +164,23 @@ pub(crate) struct Origin {
     pub(crate) pkey: Option<u16>,
 }
 
-/// A search for the path to a peer. Its end raises [`Signal::Route`]; dropping it cancels it.
+/// A search for the path to a peer. Its end raises [`EventBit::Route`]; dropping it cancels it.
 pub(crate) struct Lookup {
     // Dropped before its context.
     id: CmId,
-    progress: KBox<Progress>,
+    progress: KBox<CmProgress>,
 }
 
 impl Lookup {
-    pub(crate) fn start(origin: &Origin, peer: Address, signals: Arc<Signals>) -> Result<Self> {
-        let state = Atomic::new(Progress::RUNNING);
-        let progress = KBox::new(Progress { state, signals }, quiet())?;
+    pub(crate) fn start(
+        origin: &Origin,
+        peer: Address,
+        event_mask: Arc<EventMask>,
+    ) -> Result<Self> {
+        let state = Atomic::new(CmProgress::RUNNING);
+        let progress = KBox::new(CmProgress { state, event_mask }, quiet())?;
         // SAFETY: Both here and in `Self`, the id is dropped before the box.
-        let id = unsafe { CmId::bind(origin.interface, Transport::InfiniBand, &*progress) }?;
+        let id = unsafe { CmId::bind(origin.interface, TransportType::InfiniBand, &*progress) }?;
         if id.port() != origin.port {
             return Err(ENODEV);
         }
@@ -196,9 +201,9 @@ impl Lookup {
     /// The path, for use in `pd`.
     pub(crate) fn poll(&self, origin: &Origin, pd: &Arc<Pd>) -> Poll<Result<Path>> {
         match self.progress.state.load(Acquire) {
-            Progress::RUNNING => Poll::Pending,
-            Progress::RESOLVED if self.id.port().device == pd.device().key() => {
-                // SAFETY: The route is resolved, on the domain's device.
+            CmProgress::RUNNING => Poll::Pending,
+            CmProgress::RESOLVED if self.id.port().device == pd.device().key() => {
+                // SAFETY: The route is resolved, on the PD's device.
                 Poll::Ready(unsafe { Path::new(&self.id, origin, pd) })
             }
             _ => Poll::Ready(Err(ENXIO)),
@@ -297,7 +302,7 @@ impl AddressHandle {
     pub(crate) fn new(path: &Path) -> Result<Self> {
         let mut attributes = path.attributes();
         let flags = bindings::RDMA_CREATE_AH_SLEEPABLE;
-        // SAFETY: The attributes are for this domain's device. The handle takes
+        // SAFETY: The attributes are for this PD's device. The handle takes
         // its own reference to the GID.
         let raw = unsafe { bindings::rdma_create_ah(path.pd.as_raw(), &mut attributes, flags) };
         Ok(Self {

@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Completion queues.
+//! CQs.
 
 use crate::{
     bindings,
     device::Pd,
     error::created,
+    event_mask::{EventBit, EventMask},
     qp::QpKey,
-    signals::{Signal, Signals},
 };
 use core::{mem::MaybeUninit, ptr::NonNull, slice};
 use kernel::{prelude::*, sync::Arc};
@@ -20,13 +20,13 @@ pub(crate) const BATCH: usize = 16;
 ///
 /// # Invariants
 ///
-/// A driver filled it in. It sets the id, the status and the queue pair, and for a
+/// A driver filled it in. It sets the id, the status and the QP, and for a
 /// successful receive also the length, the flags and the key that those announce.
 #[repr(transparent)]
-pub(crate) struct Completion(MaybeUninit<bindings::ib_wc>);
+pub(crate) struct Wc(MaybeUninit<bindings::ib_wc>);
 
 /// Room for one poll.
-pub(crate) struct Batch([Completion; BATCH]);
+pub(crate) struct Batch([Wc; BATCH]);
 
 // SAFETY: The pointers in a completion are never followed.
 unsafe impl Send for Batch {}
@@ -39,7 +39,7 @@ impl Batch {
     }
 }
 
-impl Completion {
+impl Wc {
     fn raw(&self) -> &bindings::ib_wc {
         // SAFETY: Completions live in a batch, which starts as zeros: a valid `ib_wc`.
         unsafe { self.0.assume_init_ref() }
@@ -51,8 +51,8 @@ impl Completion {
         unsafe { self.raw().__bindgen_anon_1.wr_id }
     }
 
-    /// The queue pair, which may no longer exist.
-    pub(crate) fn queue_pair(&self) -> QpKey {
+    /// The QP, which may no longer exist.
+    pub(crate) fn qp_id(&self) -> QpKey {
         QpKey::of(self.raw().qp)
     }
 
@@ -87,14 +87,14 @@ impl Completion {
     }
 }
 
-/// A completion queue that its owner polls.
+/// A CQ that its owner polls.
 ///
 /// # Invariants
 ///
-/// `raw` is a live queue on the device of `pd`, and its context is `signals`.
+/// `raw` is a live queue on the device of `pd`, and its context is `event_mask`.
 pub(crate) struct Cq {
     raw: NonNull<bindings::ib_cq>,
-    signals: Arc<Signals>,
+    event_mask: Arc<EventMask>,
     pd: Arc<Pd>,
 }
 
@@ -108,7 +108,7 @@ impl Cq {
         pd: Arc<Pd>,
         entries: u32,
         vector: u32,
-        signals: Arc<Signals>,
+        event_mask: Arc<EventMask>,
     ) -> Result<Arc<Self>> {
         let attributes = bindings::ib_cq_init_attr {
             cqe: entries,
@@ -121,11 +121,18 @@ impl Cq {
                 pd.device().as_raw(),
                 Some(completed),
                 Some(failed),
-                Arc::as_ptr(&signals).cast_mut().cast(),
+                Arc::as_ptr(&event_mask).cast_mut().cast(),
                 &attributes,
             )
         })?;
-        Ok(Arc::new(Self { raw, signals, pd }, GFP_KERNEL)?)
+        Ok(Arc::new(
+            Self {
+                raw,
+                event_mask,
+                pd,
+            },
+            GFP_KERNEL,
+        )?)
     }
 
     pub(crate) fn as_raw(&self) -> *mut bindings::ib_cq {
@@ -136,32 +143,32 @@ impl Cq {
         &self.pd
     }
 
-    pub(crate) fn signals(&self) -> &Arc<Signals> {
-        &self.signals
+    pub(crate) fn event_mask(&self) -> &Arc<EventMask> {
+        &self.event_mask
     }
 
     /// Takes completions out; fewer than [`BATCH`] if the queue ran empty.
-    /// A failure raises [`Signal::Fatal`].
-    pub(crate) fn poll<'a>(&self, batch: &'a mut Batch) -> &'a [Completion] {
+    /// A failure raises [`EventBit::Fatal`].
+    pub(crate) fn poll<'a>(&self, batch: &'a mut Batch) -> &'a [Wc] {
         let first = batch.0.as_mut_ptr();
         // SAFETY: The queue is live, and the batch has room for that many `ib_wc`s.
         let count =
             unsafe { bindings::rgni_ib_poll_cq(self.as_raw(), BATCH as c_int, first.cast()) };
         let Ok(count) = usize::try_from(count) else {
-            self.signals.raise(Signal::Fatal);
+            self.event_mask.raise(EventBit::Fatal);
             return &[];
         };
         // SAFETY: The driver filled in `count` entries, no more than it was asked for.
         unsafe { slice::from_raw_parts(first, count) }
     }
 
-    /// Asks for [`Signal::Completion`] at the next completion. False if one came too early for that.
+    /// Asks for [`EventBit::Completion`] at the next completion. False if one came too early for that.
     pub(crate) fn arm(&self) -> bool {
         let flags = bindings::IB_CQ_NEXT_COMP | bindings::IB_CQ_REPORT_MISSED_EVENTS;
         // SAFETY: The queue is live.
         let missed = unsafe { bindings::rgni_ib_req_notify_cq(self.as_raw(), flags) };
         if missed < 0 {
-            self.signals.raise(Signal::Fatal);
+            self.event_mask.raise(EventBit::Fatal);
         }
         missed <= 0
     }
@@ -169,28 +176,28 @@ impl Cq {
 
 impl Drop for Cq {
     fn drop(&mut self) {
-        // SAFETY: Every queue pair on the queue holds a reference to it, so none is left.
+        // SAFETY: Every QP on the queue holds a reference to it, so none is left.
         unsafe { bindings::rgni_ib_destroy_cq(self.as_raw()) };
     }
 }
 
 /// # Safety
 ///
-/// `context` must point to live [`Signals`].
+/// `context` must point to live [`EventMask`].
 unsafe extern "C" fn completed(_cq: *mut bindings::ib_cq, context: *mut c_void) {
     // SAFETY: By the caller's promise.
-    unsafe { &*context.cast::<Signals>() }.raise(Signal::Completion);
+    unsafe { &*context.cast::<EventMask>() }.raise(EventBit::Completion);
 }
 
-/// Handles the events of a completion queue or a shared receive queue.
+/// Handles the events of a CQ or an SRQ.
 ///
 /// # Safety
 ///
-/// `event` must be valid, and `context` point to live [`Signals`].
+/// `event` must be valid, and `context` point to live [`EventMask`].
 pub(crate) unsafe extern "C" fn failed(event: *mut bindings::ib_event, context: *mut c_void) {
     // SAFETY: By the caller's promise.
-    let (event, signals) = unsafe { ((*event).event, &*context.cast::<Signals>()) };
+    let (event, event_mask) = unsafe { ((*event).event, &*context.cast::<EventMask>()) };
     if let bindings::IB_EVENT_CQ_ERR | bindings::IB_EVENT_SRQ_ERR = event {
-        signals.raise(Signal::Fatal);
+        event_mask.raise(EventBit::Fatal);
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Verbs devices and protection domains.
+//! Verbs devices and PDs.
 
 use crate::{bindings, error::created};
 use core::{fmt, ptr::NonNull};
@@ -165,7 +165,7 @@ impl DeviceRef {
         // SAFETY: The device is registered, and the field is constant.
         let driver = unsafe { bindings::rgni_ib_driver_id(self.as_raw()) };
         match self.attributes().atomic_cap {
-            // It has atomics for user space, and refuses them on a kernel queue pair.
+            // It has atomics for user space, and refuses them on a kernel QP.
             _ if driver == bindings::RDMA_DRIVER_MLX5 => Atomicity::None,
             bindings::IB_ATOMIC_HCA => Atomicity::Device,
             bindings::IB_ATOMIC_GLOB => Atomicity::Global,
@@ -190,10 +190,10 @@ impl DeviceRef {
         unsafe { bindings::rgni_ib_uses_virt_dma(self.as_raw()) }
     }
 
-    /// Whether each registration follows an invalidation of the region's last key.
+    /// Whether each registration follows an invalidation of the MR's last key.
     ///
     /// A retransmission on rxe runs every registration behind it again, which fails the queue
-    /// pair or reopens a closed key. An invalidation waits for all earlier work, so nothing is
+    /// QP or reopens a closed key. An invalidation waits for all earlier work, so nothing is
     /// left to retransmit.
     pub(crate) fn fences_registrations(&self) -> bool {
         self.is_software()
@@ -290,17 +290,17 @@ impl Mtu {
     }
 }
 
-/// A protection domain. It has no global remote key.
+/// A PD. It has no global remote key.
 ///
 /// # Invariants
 ///
-/// `raw` is a live domain of `device`.
+/// `raw` is a live PD of `device`.
 pub(crate) struct Pd {
     raw: NonNull<bindings::ib_pd>,
     device: DeviceRef,
 }
 
-// SAFETY: Any thread may use and free a domain.
+// SAFETY: Any thread may use and free a PD.
 unsafe impl Send for Pd {}
 // SAFETY: Several may use it at once.
 unsafe impl Sync for Pd {}
@@ -322,14 +322,14 @@ impl Pd {
 
     /// The local key for DMA addresses.
     pub(crate) fn local_key(&self) -> u32 {
-        // SAFETY: The domain is live, and the field is constant.
+        // SAFETY: The PD is live, and the field is constant.
         unsafe { (*self.as_raw()).local_dma_lkey }
     }
 }
 
 impl Drop for Pd {
     fn drop(&mut self) {
-        // SAFETY: Every object in the domain holds a reference to it, so none is left.
+        // SAFETY: Every object in the PD holds a reference to it, so none is left.
         unsafe { bindings::rgni_ib_dealloc_pd(self.as_raw()) };
     }
 }

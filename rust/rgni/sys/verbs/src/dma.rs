@@ -5,15 +5,15 @@
 use crate::{
     bindings,
     device::Pd,
-    platform::{quiet, Buffer},
+    platform::{quiet, DmaBuffer},
 };
 use core::ptr::{self, NonNull};
 use kernel::{prelude::*, sync::Arc};
-use rgni_base::{limited, Lent, Pages};
+use rgni_base::{limited, BvecRange, Lent};
 use rgni_hal::Direction;
-use rgni_util::{Error, Rejected, Result};
+use rgni_util::{Error, Result, Unaccepted};
 
-/// The longest merged segment; half of what a bounce buffer can take.
+/// The longest merged SGE; half of what a bounce buffer can take.
 const MAX_SEGMENT: u32 = 128 << 10;
 
 fn raw_direction(direction: Direction) -> bindings::dma_data_direction {
@@ -25,12 +25,12 @@ fn raw_direction(direction: Direction) -> bindings::dma_data_direction {
 
 /// Neighbouring bytes as a device names them. Only a mapping makes one.
 #[derive(Clone, Copy)]
-pub(crate) struct Segment {
+pub(crate) struct Sge {
     address: u64,
     len: u32,
 }
 
-impl Segment {
+impl Sge {
     pub(crate) fn len(self) -> u32 {
         self.len
     }
@@ -46,9 +46,9 @@ impl Segment {
 
 /// # Invariants
 ///
-/// `segment` is a live single mapping in `direction` on the device of `pd`.
+/// `sge` is a live single mapping in `direction` on the device of `pd`.
 struct SingleMapping {
-    segment: Segment,
+    sge: Sge,
     direction: Direction,
     pd: Arc<Pd>,
 }
@@ -56,7 +56,7 @@ struct SingleMapping {
 impl Drop for SingleMapping {
     fn drop(&mut self) {
         let device = self.pd.device().as_raw();
-        let Segment { address, len } = self.segment;
+        let Sge { address, len } = self.sge;
         let direction = raw_direction(self.direction);
         // SAFETY: By the invariant.
         unsafe { bindings::rgni_ib_dma_unmap_single(device, address, len as usize, direction) };
@@ -67,19 +67,19 @@ impl Drop for SingleMapping {
 pub(crate) struct MappedBuffer {
     // Dropped before the memory.
     mapping: SingleMapping,
-    buffer: Buffer,
+    buffer: DmaBuffer,
 }
 
 impl MappedBuffer {
     /// Maps the first `len` bytes, at least one.
     pub(crate) fn new(
         pd: &Arc<Pd>,
-        buffer: Buffer,
+        buffer: DmaBuffer,
         len: usize,
         direction: Direction,
-    ) -> Result<Self, Rejected<Buffer>> {
+    ) -> Result<Self, Unaccepted<DmaBuffer>> {
         if len == 0 || len > buffer.size() || u32::try_from(len).is_err() {
-            return Err(Rejected(Error::InvalidArgument, buffer));
+            return Err(Unaccepted(Error::InvalidArgument, buffer));
         }
         let mut address = 0;
         // SAFETY: The bytes come from `kmalloc`, and outlive the mapping.
@@ -93,22 +93,22 @@ impl MappedBuffer {
             )
         };
         if failed != 0 {
-            return Err(Rejected(Error::NoMemory, buffer));
+            return Err(Unaccepted(Error::NoMemory, buffer));
         }
         let len = len as u32;
         let mapping = SingleMapping {
-            segment: Segment { address, len },
+            sge: Sge { address, len },
             direction,
             pd: pd.clone(),
         };
         Ok(Self { mapping, buffer })
     }
 
-    pub(crate) fn segment(&self) -> Segment {
-        self.mapping.segment
+    pub(crate) fn sge(&self) -> Sge {
+        self.mapping.sge
     }
 
-    pub(crate) fn unmap(self) -> Buffer {
+    pub(crate) fn unmap(self) -> DmaBuffer {
         drop(self.mapping);
         self.buffer
     }
@@ -123,7 +123,7 @@ unsafe impl Send for ScatterList {}
 
 impl ScatterList {
     /// Lists `len` bytes at `offset`, and merges pages that are neighbours in memory.
-    fn fill(&mut self, pages: &Pages, range: Range, longest: u32) -> Result {
+    fn fill(&mut self, pages: &BvecRange, range: DmaRange, longest: u32) -> Result {
         self.0.clear();
         let mut missing = range.len;
         let mut next_address = None;
@@ -162,7 +162,7 @@ impl ScatterList {
 
 /// Bytes of a payload.
 #[derive(Clone, Copy)]
-pub(crate) struct Range {
+pub(crate) struct DmaRange {
     pub(crate) offset: u32,
     pub(crate) len: u32,
     /// The most fragments that they may lie in.
@@ -171,11 +171,11 @@ pub(crate) struct Range {
 
 /// # Invariants
 ///
-/// Unless `segments` is zero, `list` is mapped in `direction` on the device of
-/// `pd`, by `dma_ops` if there are any, and that gave `segments` segments.
+/// Unless `sges` is zero, `list` is mapped in `direction` on the device of
+/// `pd`, by `dma_ops` if there are any, and that gave `sges` SGEs.
 struct ListMapping {
     list: ScatterList,
-    segments: usize,
+    sges: usize,
     direction: Direction,
     dma_ops: *const c_void,
     pd: Arc<Pd>,
@@ -186,7 +186,7 @@ unsafe impl Send for ListMapping {}
 
 impl ListMapping {
     fn end(&mut self) {
-        if core::mem::take(&mut self.segments) == 0 {
+        if core::mem::take(&mut self.sges) == 0 {
             return;
         }
         let list = &mut self.list.0;
@@ -222,13 +222,13 @@ impl<T> MappedPages<T> {
     pub(crate) fn new(
         pd: &Arc<Pd>,
         lent: Lent<T>,
-        range: Range,
+        range: DmaRange,
         direction: Direction,
         list: &mut ScatterList,
-    ) -> Result<Self, Rejected<Lent<T>>> {
+    ) -> Result<Self, Unaccepted<Lent<T>>> {
         let (device, pages) = (pd.device(), lent.pages());
         if direction == Direction::FromDevice && !lent.is_writable() {
-            return Err(Rejected(Error::InvalidArgument, lent));
+            return Err(Unaccepted(Error::InvalidArgument, lent));
         }
         // In the build for tests, a software device stands in for an adapter where a stand-in for
         // the GPU's driver gives it addresses.
@@ -238,7 +238,7 @@ impl<T> MappedPages<T> {
                 "GPU memory needs an RDMA adapter, and {} is a software device\n",
                 format_args!("{}", device.name())
             ));
-            return Err(Rejected(Error::InvalidArgument, lent));
+            return Err(Unaccepted(Error::InvalidArgument, lent));
         }
         // Neighbouring pages of device memory may belong to different devices.
         let longest = match pages.is_device_memory() {
@@ -246,12 +246,12 @@ impl<T> MappedPages<T> {
             false => device.max_segment().min(MAX_SEGMENT),
         };
         if let Err(error) = list.fill(pages, range, longest) {
-            return Err(Rejected(error, lent));
+            return Err(Unaccepted(error, lent));
         }
         let dma_ops = lent.dma_ops().map_or(ptr::null_mut(), NonNull::as_ptr);
         // SAFETY: The list is complete. Its pages, and the operations that are meant for them,
         // outlive the mapping.
-        let segments = unsafe {
+        let sges = unsafe {
             bindings::rgni_ib_dma_map_sg(
                 device.as_raw(),
                 list.0.as_mut_ptr(),
@@ -260,21 +260,21 @@ impl<T> MappedPages<T> {
                 dma_ops,
             )
         };
-        if segments <= 0 && !dma_ops.is_null() {
+        if sges <= 0 && !dma_ops.is_null() {
             // Nothing says that another try would do better.
             limited!(pr_warn!(
                 "the GPU's driver did not map its memory for {}: result {}\n",
                 format_args!("{}", device.name()),
-                segments
+                sges
             ));
-            return Err(Rejected(Error::InvalidArgument, lent));
+            return Err(Unaccepted(Error::InvalidArgument, lent));
         }
-        if segments <= 0 {
-            return Err(Rejected(Error::NoMemory, lent));
+        if sges <= 0 {
+            return Err(Unaccepted(Error::NoMemory, lent));
         }
         let mapping = ListMapping {
             list: core::mem::take(list),
-            segments: segments as usize,
+            sges: sges as usize,
             direction,
             dma_ops,
             pd: pd.clone(),
@@ -294,23 +294,19 @@ impl<T> MappedPages<T> {
         self.mapping.direction
     }
 
-    /// The entries that hold the segments.
+    /// The entries that hold the SGEs.
     pub(crate) fn entries(&self) -> &[bindings::scatterlist] {
-        let entries = self.mapping.list.0.get(..self.mapping.segments);
+        let entries = self.mapping.list.0.get(..self.mapping.sges);
         entries.unwrap_or_default()
     }
 
-    /// `count` segments from `first` on, if there are that many.
-    pub(crate) fn segments(
-        &self,
-        first: u32,
-        count: u32,
-    ) -> Option<impl Iterator<Item = Segment> + '_> {
+    /// `count` SGEs from `first` on, if there are that many.
+    pub(crate) fn sges(&self, first: u32, count: u32) -> Option<impl Iterator<Item = Sge> + '_> {
         let entries = self
             .entries()
             .get(first as usize..)?
             .get(..count as usize)?;
-        Some(entries.iter().map(|entry| Segment {
+        Some(entries.iter().map(|entry| Sge {
             address: entry.dma_address,
             // SAFETY: The entry is mapped.
             len: unsafe { bindings::rgni_sg_dma_len(entry) },

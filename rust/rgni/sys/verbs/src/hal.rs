@@ -2,31 +2,31 @@
 
 //! The kernel's [`Hal`].
 
-mod ledger;
 mod memory;
 mod options;
-mod pairs;
+mod qp_table;
 mod queues;
-pub(crate) mod stock;
+pub(crate) mod srq_account;
+mod wr_table;
 
-pub use options::Options;
+pub use options::HalOptions;
 
 use crate::{
-    client::Client,
+    client::IbClient,
     cm::Origin,
     cq::BATCH,
     device::{Mtu, Pd},
-    dma::Range,
+    dma::DmaRange,
     error::{engine_error, OpenError},
-    interface::{MtuGauge, Port},
+    event_mask::{EventBit, EventMask, Wake, Waker},
+    interface::{IbPort, MtuGauge},
     mailbox::Label,
-    platform::{Buffer, Host, Kernel, Payload},
+    platform::{ClientPayload, DmaBuffer, Hooks, Kernel},
     qp::Agreement,
     registry::Subscription,
-    routes::{Answer, Routes},
+    routes::{RouteState, Routes},
     sender::Sender,
-    signals::{Signal, Signals, Wake, Waker},
-    words::{MappedWords, Words},
+    words::{DmaWords, MappedWords},
 };
 use kernel::{
     alloc::{flags::GFP_KERNEL, KBox},
@@ -34,16 +34,16 @@ use kernel::{
 };
 use queues::Queues;
 use rgni_hal::{
-    Address, Atomicity, Connection, Datagram, Destination, Direction, Event, Hal, Limits,
-    MappingId, QueuePair, QueuePairId, RegionId, Remote, Work,
+    Address, Atomicity, Connection, Datagram, Destination, Direction, Hal, HalEvent, Limits,
+    MappingId, MrId, NewQp, QpId, Remote, Work,
 };
-use rgni_mad::Mad;
-use rgni_util::{Error, Rejected, Result};
+use rgni_mad::MadPacket;
+use rgni_util::{Error, Result, Unaccepted};
 
-/// Queue pair numbers and packet sequence numbers have 24 bits.
+/// QP numbers and PSNs have 24 bits.
 const MASK_24: u32 = 0xff_ffff;
 
-/// What the completion queue needs next.
+/// What the CQ needs next.
 #[derive(Clone, Copy)]
 enum Need {
     Poll,
@@ -51,7 +51,7 @@ enum Need {
     Interrupt,
 }
 
-struct State<T> {
+struct HalState<T> {
     queues: Queues<T>,
     routes: Routes,
     sender: Sender,
@@ -62,25 +62,25 @@ struct State<T> {
     mtu: Option<Mtu>,
     fatal: bool,
     // Dropped last, since the end of the registration waits for all that stands on a device.
-    _client: Client,
+    _client: IbClient,
 }
 
 /// A share of a port of a verbs device.
 ///
-/// [`Hal::poll`] arms the completion queue before it returns `None`, so the owner may
+/// [`Hal::poll`] arms the CQ before it returns `None`, so the owner may
 /// then sleep until its waker is called.
-pub struct Verbs<H: Host>(KBox<State<H::Token>>);
+pub struct Verbs<H: Hooks>(KBox<HalState<H::Token>>);
 
-impl<H: Host> Verbs<H> {
+impl<H: Hooks> Verbs<H> {
     pub(crate) fn open(
-        client: &Client,
-        options: &Options,
-        words: Option<Arc<Words>>,
+        client: &IbClient,
+        options: &HalOptions,
+        words: Option<Arc<DmaWords>>,
         waker: Waker,
     ) -> Result<Self, OpenError> {
         options.check()?;
         let interface = options.interface;
-        let found = Port::find(client, interface)?;
+        let found = IbPort::find(client, interface)?;
         let (port, number, node, device) = (found.key(), found.number, found.node, found.device);
         if let Some(pkey) = options.pkey {
             (device.pkey_index(number, pkey)).map_err(|_| OpenError::NoPartition(pkey))?;
@@ -102,16 +102,16 @@ impl<H: Host> Verbs<H> {
             service_level: options.service_level,
             pkey: options.pkey,
         };
-        let signals = Signals::new(waker)?;
-        let subscription = Subscription::new(client, label, signals.clone())?;
+        let event_mask = EventMask::new(waker)?;
+        let subscription = Subscription::new(client, label, event_mask.clone())?;
         let gauge = MtuGauge::new(&device, number, interface.ifindex)?;
         let mtu = gauge.read(&device)?;
         let pd = Pd::new(device)?;
         let words = words.map(|it| MappedWords::new(&pd, it)).transpose()?;
-        let state = State {
-            queues: Queues::new(&pd, (number, node), options, words, &signals)?,
-            routes: Routes::new(origin, pd.clone(), signals.clone()),
-            sender: Sender::new(pd, signals),
+        let state = HalState {
+            queues: Queues::new(&pd, (number, node), options, words, &event_mask)?,
+            routes: Routes::new(origin, pd.clone(), event_mask.clone()),
+            sender: Sender::new(pd, event_mask),
             subscription,
             need: Need::Arm,
             gauge,
@@ -123,7 +123,7 @@ impl<H: Host> Verbs<H> {
     }
 }
 
-impl<T> State<T> {
+impl<T> HalState<T> {
     fn label(&self) -> &Label {
         &self.subscription.label
     }
@@ -137,35 +137,35 @@ impl<T> State<T> {
         Ok(*self.mtu.insert(mtu))
     }
 
-    fn send(&mut self, mad: Mad) -> Result {
+    fn send(&mut self, mad: MadPacket) -> Result {
         (self.sender).send(&mut self.routes, mad, &mut self.queues.batch)
     }
 
-    fn send_optional(&mut self, mad: Mad) -> Result {
+    fn send_optional(&mut self, mad: MadPacket) -> Result {
         (self.sender).send_optional(&mut self.routes, mad, &mut self.queues.batch)
     }
 
-    fn take_signals(&mut self) {
-        let raised = self.queues.cq.signals().take();
+    fn take_events(&mut self) {
+        let raised = self.queues.cq.event_mask().take();
         if !raised.any() {
             return;
         }
-        if raised.has(Signal::Completion) {
+        if raised.has(EventBit::Completion) {
             self.need = Need::Poll;
         }
-        if raised.has(Signal::QueuePair) {
+        if raised.has(EventBit::NewQp) {
             // A completion says more about the cause than an event does.
             self.queues.reap_all();
-            self.queues.ledger.pairs.collect_failures();
+            self.queues.wr_table.qp_table.collect_failures();
         }
-        if raised.has(Signal::Port) {
+        if raised.has(EventBit::Port) {
             self.mtu = None;
             self.routes.forget();
         }
-        if raised.has(Signal::Route) {
+        if raised.has(EventBit::Route) {
             self.routes.collect();
         }
-        self.fatal |= raised.has(Signal::Fatal);
+        self.fatal |= raised.has(EventBit::Fatal);
     }
 
     /// Sends the datagrams that waited for a route, up to a peer that a connection waited for.
@@ -182,24 +182,24 @@ impl<T> State<T> {
         }
     }
 
-    fn poll(&mut self) -> Option<Event<Buffer>> {
-        if let Some(event) = self.queues.ledger.report() {
+    fn poll(&mut self) -> Option<HalEvent<DmaBuffer>> {
+        if let Some(event) = self.queues.wr_table.report() {
             return Some(event);
         }
-        self.take_signals();
+        self.take_events();
         if core::mem::take(&mut self.fatal) {
-            return Some(Event::Fatal);
+            return Some(HalEvent::Fatal);
         }
         if let Some(address) = self.next_route() {
-            return Some(Event::Route(address));
+            return Some(HalEvent::Route(address));
         }
         // A driver that keeps claiming completions and has none must not hold the thread.
         for _ in 0..BATCH {
-            if let Some(event) = self.queues.ledger.report() {
+            if let Some(event) = self.queues.wr_table.report() {
                 return Some(event);
             }
-            if let Some((queue_pair, failure)) = self.queues.ledger.pairs.next_broken() {
-                return Some(Event::Broken(queue_pair, failure));
+            if let Some((qp_id, failure)) = self.queues.wr_table.qp_table.next_broken() {
+                return Some(HalEvent::Broken(qp_id, failure));
             }
             self.need = match self.need {
                 Need::Poll if self.queues.reap() < BATCH => Need::Arm,
@@ -208,12 +208,12 @@ impl<T> State<T> {
                 Need::Interrupt => return None,
             };
         }
-        self.queues.cq.signals().wake();
+        self.queues.cq.event_mask().wake();
         None
     }
 }
 
-impl<H: Host> Hal for Verbs<H> {
+impl<H: Hooks> Hal for Verbs<H> {
     type Platform = Kernel<H>;
 
     fn limits(&self) -> Limits {
@@ -221,12 +221,12 @@ impl<H: Host> Hal for Verbs<H> {
     }
 
     fn send_datagram(&mut self, to: Destination, payload: &[u8]) -> Result {
-        let mad = Mad::connection(self.0.label().destination, to, payload);
+        let mad = MadPacket::connection(self.0.label().destination, to, payload);
         self.0.send(mad.ok_or(Error::InvalidArgument)?)
     }
 
     fn send_optional_datagram(&mut self, to: Destination, payload: &[u8]) -> Result {
-        let mad = Mad::connection(self.0.label().destination, to, payload);
+        let mad = MadPacket::connection(self.0.label().destination, to, payload);
         self.0.send_optional(mad.ok_or(Error::InvalidArgument)?)
     }
 
@@ -234,16 +234,16 @@ impl<H: Host> Hal for Verbs<H> {
         self.0.subscription.receive()
     }
 
-    fn create_queue_pair(&mut self) -> Result<QueuePair> {
+    fn create_qp(&mut self) -> Result<NewQp> {
         let mtu = self.0.mtu()?.bytes();
         let (id, number) = self.0.queues.create()?;
-        Ok(QueuePair { id, number, mtu })
+        Ok(NewQp { id, number, mtu })
     }
 
-    fn connect(&mut self, queue_pair: QueuePairId, connection: &Connection) -> Result {
-        let State { queues, routes, .. } = &mut *self.0;
-        let pair = queues.ledger.pairs.get(queue_pair).ok_or(Error::NoMatch)?;
-        if pair.reads.is_some() {
+    fn connect(&mut self, qp_id: QpId, connection: &Connection) -> Result {
+        let HalState { queues, routes, .. } = &mut *self.0;
+        let slot = queues.wr_table.qp_table.get(qp_id).ok_or(Error::NoMatch)?;
+        if slot.reads.is_some() {
             return Err(Error::InvalidState);
         }
         if connection.number > MASK_24 || connection.reads > queues.limits.reads {
@@ -258,63 +258,63 @@ impl<H: Host> Hal for Verbs<H> {
             atomics: queues.limits.words > 0 && queues.limits.atomics != Atomicity::None,
         };
         match routes.get(connection.peer)? {
-            Answer::Known(path) => return queues.connect(queue_pair, path, &peer),
-            Answer::Searching(waiting) => waiting.connection = true,
-            Answer::Unreachable => {}
+            RouteState::Known(path) => return queues.connect(qp_id, path, &peer),
+            RouteState::Searching(waiting) => waiting.connection = true,
+            RouteState::Unreachable => {}
         }
         Err(Error::NotYet)
     }
 
-    fn destroy_queue_pair(&mut self, queue_pair: QueuePairId) {
-        self.0.queues.stop(queue_pair);
-        self.0.queues.ledger.pairs.remove(queue_pair);
+    fn destroy_qp(&mut self, qp_id: QpId) {
+        self.0.queues.stop(qp_id);
+        self.0.queues.wr_table.qp_table.remove(qp_id);
     }
 
-    fn post_receive(&mut self, buffer: Buffer) -> Result<(), Rejected<Buffer>> {
+    fn post_receive(&mut self, buffer: DmaBuffer) -> Result<(), Unaccepted<DmaBuffer>> {
         self.0.queues.post_receive(buffer)
     }
 
     fn map(
         &mut self,
-        payload: Payload<H::Token>,
+        payload: ClientPayload<H::Token>,
         offset: u32,
         len: u32,
         direction: Direction,
-    ) -> Result<MappingId, Rejected<Payload<H::Token>>> {
-        let range = Range {
+    ) -> Result<MappingId, Unaccepted<ClientPayload<H::Token>>> {
+        let range = DmaRange {
             offset,
             len,
             fragments: self.limits().fragments,
         };
-        self.0.queues.ledger.memory.map(payload, range, direction)
+        self.0.queues.wr_table.memory.map(payload, range, direction)
     }
 
-    fn segment_len(&self, mapping: MappingId, segment: u32) -> Option<u32> {
-        self.0.queues.ledger.memory.segment_len(mapping, segment)
+    fn sge_len(&self, mapping: MappingId, sge: u32) -> Option<u32> {
+        self.0.queues.wr_table.memory.sge_len(mapping, sge)
     }
 
-    fn unmap(&mut self, mapping: MappingId) -> Result<Payload<H::Token>> {
-        self.0.queues.ledger.memory.unmap(mapping)
+    fn unmap(&mut self, mapping: MappingId) -> Result<ClientPayload<H::Token>> {
+        self.0.queues.wr_table.memory.unmap(mapping)
     }
 
-    fn create_region(&mut self) -> Result<RegionId> {
-        let pages = self.limits().region_pages;
-        self.0.queues.ledger.memory.create_region(pages)
+    fn create_mr(&mut self) -> Result<MrId> {
+        let pages = self.limits().mr_pages;
+        self.0.queues.wr_table.memory.create_mr(pages)
     }
 
-    fn bind_region(&mut self, region: RegionId, mapping: MappingId) -> Result<Remote> {
-        self.0.queues.ledger.memory.bind(region, mapping)
+    fn bind_mr(&mut self, mr_id: MrId, mapping: MappingId) -> Result<Remote> {
+        self.0.queues.wr_table.memory.bind(mr_id, mapping)
     }
 
-    fn bind_words(&mut self, region: RegionId) -> Result<Remote> {
+    fn bind_words(&mut self, mr_id: MrId) -> Result<Remote> {
         if self.limits().atomics == Atomicity::None {
             return Err(Error::InvalidState);
         }
-        self.0.queues.ledger.memory.bind_words(region)
+        self.0.queues.wr_table.memory.bind_words(mr_id)
     }
 
     fn swap_word(&self, index: u32, expected: u64, new: u64) -> Option<u64> {
-        let words = self.0.queues.ledger.memory.words();
+        let words = self.0.queues.wr_table.memory.words();
         let word = words
             .get(index as usize)
             .filter(|_| self.limits().atomics != Atomicity::Device)?;
@@ -322,24 +322,24 @@ impl<H: Host> Hal for Verbs<H> {
         Some(old)
     }
 
-    fn destroy_region(&mut self, region: RegionId) -> Result {
-        self.0.queues.ledger.memory.destroy_region(region)
+    fn destroy_mr(&mut self, mr_id: MrId) -> Result {
+        self.0.queues.wr_table.memory.destroy_mr(mr_id)
     }
 
     fn post(
         &mut self,
-        queue_pair: QueuePairId,
+        qp_id: QpId,
         token: u64,
-        work: Work<Buffer>,
-    ) -> Result<(), Rejected<Work<Buffer>>> {
-        self.0.queues.post(queue_pair, token, work)
+        work: Work<DmaBuffer>,
+    ) -> Result<(), Unaccepted<Work<DmaBuffer>>> {
+        self.0.queues.post(qp_id, token, work)
     }
 
-    fn ring(&mut self, queue_pair: QueuePairId) {
-        self.0.queues.ring(queue_pair);
+    fn ring(&mut self, qp_id: QpId) {
+        self.0.queues.ring(qp_id);
     }
 
-    fn poll(&mut self) -> Option<Event<Buffer>> {
+    fn poll(&mut self) -> Option<HalEvent<DmaBuffer>> {
         self.0.poll()
     }
 }

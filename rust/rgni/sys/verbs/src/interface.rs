@@ -4,8 +4,8 @@
 
 use crate::{
     bindings,
-    client::Client,
-    cm::{self, Transport},
+    client::IbClient,
+    cm::{self, TransportType},
     device::{DeviceName, DeviceRef, Mtu, PortKey},
     error::OpenError,
     registry,
@@ -17,14 +17,14 @@ use rgni_mad::Place;
 
 /// An address on a network interface of the initial namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Interface {
+pub struct NetAddress {
     /// The interface: Ethernet, a VLAN or bond over it, or IPoIB.
     pub ifindex: i32,
     /// One of its addresses.
     pub address: Address,
 }
 
-impl Interface {
+impl NetAddress {
     /// The interface that has `address`.
     pub fn with_address(address: Address) -> Result<Self, OpenError> {
         // SAFETY: Any address may be looked up.
@@ -53,7 +53,7 @@ impl Interface {
 #[derive(Clone, Copy)]
 pub struct PortInfo {
     /// The interface.
-    pub interface: Interface,
+    pub interface: NetAddress,
     /// The device.
     pub device: DeviceName,
     /// The device's index, and the port's number on it.
@@ -102,16 +102,16 @@ impl Drop for NetDevice {
 }
 
 /// A port that has all that a hal needs.
-pub(crate) struct Port {
+pub(crate) struct IbPort {
     pub(crate) device: DeviceRef,
     pub(crate) number: u32,
     pub(crate) node: Option<u32>,
-    interface: Interface,
+    interface: NetAddress,
     carrier: bool,
 }
 
-impl Port {
-    pub(crate) fn find(_registered: &Client, interface: Interface) -> Result<Self, OpenError> {
+impl IbPort {
+    pub(crate) fn find(_registered: &IbClient, interface: NetAddress) -> Result<Self, OpenError> {
         let net_device = NetDevice::get(interface.ifindex).ok_or(OpenError::NoInterface)?;
         if !net_device.has(interface.address) {
             return Err(OpenError::NoAddress);
@@ -119,8 +119,8 @@ impl Port {
         let carrier = net_device.is_up();
         drop(net_device);
 
-        let Some(port) = cm::port_of(interface, Transport::InfiniBand)? else {
-            return Err(match cm::port_of(interface, Transport::Iwarp)? {
+        let Some(port) = cm::port_of(interface, TransportType::InfiniBand)? else {
+            return Err(match cm::port_of(interface, TransportType::Iwarp)? {
                 Some(_) => OpenError::Iwarp,
                 None => OpenError::NoDevice,
             });

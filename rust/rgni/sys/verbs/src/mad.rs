@@ -2,7 +2,7 @@
 
 //! Receives datagrams on QP1.
 //!
-//! Nothing is sent from QP1: on rxe one failed transmit ends a queue pair for
+//! Nothing is sent from QP1: on rxe one failed transmit ends a QP for
 //! good, and QP1 cannot be rebuilt. The MAD layer itself answers a Get or a Set
 //! that has no agent, so ours takes those too.
 
@@ -14,7 +14,7 @@ use crate::{
 };
 use core::ptr::{self, NonNull};
 use kernel::prelude::*;
-use rgni_mad::{envelope, Kind, Mad, Place, Record};
+use rgni_mad::{envelope, MadKind, MadPacket, MadRecord, Place};
 
 /// Passes a port's datagrams to the registry.
 ///
@@ -90,7 +90,7 @@ unsafe extern "C" fn received(
     if len as usize >= PREFIX + envelope::SIZE {
         // SAFETY: `arrival` is ours, and has a buffer of at least that many bytes.
         let mad = unsafe { &*(*arrival).recv_buf.__bindgen_anon_1.mad.cast() };
-        if let Some(mad) = Mad::parse(mad) {
+        if let Some(mad) = MadPacket::parse(mad) {
             let port = PortKey {
                 device: DeviceKey::of(device),
                 number: number.into(),
@@ -100,8 +100,8 @@ unsafe extern "C" fn received(
                 device: unsafe { (*device).index },
                 port: port.number,
             };
-            let kind = Kind::External;
-            registry::deliver(port, &Record { kind, place, mad });
+            let kind = MadKind::External;
+            registry::deliver(port, &MadRecord { kind, place, mad });
         }
     }
     // SAFETY: `arrival` is ours, and is not used again.

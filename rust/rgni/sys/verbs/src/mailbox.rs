@@ -4,7 +4,7 @@
 
 #![forbid(unsafe_code)]
 
-use crate::{device::PortKey, signals::Signals};
+use crate::{device::PortKey, event_mask::EventMask};
 use kernel::sync::Arc;
 use rgni_hal::{Address, Datagram, Destination};
 use rgni_mad::ChannelId;
@@ -46,7 +46,7 @@ impl Label {
 /// A hal, as the registry knows it.
 pub(crate) struct Mailbox {
     pub(crate) label: Label,
-    pub(crate) signals: Arc<Signals>,
+    pub(crate) event_mask: Arc<EventMask>,
     pub(crate) channel: ChannelId,
 }
 
@@ -56,7 +56,7 @@ pub(crate) fn choose(
     port: PortKey,
     datagram: &Datagram,
 ) -> Option<ChannelId> {
-    // A stranger's datagram goes to a hal that can refuse it from the right address.
+    // An unconfirmed peer's datagram goes to a hal that can refuse it from the right address.
     // One for a shard that is closed just now is lost, since its service does exist.
     let best = mailboxes
         .iter()

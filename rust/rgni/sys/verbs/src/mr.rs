@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory regions for fast registration.
+//! MRs for fast registration.
 
 use crate::{bindings, device::Pd, error::created};
 use core::ptr::{self, NonNull};
@@ -8,12 +8,12 @@ use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use rgni_base::random_u64;
 use rgni_hal::Remote;
 
-/// The part of a key that names the region. The rest is a tag that changes with each use.
+/// The part of a key that names the MR. The rest is a tag that changes with each use.
 pub(crate) fn key_index(key: u32) -> u32 {
     key >> 8
 }
 
-/// The key of the same region with any other tag.
+/// The key of the same MR with any other tag.
 fn next_key(last: u32, random: u64) -> u32 {
     last ^ (1 + (random % 255) as u32)
 }
@@ -24,15 +24,15 @@ fn next_key(last: u32, random: u64) -> u32 {
 /// key has only eight bits that we choose, so it is the address that nobody can guess.
 fn hidden_address(dma_address: u64, random: u64) -> u64 {
     const OFFSET: u64 = PAGE_SIZE as u64 - 1;
-    // Without the top bit, no region wraps around.
+    // Without the top bit, no MR wraps around.
     ((random >> 1) & !OFFSET) | (dma_address & OFFSET)
 }
 
-/// Dropping a region closes its key.
+/// Dropping an MR closes its key.
 ///
 /// # Invariants
 ///
-/// `raw` is a live region in `_pd`, for `pages` pages.
+/// `raw` is a live MR in `_pd`, for `pages` pages.
 pub(crate) struct Mr {
     raw: NonNull<bindings::ib_mr>,
     pages: u32,
@@ -40,12 +40,12 @@ pub(crate) struct Mr {
     _pd: Arc<Pd>,
 }
 
-// SAFETY: Any thread may use and destroy a region.
+// SAFETY: Any thread may use and destroy an MR.
 unsafe impl Send for Mr {}
 
 impl Mr {
     pub(crate) fn new(pd: &Arc<Pd>, pages: u32) -> Result<Self> {
-        // SAFETY: The domain is live.
+        // SAFETY: The PD is live.
         let raw =
             unsafe { bindings::ib_alloc_mr(pd.as_raw(), bindings::IB_MR_TYPE_MEM_REG, pages) };
         Ok(Self {
@@ -61,7 +61,7 @@ impl Mr {
     }
 
     pub(crate) fn key(&self) -> u32 {
-        // SAFETY: The region is live, and only `bind` changes the field.
+        // SAFETY: The MR is live, and only `bind` changes the field.
         unsafe { (*self.as_raw()).rkey }
     }
 
@@ -75,7 +75,7 @@ impl Mr {
     ///
     /// # Safety
     ///
-    /// The region's key must be closed, and the entries be mapped for the region's device.
+    /// The MR's key must be closed, and the entries be mapped for the MR's device.
     pub(crate) unsafe fn bind(
         &mut self,
         entries: &[bindings::scatterlist],
@@ -87,7 +87,7 @@ impl Mr {
         }
         let raw = self.as_raw();
         let count = entries.len() as c_int;
-        // SAFETY: The device does not use a closed region. The entries are mapped, and only read.
+        // SAFETY: The device does not use a closed MR. The entries are mapped, and only read.
         unsafe {
             let list = entries.as_ptr().cast_mut();
             let taken =
@@ -107,7 +107,7 @@ impl Mr {
 
 impl Drop for Mr {
     fn drop(&mut self) {
-        // SAFETY: By the invariant. Whoever posted work on the region kept it until that ended.
+        // SAFETY: By the invariant. Whoever posted work on the MR kept it until that ended.
         let error = unsafe { bindings::rgni_ib_dereg_mr(self.as_raw()) };
         if error != 0 {
             pr_err!("destroying a memory region failed with error {}\n", error);

@@ -12,7 +12,7 @@ use kernel::{
 };
 use rgni_base::Lent;
 use rgni_util::{
-    Error, Fault, Fragment, Platform, Rejected, Result, Sample, Slab, Storage, TracePoint,
+    Error, Fault, Fragment, Platform, Result, Sample, Slab, Storage, TracePoint, Unaccepted,
 };
 
 /// For allocations whose failure the caller handles.
@@ -21,7 +21,7 @@ pub(crate) fn quiet() -> Flags {
 }
 
 /// What the module adds to the platform.
-pub trait Host: 'static {
+pub trait Hooks: 'static {
     /// Travels with a payload, and tells its owner which one it is.
     type Token: Send;
 
@@ -33,19 +33,19 @@ pub trait Host: 'static {
 }
 
 /// The kernel's [`Platform`].
-pub struct Kernel<H: Host>(PhantomData<fn() -> H>);
+pub struct Kernel<H: Hooks>(PhantomData<fn() -> H>);
 
-impl<H: Host> Platform for Kernel<H> {
+impl<H: Hooks> Platform for Kernel<H> {
     type Vec<T> = Array<T>;
-    type Buffer = Buffer;
-    type Payload = Payload<H::Token>;
+    type Buffer = DmaBuffer;
+    type Payload = ClientPayload<H::Token>;
 
-    fn buffer(len: usize) -> Result<Buffer> {
-        Buffer::new(len, None)
+    fn buffer(len: usize) -> Result<DmaBuffer> {
+        DmaBuffer::new(len, None)
     }
 
-    fn buffer_on(len: usize, node: Option<u32>) -> Result<Buffer> {
-        Buffer::new(len, node)
+    fn buffer_on(len: usize, node: Option<u32>) -> Result<DmaBuffer> {
+        DmaBuffer::new(len, node)
     }
 
     fn random() -> u64 {
@@ -66,7 +66,7 @@ impl<H: Host> Platform for Kernel<H> {
 /// The host of this crate's own tables, which need neither tokens nor faults.
 pub(crate) enum Plain {}
 
-impl Host for Plain {
+impl Hooks for Plain {
     type Token = ();
 
     fn fault(_: Fault) -> bool {
@@ -105,12 +105,12 @@ impl<T> Storage<T> for Array<T> {
         reserved.map_err(|_| Error::NoMemory)
     }
 
-    fn push(&mut self, value: T) -> Result<(), Rejected<T>> {
+    fn push(&mut self, value: T) -> Result<(), Unaccepted<T>> {
         if let Err(error) = self.reserve(1) {
-            return Err(Rejected(error, value));
+            return Err(Unaccepted(error, value));
         }
         let pushed = self.0.push_within_capacity(value);
-        pushed.map_err(|full| Rejected(Error::NoMemory, full.0))
+        pushed.map_err(|full| Unaccepted(Error::NoMemory, full.0))
     }
 
     fn pop(&mut self) -> Option<T> {
@@ -119,9 +119,9 @@ impl<T> Storage<T> for Array<T> {
 }
 
 /// Bytes from `kmalloc`, and so fit for DMA. They stay in place when the value moves.
-pub struct Buffer(KVec<u8>);
+pub struct DmaBuffer(KVec<u8>);
 
-impl Buffer {
+impl DmaBuffer {
     pub(crate) fn new(len: usize, node: Option<u32>) -> Result<Self> {
         let bytes = rgni_base::numa::zeroed(len, node);
         bytes.map(Self).map_err(|_| Error::NoMemory)
@@ -138,7 +138,7 @@ impl Buffer {
     }
 }
 
-impl Deref for Buffer {
+impl Deref for DmaBuffer {
     type Target = [u8];
 
     #[inline]
@@ -147,7 +147,7 @@ impl Deref for Buffer {
     }
 }
 
-impl DerefMut for Buffer {
+impl DerefMut for DmaBuffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         &mut self.0
@@ -155,9 +155,9 @@ impl DerefMut for Buffer {
 }
 
 /// A client's pages, and its name for them.
-pub struct Payload<T>(pub Lent<T>);
+pub struct ClientPayload<T>(pub Lent<T>);
 
-impl<T> rgni_util::Payload for Payload<T> {
+impl<T> rgni_util::Payload for ClientPayload<T> {
     fn size(&self) -> u32 {
         self.0.pages().len()
     }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Queue pairs: reliable ones on a shared receive queue, and unreliable ones that only send.
+//! QPs: reliable ones on an SRQ, and unreliable ones that only send.
 
 use crate::{
     bindings,
@@ -9,8 +9,8 @@ use crate::{
     cq::Cq,
     device::Mtu,
     error::created,
+    event_mask::{EventBit, EventMask},
     platform::quiet,
-    signals::{Signal, Signals},
     srq::Srq,
 };
 use core::{mem::ManuallyDrop, ptr::NonNull};
@@ -30,10 +30,10 @@ use rgni_hal::Failure;
 
 /// How long a peer waits after it found no receive buffer: 0.64 ms.
 const RNR_TIMER: u8 = 12;
-/// How long a working device may take to flush a queue pair.
+/// How long a working device may take to flush a QP.
 const FLUSH_TIMEOUT_MS: u32 = 200;
 
-/// Tells the queue pairs that exist at one time apart.
+/// Tells the QPs that exist at one time apart.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct QpKey(usize);
 
@@ -45,13 +45,13 @@ impl QpKey {
 
 /// The size of a send queue.
 #[derive(Clone, Copy)]
-pub(crate) struct Shape {
+pub(crate) struct QpCap {
     pub(crate) depth: u32,
-    pub(crate) segments: u32,
+    pub(crate) sges: u32,
     pub(crate) inline: u32,
 }
 
-/// When a reliable queue pair gives up.
+/// When a reliable QP gives up.
 #[derive(Clone, Copy)]
 pub(crate) struct Retries {
     pub(crate) count: u8,
@@ -70,14 +70,14 @@ pub(crate) struct Agreement {
     pub(crate) atomics: bool,
 }
 
-/// What a queue pair's event handler shares with its owner.
+/// What a QP's event handler shares with its owner.
 #[pin_data]
 struct Events {
     state: Atomic<u32>,
-    /// Done once the queue pair is in error and takes no more receive buffers.
+    /// Done once the QP is in error and takes no more receive buffers.
     #[pin]
     flushed: Opaque<kernel::bindings::completion>,
-    signals: Arc<Signals>,
+    event_mask: Arc<EventMask>,
 }
 
 impl Events {
@@ -85,12 +85,12 @@ impl Events {
     const LOST: u32 = 1;
     const REFUSED: u32 = 2;
 
-    fn new(signals: Arc<Signals>) -> Result<Pin<KBox<Self>>> {
+    fn new(event_mask: Arc<EventMask>) -> Result<Pin<KBox<Self>>> {
         let events = pin_init!(Self {
             state: Atomic::new(Self::WORKING),
             // SAFETY: The slot is valid for writing, and pinned.
             flushed <- Opaque::ffi_init(|slot| unsafe { kernel::bindings::init_completion(slot) }),
-            signals,
+            event_mask,
         });
         KBox::pin_init(events, quiet())
     }
@@ -118,13 +118,13 @@ unsafe extern "C" fn qp_event(event: *mut bindings::ib_event, context: *mut c_vo
         _ => return,
     };
     if events.record(state) {
-        events.signals.raise(Signal::QueuePair);
+        events.event_mask.raise(EventBit::NewQp);
     }
 }
 
 /// # Invariants
 ///
-/// `raw` is a live queue pair on `cq` and `_srq`, and its context is `events`.
+/// `raw` is a live QP on `cq` and `_srq`, and its context is `events`.
 struct Object {
     raw: NonNull<bindings::ib_qp>,
     events: ManuallyDrop<Pin<KBox<Events>>>,
@@ -132,9 +132,9 @@ struct Object {
     _srq: Option<Arc<Srq>>,
 }
 
-// SAFETY: Any thread may use and destroy a queue pair, and complete a completion.
+// SAFETY: Any thread may use and destroy a QP, and complete a completion.
 unsafe impl Send for Object {}
-// SAFETY: Only `Qp` uses the queue pair, and changes it only through `&mut self`.
+// SAFETY: Only `Qp` uses the QP, and changes it only through `&mut self`.
 unsafe impl Sync for Object {}
 
 impl Drop for Object {
@@ -148,7 +148,7 @@ impl Drop for Object {
     }
 }
 
-/// Lets a workqueue destroy a queue pair.
+/// Lets a workqueue destroy a QP.
 #[pin_data]
 struct Disposable {
     object: Object,
@@ -168,7 +168,7 @@ impl WorkItem for Disposable {
     }
 }
 
-/// A queue pair. Once it is dropped, it touches no memory and adds no completion.
+/// A QP. Once it is dropped, it touches no memory and adds no completion.
 pub(crate) struct Qp {
     /// The only reference.
     shared: ManuallyDrop<Arc<Disposable>>,
@@ -177,17 +177,17 @@ pub(crate) struct Qp {
 }
 
 impl Qp {
-    pub(crate) fn reliable(cq: &Arc<Cq>, srq: &Arc<Srq>, port: u32, shape: Shape) -> Result<Self> {
+    pub(crate) fn reliable(cq: &Arc<Cq>, srq: &Arc<Srq>, port: u32, shape: QpCap) -> Result<Self> {
         Self::new(cq, Some(srq), port, shape)
     }
 
-    /// A queue pair that is ready to send management datagrams in the partition of `path`.
-    pub(crate) fn unreliable(cq: &Arc<Cq>, path: &Path, shape: Shape) -> Result<Self> {
+    /// A QP that is ready to send management datagrams in the partition of `path`.
+    pub(crate) fn unreliable(cq: &Arc<Cq>, path: &Path, shape: QpCap) -> Result<Self> {
         let mut qp = Self::new(cq, None, path.port(), shape)?;
         let mut attributes = bindings::ib_qp_attr {
             port_num: path.port(),
             pkey_index: path.pkey_index(),
-            // A device sends a privileged key only if it is the queue pair's own.
+            // A device sends a privileged key only if it is the QP's own.
             qkey: GSI_QKEY,
             ..Default::default()
         };
@@ -203,8 +203,8 @@ impl Qp {
         Ok(qp)
     }
 
-    fn new(cq: &Arc<Cq>, srq: Option<&Arc<Srq>>, port: u32, shape: Shape) -> Result<Self> {
-        let events = Events::new(cq.signals().clone())?;
+    fn new(cq: &Arc<Cq>, srq: Option<&Arc<Srq>>, port: u32, shape: QpCap) -> Result<Self> {
+        let events = Events::new(cq.event_mask().clone())?;
         // Some devices cannot do without a receive queue.
         let receives = u32::from(srq.is_none());
         let mut attributes = bindings::ib_qp_init_attr {
@@ -215,7 +215,7 @@ impl Qp {
             srq: srq.map_or(core::ptr::null_mut(), |srq| srq.as_raw()),
             cap: bindings::ib_qp_cap {
                 max_send_wr: shape.depth,
-                max_send_sge: shape.segments,
+                max_send_sge: shape.sges,
                 max_inline_data: shape.inline,
                 max_recv_wr: receives,
                 max_recv_sge: receives,
@@ -258,7 +258,7 @@ impl Qp {
     }
 
     pub(crate) fn number(&self) -> u32 {
-        // SAFETY: The queue pair is live, and the field is constant.
+        // SAFETY: The QP is live, and the field is constant.
         unsafe { (*self.as_raw()).qp_num }
     }
 
@@ -267,7 +267,7 @@ impl Qp {
         self.inline
     }
 
-    /// What the device reported outside the completion queue.
+    /// What the device reported outside the CQ.
     pub(crate) fn failure(&self) -> Option<Failure> {
         match self.events().state.load(Relaxed) {
             Events::WORKING => None,
@@ -284,7 +284,7 @@ impl Qp {
     ) -> Result {
         attributes.qp_state = state;
         let fields = (fields | bindings::IB_QP_STATE) as c_int;
-        // SAFETY: The queue pair is live. The one pointer among the attributes is a
+        // SAFETY: The QP is live. The one pointer among the attributes is a
         // path's GID, which the caller borrows.
         to_result(unsafe { bindings::ib_modify_qp(self.as_raw(), attributes, fields) })
     }
@@ -336,24 +336,24 @@ impl Qp {
     ///
     /// # Safety
     ///
-    /// The requests must suit the queue pair's type, shape and domain, and inline bytes must
-    /// still be valid. The mappings, regions and address handles that they name must stay
-    /// until that request or a later one has completed, or the queue pair is dropped. A
+    /// The requests must suit the QP's type, shape and PD, and inline bytes must
+    /// still be valid. The mappings, MRs and AHs that they name must stay
+    /// until that request or a later one has completed, or the QP is dropped. A
     /// registered mapping must stay until its key is closed.
     pub(crate) unsafe fn post(&mut self, chain: &mut Chain) -> Result {
         let Some(first) = chain.link() else {
             return Ok(());
         };
-        // SAFETY: The queue pair is live, the chain is linked, and the caller vouches for the rest.
+        // SAFETY: The QP is live, the chain is linked, and the caller vouches for the rest.
         to_result(unsafe { bindings::rgni_ib_post_send(self.as_raw(), first) })
     }
 
-    /// Fails a reliable queue pair, and waits until the device has completed the receives
+    /// Fails a reliable QP, and waits until the device has completed the receives
     /// that it took. An adapter would lose those from the shared queue otherwise.
     pub(crate) fn flush(&mut self) {
         self.events().record(Events::LOST);
         let mut attributes = bindings::ib_qp_attr::default();
-        // rxe oopses if a queue pair enters the error state while it completes a receive of
+        // rxe oopses if a QP enters the error state while it completes a receive of
         // several packets. The reset in `drop` is enough there.
         if self.started
             && !self.shared.object.cq.pd().device().is_software()

@@ -3,20 +3,20 @@
 //! The devices that are present, and who wants to hear of them.
 
 use crate::{
-    channel::{self, Channel, Veto},
-    client::Client,
+    channel::{self, MadChannel, Veto},
+    client::IbClient,
     device::{Device, DeviceKey, DeviceRef, PortKey},
     error::{kernel_error, OpenError},
+    event_mask::{EventBit, EventMask},
     mailbox::{self, Label, Mailbox, CAPACITY},
-    signals::{Signal, Signals},
 };
 use kernel::{prelude::*, sync::Arc};
 use rgni_base::noio;
 use rgni_hal::Datagram;
-use rgni_mad::{envelope, Filter, Kind, Record, Shape};
+use rgni_mad::{envelope, ChannelShape, MadFilter, MadKind, MadRecord};
 
 /// A device, with the agent's number of each port that has one.
-struct Entry {
+struct DeviceEntry {
     device: Arc<Device>,
     agents: KVec<(u32, u32)>,
 }
@@ -25,14 +25,14 @@ struct Entry {
 ///
 /// None of `devices` has been retired.
 struct Registry {
-    devices: KVec<Entry>,
+    devices: KVec<DeviceEntry>,
     mailboxes: KVec<Mailbox>,
-    watches: KVec<Arc<Signals>>,
+    watches: KVec<Arc<EventMask>>,
 }
 
 // Callbacks take this lock under the RTNL and the RDMA core's locks: call neither while holding it.
 kernel::sync::global_lock! {
-    // SAFETY: Everything here is reached through a `Client`, which first calls `init`.
+    // SAFETY: Everything here is reached through a `IbClient`, which first calls `init`.
     unsafe(uninit) static REGISTRY: Mutex<Registry> = Registry::EMPTY;
 }
 
@@ -43,16 +43,16 @@ impl Registry {
         watches: KVec::new(),
     };
 
-    fn device(&self, key: DeviceKey) -> Option<&Entry> {
+    fn device(&self, key: DeviceKey) -> Option<&DeviceEntry> {
         self.devices.iter().find(|entry| entry.device.key() == key)
     }
 
-    fn announce(&self, signal: Signal, concerns: impl Fn(&Label) -> bool) {
+    fn announce(&self, signal: EventBit, concerns: impl Fn(&Label) -> bool) {
         for mailbox in self.mailboxes.iter().filter(|m| concerns(&m.label)) {
-            mailbox.signals.raise(signal);
+            mailbox.event_mask.raise(signal);
         }
         for watch in &self.watches {
-            watch.raise(Signal::Port);
+            watch.raise(EventBit::Port);
         }
     }
 }
@@ -79,8 +79,12 @@ pub(crate) fn release() {
 /// Call [`remove_device`] before retiring the device.
 pub(crate) unsafe fn add_device(device: Arc<Device>, agents: KVec<(u32, u32)>) -> Result {
     let mut registry = REGISTRY.lock();
-    noio::scope(|| registry.devices.push(Entry { device, agents }, GFP_KERNEL))?;
-    registry.announce(Signal::Port, |_| false);
+    noio::scope(|| {
+        registry
+            .devices
+            .push(DeviceEntry { device, agents }, GFP_KERNEL)
+    })?;
+    registry.announce(EventBit::Port, |_| false);
     Ok(())
 }
 
@@ -88,7 +92,7 @@ pub(crate) unsafe fn add_device(device: Arc<Device>, agents: KVec<(u32, u32)>) -
 pub(crate) fn remove_device(key: DeviceKey) {
     let mut registry = REGISTRY.lock();
     registry.devices.retain(|entry| entry.device.key() != key);
-    registry.announce(Signal::Fatal, |label| label.port.device == key);
+    registry.announce(EventBit::Fatal, |label| label.port.device == key);
 }
 
 pub(crate) fn device(key: DeviceKey) -> Option<DeviceRef> {
@@ -117,59 +121,59 @@ pub(crate) fn agent(port: PortKey) -> Option<u32> {
 }
 
 /// Raises `signal` for the hals that it `concerns`, and tells every watch.
-pub(crate) fn announce(signal: Signal, concerns: impl Fn(&Label) -> bool) {
+pub(crate) fn announce(signal: EventBit, concerns: impl Fn(&Label) -> bool) {
     REGISTRY.lock().announce(signal, concerns);
 }
 
-pub(crate) fn deliver(port: PortKey, record: &Record) {
+pub(crate) fn deliver(port: PortKey, record: &MadRecord) {
     let chosen = mailbox::choose(&REGISTRY.lock().mailboxes, port, &record.mad.datagram);
     channel::dispatch(record, chosen);
 }
 
-pub(crate) fn add_watch(signals: Arc<Signals>) -> Result {
+pub(crate) fn add_watch(event_mask: Arc<EventMask>) -> Result {
     Ok(noio::scope(|| {
-        REGISTRY.lock().watches.push(signals, GFP_KERNEL)
+        REGISTRY.lock().watches.push(event_mask, GFP_KERNEL)
     })?)
 }
 
-pub(crate) fn remove_watch(signals: &Arc<Signals>) {
+pub(crate) fn remove_watch(event_mask: &Arc<EventMask>) {
     let mut registry = REGISTRY.lock();
     registry
         .watches
-        .retain(|other| !Arc::ptr_eq(other, signals));
+        .retain(|other| !Arc::ptr_eq(other, event_mask));
 }
 
 /// A hal's channel for connection datagrams, and its news of its device.
 pub(crate) struct Subscription {
     pub(crate) label: Label,
-    signals: Arc<Signals>,
-    channel: Channel,
+    event_mask: Arc<EventMask>,
+    channel: MadChannel,
 }
 
 impl Subscription {
     pub(crate) fn new(
-        client: &Client,
+        client: &IbClient,
         label: Label,
-        signals: Arc<Signals>,
+        event_mask: Arc<EventMask>,
     ) -> Result<Self, OpenError> {
-        let shape = Shape {
+        let shape = ChannelShape {
             depth: CAPACITY,
             reserved: CAPACITY,
             place: None,
             takes_unclaimed: false,
         };
         let (service, shard) = (label.destination.service, label.shard);
-        let channel = Channel::open(
+        let channel = MadChannel::open(
             client,
             fmt!("connect/{service:#x}/{shard}"),
             shape,
-            signals.clone(),
+            event_mask.clone(),
         );
         let channel = channel.map_err(kernel_error)?;
-        let filter = Filter {
-            kind: Some(Kind::External),
+        let filter = MadFilter {
+            kind: Some(MadKind::External),
             veto: Some(Veto::Chosen),
-            ..Filter::of(envelope::SEND, envelope::CONNECTION)
+            ..MadFilter::of(envelope::SEND, envelope::CONNECTION)
         };
         channel.add_filter(filter).map_err(kernel_error)?;
 
@@ -183,13 +187,13 @@ impl Subscription {
         }
         let mailbox = Mailbox {
             label,
-            signals: signals.clone(),
+            event_mask: event_mask.clone(),
             channel: channel.id(),
         };
         noio::scope(|| registry.mailboxes.push(mailbox, GFP_KERNEL))?;
         Ok(Self {
             label,
-            signals,
+            event_mask,
             channel,
         })
     }
@@ -203,6 +207,6 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         let id = self.channel.id();
         REGISTRY.lock().mailboxes.retain(|m| m.channel != id);
-        self.signals.disconnect();
+        self.event_mask.disconnect();
     }
 }

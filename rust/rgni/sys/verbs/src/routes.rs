@@ -7,8 +7,8 @@
 use crate::{
     cm::{Lookup, Origin, Path},
     device::Pd,
+    event_mask::EventMask,
     platform::{Kernel, Plain, Table},
-    signals::Signals,
 };
 use core::task::Poll;
 use kernel::{
@@ -17,8 +17,8 @@ use kernel::{
     time::{Instant, Monotonic},
 };
 use rgni_hal::Address;
-use rgni_mad::Mad;
-use rgni_util::{must, Error, Id, Index, Linked, Links, List, Result};
+use rgni_mad::MadPacket;
+use rgni_util::{must, Error, Id, Index, List, ListItem, ListNode, Result};
 
 const MAX_ROUTES: u32 = 16384;
 /// Each holds an `rdma_cm` id, and with it a port number.
@@ -43,35 +43,35 @@ struct Route {
     lookup: Option<Lookup>,
     /// Its last look-up failed.
     failed: bool,
-    waiting: Waiting,
-    by_use: Links,
-    by_stage: Links,
+    waiting: RouteWaiters,
+    by_use: ListNode,
+    by_stage: ListNode,
 }
 
-impl Linked<BY_USE> for Route {
-    fn links(&mut self) -> &mut Links {
+impl ListItem<BY_USE> for Route {
+    fn list_node(&mut self) -> &mut ListNode {
         &mut self.by_use
     }
 }
 
-impl Linked<BY_STAGE> for Route {
-    fn links(&mut self) -> &mut Links {
+impl ListItem<BY_STAGE> for Route {
+    fn list_node(&mut self) -> &mut ListNode {
         &mut self.by_stage
     }
 }
 
 /// What waits for a path.
 #[derive(Default)]
-pub(crate) struct Waiting {
+pub(crate) struct RouteWaiters {
     /// The latest one.
-    pub(crate) mad: Option<Mad>,
+    pub(crate) mad: Option<MadPacket>,
     pub(crate) connection: bool,
 }
 
 /// What the cache knows of a peer.
-pub(crate) enum Answer<'a> {
+pub(crate) enum RouteState<'a> {
     Known(&'a Path),
-    Searching(&'a mut Waiting),
+    Searching(&'a mut RouteWaiters),
     /// No look-up could start, as when the interface is down or many peers are dead.
     Unreachable,
 }
@@ -88,7 +88,7 @@ fn may_search(running: u32, failed: bool) -> Result<bool> {
 pub(crate) struct Routes {
     origin: Origin,
     pd: Arc<Pd>,
-    signals: Arc<Signals>,
+    event_mask: Arc<EventMask>,
     routes: Table<Route>,
     index: Index<Kernel<Plain>>,
     /// The least recently used comes first.
@@ -98,11 +98,11 @@ pub(crate) struct Routes {
 }
 
 impl Routes {
-    pub(crate) fn new(origin: Origin, pd: Arc<Pd>, signals: Arc<Signals>) -> Self {
+    pub(crate) fn new(origin: Origin, pd: Arc<Pd>, event_mask: Arc<EventMask>) -> Self {
         Self {
             origin,
             pd,
-            signals,
+            event_mask,
             routes: Table::new(MAX_ROUTES),
             index: Index::default(),
             by_use: List::default(),
@@ -112,7 +112,7 @@ impl Routes {
     }
 
     /// Starts a look-up if the path is unknown or old. An old one serves meanwhile.
-    pub(crate) fn get(&mut self, address: Address) -> Result<Answer<'_>> {
+    pub(crate) fn get(&mut self, address: Address) -> Result<RouteState<'_>> {
         let id = match self.index.get(address.0) {
             Some(id) => id,
             None => self.insert(address)?,
@@ -122,9 +122,9 @@ impl Routes {
         let searched = self.search_if_due(id);
         let route = self.routes.get_mut(id).ok_or(Error::NoMatch)?;
         match (&route.path, &route.lookup) {
-            (Some((path, _)), _) => Ok(Answer::Known(path)),
-            (None, Some(_)) => Ok(Answer::Searching(&mut route.waiting)),
-            (None, None) => searched.map(|()| Answer::Unreachable),
+            (Some((path, _)), _) => Ok(RouteState::Known(path)),
+            (None, Some(_)) => Ok(RouteState::Searching(&mut route.waiting)),
+            (None, None) => searched.map(|()| RouteState::Unreachable),
         }
     }
 
@@ -147,9 +147,9 @@ impl Routes {
             path: None,
             lookup: None,
             failed: false,
-            waiting: Waiting::default(),
-            by_use: Links::default(),
-            by_stage: Links::default(),
+            waiting: RouteWaiters::default(),
+            by_use: ListNode::default(),
+            by_stage: ListNode::default(),
         })?;
         if let Err(error) = self.index.insert(address.0, id) {
             self.routes.remove(id);
@@ -179,7 +179,7 @@ impl Routes {
         if !may_search(self.searching.len(), route.failed)? {
             return Ok(());
         }
-        match Lookup::start(&self.origin, route.address, self.signals.clone()) {
+        match Lookup::start(&self.origin, route.address, self.event_mask.clone()) {
             Ok(lookup) => {
                 route.lookup = Some(lookup);
                 self.found.remove(&mut self.routes, id);
@@ -213,7 +213,7 @@ impl Routes {
                 }
                 Some(Poll::Ready(Err(_))) | None => {
                     (route.path, route.lookup, route.failed) = (None, None, true);
-                    route.waiting = Waiting::default();
+                    route.waiting = RouteWaiters::default();
                     self.searching.remove(&mut self.routes, id);
                 }
             }
@@ -221,7 +221,7 @@ impl Routes {
     }
 
     /// A peer whose look-up succeeded, and what waited for that.
-    pub(crate) fn next_found(&mut self) -> Option<(Address, Waiting)> {
+    pub(crate) fn next_found(&mut self) -> Option<(Address, RouteWaiters)> {
         let id = self.found.pop(&mut self.routes)?;
         let route = self.routes.get_mut(id)?;
         Some((route.address, core::mem::take(&mut route.waiting)))

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Sends datagrams from a queue pair that is rebuilt whenever it has failed.
+//! Sends datagrams from a QP that is rebuilt whenever it has failed.
 
 use crate::{
     chain::Chain,
@@ -9,43 +9,43 @@ use crate::{
     device::{most, Pd},
     dma::MappedBuffer,
     error::engine_error,
-    platform::{Buffer, Table},
-    qp::{Qp, Shape},
-    routes::{Answer, Routes},
-    signals::Signals,
+    event_mask::EventMask,
+    platform::{DmaBuffer, Table},
+    qp::{Qp, QpCap},
+    routes::{RouteState, Routes},
 };
 use kernel::sync::Arc;
 use rgni_hal::Direction;
-use rgni_mad::{envelope, Mad};
+use rgni_mad::{envelope, MadPacket};
 use rgni_util::{Error, Id, Result};
 
 const DEPTH: u32 = 255;
 
 /// What the device uses until a send has completed.
-struct Flight {
+struct PostedMad {
     mad: MappedBuffer,
     to: AddressHandle,
 }
 
 /// Nobody waits for these sends, so the queue is never armed: each send first
 /// collects the completions of those before it.
-struct Outbox {
+struct UdQp {
     // Dropped before the flights.
     qp: Qp,
-    flights: Table<Flight>,
+    flights: Table<PostedMad>,
     cq: Arc<Cq>,
     chain: Chain,
     pkey_index: u16,
 }
 
-impl Outbox {
-    fn new(pd: &Arc<Pd>, signals: &Arc<Signals>, path: &Path) -> kernel::error::Result<Self> {
-        let shape = Shape {
+impl UdQp {
+    fn new(pd: &Arc<Pd>, event_mask: &Arc<EventMask>, path: &Path) -> kernel::error::Result<Self> {
+        let shape = QpCap {
             depth: DEPTH.min(most(pd.device().attributes().max_qp_wr)),
-            segments: 1,
+            sges: 1,
             inline: 0,
         };
-        let cq = Cq::new(pd.clone(), shape.depth, 0, signals.clone())?;
+        let cq = Cq::new(pd.clone(), shape.depth, 0, event_mask.clone())?;
         Ok(Self {
             qp: Qp::unreliable(&cq, path, shape)?,
             flights: Table::new(shape.depth),
@@ -55,7 +55,7 @@ impl Outbox {
         })
     }
 
-    /// Frees what has been sent, and says whether the queue pair still works.
+    /// Frees what has been sent, and says whether the QP still works.
     fn collect(&mut self, batch: &mut Batch) -> bool {
         loop {
             let completions = self.cq.poll(batch);
@@ -72,39 +72,44 @@ impl Outbox {
     }
 
     /// After [`Error::Device`] the outbox is of no more use.
-    fn post(&mut self, flight: Flight) -> Result {
+    fn post(&mut self, flight: PostedMad) -> Result {
         let id = self.flights.insert(flight)?;
         let flight = self.flights.get(id).ok_or(Error::Device)?;
         self.chain.clear();
         self.chain
-            .datagram(id.to_bits(), flight.mad.segment(), &flight.to)
-            // SAFETY: The flight stays until its completion, or until the queue pair is dropped.
+            .datagram(id.to_bits(), flight.mad.sge(), &flight.to)
+            // SAFETY: The flight stays until its completion, or until the QP is dropped.
             .and_then(|()| unsafe { self.qp.post(&mut self.chain) })
             .map_err(|_| Error::Device)
     }
 }
 
 pub(crate) struct Sender {
-    outbox: Option<Outbox>,
+    outbox: Option<UdQp>,
     pd: Arc<Pd>,
-    signals: Arc<Signals>,
+    event_mask: Arc<EventMask>,
 }
 
 impl Sender {
-    pub(crate) fn new(pd: Arc<Pd>, signals: Arc<Signals>) -> Self {
+    pub(crate) fn new(pd: Arc<Pd>, event_mask: Arc<EventMask>) -> Self {
         Self {
             outbox: None,
             pd,
-            signals,
+            event_mask,
         }
     }
 
     /// Sends now, or leaves the MAD with the look-up of its route.
-    pub(crate) fn send(&mut self, routes: &mut Routes, mad: Mad, batch: &mut Batch) -> Result {
+    pub(crate) fn send(
+        &mut self,
+        routes: &mut Routes,
+        mad: MadPacket,
+        batch: &mut Batch,
+    ) -> Result {
         match routes.get(mad.datagram.to.address)? {
-            Answer::Known(path) => return self.post(path, &mad, batch),
-            Answer::Searching(waiting) => waiting.mad = Some(mad),
-            Answer::Unreachable => {}
+            RouteState::Known(path) => return self.post(path, &mad, batch),
+            RouteState::Searching(waiting) => waiting.mad = Some(mad),
+            RouteState::Unreachable => {}
         }
         Ok(())
     }
@@ -113,7 +118,7 @@ impl Sender {
     pub(crate) fn send_optional(
         &mut self,
         routes: &mut Routes,
-        mad: Mad,
+        mad: MadPacket,
         batch: &mut Batch,
     ) -> Result {
         match routes.peek(mad.datagram.to.address) {
@@ -123,20 +128,20 @@ impl Sender {
         }
     }
 
-    fn post(&mut self, path: &Path, mad: &Mad, batch: &mut Batch) -> Result {
-        // First, since it gives back the address handles of earlier sends.
+    fn post(&mut self, path: &Path, mad: &MadPacket, batch: &mut Batch) -> Result {
+        // First, since it gives back the AHs of earlier sends.
         self.outbox = self.outbox.take().and_then(|mut outbox| {
             (outbox.collect(batch) && outbox.pkey_index == path.pkey_index()).then_some(outbox)
         });
-        let mut bytes = Buffer::new(envelope::SIZE, None)?;
+        let mut bytes = DmaBuffer::new(envelope::SIZE, None)?;
         bytes.copy_from_slice(&mad.emit());
-        let flight = Flight {
+        let flight = PostedMad {
             mad: MappedBuffer::new(&self.pd, bytes, envelope::SIZE, Direction::ToDevice)?,
             to: AddressHandle::new(path).map_err(engine_error)?,
         };
         let mut outbox = match self.outbox.take() {
             Some(outbox) => outbox,
-            None => Outbox::new(&self.pd, &self.signals, path).map_err(engine_error)?,
+            None => UdQp::new(&self.pd, &self.event_mask, path).map_err(engine_error)?,
         };
         let posted = outbox.post(flight);
         self.outbox = (posted != Err(Error::Device)).then_some(outbox);

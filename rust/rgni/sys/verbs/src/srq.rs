@@ -1,17 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Shared receive queues.
+//! SRQs.
 
-use crate::{bindings, cq, device::Pd, dma::Segment, error::created, signals::Signals};
+use crate::{bindings, cq, device::Pd, dma::Sge, error::created, event_mask::EventMask};
 use core::ptr::NonNull;
 use kernel::{error::to_result, prelude::*, sync::Arc};
 
 /// # Invariants
 ///
-/// `raw` is a live queue in `pd`, and its context is `_signals`.
+/// `raw` is a live queue in `pd`, and its context is `_event_mask`.
 pub(crate) struct Srq {
     raw: NonNull<bindings::ib_srq>,
-    _signals: Arc<Signals>,
+    _event_mask: Arc<EventMask>,
     pd: Arc<Pd>,
 }
 
@@ -21,10 +21,10 @@ unsafe impl Send for Srq {}
 unsafe impl Sync for Srq {}
 
 impl Srq {
-    pub(crate) fn new(pd: Arc<Pd>, depth: u32, signals: Arc<Signals>) -> Result<Arc<Self>> {
+    pub(crate) fn new(pd: Arc<Pd>, depth: u32, event_mask: Arc<EventMask>) -> Result<Arc<Self>> {
         let mut attributes = bindings::ib_srq_init_attr {
             event_handler: Some(cq::failed),
-            srq_context: Arc::as_ptr(&signals).cast_mut().cast(),
+            srq_context: Arc::as_ptr(&event_mask).cast_mut().cast(),
             attr: bindings::ib_srq_attr {
                 max_wr: depth,
                 max_sge: 1,
@@ -33,11 +33,11 @@ impl Srq {
             srq_type: bindings::IB_SRQT_BASIC,
             ..Default::default()
         };
-        // SAFETY: The domain is live, and `Self` keeps the handler's context alive.
+        // SAFETY: The PD is live, and `Self` keeps the handler's context alive.
         let raw = created(unsafe { bindings::rgni_ib_create_srq(pd.as_raw(), &mut attributes) })?;
         let srq = Self {
             raw,
-            _signals: signals,
+            _event_mask: event_mask,
             pd,
         };
         Ok(Arc::new(srq, GFP_KERNEL)?)
@@ -50,8 +50,8 @@ impl Srq {
     /// # Safety
     ///
     /// The buffer must be mapped for this device to write. After success it must stay so
-    /// until its completion, or until no queue pair can have it or take it any more.
-    pub(crate) unsafe fn post(&self, id: u64, buffer: Segment) -> Result {
+    /// until its completion, or until no QP can have it or take it any more.
+    pub(crate) unsafe fn post(&self, id: u64, buffer: Sge) -> Result {
         let mut element = buffer.element(self.pd.local_key());
         let mut request = bindings::ib_recv_wr {
             sg_list: &mut element,
@@ -66,7 +66,7 @@ impl Srq {
 
 impl Drop for Srq {
     fn drop(&mut self) {
-        // SAFETY: Every queue pair on the queue holds a reference to it, so none is left.
+        // SAFETY: Every QP on the queue holds a reference to it, so none is left.
         unsafe { bindings::rgni_ib_destroy_srq(self.as_raw()) };
     }
 }

@@ -52,15 +52,15 @@ pub struct Survey {
     pub pkeys: [u16; PKEYS],
     /// Its NUMA node.
     pub node: Option<u32>,
-    /// The device's most queue pairs.
+    /// The device's most QPs.
     pub max_qp: u32,
     /// Its deepest work queue.
     pub max_qp_wr: u32,
-    /// Its largest completion queue.
+    /// Its largest CQ.
     pub max_cqe: u32,
-    /// Its most regions.
+    /// Its most MRs.
     pub max_mr: u32,
-    /// Its most segments in a send.
+    /// Its most SGEs in a send.
     pub max_sge: u32,
     /// What its atomics are worth.
     pub atomics: Atomicity,

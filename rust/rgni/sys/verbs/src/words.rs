@@ -14,22 +14,22 @@ use kernel::{
 /// # Invariants
 ///
 /// `memory` has at least `count` words, and is only reached as atomics or by a device.
-pub struct Words {
+pub struct DmaWords {
     memory: KVec<u64>,
     first: *mut u64,
     count: usize,
 }
 
 // SAFETY: The pointer is to memory that the value owns.
-unsafe impl Send for Words {}
+unsafe impl Send for DmaWords {}
 // SAFETY: By the invariant, all access is atomic.
-unsafe impl Sync for Words {}
+unsafe impl Sync for DmaWords {}
 
-impl Words {
-    /// The most that there can be: one DMA segment on any device.
+impl DmaWords {
+    /// The most that there can be: one DMA SGE on any device.
     pub const LIMIT: u32 = 8192;
 
-    /// Allocates 1 to [`Words::LIMIT`] words.
+    /// Allocates 1 to [`DmaWords::LIMIT`] words.
     pub fn new(count: u32, node: Option<u32>) -> Result<Arc<Self>> {
         if !(1..=Self::LIMIT).contains(&count) {
             return Err(EINVAL);
@@ -60,7 +60,7 @@ impl Words {
 /// `entry` holds all of `words`, and is mapped in both directions on the device of `pd`.
 pub(crate) struct MappedWords {
     entry: KBox<bindings::scatterlist>,
-    words: Arc<Words>,
+    words: Arc<DmaWords>,
     pd: Arc<Pd>,
 }
 
@@ -68,16 +68,16 @@ pub(crate) struct MappedWords {
 unsafe impl Send for MappedWords {}
 
 impl MappedWords {
-    pub(crate) fn new(pd: &Arc<Pd>, words: Arc<Words>) -> Result<Self, OpenError> {
+    pub(crate) fn new(pd: &Arc<Pd>, words: Arc<DmaWords>) -> Result<Self, OpenError> {
         let (device, both) = (pd.device().as_raw(), bindings::DMA_BIDIRECTIONAL);
         let mut entry = KBox::new(bindings::scatterlist::default(), GFP_KERNEL)?;
         let len = size_of_val(words.all()) as u32;
         // SAFETY: The bytes come from `kmalloc`, and outlive the mapping.
-        let segments = unsafe {
+        let sges = unsafe {
             bindings::sg_init_one(&mut *entry, words.first.cast(), len);
             bindings::rgni_ib_dma_map_sg(device, &mut *entry, 1, both, core::ptr::null())
         };
-        if segments != 1 {
+        if sges != 1 {
             return Err(OpenError::Failed(ENOMEM));
         }
         let (address, pd) = (entry.dma_address, pd.clone());

@@ -2,8 +2,8 @@
 
 //! The atomics that a session has started.
 //!
-//! No verb is posted twice: one whose link fails ends with an unknown outcome. A request to the
-//! peer's CPU is numbered like a message, so it takes effect once whatever happens to the link.
+//! No verb is posted twice: one whose connection fails ends with an unknown outcome. A request to the
+//! peer's CPU is numbered like a message, so it takes effect once whatever happens to the connection.
 
 use super::Session;
 use crate::atomic::{way, Way};
@@ -14,7 +14,7 @@ use crate::{AtomicRequest, Cause, Outcome};
 use rgni_atomic::{Atomic, ByteOrder, Verb};
 use rgni_hal::{Failure, Hal, Remote};
 use rgni_util::{add, must, Error, Id, Platform, Result};
-use rgni_wire::frame::{Answer, Builder, Errand, Record};
+use rgni_wire::frame::{Builder, Errand, ErrandResult, FrameRecord};
 
 /// The most that one side has under way in a session.
 pub(super) const ACTIVE_LIMIT: u32 = 64;
@@ -22,7 +22,7 @@ pub(super) const ACTIVE_LIMIT: u32 = 64;
 pub(super) const TRIES: u32 = 128;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Step {
+enum AtomicStep {
     /// Nothing has taken effect, and a verb is to be posted.
     Due,
     /// The verb is with the device.
@@ -36,11 +36,11 @@ enum Step {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Progress {
+pub(crate) struct AtomicProgress {
     atomic: Atomic,
     fence: bool,
     way: Way,
-    step: Step,
+    step: AtomicStep,
     order: ByteOrder,
     counted: bool,
     /// What a loop takes the word to be.
@@ -48,17 +48,17 @@ pub(crate) struct Progress {
     tries: u32,
 }
 
-impl Progress {
+impl AtomicProgress {
     /// Whether a later atomic that goes `way` could take effect before this one.
     fn may_be_overtaken(&self, way: Way) -> bool {
-        let applied = matches!(self.step, Step::Uncounted | Step::Counted(_));
+        let applied = matches!(self.step, AtomicStep::Uncounted | AtomicStep::Counted(_));
         !applied && (self.way != way || way == Way::Loop)
     }
 
     /// How it ends if it is given up now. Once it has taken effect, that outcome stands.
     fn failure(&self, cause: Cause) -> Outcome {
         match self.step {
-            Step::Due => Outcome::NotSent(cause),
+            AtomicStep::Due => Outcome::NotSent(cause),
             _ => Outcome::Unknown(cause),
         }
     }
@@ -71,7 +71,7 @@ impl Progress {
     }
 }
 
-fn progress<H: Hal>(shared: &mut Shared<H>, id: Id) -> Option<&mut Progress> {
+fn progress<H: Hal>(shared: &mut Shared<H>, id: Id) -> Option<&mut AtomicProgress> {
     match shared.operations.all.get_mut(id).filter(|it| !it.orphan) {
         Some(operation) => match &mut operation.stage {
             Stage::Atomic(progress) => Some(progress),
@@ -86,8 +86,8 @@ impl<P: Platform> Session<P> {
     fn find_atomic<H: Hal<Platform = P>>(
         &self,
         shared: &mut Shared<H>,
-        wanted: impl Fn(&Progress) -> bool,
-    ) -> Option<(Id, Progress)> {
+        wanted: impl Fn(&AtomicProgress) -> bool,
+    ) -> Option<(Id, AtomicProgress)> {
         let mut id = self.atomics.first()?;
         loop {
             match progress(shared, id) {
@@ -117,7 +117,7 @@ impl<P: Platform> Session<P> {
         builder: &mut Builder<'_>,
     ) -> Result<bool> {
         let AtomicRequest { atomic, fence, .. } = request;
-        let theirs = self.link.as_ref().ok_or(Error::InvalidState)?.words.theirs;
+        let theirs = self.conn.as_ref().ok_or(Error::InvalidState)?.words.theirs;
         let way = match way(&atomic, &shared.words(), &theirs) {
             Ok(way) => way,
             Err(cause) => {
@@ -127,7 +127,7 @@ impl<P: Platform> Session<P> {
             }
         };
         let conflicts =
-            |it: &Progress| it.atomic.word() == atomic.word() && it.may_be_overtaken(way);
+            |it: &AtomicProgress| it.atomic.word() == atomic.word() && it.may_be_overtaken(way);
         if self.atomics.len() >= ACTIVE_LIMIT
             || (fence && (!self.atomics.is_empty() || self.initiated > 0))
             || self.find_atomic(shared, conflicts).is_some()
@@ -138,14 +138,14 @@ impl<P: Platform> Session<P> {
             Way::Cpu if builder.push(&errand(self.next_errand, &atomic)).is_err() => {
                 return Ok(false)
             }
-            Way::Cpu => Step::Asked(self.next_errand, self.next_sequence()),
-            Way::Verb | Way::Loop => Step::Due,
+            Way::Cpu => AtomicStep::Asked(self.next_errand, self.next_sequence()),
+            Way::Verb | Way::Loop => AtomicStep::Due,
         };
         self.next_errand = self.next_errand.wrapping_add(1);
         let (last_word, last_value) = self.last_seen;
         queue.remove(&mut shared.operations, id);
         let operation = must!(shared.operations.all.get_mut(id)).ok_or(Error::NoMatch)?;
-        operation.stage = Stage::Atomic(Progress {
+        operation.stage = Stage::Atomic(AtomicProgress {
             atomic,
             fence,
             way,
@@ -168,14 +168,15 @@ impl<P: Platform> Session<P> {
 
     /// Posts the verbs that are due, in order.
     pub(super) fn post_atomics<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) -> Result {
-        let link = self.link.as_ref();
-        let Some((endpoint, words)) = link.and_then(|it| Some((it.endpoint, it.words.key?))) else {
+        let conn = self.conn.as_ref();
+        let Some((endpoint, words)) = conn.and_then(|it| Some((it.endpoint, it.words.key?))) else {
             return Ok(());
         };
         let mut next = self.atomics.first();
         while let Some(id) = next {
             next = self.atomics.next(&mut shared.operations.all, id);
-            let Some(&mut due) = progress(shared, id).filter(|it| it.step == Step::Due) else {
+            let Some(&mut due) = progress(shared, id).filter(|it| it.step == AtomicStep::Due)
+            else {
                 continue;
             };
             // The peer chose the address, and its device checks it.
@@ -183,7 +184,7 @@ impl<P: Platform> Session<P> {
             let word = Remote { address, ..words };
             (shared.domain()?).atomic(endpoint, word, due.verb(), id.to_bits())?;
             count(&mut shared.counters.atomic_verbs);
-            must!(progress(shared, id)).ok_or(Error::NoMatch)?.step = Step::Posted;
+            must!(progress(shared, id)).ok_or(Error::NoMatch)?.step = AtomicStep::Posted;
         }
         Ok(())
     }
@@ -205,7 +206,7 @@ impl<P: Platform> Session<P> {
         // An operation that would leave the word as it was found needs no swap.
         if state.way == Way::Loop && word != state.guess && word != new {
             (state.guess, state.tries) = (word, add!(state.tries, 1));
-            state.step = Step::Due;
+            state.step = AtomicStep::Due;
             if state.tries >= TRIES {
                 self.end_atomic(shared, id, Outcome::NotSent(Cause::Contended));
             }
@@ -213,7 +214,7 @@ impl<P: Platform> Session<P> {
         }
         self.last_seen = (state.atomic.word(), new);
         let outcome = applied(&state.atomic, state.atomic.value_in(word, state.order));
-        state.step = Step::Uncounted;
+        state.step = AtomicStep::Uncounted;
         if !state.counted {
             return self.end_atomic(shared, id, outcome);
         }
@@ -227,24 +228,24 @@ impl<P: Platform> Session<P> {
         &mut self,
         shared: &mut Shared<H>,
         number: u64,
-        answer: Answer,
+        answer: ErrandResult,
     ) {
         if let Some((id, asked)) = self.find_atomic(
             shared,
-            |it| matches!(it.step, Step::Asked(own, _) if own == number),
+            |it| matches!(it.step, AtomicStep::Asked(own, _) if own == number),
         ) {
             let outcome = match answer {
-                Answer::Applied(old) => applied(&asked.atomic, old),
-                Answer::Forbidden => Outcome::NotSent(Cause::Forbidden),
-                Answer::Contended => Outcome::NotSent(Cause::Contended),
+                ErrandResult::Applied(old) => applied(&asked.atomic, old),
+                ErrandResult::Forbidden => Outcome::NotSent(Cause::Forbidden),
+                ErrandResult::Contended => Outcome::NotSent(Cause::Contended),
             };
             self.end_atomic(shared, id, outcome);
         }
     }
 
     pub(super) fn has_uncounted<H: Hal<Platform = P>>(&self, shared: &mut Shared<H>) -> bool {
-        let counted = self.link.as_ref().is_some_and(|it| it.words.theirs.counted);
-        counted && (self.find_atomic(shared, |it| it.step == Step::Uncounted)).is_some()
+        let counted = self.conn.as_ref().is_some_and(|it| it.words.theirs.counted);
+        counted && (self.find_atomic(shared, |it| it.step == AtomicStep::Uncounted)).is_some()
     }
 
     /// Tells the peer of the verbs that have taken effect.
@@ -257,14 +258,15 @@ impl<P: Platform> Session<P> {
         let mut next = self.atomics.first();
         while let Some(id) = next {
             next = self.atomics.next(&mut shared.operations.all, id);
-            let Some(state) = progress(shared, id).filter(|it| it.step == Step::Uncounted) else {
+            let Some(state) = progress(shared, id).filter(|it| it.step == AtomicStep::Uncounted)
+            else {
                 continue;
             };
             let fetched = state.atomic.cell().fetch;
-            if builder.push(&Record::Count { fetched }).is_err() {
+            if builder.push(&FrameRecord::Count { fetched }).is_err() {
                 return;
             }
-            state.step = Step::Counted(self.next_sequence());
+            state.step = AtomicStep::Counted(self.next_sequence());
             contents.ack_now = true;
         }
     }
@@ -275,7 +277,8 @@ impl<P: Platform> Session<P> {
         shared: &mut Shared<H>,
         ack: u64,
     ) {
-        let heard = |it: &Progress| matches!(it.step, Step::Counted(frame) if frame <= ack);
+        let heard =
+            |it: &AtomicProgress| matches!(it.step, AtomicStep::Counted(frame) if frame <= ack);
         while let Some((id, state)) = self.find_atomic(shared, heard) {
             self.end_atomic(shared, id, state.failure(Cause::Protocol));
         }
@@ -286,7 +289,7 @@ impl<P: Platform> Session<P> {
             // A request that the peer has yet to take in must keep holding back later atomics.
             // The session's own time-out ends that wait.
             let pending =
-                matches!(oldest.step, Step::Asked(_, frame) if frame > self.acknowledged.0);
+                matches!(oldest.step, AtomicStep::Asked(_, frame) if frame > self.acknowledged.0);
             let started = shared.operations.oldest(&self.atomics);
             if pending || !started.is_some_and(|started| self.has_expired(shared, started)) {
                 break;
@@ -311,7 +314,7 @@ fn applied(atomic: &Atomic, old: u64) -> Outcome {
     Outcome::Applied(cell.fetch.then_some(old & cell.target.mask()))
 }
 
-fn errand(number: u64, atomic: &Atomic) -> Record<'static> {
+fn errand(number: u64, atomic: &Atomic) -> FrameRecord<'static> {
     let cell = atomic.cell();
     let errand = Errand {
         op: cell.op as u8,
@@ -320,5 +323,5 @@ fn errand(number: u64, atomic: &Atomic) -> Record<'static> {
         offset: atomic.offset(),
         operands: atomic.operands(),
     };
-    Record::Errand(number, errand)
+    FrameRecord::Errand(number, errand)
 }

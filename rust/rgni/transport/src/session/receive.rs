@@ -5,11 +5,11 @@
 use super::{complete_up_to, Session};
 use crate::backlog::Backlog;
 use crate::history::History;
-use crate::shared::{count, tally, Shared, Trouble, PROTOCOL_ERROR};
+use crate::shared::{count, tally, SendError, Shared, PROTOCOL_ERROR};
 use crate::{Cause, Notice, MAX_HEADER, MAX_PAYLOAD};
 use rgni_hal::{Hal, Remote};
 use rgni_util::{add, sub, Platform, Span};
-use rgni_wire::frame::{self, Header, Record, Records};
+use rgni_wire::frame::{self, FrameHeader, FrameRecord, Records};
 
 /// How long an acknowledgement waits for a frame to ride on.
 const ACK_DELAY: Span = Span::millis(50);
@@ -25,18 +25,18 @@ struct Census {
     counts: u32,
 }
 
-fn census(bytes: &[u8], numbered: bool) -> Result<Census, Trouble> {
+fn census(bytes: &[u8], numbered: bool) -> Result<Census, SendError> {
     let mut census = Census::default();
     for record in Records::of_frame(bytes) {
         let record = record.map_err(|_| PROTOCOL_ERROR)?;
         let (counter, header, len) = match record {
             _ if record.is_numbered() && !numbered => return Err(PROTOCOL_ERROR),
             // Our own device would refuse each verb, and seem to be at fault.
-            Record::Words { address, .. } if address % 8 != 0 => return Err(PROTOCOL_ERROR),
-            Record::Immediate { header, .. } => (&mut census.immediates, header, 0),
-            Record::Request { header, len, .. } => (&mut census.requests, header, len),
-            Record::Errand(..) => (&mut census.errands, &[][..], 0),
-            Record::Count { .. } => (&mut census.counts, &[][..], 0),
+            FrameRecord::Words { address, .. } if address % 8 != 0 => return Err(PROTOCOL_ERROR),
+            FrameRecord::Immediate { header, .. } => (&mut census.immediates, header, 0),
+            FrameRecord::Request { header, len, .. } => (&mut census.requests, header, len),
+            FrameRecord::Errand(..) => (&mut census.errands, &[][..], 0),
+            FrameRecord::Count { .. } => (&mut census.counts, &[][..], 0),
             _ => continue,
         };
         if header.len() > MAX_HEADER || len > MAX_PAYLOAD {
@@ -55,7 +55,7 @@ impl<P: Platform> Session<P> {
         history: &mut History,
         backlog: &mut Backlog,
         bytes: &[u8],
-    ) -> Result<bool, Trouble> {
+    ) -> Result<bool, SendError> {
         let header = self.check(shared, history, bytes)?;
         count(&mut shared.counters.frames_received);
         let pause = if header.congested { 0 } else { header.pause };
@@ -66,7 +66,7 @@ impl<P: Platform> Session<P> {
         }
         self.take_acknowledgement(shared, header.ack);
         if header.close {
-            return Err(Trouble::Session(Cause::PeerClosed));
+            return Err(SendError::Session(Cause::PeerClosed));
         }
         self.announce |= header.ack_now && self.ack_sent < self.received;
         if (1..=self.received).contains(&header.sequence) {
@@ -76,8 +76,8 @@ impl<P: Platform> Session<P> {
 
         let census = census(bytes, header.sequence != 0)?;
         if census.immediates > 0 && backlog.is_overrun() {
-            // The frame is not acknowledged, so it comes again on the next link.
-            return Err(Trouble::Link(Cause::Protocol));
+            // The frame is not acknowledged, so it comes again on the next connection.
+            return Err(SendError::Conn(Cause::Protocol));
         }
         self.make_room_for_requests(shared, census.requests)?;
         self.make_room_for_errands(census.errands)?;
@@ -109,21 +109,21 @@ impl<P: Platform> Session<P> {
         shared: &mut Shared<H>,
         history: &mut History,
         bytes: &[u8],
-    ) -> Result<Header, Trouble> {
-        let header = Header::parse(bytes).map_err(|_| PROTOCOL_ERROR)?;
+    ) -> Result<FrameHeader, SendError> {
+        let header = FrameHeader::parse(bytes).map_err(|_| PROTOCOL_ERROR)?;
         if header.checksum != 0 {
             if header.checksum != frame::checksum(bytes, header.sums_data) {
                 count(&mut shared.counters.checksum_errors);
                 let start = bytes.first_chunk().copied().unwrap_or_default();
                 history.note(shared.now, Notice::Corrupt(start));
-                // The peer has a copy, and sends it again on the next link.
-                return Err(Trouble::Link(Cause::Checksum));
+                // The peer has a copy, and sends it again on the next connection.
+                return Err(SendError::Conn(Cause::Checksum));
             }
             count(&mut shared.counters.checksums_verified);
         }
-        // A stray packet of an older link can hit a reused queue pair number.
-        if self.link.as_ref().map(|link| link.nonces.own as u32) != Some(header.link) {
-            return Err(Trouble::Link(Cause::Protocol));
+        // A stray packet of an older connection can hit a reused QP number.
+        if self.conn.as_ref().map(|conn| conn.nonces.own as u32) != Some(header.conn) {
+            return Err(SendError::Conn(Cause::Protocol));
         }
         if header.version != self.terms.version
             || header.ack > self.sent
@@ -148,7 +148,7 @@ impl<P: Platform> Session<P> {
         &mut self,
         shared: &mut Shared<H>,
         requests: u32,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), SendError> {
         if requests == 0 {
             return Ok(());
         }
@@ -158,37 +158,41 @@ impl<P: Platform> Session<P> {
         if add!(open, requests) > limit {
             return Err(PROTOCOL_ERROR);
         }
-        // Without memory the frame is dropped with the link, and comes again.
+        // Without memory the frame is dropped with the connection, and comes again.
         self.reserve_verdicts(requests)
             .and_then(|()| shared.operations.all.reserve(requests))
-            .map_err(|_| Trouble::Link(Cause::Memory))
+            .map_err(|_| SendError::Conn(Cause::Memory))
     }
 
     fn apply<H: Hal<Platform = P>>(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
-        record: Record<'_>,
-    ) -> Result<(), Trouble> {
+        record: FrameRecord<'_>,
+    ) -> Result<(), SendError> {
         match record {
-            Record::Immediate { .. } | Record::Errand(..) | Record::Count { .. } => Ok(()),
-            Record::Words { address, key } => {
+            FrameRecord::Immediate { .. } | FrameRecord::Errand(..) | FrameRecord::Count { .. } => {
+                Ok(())
+            }
+            FrameRecord::Words { address, key } => {
                 self.take_key(Remote { address, key });
                 Ok(())
             }
-            Record::Answer(number, answer) => {
+            FrameRecord::Answer(number, answer) => {
                 self.take_answer(shared, number, answer);
                 Ok(())
             }
-            Record::Request {
+            FrameRecord::Request {
                 transfer,
                 flow,
                 len,
                 ..
             } => self.take_request(shared, transfer, flow, len),
-            Record::Offer(transfer, offer) => self.take_offer(shared, transfer, offer),
-            Record::Report(transfer, report) => self.take_report(shared, history, transfer, report),
-            Record::Finish(transfer, verdict) => self.take_verdict(shared, transfer, verdict),
+            FrameRecord::Offer(transfer, offer) => self.take_offer(shared, transfer, offer),
+            FrameRecord::Report(transfer, report) => {
+                self.take_report(shared, history, transfer, report)
+            }
+            FrameRecord::Finish(transfer, verdict) => self.take_verdict(shared, transfer, verdict),
         }
     }
 }

@@ -6,14 +6,14 @@ use super::{complete_up_to, Session, Transfer};
 use crate::frames::Contents;
 use crate::history::History;
 use crate::operation::{Queue, Stage};
-use crate::shared::{count, tally, Shared, Trouble, MAX_TIMEOUT};
-use crate::{Cause, Checksum, Outcome, Verb};
-use rgni_fabric::{EndpointId, Outgoing, HEADER};
+use crate::shared::{count, tally, SendError, Shared, MAX_TIMEOUT};
+use crate::{BulkOp, Cause, Checksum, Outcome};
+use rgni_fabric::{EndpointId, SmsgOptions, HEADER};
 use rgni_hal::{Failure, Hal};
 use rgni_util::{
-    add, bug, must, sub, Error, Fault, Id, Instant, Payload, Platform, Rejected, Storage,
+    add, bug, must, sub, Error, Fault, Id, Instant, Payload, Platform, Storage, Unaccepted,
 };
-use rgni_wire::frame::{self, Builder, Flow, Header, Record};
+use rgni_wire::frame::{self, Builder, Flow, FrameHeader, FrameRecord};
 use rgni_wire::NoRoom;
 
 /// The most frames kept for a peer that returns credits but acknowledges nothing.
@@ -26,22 +26,24 @@ impl<P: Platform> Session<P> {
         shared: &mut Shared<H>,
         history: &mut History,
         queue: &mut Queue,
-    ) -> Result<(), Trouble> {
-        let Some(endpoint) = self.link.as_ref().map(|link| link.endpoint) else {
-            return self.closing().map_or(Ok(()), |c| Err(Trouble::Session(c)));
+    ) -> Result<(), SendError> {
+        let Some(endpoint) = self.conn.as_ref().map(|conn| conn.endpoint) else {
+            return self
+                .closing()
+                .map_or(Ok(()), |c| Err(SendError::Session(c)));
         };
         let result = self.send_all(shared, history, queue, endpoint);
-        if let Err(Trouble::Link(_) | Trouble::Session(_)) = result {
+        if let Err(SendError::Conn(_) | SendError::Session(_)) = result {
             return result;
         }
         shared.domain()?.flush(endpoint)?;
-        match (self.closing, &self.link) {
-            (Some(closing), Some(link))
+        match (self.closing, &self.conn) {
+            (Some(closing), Some(conn))
                 if closing.announced
-                    && link.in_flight == 0
+                    && conn.in_flight == 0
                     && self.outbox.next_unsent().is_none() =>
             {
-                Err(Trouble::Session(closing.cause))
+                Err(SendError::Session(closing.cause))
             }
             _ => result,
         }
@@ -53,10 +55,10 @@ impl<P: Platform> Session<P> {
         history: &mut History,
         queue: &mut Queue,
         endpoint: EndpointId,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), SendError> {
         // While a frame is in flight, small messages wait to share the next. Its
         // completion is due within a round trip, and sends them.
-        let gathering = self.link.as_ref().is_some_and(|link| link.in_flight > 0);
+        let gathering = self.conn.as_ref().is_some_and(|conn| conn.in_flight > 0);
         let mut blocked = Ok(());
         loop {
             while let Some(frame) = self.outbox.next_unsent() {
@@ -87,7 +89,7 @@ impl<P: Platform> Session<P> {
                 || self.verdicts.len() > verdicts
                 || self.atomics.len() > atomics;
             match blocked {
-                Err(Trouble::Link(_) | Trouble::Session(_)) => return blocked,
+                Err(SendError::Conn(_) | SendError::Session(_)) => return blocked,
                 _ if progress => {}
                 // A step that made no record can leave its transfer due for the next.
                 Ok(()) if !self.due.is_empty() => {}
@@ -109,14 +111,14 @@ impl<P: Platform> Session<P> {
     fn make_close_frame<H: Hal<Platform = P>>(
         &mut self,
         shared: &mut Shared<H>,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), SendError> {
         if P::fault(Fault::BreakAtClose) {
-            return Err(Trouble::Link(Cause::Link(Failure::Flushed)));
+            return Err(SendError::Conn(Cause::Conn(Failure::Flushed)));
         }
         shared.frames.reserve(1)?;
         let buffer = shared.domain()?.urgent_buffer()?;
         let contents = Contents {
-            len: Header::SIZE as u32,
+            len: FrameHeader::SIZE as u32,
             close: !P::fault(Fault::WithholdClose),
             ..Contents::default()
         };
@@ -136,7 +138,7 @@ impl<P: Platform> Session<P> {
         queue: &mut Queue,
         endpoint: EndpointId,
         header_due: bool,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), SendError> {
         // A numbered frame keeps its memory until it is acknowledged. So it must not take
         // the last, or two sides that are short could not acknowledge each other.
         let (mut buffer, mut result) = match shared.room_for_numbered_frame() {
@@ -152,7 +154,7 @@ impl<P: Platform> Session<P> {
         let mut builder = Builder::new(must!(room).ok_or(Error::InvalidArgument)?);
         let mut contents = Contents::default();
 
-        let keyed = self.pack_key(shared, &mut builder).map_err(Trouble::from);
+        let keyed = self.pack_key(shared, &mut builder).map_err(SendError::from);
         if result.is_ok() && self.outbox.len() < OUTBOX_LIMIT {
             // Verdicts go first: they make room at the peer for the requests behind them.
             self.pack_verdicts(&mut builder);
@@ -165,7 +167,7 @@ impl<P: Platform> Session<P> {
         let stepped = self.step_transfers(shared, history, endpoint, &mut builder, &mut contents);
 
         contents.len = builder.size() as u32;
-        let empty = builder.size() == Header::SIZE;
+        let empty = builder.size() == FrameHeader::SIZE;
         contents.idle = empty && self.idle;
         if builder.is_numbered() {
             if self.acknowledged.0 == self.sent {
@@ -179,9 +181,9 @@ impl<P: Platform> Session<P> {
         } else {
             self.outbox.push(shared, buffer, contents);
         }
-        // What ends the link outranks what only holds work back.
+        // What ends the connection outranks what only holds work back.
         let results = [stepped, result, keyed];
-        let grave = |result: &_| matches!(result, Err(Trouble::Link(_) | Trouble::Session(_)));
+        let grave = |result: &_| matches!(result, Err(SendError::Conn(_) | SendError::Session(_)));
         (results.into_iter().find(grave)).unwrap_or(stepped.and(result).and(keyed))
     }
 
@@ -191,7 +193,10 @@ impl<P: Platform> Session<P> {
 
     fn pack_verdicts(&mut self, builder: &mut Builder<'_>) {
         while let Some(&(transfer, verdict)) = self.verdicts.last() {
-            if builder.push(&Record::Finish(transfer, verdict)).is_err() {
+            if builder
+                .push(&FrameRecord::Finish(transfer, verdict))
+                .is_err()
+            {
                 return;
             }
             self.verdicts.pop();
@@ -204,7 +209,7 @@ impl<P: Platform> Session<P> {
         queue: &mut Queue,
         builder: &mut Builder<'_>,
         contents: &mut Contents,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), SendError> {
         while let Some(id) = queue.list().first().filter(|_| !self.is_fenced(shared)) {
             let atomic = shared
                 .operations
@@ -235,10 +240,10 @@ impl<P: Platform> Session<P> {
                 return false;
             };
             let record = frame::immediate_size(waiting.header().len(), operation.size as usize);
-            waiting.verb == Verb::Put
+            waiting.verb == BulkOp::Put
                 && !waiting.options.bulk
                 && operation.size <= shared.config.max_immediate
-                && add!(record, Header::SIZE) <= self.terms.frame_size as usize
+                && add!(record, FrameHeader::SIZE) <= self.terms.frame_size as usize
                 && (operation.size == 0 || payload.cpu_accessible())
         })
     }
@@ -307,13 +312,13 @@ impl<P: Platform> Session<P> {
         };
         let (settings, counters) = (&shared.settings, &mut shared.counters);
         let (flow, counter) = match waiting.verb {
-            Verb::Put if settings.reverse_put => (Flow::ReversePut, &mut counters.reverse_puts),
-            Verb::Get if settings.reverse_get => (Flow::ReverseGet, &mut counters.reverse_gets),
-            Verb::Put => (Flow::Put, &mut counters.puts),
-            Verb::Get => (Flow::Get, &mut counters.gets),
+            BulkOp::Put if settings.reverse_put => (Flow::ReversePut, &mut counters.reverse_puts),
+            BulkOp::Get if settings.reverse_get => (Flow::ReverseGet, &mut counters.reverse_gets),
+            BulkOp::Put => (Flow::Put, &mut counters.puts),
+            BulkOp::Get => (Flow::Get, &mut counters.gets),
         };
         let (number, len) = (self.next_transfer, operation.size);
-        let request = Record::Request {
+        let request = FrameRecord::Request {
             transfer: number,
             flow,
             len,
@@ -340,16 +345,16 @@ impl<P: Platform> Session<P> {
         shared: &mut Shared<H>,
         endpoint: EndpointId,
         id: Id,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), SendError> {
         shared.domain()?.can_send(endpoint)?;
         let frame = must!(shared.frames.get_mut(id)).ok_or(Error::NoMatch)?;
         let contents = frame.contents;
-        // The last link may not have given it back yet.
-        let mut buffer = frame.buffer.take().ok_or(Trouble::Wait)?;
+        // The last connection may not have given it back yet.
+        let mut buffer = frame.buffer.take().ok_or(SendError::Wait)?;
         let bytes = buffer
             .get_mut(HEADER..)
             .and_then(|bytes| bytes.get_mut(..contents.len as usize));
-        let outgoing = Outgoing {
+        let outgoing = SmsgOptions {
             len: contents.len,
             token: id.to_bits(),
             invalidate: contents.invalidate,
@@ -358,16 +363,16 @@ impl<P: Platform> Session<P> {
         let sealed = self.seal(shared, &contents, bytes.unwrap_or_default());
         let sent = match (must!(sealed), must!(shared.domain())) {
             (Ok(()), Ok(domain)) => domain.send(endpoint, buffer, outgoing),
-            _ => Err(Rejected(Error::InvalidState, buffer)),
+            _ => Err(Unaccepted(Error::InvalidState, buffer)),
         };
-        if let Err(Rejected(error, buffer)) = sent {
+        if let Err(Unaccepted(error, buffer)) = sent {
             shared.restore_frame(id, buffer);
             return Err(error.into());
         }
 
         self.outbox.posted(shared);
-        if let Some(link) = must!(self.link.as_mut()) {
-            link.in_flight = add!(link.in_flight, 1);
+        if let Some(conn) = must!(self.conn.as_mut()) {
+            conn.in_flight = add!(conn.in_flight, 1);
         }
         (self.announce, self.idle) = (false, false);
         (self.ack_sent, self.ack_due) = (self.received, Instant::NEVER);
@@ -388,14 +393,14 @@ impl<P: Platform> Session<P> {
         bytes: &mut [u8],
     ) -> Result<(), NoRoom> {
         let level = shared.settings.checksum;
-        let peer_nonce = self.link.as_ref().and_then(|link| link.nonces.peer);
+        let peer_nonce = self.conn.as_ref().and_then(|conn| conn.nonces.peer);
         let congested = self.congested && shared.quiesce.is_none();
         let pause = match congested {
             // A peer that does not know the flag takes it for a quiesce, which each keepalive renews.
             true => (self.timeout(shared).min(MAX_TIMEOUT).as_millis() / 2) as u32,
             false => shared.wire_pause(),
         };
-        let mut header = Header {
+        let mut header = FrameHeader {
             version: self.terms.version,
             repeated: contents.repeated,
             ack_now: contents.ack_now || shared.quiesce.is_some() || self.closing.is_some(),
@@ -403,7 +408,7 @@ impl<P: Platform> Session<P> {
             sums_data: level >= Checksum::Immediate,
             congested,
             checksum: 0,
-            link: peer_nonce.unwrap_or(0) as u32,
+            conn: peer_nonce.unwrap_or(0) as u32,
             sequence: contents.sequence,
             ack: self.received,
             pause,
@@ -420,8 +425,8 @@ impl<P: Platform> Session<P> {
 
     /// Notes that the peer's device has the frame with this number.
     pub(crate) fn frame_sent<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, frame: u64) {
-        if let Some(link) = must!(self.link.as_mut()) {
-            link.in_flight = sub!(link.in_flight, 1);
+        if let Some(conn) = must!(self.conn.as_mut()) {
+            conn.in_flight = sub!(conn.in_flight, 1);
         }
         complete_up_to(&mut self.framed, shared, frame);
     }

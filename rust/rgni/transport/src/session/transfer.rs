@@ -5,32 +5,32 @@
 //! All four flows are one machine. The *offering* side opens one piece at a time
 //! with a key, counts the progress, and gives the verdict. The *moving* side does the
 //! RDMA for whatever is offered, and keeps its pages until that verdict. So after a
-//! lost link the offering side just offers the unfinished piece again.
+//! lost connection the offering side just offers the unfinished piece again.
 
 mod pieces;
 
 use super::Session;
 use crate::history::History;
 use crate::operation::{Operation, Stage};
-use crate::shared::{Shared, Trouble, PROTOCOL_ERROR};
-use crate::{Cause, Outcome, Ticket};
+use crate::shared::{SendError, Shared, PROTOCOL_ERROR};
+use crate::{BulkTicket, Cause, Outcome};
 use rgni_fabric::RegistrationId;
 use rgni_hal::Hal;
 use rgni_util::{
-    add, bug, must, sub, Error, Fault, Id, Payload, Platform, Rejected, Result, Storage,
+    add, bug, must, sub, Error, Fault, Id, Payload, Platform, Result, Storage, Unaccepted,
 };
-use rgni_wire::frame::{Flow, Offer, Report, TransferId, Verdict};
+use rgni_wire::frame::{Flow, Offer, PieceReport, TransferId, Verdict};
 
 #[derive(Clone, Copy)]
-enum Step {
+enum TransferStep {
     /// The owner has not accepted the request.
     Unanswered,
     /// Waiting for an offer, or for the verdict.
     Listening,
     /// A read is in flight.
-    Reading(Report, Offer),
+    Reading(PieceReport, Offer),
     /// The read has ended, and the peer must hear of it.
-    Read(Report, Offer),
+    Read(PieceReport, Offer),
     /// The next piece needs a key.
     Offer,
     /// The peer has a key for so many bytes.
@@ -46,13 +46,13 @@ pub(crate) struct Transfer {
     /// As we name it in our records.
     id: TransferId,
     flow: Flow,
-    step: Step,
+    step: TransferStep,
     /// The bytes before this offset have been moved.
     moved: u32,
     /// On the moving side, an offer that waits.
     offer: Option<Offer>,
     /// On the offering side, a report that counts once its key is closed.
-    report: Option<Report>,
+    report: Option<PieceReport>,
 }
 
 impl Transfer {
@@ -60,7 +60,7 @@ impl Transfer {
         Self {
             id: TransferId { number, initiator },
             flow,
-            step: Step::Unanswered,
+            step: TransferStep::Unanswered,
             moved: 0,
             offer: None,
             report: None,
@@ -75,14 +75,14 @@ impl Transfer {
 
     fn begin(&mut self, size: u32) {
         self.step = if self.offers() && size > 0 {
-            Step::Offer
+            TransferStep::Offer
         } else {
-            Step::Listening
+            TransferStep::Listening
         };
     }
 
     pub(crate) fn is_unanswered(&self) -> bool {
-        matches!(self.step, Step::Unanswered)
+        matches!(self.step, TransferStep::Unanswered)
     }
 
     fn offers(&self) -> bool {
@@ -151,8 +151,8 @@ impl<P: Platform> Session<P> {
         if let Some(verdict) = verdict {
             must!(self.verdicts.push((transfer.id, verdict)))?;
         }
-        if let Step::Offered(key, _) = transfer.step {
-            transfer.step = Step::Close(key);
+        if let TransferStep::Offered(key, _) = transfer.step {
+            transfer.step = TransferStep::Close(key);
         }
         self.settle(shared, id)
     }
@@ -187,7 +187,7 @@ impl<P: Platform> Session<P> {
         number: u64,
         flow: Flow,
         len: u32,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), SendError> {
         let stage = Stage::Transfer(Transfer::new(number, false, flow));
         let all = &mut shared.operations.all;
         // The slot was reserved.
@@ -200,7 +200,7 @@ impl<P: Platform> Session<P> {
     fn unanswered<H: Hal<Platform = P>>(
         &self,
         shared: &mut Shared<H>,
-        ticket: Ticket,
+        ticket: BulkTicket,
     ) -> Result<Id> {
         let (number, initiator) = (ticket.transfer, true);
         let id = self.find(shared, TransferId { number, initiator });
@@ -213,9 +213,9 @@ impl<P: Platform> Session<P> {
     pub(crate) fn accept<H: Hal<Platform = P>>(
         &mut self,
         shared: &mut Shared<H>,
-        ticket: Ticket,
+        ticket: BulkTicket,
         payload: P::Payload,
-    ) -> Result<(), Rejected<P::Payload>> {
+    ) -> Result<(), Unaccepted<P::Payload>> {
         let size = payload.size();
         let begun = self.unanswered(shared, ticket).and_then(|id| {
             let operation = shared.operation(id)?;
@@ -229,7 +229,7 @@ impl<P: Platform> Session<P> {
         });
         let id = match begun {
             Ok(id) => id,
-            Err(error) => return Err(Rejected(error, payload)),
+            Err(error) => return Err(Unaccepted(error, payload)),
         };
         shared.operations.restore(id, payload);
         // The transfer exists, and its verdict has room.
@@ -244,7 +244,7 @@ impl<P: Platform> Session<P> {
     pub(crate) fn refuse<H: Hal<Platform = P>>(
         &mut self,
         shared: &mut Shared<H>,
-        ticket: Ticket,
+        ticket: BulkTicket,
     ) -> Result {
         let id = self.unanswered(shared, ticket)?;
         self.conclude(shared, id, Outcome::Refused, Some(Verdict::Declined))
@@ -255,12 +255,15 @@ impl<P: Platform> Session<P> {
         shared: &mut Shared<H>,
         named: TransferId,
         offer: Offer,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), SendError> {
         let Some(id) = self.find(shared, named) else {
             return Ok(());
         };
         let transfer = shared.transfer(id)?;
-        let turn = matches!(transfer.step, Step::Unanswered | Step::Listening);
+        let turn = matches!(
+            transfer.step,
+            TransferStep::Unanswered | TransferStep::Listening
+        );
         if transfer.offers() || !turn || transfer.offer.replace(offer).is_some() {
             return Err(PROTOCOL_ERROR);
         }
@@ -272,19 +275,19 @@ impl<P: Platform> Session<P> {
         shared: &mut Shared<H>,
         history: &mut History,
         named: TransferId,
-        report: Report,
-    ) -> Result<(), Trouble> {
+        report: PieceReport,
+    ) -> Result<(), SendError> {
         let Some(id) = self.find(shared, named) else {
             return Ok(());
         };
         let transfer = shared.transfer(id)?;
-        let Step::Offered(key, len) = transfer.step else {
+        let TransferStep::Offered(key, len) = transfer.step else {
             return Err(PROTOCOL_ERROR);
         };
         if report.offset != transfer.moved || !(1..=len).contains(&report.len) {
             return Err(PROTOCOL_ERROR);
         }
-        (transfer.step, transfer.report) = (Step::Close(key), Some(report));
+        (transfer.step, transfer.report) = (TransferStep::Close(key), Some(report));
         // If the key cannot be closed now, the next transmission tries again.
         if self.close_key(shared, history, id, key).is_err() {
             self.settle(shared, id)?;
@@ -297,7 +300,7 @@ impl<P: Platform> Session<P> {
         shared: &mut Shared<H>,
         named: TransferId,
         verdict: Verdict,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), SendError> {
         let Some(id) = self.find(shared, named) else {
             return Ok(());
         };
@@ -311,7 +314,7 @@ impl<P: Platform> Session<P> {
         Ok(self.conclude(shared, id, outcome, None)?)
     }
 
-    /// Forgets all that held only on the link that was just destroyed.
+    /// Forgets all that held only on the connection that was just destroyed.
     pub(super) fn rewind_transfers<H: Hal<Platform = P>>(
         &mut self,
         shared: &mut Shared<H>,
@@ -326,11 +329,11 @@ impl<P: Platform> Session<P> {
             transfer.offer = None;
             // The keys went with the endpoint, so closing them cannot fail.
             let rewound = match transfer.step {
-                Step::Offered(key, _) | Step::Close(key) => {
+                TransferStep::Offered(key, _) | TransferStep::Close(key) => {
                     self.close_key(shared, history, id, key)
                 }
-                Step::Reading(..) | Step::Read(..) => {
-                    transfer.step = Step::Listening;
+                TransferStep::Reading(..) | TransferStep::Read(..) => {
+                    transfer.step = TransferStep::Listening;
                     Ok(())
                 }
                 _ => self.settle(shared, id),
@@ -342,7 +345,7 @@ impl<P: Platform> Session<P> {
     pub(super) fn expire_transfers<H: Hal<Platform = P>>(
         &mut self,
         shared: &mut Shared<H>,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), SendError> {
         let mut result = Ok(());
         let mut next = self.transfers.first();
         while let Some(id) = next {
@@ -351,9 +354,9 @@ impl<P: Platform> Session<P> {
             let (started, busy) = (operation.started, operation.is_busy());
             if self.has_expired(shared, started) || P::fault(Fault::TransferTimeout) {
                 self.abort(shared, id, Cause::TimedOut)?;
-                // Only the end of the link is sure to make the devices let go.
+                // Only the end of the connection is sure to make the devices let go.
                 if busy {
-                    result = Err(Trouble::Link(Cause::TimedOut));
+                    result = Err(SendError::Conn(Cause::TimedOut));
                 }
             }
         }

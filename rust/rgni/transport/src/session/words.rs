@@ -5,20 +5,20 @@
 use super::atomics::{ACTIVE_LIMIT, TRIES};
 use super::Session;
 use crate::atomic::permit;
-use crate::shared::{count, Shared, Trouble, PROTOCOL_ERROR};
+use crate::shared::{count, SendError, Shared, PROTOCOL_ERROR};
 use crate::Cause;
 use rgni_atomic::{Atomic, ByteOrder, Cell, Op, Type};
 use rgni_hal::{Hal, Remote};
 use rgni_util::{add, must, Platform, Result, Storage};
-use rgni_wire::datagram::Words;
-use rgni_wire::frame::{Answer, Builder, Errand, Record, CONTROL_SIZE};
+use rgni_wire::datagram::AtomicCaps;
+use rgni_wire::frame::{Builder, Errand, ErrandResult, FrameRecord, CONTROL_SIZE};
 
 /// Requests that timed out at the peer may still wait for their answers here, but not this many.
 const ANSWER_LIMIT: usize = 8 * ACTIVE_LIMIT as usize;
 
-/// What a link knows of both sides' words.
+/// What a connection knows of both sides' words.
 pub(crate) struct Exchange {
-    pub(super) theirs: Words,
+    pub(super) theirs: AtomicCaps,
     /// Opens the peer's, once it has sent this.
     pub(super) key: Option<Remote>,
     /// The peer waits for a key to ours.
@@ -26,7 +26,7 @@ pub(crate) struct Exchange {
 }
 
 impl Exchange {
-    pub(crate) fn new(ours: Words, theirs: Words) -> Self {
+    pub(crate) fn new(ours: AtomicCaps, theirs: AtomicCaps) -> Self {
         Self {
             theirs,
             key: None,
@@ -37,7 +37,7 @@ impl Exchange {
 
 impl<P: Platform> Session<P> {
     pub(super) fn owes_key(&self) -> bool {
-        self.link.as_ref().is_some_and(|link| link.words.key_owed)
+        self.conn.as_ref().is_some_and(|conn| conn.words.key_owed)
     }
 
     pub(super) fn pack_key<H: Hal<Platform = P>>(
@@ -46,42 +46,42 @@ impl<P: Platform> Session<P> {
         builder: &mut Builder<'_>,
     ) -> Result {
         let fits = builder.room() >= CONTROL_SIZE;
-        if let Some(link) = self.link.as_mut().filter(|it| it.words.key_owed && fits) {
-            let Remote { address, key } = shared.domain()?.open_words(link.endpoint)?;
-            link.words.key_owed = builder.push(&Record::Words { address, key }).is_err();
+        if let Some(conn) = self.conn.as_mut().filter(|it| it.words.key_owed && fits) {
+            let Remote { address, key } = shared.domain()?.open_words(conn.endpoint)?;
+            conn.words.key_owed = builder.push(&FrameRecord::Words { address, key }).is_err();
         }
         Ok(())
     }
 
     pub(super) fn take_key(&mut self, key: Remote) {
-        if let Some(link) = &mut self.link {
-            link.words.key = Some(key);
+        if let Some(conn) = &mut self.conn {
+            conn.words.key = Some(key);
         }
     }
 
-    pub(super) fn make_room_for_errands(&mut self, errands: u32) -> Result<(), Trouble> {
+    pub(super) fn make_room_for_errands(&mut self, errands: u32) -> Result<(), SendError> {
         if add!(self.answers.len(), errands as usize) > ANSWER_LIMIT {
             return Err(PROTOCOL_ERROR);
         }
-        // Without memory the frame is dropped with the link, and comes again.
-        (self.answers.reserve(errands as usize)).map_err(|_| Trouble::Link(Cause::Memory))
+        // Without memory the frame is dropped with the connection, and comes again.
+        (self.answers.reserve(errands as usize)).map_err(|_| SendError::Conn(Cause::Memory))
     }
 
     /// Acts on a record that must never take effect twice.
     pub(super) fn serve<H: Hal<Platform = P>>(
         &mut self,
         shared: &mut Shared<H>,
-        record: Record<'_>,
+        record: FrameRecord<'_>,
     ) {
         let fetched = match record {
-            Record::Errand(number, errand) => {
-                let answer = run(shared, errand).unwrap_or(Answer::Forbidden);
+            FrameRecord::Errand(number, errand) => {
+                let answer = run(shared, errand).unwrap_or(ErrandResult::Forbidden);
                 // The room was reserved.
                 let _ = must!(self.answers.push((number, answer)));
                 count(&mut shared.counters.atomics_served);
-                matches!(answer, Answer::Applied(_)).then_some(errand.fetch)
+                matches!(answer, ErrandResult::Applied(_)).then_some(errand.fetch)
             }
-            Record::Count { fetched } => Some(fetched),
+            FrameRecord::Count { fetched } => Some(fetched),
             _ => None,
         };
         if let Some(fetched) = fetched.filter(|_| shared.config.atomics.count_remote) {
@@ -91,7 +91,9 @@ impl<P: Platform> Session<P> {
 
     pub(super) fn pack_answers(&mut self, builder: &mut Builder<'_>) {
         let fitting = (self.answers.iter())
-            .take_while(|&&(number, answer)| builder.push(&Record::Answer(number, answer)).is_ok())
+            .take_while(|&&(number, answer)| {
+                builder.push(&FrameRecord::Answer(number, answer)).is_ok()
+            })
             .count();
         // PANIC: It counts some of the answers.
         self.answers.rotate_left(fitting);
@@ -102,7 +104,7 @@ impl<P: Platform> Session<P> {
 }
 
 /// The device may not be the one that the peer was told of, so all is checked again.
-fn run<H: Hal>(shared: &mut Shared<H>, errand: Errand) -> Option<Answer> {
+fn run<H: Hal>(shared: &mut Shared<H>, errand: Errand) -> Option<ErrandResult> {
     let cell = Cell {
         op: Op::from_code(errand.op.into())?,
         target: Type::from_code(errand.target.into())?,
@@ -117,9 +119,9 @@ fn run<H: Hal>(shared: &mut Shared<H>, errand: Errand) -> Option<Answer> {
         let found = hal.swap_word(atomic.word(), guess, atomic.update(guess, order))?;
         if found == guess {
             let old = cell.fetch.then(|| atomic.value_in(found, order));
-            return Some(Answer::Applied(old.unwrap_or(0)));
+            return Some(ErrandResult::Applied(old.unwrap_or(0)));
         }
         guess = found;
     }
-    Some(Answer::Contended)
+    Some(ErrandResult::Contended)
 }

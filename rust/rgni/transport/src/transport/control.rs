@@ -6,7 +6,7 @@ use super::Transport;
 use crate::peer::Peer;
 use crate::session::Session;
 use crate::shared::{Quiesce, Shared};
-use crate::{Cause, Command, Settings};
+use crate::{Cause, PeerAction, TransportSettings};
 use rgni_fabric::Domain;
 use rgni_hal::{Address, Failure, Hal};
 use rgni_util::{add, Error, Fault, Instant, Platform, Result, Span};
@@ -14,7 +14,7 @@ use rgni_util::{add, Error, Fault, Instant, Platform, Result, Span};
 /// How long a quiesce waits for unfinished work.
 const DRAIN_LIMIT: Span = Span::secs(5);
 /// The most keys in use at a time. One peer needs two for each transfer that it may start.
-const REGION_LIMIT: u32 = 1 << 14;
+const MR_LIMIT: u32 = 1 << 14;
 
 fn cut_off<H: Hal>(peer: &mut Peer<H::Platform>, shared: &mut Shared<H>) {
     peer.drop_attempt(shared);
@@ -34,11 +34,11 @@ impl<H: Hal> Transport<H> {
     pub fn attach(&mut self, hal: H, now: Instant) -> Result {
         self.detach(now);
         let shared = &mut self.shared;
-        let config = rgni_fabric::Config {
+        let config = rgni_fabric::DomainConfig {
             local: shared.config.local,
             message_size: add!(shared.frame_size(), rgni_fabric::HEADER as u32),
             credits: shared.settings.credits,
-            regions: REGION_LIMIT,
+            regions: MR_LIMIT,
         };
         let mut domain = Domain::new(hal, config)?;
         domain.post_wildcard(0)?;
@@ -84,7 +84,7 @@ impl<H: Hal> Transport<H> {
     }
 
     /// Changes the settings.
-    pub fn configure(&mut self, settings: Settings, now: Instant) {
+    pub fn configure(&mut self, settings: TransportSettings, now: Instant) {
         let shared = &mut self.shared;
         shared.now = now;
         let before = core::mem::replace(&mut shared.settings, settings);
@@ -116,7 +116,7 @@ impl<H: Hal> Transport<H> {
         quiesce.until = until;
         self.with_all_peers(|peer, shared| {
             if H::Platform::fault(Fault::BreakAtQuiesce) {
-                peer.suspend(shared, Cause::Link(Failure::Flushed));
+                peer.suspend(shared, Cause::Conn(Failure::Flushed));
             }
             announce(peer, shared);
         });
@@ -182,14 +182,14 @@ impl<H: Hal> Transport<H> {
     }
 
     /// Applies a command to one peer, or to all.
-    pub fn control(&mut self, peer: Option<Address>, command: Command, now: Instant) -> Result {
+    pub fn control(&mut self, peer: Option<Address>, command: PeerAction, now: Instant) -> Result {
         self.shared.now = now;
         let id = match (peer, command) {
             (None, _) => {
                 self.with_all_peers(|peer, shared| peer.obey(shared, command));
                 return Ok(());
             }
-            (Some(address), Command::Add | Command::MarkDown) => self.find_or_add(address)?,
+            (Some(address), PeerAction::Add | PeerAction::MarkDown) => self.find_or_add(address)?,
             (Some(address), _) => self.by_address.get(address.0).ok_or(Error::NoMatch)?,
         };
         self.with_peer(id, |peer, shared| peer.obey(shared, command))

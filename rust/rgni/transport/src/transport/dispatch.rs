@@ -3,12 +3,12 @@
 //! Routes timers, completions and datagrams to their peers.
 
 use super::Transport;
-use crate::shared::{count, tally, Trouble};
-use crate::{handshake, Cause, Delivery, Event, Notice, Outcome, Refusal};
-use rgni_fabric::{Arrival, Message, Source};
+use crate::shared::{count, tally, SendError};
+use crate::{handshake, Cause, Delivery, Notice, Outcome, Refusal, TransportEvent};
+use rgni_fabric::{EventSource, PostEvent, Smsg};
 use rgni_hal::{Address, Datagram, Failure, Hal, PayloadOf};
 use rgni_util::{add, must, Fault, Id, Instant, Platform};
-use rgni_wire::datagram::{Body, Handshake};
+use rgni_wire::datagram::{Handshake, HandshakeBody};
 
 /// The steps that one poll takes without an event for the owner.
 const STEP_LIMIT: u32 = 256;
@@ -17,7 +17,7 @@ const DATAGRAM_TURN: u32 = 64;
 
 impl<H: Hal> Transport<H> {
     /// Works until there is an event for the owner, or nothing more to do for now.
-    pub fn poll(&mut self, now: Instant) -> Option<Event<H::Platform>> {
+    pub fn poll(&mut self, now: Instant) -> Option<TransportEvent<H::Platform>> {
         self.shared.now = now;
         self.run_shared_timers(now);
         for _ in 0..STEP_LIMIT {
@@ -36,13 +36,13 @@ impl<H: Hal> Transport<H> {
                 self.device_failed |= H::Platform::fault(Fault::DeviceFatal);
                 self.shared.poll_again = true;
                 match self.dispatch(event) {
-                    Some(delivery) => return Some(Event::Delivery(delivery)),
+                    Some(delivery) => return Some(TransportEvent::Delivery(delivery)),
                     None => continue,
                 }
             }
             self.since_datagram = 0;
             match domain.probe_datagram(now) {
-                Some(Arrival::Matched(_, datagram)) => self.take_datagram(&datagram),
+                Some(PostEvent::Matched(_, datagram)) => self.take_datagram(&datagram),
                 None if !turn => return None,
                 _ => {}
             }
@@ -64,12 +64,12 @@ impl<H: Hal> Transport<H> {
         }
     }
 
-    fn take_event(&mut self) -> Option<Event<H::Platform>> {
+    fn take_event(&mut self) -> Option<TransportEvent<H::Platform>> {
         while let Some(id) = self.news.pop(&mut self.peers) {
             self.acquaint(id);
             let news = self.with_peer(id, |peer, _| {
                 let notice = peer.history.take_news()?;
-                Some(Event::Notice(peer.address, notice))
+                Some(TransportEvent::Notice(peer.address, notice))
             });
             if let Some(event) = news.flatten() {
                 return Some(event);
@@ -87,22 +87,22 @@ impl<H: Hal> Transport<H> {
                 count(&mut counters.failures);
                 tally(&mut counters.timeouts, (cause == Cause::TimedOut).into());
             }
-            return Some(Event::Completed(payload, outcome));
+            return Some(TransportEvent::Completed(payload, outcome));
         }
         if let Some((address, reason)) = self.refusal.take() {
-            return Some(Event::Notice(address, Notice::Refused(reason)));
+            return Some(TransportEvent::Notice(address, Notice::Refused(reason)));
         }
         if let Some((address, lack)) = self.shared.lack.take() {
-            return Some(Event::Notice(address, Notice::Lacking(lack)));
+            return Some(TransportEvent::Notice(address, Notice::Lacking(lack)));
         }
-        core::mem::take(&mut self.device_failed).then_some(Event::DeviceFailed)
+        core::mem::take(&mut self.device_failed).then_some(TransportEvent::DeviceFailed)
     }
 
     pub(super) fn dispatch(
         &mut self,
-        event: rgni_fabric::Event<H::Platform>,
+        event: rgni_fabric::FabricEvent<H::Platform>,
     ) -> Option<Delivery<H::Platform>> {
-        use rgni_fabric::Event as Fabric;
+        use rgni_fabric::FabricEvent as Fabric;
 
         match event {
             Fabric::Message(source, frame) => return self.take_frame(source, frame),
@@ -147,7 +147,12 @@ impl<H: Hal> Transport<H> {
     }
 
     /// Acts on the end of some work; `frame` has the number of a frame that it sent.
-    fn take_result(&mut self, source: Source, result: Result<(), Failure>, frame: Option<u64>) {
+    fn take_result(
+        &mut self,
+        source: EventSource,
+        result: Result<(), Failure>,
+        frame: Option<u64>,
+    ) {
         self.with_peer(Id::from_bits(source.owner), |peer, shared| {
             let endpoint = Some(source.endpoint);
             let current = peer.endpoint() == endpoint;
@@ -157,7 +162,7 @@ impl<H: Hal> Transport<H> {
                     session.frame_sent(shared, frame)
                 }
                 (Ok(()), ..) => {}
-                (Err(failure), ..) if current => peer.suspend(shared, Cause::Link(failure)),
+                (Err(failure), ..) if current => peer.suspend(shared, Cause::Conn(failure)),
                 (Err(_), ..) if attempted => peer.drop_attempt(shared),
                 (Err(_), ..) => {}
             }
@@ -166,7 +171,7 @@ impl<H: Hal> Transport<H> {
 
     fn take_payload(
         &mut self,
-        source: Source,
+        source: EventSource,
         operation: Id,
         payload: PayloadOf<H>,
         result: Result<(), Failure>,
@@ -176,7 +181,7 @@ impl<H: Hal> Transport<H> {
                 if let Some(session) = must!(peer.session.as_mut()) {
                     let history = &mut peer.history;
                     let done = session.payload_returned(shared, history, operation, result.is_ok());
-                    peer.cope(shared, done.map_err(Trouble::from));
+                    peer.handle_error(shared, done.map_err(SendError::from));
                 }
             });
         }
@@ -185,8 +190,8 @@ impl<H: Hal> Transport<H> {
 
     fn take_frame(
         &mut self,
-        source: Source,
-        frame: Message<H::Platform>,
+        source: EventSource,
+        frame: Smsg<H::Platform>,
     ) -> Option<Delivery<H::Platform>> {
         let id = Id::from_bits(source.owner);
         let fresh = self.with_peer(id, |peer, shared| {
@@ -199,7 +204,7 @@ impl<H: Hal> Transport<H> {
             let tag = session.tag;
             let (history, backlog) = (&mut peer.history, &mut peer.backlog);
             let result = session.receive(shared, history, backlog, frame.bytes());
-            peer.cope(shared, result.map(drop));
+            peer.handle_error(shared, result.map(drop));
             (result == Ok(true)).then_some((peer.address, tag))
         });
         let Some((address, session)) = fresh.flatten() else {
@@ -223,15 +228,17 @@ impl<H: Hal> Transport<H> {
         let (from, config) = (datagram.from, shared.config);
         let ours = datagram.to == config.local && from.service == config.local.service;
         let checked = match handshake.body {
-            Body::Request(_) if !ours => Err(Refusal::Destination),
+            HandshakeBody::Request(_) if !ours => Err(Refusal::Destination),
             // Whoever else had the port may have answered in the subject's place.
-            Body::Refuse { subject, .. } => Ok(Address(subject)),
+            HandshakeBody::Refuse { subject, .. } => Ok(Address(subject)),
             _ if !ours => return,
-            Body::Request(_) if shared.shutting_down => Err(Refusal::Shutdown),
-            Body::Request(hello) | Body::Reply(hello) => {
+            HandshakeBody::Request(_) if shared.shutting_down => Err(Refusal::Shutdown),
+            HandshakeBody::Request(hello) | HandshakeBody::Reply(hello) => {
                 handshake::agree(config.dialect, config.keys, &hello).map(|_| from.address)
             }
-            Body::Confirm | Body::Disown | Body::Busy => Ok(from.address),
+            HandshakeBody::Confirm | HandshakeBody::Disown | HandshakeBody::Busy => {
+                Ok(from.address)
+            }
         };
         let address = match checked {
             Ok(address) => address,
@@ -240,7 +247,7 @@ impl<H: Hal> Transport<H> {
             }
             Err(reason) => {
                 let (shared, subject) = (&mut self.shared, datagram.to.address.0);
-                shared.answer(from, &handshake, Body::Refuse { reason, subject });
+                shared.answer(from, &handshake, HandshakeBody::Refuse { reason, subject });
                 count(&mut shared.counters.refusals_sent);
                 self.refusal = (reason != Refusal::Shutdown).then_some((from.address, reason));
                 return;
@@ -248,12 +255,16 @@ impl<H: Hal> Transport<H> {
         };
         let id = match (self.by_address.get(address.0), handshake.body) {
             (Some(id), _) => Some(id),
-            (None, Body::Request(hello)) => self.admit_stranger(address).or_else(|| {
-                self.shared.put_off(address, &handshake, &hello);
-                None
-            }),
-            (None, Body::Reply(_) | Body::Confirm) if self.may_answer(address) => {
-                return self.shared.answer(from, &handshake, Body::Disown);
+            (None, HandshakeBody::Request(hello)) => {
+                self.admit_unconfirmed(address).or_else(|| {
+                    self.shared.put_off(address, &handshake, &hello);
+                    None
+                })
+            }
+            (None, HandshakeBody::Reply(_) | HandshakeBody::Confirm)
+                if self.may_answer(address) =>
+            {
+                return self.shared.answer(from, &handshake, HandshakeBody::Disown);
             }
             (None, _) => None,
         };

@@ -4,15 +4,17 @@
 
 use super::LIMITS;
 use rgni_mad::envelope::GET_RESPONSE;
-use rgni_mad::{ChannelId, Delivery, Filter, FilterId, Kind, Mad, Record, Shape};
+use rgni_mad::{
+    ChannelId, ChannelShape, MadDelivery, MadFilter, MadFilterId, MadKind, MadPacket, MadRecord,
+};
 use rgni_util::Instant;
 use std::collections::VecDeque;
 
-fn matches(filter: &Filter<u8>, record: &Record) -> bool {
+fn matches(filter: &MadFilter<u8>, record: &MadRecord) -> bool {
     let header = record.mad.header;
     let kind_suits = match filter.kind {
         Some(kind) => kind == record.kind,
-        None => record.kind != Kind::Error,
+        None => record.kind != MadKind::Error,
     };
     (0..header.0.len()).all(|at| (header.0[at] ^ filter.value.0[at]) & filter.mask.0[at] == 0)
         && kind_suits
@@ -23,14 +25,14 @@ fn matches(filter: &Filter<u8>, record: &Record) -> bool {
 
 pub(super) struct Channel {
     pub(super) id: ChannelId,
-    pub(super) queue: VecDeque<Record>,
-    shape: Shape,
+    pub(super) queue: VecDeque<MadRecord>,
+    shape: ChannelShape,
     /// Oldest first, each with its users.
-    filters: Vec<(FilterId, Filter<u8>, u32)>,
+    filters: Vec<(MadFilterId, MadFilter<u8>, u32)>,
 }
 
 impl Channel {
-    pub(super) fn new(id: ChannelId, shape: Shape) -> Self {
+    pub(super) fn new(id: ChannelId, shape: ChannelShape) -> Self {
         Self {
             id,
             queue: VecDeque::new(),
@@ -39,36 +41,36 @@ impl Channel {
         }
     }
 
-    pub(super) fn users(&self) -> impl Iterator<Item = (FilterId, u32)> + '_ {
+    pub(super) fn users(&self) -> impl Iterator<Item = (MadFilterId, u32)> + '_ {
         self.filters.iter().map(|&(id, _, users)| (id, users))
     }
 
-    pub(super) fn add_filter(&mut self, id: FilterId, filter: Filter<u8>) {
+    pub(super) fn add_filter(&mut self, id: MadFilterId, filter: MadFilter<u8>) {
         match self.filters.iter_mut().find(|it| it.0 == id) {
             Some((_, _, users)) => *users += 1,
             None => self.filters.push((id, filter, 1)),
         }
     }
 
-    pub(super) fn remove_filter(&mut self, id: FilterId, purge: bool) -> bool {
+    pub(super) fn remove_filter(&mut self, id: MadFilterId, purge: bool) -> bool {
         let Some(entry) = self.filters.iter_mut().find(|it| it.0 == id) else {
             return false;
         };
         entry.2 -= 1;
         let filter = entry.1;
         self.filters.retain(|it| it.2 > 0);
-        let wanted = |record: &Record| self.filters.iter().any(|it| matches(&it.1, record));
+        let wanted = |record: &MadRecord| self.filters.iter().any(|it| matches(&it.1, record));
         (self.queue).retain(|record| !purge || !matches(&filter, record) || wanted(record));
         true
     }
 
-    fn hears(&self, record: &Record) -> bool {
+    fn hears(&self, record: &MadRecord) -> bool {
         [None, Some(record.place)].contains(&self.shape.place)
     }
 }
 
 pub(super) struct Question {
-    pub(super) record: Record,
+    pub(super) record: MadRecord,
     pub(super) deadline: Instant,
 }
 
@@ -88,7 +90,7 @@ impl Model {
     }
 
     /// Whether an answer to `record` would fit a question that waits. Askers avoid that.
-    pub(super) fn is_asked(&self, record: &Record) -> bool {
+    pub(super) fn is_asked(&self, record: &MadRecord) -> bool {
         let answer = record.mad.answer(0, &[]);
         answer.is_some_and(|answer| self.answered_by(&answer).is_some())
     }
@@ -98,7 +100,7 @@ impl Model {
         self.questions.push(question);
     }
 
-    fn offer(&mut self, index: usize, record: &Record) -> bool {
+    fn offer(&mut self, index: usize, record: &MadRecord) -> bool {
         let [.., borrowed] = self.in_use();
         let Channel { queue, shape, .. } = &mut self.channels[index];
         let waiting = queue.len() as u32;
@@ -107,7 +109,7 @@ impl Model {
         fits
     }
 
-    fn answered_by(&self, answer: &Mad) -> Option<usize> {
+    fn answered_by(&self, answer: &MadPacket) -> Option<usize> {
         let (header, from) = (answer.header, answer.datagram.from.address);
         self.questions.iter().position(|Question { record, .. }| {
             let asked = record.mad.header;
@@ -122,15 +124,15 @@ impl Model {
 
     pub(super) fn dispatch(
         &mut self,
-        record: &Record,
+        record: &MadRecord,
         lacked_memory: impl Fn(&Channel) -> bool,
-    ) -> Delivery {
+    ) -> MadDelivery {
         if let Some(index) = self.answered_by(&record.mad) {
             self.questions.remove(index);
         }
         // The last buffer goes to the channel that the switch comes to first.
         self.channels.sort_by_key(|channel| channel.id.0.slot());
-        let mut delivery = Delivery::default();
+        let mut delivery = MadDelivery::default();
         for index in 0..self.channels.len() {
             let channel = &self.channels[index];
             let newest = channel.filters.iter().rfind(|it| matches(&it.1, record));
@@ -145,7 +147,9 @@ impl Model {
                 }
             }
         }
-        if delivery.matched == 0 && record.kind == Kind::External && record.mad.header.is_question()
+        if delivery.matched == 0
+            && record.kind == MadKind::External
+            && record.mad.header.is_question()
         {
             let takes = |it: &Channel| it.shape.takes_unclaimed && it.hears(record);
             let index = self.channels.iter().position(takes);
@@ -160,8 +164,8 @@ impl Model {
     pub(super) fn expire(&mut self, now: Instant) -> Instant {
         self.questions.sort_by_key(|question| question.deadline);
         while self.questions.first().is_some_and(|it| it.deadline <= now) {
-            let (record, kind) = (self.questions.remove(0).record, Kind::Error);
-            self.dispatch(&Record { kind, ..record }, |_| false);
+            let (record, kind) = (self.questions.remove(0).record, MadKind::Error);
+            self.dispatch(&MadRecord { kind, ..record }, |_| false);
         }
         self.questions
             .first()

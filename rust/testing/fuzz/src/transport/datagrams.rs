@@ -7,17 +7,17 @@ use super::scene::{Scene, MTU};
 use crate::Input;
 use rgni_hal::{Address, Datagram, DATAGRAM_SIZE};
 use rgni_util::Span;
-use rgni_wire::datagram::{self, Body, Handshake, Hello, Refusal, Words};
+use rgni_wire::datagram::{self, AtomicCaps, Handshake, HandshakeBody, Hello, Refusal};
 
 /// Longer than the look-up of a route.
 const ROUND_TRIP: Span = Span(1300);
-/// No queue pair has it.
-const NO_PAIR: u32 = 0xff_0000;
+/// No QP has it.
+const NO_QP: u32 = 0xff_0000;
 
 /// Changes what a hello may have at will.
 fn vary(hello: &mut Hello, input: &mut Input<'_>) {
     let [no_device, no_cpu, counted, big_endian, no_features, small, passive] = input.flags();
-    hello.words = Words {
+    hello.words = AtomicCaps {
         count: input.near(64u8) as u32,
         initiates: !passive,
         writable: !input.one_in(8),
@@ -40,7 +40,7 @@ pub(super) fn connect(scene: &mut Scene, input: &mut Input<'_>) {
     if input.one_in(8) {
         scene.rogue.restart();
     }
-    scene.rogue.request_link();
+    scene.rogue.request_conn();
     let nonce = scene.rogue.nonce;
     let replied = |it: &mut Scene| it.rogue.heard.is_some_and(|(it, _)| it.echo == nonce);
     if !scene.run_until(ROUND_TRIP, replied) {
@@ -49,20 +49,22 @@ pub(super) fn connect(scene: &mut Scene, input: &mut Input<'_>) {
     scene.run_until(ROUND_TRIP, |it| it.rogue.bind().is_some());
     // Else its first frame does the same.
     if let Some((reply, _)) = scene.rogue.heard.filter(|_| !input.one_in(8)) {
-        scene.rogue.send_datagram(Body::Confirm, reply.nonce);
+        scene
+            .rogue
+            .send_datagram(HandshakeBody::Confirm, reply.nonce);
     }
     scene.run(Span(200));
 }
 
-fn any_body(input: &mut Input<'_>, hello: Hello) -> Body {
+fn any_body(input: &mut Input<'_>, hello: Hello) -> HandshakeBody {
     use Refusal::*;
     match input.below(13) {
-        0..=3 => Body::Request(hello),
-        4..=6 => Body::Reply(hello),
-        7 | 8 => Body::Confirm,
-        9 => Body::Disown,
-        10 => Body::Busy,
-        _ => Body::Refuse {
+        0..=3 => HandshakeBody::Request(hello),
+        4..=6 => HandshakeBody::Reply(hello),
+        7 | 8 => HandshakeBody::Confirm,
+        9 => HandshakeBody::Disown,
+        10 => HandshakeBody::Busy,
+        _ => HandshakeBody::Refuse {
             reason: input.pick(&[Destination, Destination, Cookie, Shutdown, Other(9)]),
             subject: input.pick(&[ROGUE, ROGUE, ROGUE, HONEST]).0,
         },
@@ -70,11 +72,11 @@ fn any_body(input: &mut Input<'_>, hello: Hello) -> Body {
 }
 
 /// The simulator fails a test in which two ends disagree on the path, which is an adapter's to punish.
-fn keep_off_real_pairs(bytes: &mut [u8], true_reads: u8) {
+fn keep_off_real_qps(bytes: &mut [u8], true_reads: u8) {
     if let Ok(mut datagram) = Handshake::parse(bytes) {
-        if let Body::Request(hello) | Body::Reply(hello) = &mut datagram.body {
+        if let HandshakeBody::Request(hello) | HandshakeBody::Reply(hello) = &mut datagram.body {
             if hello.mtu != MTU || hello.reads < true_reads {
-                hello.number |= NO_PAIR;
+                hello.number |= NO_QP;
                 bytes[..datagram::SIZE].copy_from_slice(&datagram.emit());
             }
         }
@@ -92,7 +94,7 @@ pub(super) fn forge(scene: &mut Scene, input: &mut Input<'_>) {
         _ => {}
     }
     let latest = rogue.heard.map_or(0, |(datagram, _)| datagram.nonce);
-    let of_link = rogue.link.as_ref().map_or(0, |link| link.victim_nonce);
+    let of_link = rogue.conn.as_ref().map_or(0, |conn| conn.victim_nonce);
     let handshake = Handshake {
         nonce: rogue.nonce - input.pick(&[0, 0, 0, 1]),
         echo: input.pick(&[latest, latest, latest, of_link, 0]),
@@ -112,7 +114,7 @@ pub(super) fn forge(scene: &mut Scene, input: &mut Input<'_>) {
         15 => datagram.to.service += 1,
         _ => {}
     }
-    keep_off_real_pairs(&mut datagram.bytes, rogue.hello.reads);
+    keep_off_real_qps(&mut datagram.bytes, rogue.hello.reads);
     let copies = if input.one_in(32) { 300 } else { 1 };
     let stride = input.pick(&[0, 256]);
     for _ in 0..copies {

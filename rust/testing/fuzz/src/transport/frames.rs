@@ -9,7 +9,8 @@ use crate::Input;
 use rgni_fabric::{credits, HEADER};
 use rgni_hal::Remote;
 use rgni_wire::frame::{
-    self, Answer, Builder, Errand, Flow, Header, Offer, Record, Report, Verdict,
+    self, Builder, Errand, ErrandResult, Flow, FrameHeader, FrameRecord, Offer, PieceReport,
+    Verdict,
 };
 
 static ZEROES: [u8; 2048] = [0; 2048];
@@ -30,7 +31,7 @@ impl Forger<'_, '_> {
         &ZEROES[..self.input.near(128u8) as usize % 256]
     }
 
-    fn request(&mut self) -> Record<'static> {
+    fn request(&mut self) -> FrameRecord<'static> {
         let flow = self
             .input
             .pick(&[Flow::Put, Flow::Get, Flow::ReversePut, Flow::ReverseGet]);
@@ -41,7 +42,7 @@ impl Forger<'_, '_> {
             .transfers
             .insert(0, Transfer::new(transfer, true, flow, len));
         let header = self.header();
-        Record::Request {
+        FrameRecord::Request {
             transfer,
             flow,
             len,
@@ -49,7 +50,7 @@ impl Forger<'_, '_> {
         }
     }
 
-    fn offer(&mut self, transfer: &Transfer, offset: u32) -> Option<Record<'static>> {
+    fn offer(&mut self, transfer: &Transfer, offset: u32) -> Option<FrameRecord<'static>> {
         let piece = self.input.pick(&[LONGEST_PIECE, LONGEST_PIECE, 5000, 50]);
         let len = piece.min(transfer.len.saturating_sub(offset));
         let remote = self.rogue.open(len, transfer.rogue_is_source())?;
@@ -60,11 +61,11 @@ impl Forger<'_, '_> {
             key: self.near(remote.key),
             wants_checksum: self.input.one_in(2),
         };
-        Some(Record::Offer(transfer.id, offer))
+        Some(FrameRecord::Offer(transfer.id, offer))
     }
 
-    /// Keys are good for the whole protection domain, so it guesses none, and uses its own amiss.
-    fn report(&mut self, transfer: &Transfer, offer: Offer) -> Record<'static> {
+    /// Keys are good for the whole PD, so it guesses none, and uses its own amiss.
+    fn report(&mut self, transfer: &Transfer, offer: Offer) -> FrameRecord<'static> {
         let [idle, invalidate, half, a, b] = self.input.flags();
         let len = if half {
             offer.len.div_ceil(2)
@@ -80,21 +81,21 @@ impl Forger<'_, '_> {
             self.rogue.rdma(Remote { address, key }, len, write);
         }
         self.invalidate = invalidate.then_some(offer.key);
-        let report = Report {
+        let report = PieceReport {
             offset: self.near(offer.offset),
             len: self.near(len),
             // The third is right for zeroes.
             checksum: self.input.pick(&[0, 0, 0xffff, 1]),
             last: a && b,
         };
-        Record::Report(transfer.id, report)
+        FrameRecord::Report(transfer.id, report)
     }
 
-    fn follow_up(&mut self) -> Option<Record<'static>> {
+    fn follow_up(&mut self) -> Option<FrameRecord<'static>> {
         let Some(mut transfer) = self.input.draw(&mut self.rogue.session.transfers) else {
             return Some(self.request());
         };
-        let moved = |report: Report| report.offset + report.len;
+        let moved = |report: PieceReport| report.offset + report.len;
         let cue = match self.input.below(32) {
             31 => Cue::ToOffer { offset: 0 },
             30 => Cue::Wait,
@@ -105,11 +106,11 @@ impl Forger<'_, '_> {
             Cue::Offer(offer) => self.report(&transfer, offer),
             Cue::Report(report) if !report.last => self.offer(&transfer, moved(report))?,
             Cue::Report(report) => {
-                Record::Finish(transfer.id, Verdict::Moved(self.near(moved(report))))
+                FrameRecord::Finish(transfer.id, Verdict::Moved(self.near(moved(report))))
             }
             Cue::Wait => {
                 use Verdict::*;
-                Record::Finish(
+                FrameRecord::Finish(
                     transfer.id,
                     self.input.pick(&[Declined, Corrupt, Aborted, Moved(0)]),
                 )
@@ -119,13 +120,13 @@ impl Forger<'_, '_> {
         if !self.input.one_in(4) {
             transfer.cue = Cue::Wait;
         }
-        if !matches!(record, Record::Finish(..)) || self.input.one_in(4) {
+        if !matches!(record, FrameRecord::Finish(..)) || self.input.one_in(4) {
             self.rogue.session.transfers.push(transfer);
         }
         Some(record)
     }
 
-    fn errand(&mut self) -> Record<'static> {
+    fn errand(&mut self) -> FrameRecord<'static> {
         let (cell, offset) = (any_cell(self.input), self.input.pick(&[0, 4, 504, 512]));
         let operand = self
             .input
@@ -137,42 +138,42 @@ impl Forger<'_, '_> {
             offset: self.near(offset),
             operands: [self.input.near(operand), self.input.near(0u8)],
         };
-        Record::Errand(0, errand)
+        FrameRecord::Errand(0, errand)
     }
 
-    fn answer(&mut self) -> Option<Record<'static>> {
+    fn answer(&mut self) -> Option<FrameRecord<'static>> {
         let Some(number) = self.input.draw(&mut self.rogue.session.errands) else {
             return self.words();
         };
         let answer = self.input.pick(&[
-            Answer::Applied(u64::MAX),
-            Answer::Forbidden,
-            Answer::Contended,
+            ErrandResult::Applied(u64::MAX),
+            ErrandResult::Forbidden,
+            ErrandResult::Contended,
         ]);
-        Some(Record::Answer(self.input.near(number), answer))
+        Some(FrameRecord::Answer(self.input.near(number), answer))
     }
 
-    fn words(&mut self) -> Option<Record<'static>> {
+    fn words(&mut self) -> Option<FrameRecord<'static>> {
         let remote = self.rogue.open_words()?;
         let (address, key) = (self.input.near(remote.address), self.near(remote.key));
-        Some(Record::Words { address, key })
+        Some(FrameRecord::Words { address, key })
     }
 
-    fn count(&mut self) -> Option<Record<'static>> {
-        if let Some(words) = self.rogue.link.as_ref()?.words {
+    fn count(&mut self) -> Option<FrameRecord<'static>> {
+        if let Some(words) = self.rogue.conn.as_ref()?.words {
             let address = self.input.near(words.address) & !7;
             self.rogue.add_to_word(Remote { address, ..words });
             self.invalidate = self.input.one_in(8).then_some(words.key);
         }
         let fetched = self.input.one_in(2);
-        Some(Record::Count { fetched })
+        Some(FrameRecord::Count { fetched })
     }
 
-    fn record(&mut self) -> Option<Record<'static>> {
+    fn record(&mut self) -> Option<FrameRecord<'static>> {
         match self.input.below(16) {
             0..=7 => self.follow_up(),
             8 | 9 => Some(self.request()),
-            10 => Some(Record::Immediate {
+            10 => Some(FrameRecord::Immediate {
                 header: self.header(),
                 data: &ZEROES[..self.input.pick(&[0, 5, 2048])],
             }),
@@ -183,7 +184,7 @@ impl Forger<'_, '_> {
         }
     }
 
-    fn frame(&mut self, link: u32) -> Vec<u8> {
+    fn frame(&mut self, conn: u32) -> Vec<u8> {
         let mut bytes = vec![0; MESSAGE_SIZE - HEADER];
         let mut builder = Builder::new(&mut bytes);
         for _ in 0..self.input.pick(&[1, 1, 1, 1, 0, 2, 3, 6]) {
@@ -194,19 +195,19 @@ impl Forger<'_, '_> {
         let (size, session, input) = (builder.size(), &mut self.rogue.session, &mut *self.input);
         session.sent += u64::from(builder.is_numbered());
         let [ack_now, sums_data, summed, a, b, c] = input.flags();
-        let mut header = Header {
+        let mut header = FrameHeader {
             version: 1,
             ack_now,
             sums_data,
             congested: a && b && c,
-            link,
+            conn,
             sequence: if builder.is_numbered() {
                 session.sent
             } else {
                 0
             },
             ack: session.received,
-            ..Header::default()
+            ..FrameHeader::default()
         };
         bytes.truncate(size);
         let damage = input.below(64);
@@ -235,7 +236,7 @@ impl Forger<'_, '_> {
     }
 }
 
-fn any_account(credits: &mut credits::Credits, input: &mut Input<'_>) -> credits::Header {
+fn any_account(credits: &mut credits::Credits, input: &mut Input<'_>) -> credits::CreditHeader {
     let choice = input.below(64);
     if choice < 8 {
         credits.grow(2);
@@ -253,12 +254,12 @@ fn any_account(credits: &mut credits::Credits, input: &mut Input<'_>) -> credits
 
 pub(super) fn forge(scene: &mut Scene, input: &mut Input<'_>) {
     let rogue = &mut scene.rogue;
-    let Some(link) = &mut rogue.link else {
+    let Some(conn) = &mut rogue.conn else {
         return;
     };
     let (account, nonce) = (
-        any_account(&mut link.credits, input),
-        link.victim_nonce as u32,
+        any_account(&mut conn.credits, input),
+        conn.victim_nonce as u32,
     );
     let mut forger = Forger {
         rogue,

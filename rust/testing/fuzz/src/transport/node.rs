@@ -5,10 +5,14 @@
 use rgni_hal::{Address, Destination, Waiter};
 use rgni_sim::{pattern, Network, Pages, Retired, Shape, Sim, SimHal};
 use rgni_transport::handshake::Keys;
-use rgni_transport::{AtomicRequest, Capabilities, Config, Delivery, Dialect, Event, Incoming};
+use rgni_transport::{
+    AtomicRequest, Capabilities, Delivery, Dialect, Incoming, TransportConfig, TransportEvent,
+};
+use rgni_transport::{
+    BulkOp, BulkTicket, Objects, Outcome, SendOptions, SendRequest, Transport, TransportSettings,
+};
 use rgni_transport::{HoldLimits, MAX_HEADER, MAX_PAYLOAD};
-use rgni_transport::{Objects, Options, Outcome, Request, Settings, Ticket, Transport, Verb};
-use rgni_util::{Error, Instant, Payload, Rejected, Span};
+use rgni_util::{Error, Instant, Payload, Span, Unaccepted};
 use std::collections::BTreeMap;
 
 pub(super) const VICTIM: Address = Address(0xc000_0201);
@@ -31,8 +35,8 @@ pub(super) fn destination(address: Address) -> Destination {
     }
 }
 
-pub(super) fn config(address: Address) -> Config {
-    Config {
+pub(super) fn config(address: Address) -> TransportConfig {
+    TransportConfig {
         local: destination(address),
         keys: KEYS,
         incarnation: 1,
@@ -44,12 +48,12 @@ pub(super) fn config(address: Address) -> Config {
     }
 }
 
-pub(super) fn settings() -> Settings {
-    Settings {
+pub(super) fn settings() -> TransportSettings {
+    TransportSettings {
         timeout: TIMEOUT,
         max_reconnect: Span::secs(2),
         quiesce_limit: Span::secs(5),
-        ..Settings::default()
+        ..TransportSettings::default()
     }
 }
 
@@ -69,7 +73,7 @@ pub(super) struct Node {
     /// How messages between honest nodes ended, unless they were delivered.
     pub(super) failures: Vec<Outcome>,
     /// The rogue's requests wait here while it is `Some`.
-    pub(super) tickets: Option<Vec<(Ticket, u32)>>,
+    pub(super) tickets: Option<Vec<(BulkTicket, u32)>>,
     /// Likewise its frames, and with them its credits.
     pub(super) hoard: Option<Vec<Delivery<Sim>>>,
     /// With these it holds each of the rogue's immediate messages.
@@ -86,7 +90,11 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub(super) fn new(network: &Network, config: Config, settings: Settings) -> Self {
+    pub(super) fn new(
+        network: &Network,
+        config: TransportConfig,
+        settings: TransportSettings,
+    ) -> Self {
         Self {
             transport: Transport::new(config, settings).expect("there is memory"),
             address: config.local.address,
@@ -128,7 +136,7 @@ impl Node {
         &mut self,
         peer: Address,
         (is_source, len, shape): (bool, u32, Shape),
-        give: impl FnOnce(&mut Transport<SimHal>, Pages, Instant) -> Result<(), Rejected<Pages>>,
+        give: impl FnOnce(&mut Transport<SimHal>, Pages, Instant) -> Result<(), Unaccepted<Pages>>,
     ) -> Result<(), Error> {
         self.last_tag += 1;
         let content = match is_source {
@@ -148,13 +156,13 @@ impl Node {
     pub(super) fn send(
         &mut self,
         peer: Address,
-        verb: Verb,
+        verb: BulkOp,
         len: u32,
         shape: Shape,
-        options: Options,
+        options: SendOptions,
     ) {
         let header = &(self.last_tag + 1).to_le_bytes();
-        let request = Request {
+        let request = SendRequest {
             peer,
             verb,
             header,
@@ -162,7 +170,7 @@ impl Node {
         };
         let lent = self.lend(
             peer,
-            (verb == Verb::Put, len, shape),
+            (verb == BulkOp::Put, len, shape),
             |transport, pages, now| transport.submit(&request, pages, now),
         );
         assert!(matches!(lent, Ok(()) | Err(Error::NoMemory)), "{lent:?}");
@@ -177,9 +185,9 @@ impl Node {
         assert!(matches!(lent, Ok(()) | Err(Error::NoMemory)), "{lent:?}");
     }
 
-    pub(super) fn accept(&mut self, ticket: Ticket, len: u32) {
+    pub(super) fn accept(&mut self, ticket: BulkTicket, len: u32) {
         let payload = (
-            ticket.verb == Verb::Get,
+            ticket.verb == BulkOp::Get,
             len.min(LONGEST_ANSWER),
             self.shape,
         );
@@ -272,10 +280,10 @@ impl Node {
         self.woken = events.len() == BUDGET;
         for event in events {
             match event {
-                Event::Delivery(delivery) => self.deliver(delivery),
-                Event::Completed(pages, outcome) => self.complete(pages, outcome),
-                Event::Notice(_, notice) => assert!(!notice.to_string().is_empty()),
-                Event::DeviceFailed => self.reset(),
+                TransportEvent::Delivery(delivery) => self.deliver(delivery),
+                TransportEvent::Completed(pages, outcome) => self.complete(pages, outcome),
+                TransportEvent::Notice(_, notice) => assert!(!notice.to_string().is_empty()),
+                TransportEvent::DeviceFailed => self.reset(),
             }
         }
         self.transport.transmit(now);

@@ -9,14 +9,15 @@ use rgni_atomic::{Atomic, Cell, Op, Type};
 use rgni_sim::host::{self, Trigger};
 use rgni_sim::Shape;
 use rgni_transport::{
-    AtomicRequest, Checksum, Command, FailFast, HoldLimits, Options, Settings, Transport, Verb,
+    AtomicRequest, BulkOp, Checksum, HoldLimits, PeerAction, SendOptions, SpareRails, Transport,
+    TransportSettings,
 };
 use rgni_util::{Fault, Span};
 
-pub(super) fn any_settings(input: &mut Input<'_>) -> Settings {
+pub(super) fn any_settings(input: &mut Input<'_>) -> TransportSettings {
     use Checksum::*;
     let [reverse_put, reverse_get, reconnect_when_idle, wait_for_peer] = input.flags();
-    Settings {
+    TransportSettings {
         reverse_put,
         reverse_get,
         reconnect_when_idle,
@@ -69,7 +70,10 @@ fn post_atomics(scene: &mut Scene, input: &mut Input<'_>, count: usize) {
 
 pub(super) fn send(scene: &mut Scene, input: &mut Input<'_>) {
     let [get, confirm, bulk, impatient] = input.flags();
-    let (verb, shape) = (if get { Verb::Get } else { Verb::Put }, any_shape(input));
+    let (verb, shape) = (
+        if get { BulkOp::Get } else { BulkOp::Put },
+        any_shape(input),
+    );
     let (count, len) = match input.below(16) {
         15 => (70, 8),
         14 => (10, input.pick(&[2048, 2048, 20_000])),
@@ -83,11 +87,11 @@ pub(super) fn send(scene: &mut Scene, input: &mut Input<'_>) {
         10 | 11 => (&mut scene.honest, VICTIM),
         _ => return post_atomics(scene, input, count),
     };
-    let fail_fast = FailFast {
+    let fail_fast = SpareRails {
         local: impatient && to == ROGUE && !get,
         remote: impatient && to == ROGUE && !bulk,
     };
-    let options = Options {
+    let options = SendOptions {
         bulk,
         fail_fast,
         confirm,
@@ -139,9 +143,7 @@ fn may_fail_messages(point: Fault, trigger: Trigger) -> bool {
 pub(super) fn disturb(scene: &mut Scene, input: &mut Input<'_>) {
     let victim = &mut scene.victim;
     match input.below(16) {
-        0 => scene
-            .network
-            .break_queue_pairs(input.pick(&[VICTIM, ROGUE])),
+        0 => scene.network.break_qps(input.pick(&[VICTIM, ROGUE])),
         1 => scene.network.fail_device(VICTIM),
         2 => victim.reset(),
         3 => {
@@ -163,7 +165,7 @@ pub(super) fn disturb(scene: &mut Scene, input: &mut Input<'_>) {
         }
         13 => [scene.rogue.is_deaf, scene.rogue.is_restless] = input.flags(),
         _ => {
-            use Command::*;
+            use PeerAction::*;
             let command = input.pick(&[Add, Disconnect, Delete, ClearBackoff, MarkDown, MarkUp]);
             // The peer may be unknown, and memory short.
             let _ = victim.call(|transport, now| transport.control(Some(ROGUE), command, now));

@@ -7,12 +7,14 @@ use super::scene::MTU;
 use rgni_atomic::Verb;
 use rgni_fabric::credits::{self, Credits};
 use rgni_hal::{
-    Connection, Direction, Event, Hal, MappingId, QueuePair, Rdma, Remote, Waiter, Work,
+    Connection, Direction, Hal, HalEvent, MappingId, NewQp, Rdma, Remote, Waiter, Work,
 };
 use rgni_sim::{host, Network, Pages, Shape, Sim, SimHal, ROOMY};
 use rgni_util::{Fault, Platform};
-use rgni_wire::datagram::{Body, Handshake, Hello};
-use rgni_wire::frame::{self, Flow, Header, Offer, Record, Records, Report, TransferId};
+use rgni_wire::datagram::{Handshake, HandshakeBody, Hello};
+use rgni_wire::frame::{
+    self, Flow, FrameHeader, FrameRecord, Offer, PieceReport, Records, TransferId,
+};
 
 /// The largest message that either side takes.
 pub(super) const MESSAGE_SIZE: usize = 16 << 10;
@@ -28,7 +30,7 @@ pub(super) enum Cue {
         offset: u32,
     },
     Offer(Offer),
-    Report(Report),
+    Report(PieceReport),
     /// The victim is to offer, and the rogue can only end the transfer.
     Wait,
 }
@@ -66,8 +68,8 @@ pub(super) struct Session {
     pub(super) errands: Vec<u64>,
 }
 
-pub(super) struct Link {
-    pair: QueuePair,
+pub(super) struct Conn {
+    pair: NewQp,
     pub(super) victim_nonce: u64,
     pub(super) credits: Credits,
     /// The victim's key to its words.
@@ -79,9 +81,9 @@ pub(super) struct Rogue {
     network: Network,
     pub(super) nonce: u64,
     pub(super) hello: Hello,
-    /// The queue pair that the hello names, until it is connected.
-    unconnected: Option<QueuePair>,
-    pub(super) link: Option<Link>,
+    /// The QP that the hello names, until it is connected.
+    unconnected: Option<NewQp>,
+    pub(super) conn: Option<Conn>,
     pub(super) session: Session,
     /// The victim's latest request or reply.
     pub(super) heard: Option<(Handshake, Hello)>,
@@ -117,7 +119,7 @@ impl Rogue {
                 ..Hello::default()
             },
             unconnected: None,
-            link: None,
+            conn: None,
             session: Session::default(),
             heard: None,
             is_deaf: false,
@@ -129,27 +131,27 @@ impl Rogue {
         rogue
     }
 
-    /// Takes a new nonce and a new queue pair.
+    /// Takes a new nonce and a new QP.
     pub(super) fn begin_attempt(&mut self) {
         self.nonce += 1;
-        self.unconnected = self.hal.create_queue_pair().ok();
+        self.unconnected = self.hal.create_qp().ok();
         if let Some(pair) = self.unconnected {
             self.hello.number = pair.number;
         }
     }
 
-    pub(super) fn send_datagram(&mut self, body: Body, echo: u64) {
+    pub(super) fn send_datagram(&mut self, body: HandshakeBody, echo: u64) {
         let nonce = self.nonce;
         let bytes = Handshake { nonce, echo, body }.emit();
         self.hal.send_datagram(destination(VICTIM), &bytes).unwrap();
     }
 
-    pub(super) fn request_link(&mut self) {
+    pub(super) fn request_conn(&mut self) {
         self.begin_attempt();
-        self.send_datagram(Body::Request(self.hello), 0);
+        self.send_datagram(HandshakeBody::Request(self.hello), 0);
     }
 
-    /// Connects the attempt's queue pair to the one that the victim named last.
+    /// Connects the attempt's QP to the one that the victim named last.
     pub(super) fn bind(&mut self) -> Option<()> {
         let (pair, (datagram, theirs)) = self.unconnected.zip(self.heard)?;
         let connection = Connection {
@@ -162,14 +164,14 @@ impl Rogue {
         };
         self.hal.connect(pair.id, &connection).ok()?;
         self.unconnected = None;
-        let link = Link {
+        let conn = Conn {
             pair,
             victim_nonce: datagram.nonce,
             credits: Credits::default(),
             words: None,
         };
-        if let Some(old) = self.link.replace(link) {
-            self.hal.destroy_queue_pair(old.pair.id);
+        if let Some(old) = self.conn.replace(conn) {
+            self.hal.destroy_qp(old.pair.id);
         }
         if self.session.victim_id != theirs.session {
             self.session = Session::default();
@@ -185,7 +187,7 @@ impl Rogue {
     }
 
     fn post(&mut self, work: Work<<Sim as Platform>::Buffer>) -> Option<()> {
-        let pair = self.link.as_ref()?.pair.id;
+        let pair = self.conn.as_ref()?.pair.id;
         self.hal.post(pair, 0, work).ok()?;
         self.hal.ring(pair);
         Some(())
@@ -215,22 +217,20 @@ impl Rogue {
 
     /// A key to `len` zeroes, or to room for as many.
     pub(super) fn open(&mut self, len: u32, is_source: bool) -> Option<Remote> {
-        let (mapping, region) = (self.map(len, is_source)?, self.hal.create_region().ok()?);
-        let remote = self.hal.bind_region(region, mapping).ok()?;
-        self.post(Work::Register(region)).and(Some(remote))
+        let (mapping, mr_id) = (self.map(len, is_source)?, self.hal.create_mr().ok()?);
+        let remote = self.hal.bind_mr(mr_id, mapping).ok()?;
+        self.post(Work::Register(mr_id)).and(Some(remote))
     }
 
     pub(super) fn open_words(&mut self) -> Option<Remote> {
-        let region = self.hal.create_region().ok()?;
-        let remote = self.hal.bind_words(region).ok()?;
-        self.post(Work::Register(region)).and(Some(remote))
+        let mr_id = self.hal.create_mr().ok()?;
+        let remote = self.hal.bind_words(mr_id).ok()?;
+        self.post(Work::Register(mr_id)).and(Some(remote))
     }
 
     pub(super) fn rdma(&mut self, remote: Remote, len: u32, write: bool) -> Option<()> {
         let mapping = self.map(len, write)?;
-        let count = (0..)
-            .map_while(|at| self.hal.segment_len(mapping, at))
-            .count() as u32;
+        let count = (0..).map_while(|at| self.hal.sge_len(mapping, at)).count() as u32;
         let rdma = Rdma {
             mapping,
             first: 0,
@@ -261,28 +261,21 @@ impl Rogue {
         }
         while let Some(datagram) = self.hal.receive_datagram() {
             let handshake = Handshake::parse(datagram.payload()).expect("a bad datagram");
-            if let Body::Request(hello) | Body::Reply(hello) = handshake.body {
+            if let HandshakeBody::Request(hello) | HandshakeBody::Reply(hello) = handshake.body {
                 self.heard = Some((handshake, hello));
             }
         }
         while let Some(event) = self.hal.poll() {
             let buffer = match event {
-                Event::Received {
-                    queue_pair,
-                    buffer,
-                    len,
-                    ..
+                HalEvent::Received {
+                    qp_id, buffer, len, ..
                 } => {
-                    if self
-                        .link
-                        .as_ref()
-                        .is_some_and(|it| it.pair.id == queue_pair)
-                    {
+                    if self.conn.as_ref().is_some_and(|it| it.pair.id == qp_id) {
                         self.hear(&buffer[..len as usize]);
                     }
                     buffer
                 }
-                Event::Unused(buffer) => buffer,
+                HalEvent::Unused(buffer) => buffer,
                 _ => continue,
             };
             if self.is_deaf || self.hal.post_receive(buffer).is_err() {
@@ -299,18 +292,18 @@ impl Rogue {
     }
 
     fn hear(&mut self, message: &[u8]) {
-        let account = credits::Header::parse(message).expect("a short message");
-        let link = self.link.as_mut().expect("it came on the link");
+        let account = credits::CreditHeader::parse(message).expect("a short message");
+        let conn = self.conn.as_mut().expect("it came on the link");
         // After a lie of our own the account need not add up.
-        if link.credits.receive(account).is_some() {
-            link.credits.release(u16::MAX);
+        if conn.credits.receive(account).is_some() {
+            conn.credits.release(u16::MAX);
         }
         let frame = &message[rgni_fabric::HEADER..];
         if account.update {
             return assert!(frame.is_empty());
         }
         let (header, session) = (
-            Header::parse(frame).expect("a short frame"),
+            FrameHeader::parse(frame).expect("a short frame"),
             &mut self.session,
         );
         let sums = [0, frame::checksum(frame, header.sums_data)];
@@ -326,7 +319,7 @@ impl Rogue {
             assert!(header.sequence != 0 || !record.is_numbered());
             match record {
                 _ if !is_new || (header.repeated && !record.is_numbered()) => {}
-                Record::Words { address, key } => link.words = Some(Remote { address, key }),
+                FrameRecord::Words { address, key } => conn.words = Some(Remote { address, key }),
                 _ => session.note(record),
             }
         }
@@ -334,9 +327,9 @@ impl Rogue {
 }
 
 impl Session {
-    fn note(&mut self, record: Record<'_>) {
+    fn note(&mut self, record: FrameRecord<'_>) {
         let (id, cue) = match record {
-            Record::Request {
+            FrameRecord::Request {
                 transfer,
                 flow,
                 len,
@@ -346,10 +339,10 @@ impl Session {
                     .transfers
                     .push(Transfer::new(transfer, false, flow, len));
             }
-            Record::Errand(number, _) => return self.errands.push(number),
-            Record::Offer(id, offer) => (id, Some(Cue::Offer(offer))),
-            Record::Report(id, report) => (id, Some(Cue::Report(report))),
-            Record::Finish(id, _) => (id, None),
+            FrameRecord::Errand(number, _) => return self.errands.push(number),
+            FrameRecord::Offer(id, offer) => (id, Some(Cue::Offer(offer))),
+            FrameRecord::Report(id, report) => (id, Some(Cue::Report(report))),
+            FrameRecord::Finish(id, _) => (id, None),
             _ => return,
         };
         let is_it = |it: &Transfer| it.id.number == id.number && it.id.initiator != id.initiator;

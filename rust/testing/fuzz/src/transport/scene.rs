@@ -8,7 +8,9 @@ use super::rogue::Rogue;
 use crate::Input;
 use rgni_hal::{Atomicity, Limits, Waiter};
 use rgni_sim::{host, Network, Shape, ROOMY, SMALL};
-use rgni_transport::{Capabilities, Command, Options, PeerState, Rights, Transport, Verb};
+use rgni_transport::{
+    AtomicRights, BulkOp, Capabilities, PeerAction, PeerStatus, SendOptions, Transport,
+};
 use rgni_util::{Instant, Span};
 
 pub(super) const MTU: u16 = 4096;
@@ -27,9 +29,9 @@ pub(super) struct Scene {
     memory_at_start: usize,
 }
 
-fn any_rights(input: &mut Input<'_>) -> Rights {
+fn any_rights(input: &mut Input<'_>) -> AtomicRights {
     let [write, read] = [(); 2].map(|()| !input.one_in(6));
-    Rights { write, read }
+    AtomicRights { write, read }
 }
 
 impl Scene {
@@ -49,7 +51,7 @@ impl Scene {
             remote: any_rights(input),
             count_remote: input.one_in(2),
         };
-        let Rights { write, read } = config.atomics.remote;
+        let AtomicRights { write, read } = config.atomics.remote;
         let mut scene = Self {
             victim: Node::new(&network, config, owner::any_settings(input)),
             honest: Node::new(&network, node::config(HONEST), node::settings()),
@@ -65,14 +67,14 @@ impl Scene {
         scene
     }
 
-    pub(super) fn has_link_to_rogue(&mut self) -> bool {
+    pub(super) fn has_conn_to_rogue(&mut self) -> bool {
         let peer = self.victim.transport.peer(ROGUE, self.network.now());
         let linked = [
-            PeerState::Connected,
-            PeerState::Quiesced,
-            PeerState::Closing,
+            PeerStatus::Connected,
+            PeerStatus::Quiesced,
+            PeerStatus::Closing,
         ];
-        self.rogue.link.is_some() && peer.is_some_and(|peer| linked.contains(&peer.state))
+        self.rogue.conn.is_some() && peer.is_some_and(|peer| linked.contains(&peer.state))
     }
 
     pub(super) fn run(&mut self, span: Span) {
@@ -118,17 +120,17 @@ impl Scene {
 
     /// Whether a message gets through each way.
     fn greet(&mut self) -> bool {
-        let options = Options {
+        let options = SendOptions {
             confirm: true,
-            ..Options::default()
+            ..SendOptions::default()
         };
         self.victim.failures.clear();
         self.honest.failures.clear();
         self.honest
-            .send(VICTIM, Verb::Get, 100, Shape::default(), options);
+            .send(VICTIM, BulkOp::Get, 100, Shape::default(), options);
         self.drain();
         self.victim
-            .send(HONEST, Verb::Put, 8, Shape::default(), options);
+            .send(HONEST, BulkOp::Put, 8, Shape::default(), options);
         self.drain();
         self.victim.failures.is_empty() && self.honest.failures.is_empty()
     }
@@ -151,7 +153,7 @@ impl Scene {
         self.victim.call(Transport::resume);
         self.drain();
         if self.excused {
-            let mark_up = |it: &mut Transport<_>, now| it.control(None, Command::MarkUp, now);
+            let mark_up = |it: &mut Transport<_>, now| it.control(None, PeerAction::MarkUp, now);
             self.victim.call(mark_up).unwrap();
             // The first may still meet the end of a session, and start a back-off.
             self.greet();
@@ -165,7 +167,7 @@ impl Scene {
         self.victim.release_hoard();
         self.victim.call(Transport::shutdown);
         self.honest.call(Transport::shutdown);
-        self.rogue.request_link();
+        self.rogue.request_conn();
         let over =
             |it: &mut Self| it.victim.transport.is_finished() && it.honest.transport.is_finished();
         assert!(self.run_until(SHUTDOWN_LIMIT, over), "the shutdown hangs");
@@ -185,11 +187,7 @@ impl Scene {
         drop(rogue);
         victim.assert_nothing_is_left();
         honest.assert_nothing_is_left();
-        let held = [
-            network.queue_pairs(),
-            network.mappings(),
-            network.open_keys(),
-        ];
+        let held = [network.qps(), network.mappings(), network.open_keys()];
         assert_eq!(held, [0; 3]);
         assert_eq!(network.stats().local_errors, 0, "a key was out of step");
         let untouched = network.words(VICTIM).iter().all(|word| word.get() == 0);

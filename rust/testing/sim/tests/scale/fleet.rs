@@ -6,15 +6,17 @@ use crate::mail::Mail;
 use rgni_hal::{Address, Destination, Limits, Waiter};
 use rgni_sim::{host, Network, Pages, Sim, SimHal, ROOMY};
 use rgni_transport::handshake::Keys;
-use rgni_transport::{Capabilities, Config, Counters, Dialect, Event, Incoming, Options};
-use rgni_transport::{Cause, Notice, Outcome, Request, Settings, Transport, Verb};
+use rgni_transport::{BulkOp, Cause, Notice, Outcome, SendRequest, Transport, TransportSettings};
+use rgni_transport::{
+    Capabilities, Counters, Dialect, Incoming, SendOptions, TransportConfig, TransportEvent,
+};
 use rgni_util::{Instant, Random, Span};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 const FIRST_ADDRESS: u32 = 0x0a00_0001;
 
-// The defaults of kgnilnd's parameters. `Settings::default` has the others.
+// The defaults of kgnilnd's parameters. `TransportSettings::default` has the others.
 pub(crate) const FMA_CQ_SIZE: u32 = 32768;
 const NWILDCARD: u32 = 64;
 const PEER_CREDITS: u16 = 16;
@@ -53,7 +55,7 @@ impl Layout {
     }
 }
 
-/// Divides a completion queue as the kernel's back end does.
+/// Divides a CQ as the kernel's back end does.
 fn limits(queue_entries: u32) -> Limits {
     let work = queue_entries / 4;
     Limits {
@@ -76,13 +78,13 @@ fn node_at(address: Address) -> usize {
 /// Sends a message that completes once its receiver has it.
 fn submit(transport: &mut Transport<SimHal>, mail: &Mail, payload: Pages, now: Instant) {
     let (to, header) = mail.envelope(&payload);
-    let request = Request {
+    let request = SendRequest {
         peer: address(to),
-        verb: Verb::Put,
+        verb: BulkOp::Put,
         header: &header,
-        options: Options {
+        options: SendOptions {
             confirm: true,
-            ..Options::default()
+            ..SendOptions::default()
         },
     };
     assert!(transport.submit(&request, payload, now).is_ok());
@@ -157,7 +159,7 @@ impl Fleet {
         self.network.add_port(address, limits(entries), 4096);
         let time = Span(Span::secs(1).0 / self.layout.datagram_rate);
         self.network.set_datagram_time(address, time);
-        let config = Config {
+        let config = TransportConfig {
             local: Destination { address, service },
             keys: Keys { cookie: 1, pkey: 0 },
             incarnation: self.random.nonce(),
@@ -168,7 +170,7 @@ impl Fleet {
             atomics: Capabilities::default(),
         };
         let (hal, before) = (self.network.open(config.local), host::memory().bytes);
-        let transport = Transport::new(config, Settings::default()).unwrap();
+        let transport = Transport::new(config, TransportSettings::default()).unwrap();
         self.nodes[node].transport = Some(Box::new(transport));
         self.nodes[node].bytes = host::memory().bytes - before;
         self.call(node, |transport, _, now| {
@@ -224,7 +226,7 @@ impl Fleet {
 
     /// One round of a node's worker.
     fn serve(&mut self, node: usize) {
-        let mut events: Vec<Event<Sim>> = Vec::new();
+        let mut events: Vec<TransportEvent<Sim>> = Vec::new();
         let (mut drained, resends) = (true, self.layout.resends);
         let mut postponed = std::mem::take(&mut self.nodes[node].postponed);
         self.call(node, |transport, mail, now| {
@@ -232,7 +234,7 @@ impl Fleet {
             drained = events.len() < LOOPS;
             for event in events {
                 match event {
-                    Event::Delivery(delivery) => {
+                    TransportEvent::Delivery(delivery) => {
                         for message in delivery.messages() {
                             let Incoming::Immediate { header, .. } = message else {
                                 panic!("nobody sent bulk");
@@ -241,10 +243,12 @@ impl Fleet {
                         }
                         transport.recycle(delivery);
                     }
-                    Event::Completed(payload, Outcome::NotSent(Cause::Unreachable)) if resends => {
+                    TransportEvent::Completed(payload, Outcome::NotSent(Cause::Unreachable))
+                        if resends =>
+                    {
                         postponed.push(payload);
                     }
-                    Event::Notice(peer, Notice::Up) => {
+                    TransportEvent::Notice(peer, Notice::Up) => {
                         for payload in std::mem::take(&mut postponed) {
                             match mail.envelope(&payload).0 == node_at(peer) {
                                 true => submit(transport, mail, payload, now),
@@ -252,9 +256,9 @@ impl Fleet {
                             }
                         }
                     }
-                    Event::Completed(payload, outcome) => mail.complete(&payload, outcome),
-                    Event::Notice(..) => {}
-                    Event::DeviceFailed => panic!("the device of {node} failed"),
+                    TransportEvent::Completed(payload, outcome) => mail.complete(&payload, outcome),
+                    TransportEvent::Notice(..) => {}
+                    TransportEvent::DeviceFailed => panic!("the device of {node} failed"),
                 }
             }
         });

@@ -105,7 +105,7 @@ fn measure(fleet: &mut Fleet, connections: usize, phase: impl FnOnce(&mut Fleet)
     let after = fleet.network.stats();
     let each = |count: u64| count as f64 / connections as f64;
     assert_eq!(after.not_ready, 0, "a receiver was overrun");
-    assert_eq!(fleet.network.queue_pairs(), 2 * fleet.layout.connections());
+    assert_eq!(fleet.network.qps(), 2 * fleet.layout.connections());
     Cost {
         took,
         datagrams: each(after.datagrams - before.datagrams),

@@ -4,13 +4,13 @@
 
 use crate::fleet::{Fleet, Layout};
 use rgni_sim::host;
-use rgni_transport::Settings;
+use rgni_transport::TransportSettings;
 use rgni_util::Span;
 
 const PERIODS: u64 = 8;
 
 fn check_idle(layout: Layout, quiesced: bool) {
-    let period = Span(Settings::default().timeout.0 / 4);
+    let period = Span(TransportSettings::default().timeout.0 / 4);
     let mut fleet = Fleet::new(layout);
     fleet.send_from_all(fleet.servers());
     fleet.deliver_all();

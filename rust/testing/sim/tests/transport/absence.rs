@@ -5,7 +5,7 @@
 use crate::cluster::{address, Cluster, A, B};
 use crate::ledger::Plan;
 use rgni_sim::host::{self, Trigger};
-use rgni_transport::{Cause, FailFast, Lack, Notice, Outcome, PeerState, CONNECT_WAIT};
+use rgni_transport::{Cause, Lack, Notice, Outcome, PeerStatus, SpareRails, CONNECT_WAIT};
 use rgni_util::{Fault, Instant, Span};
 
 const TIMEOUT: Span = Span::secs(60);
@@ -32,7 +32,7 @@ fn an_absent_node_costs_five_seconds_and_then_nothing_while_the_back_off_lasts()
     for back_off in [1000, 1500, 2250] {
         assert_ends(&mut cluster, Plan::ping(), NO_ANSWER, Span::secs(5));
         let peer = cluster.peer(A, B);
-        assert_eq!(peer.state, PeerState::BackingOff);
+        assert_eq!(peer.state, PeerStatus::BackingOff);
         assert_eq!(peer.backoff, Span::millis(back_off));
         assert_eq!(
             cluster.exchange(A, B, Plan::ping()),
@@ -101,7 +101,7 @@ fn a_first_message_sits_out_our_own_outage() {
 #[test]
 fn a_local_lack_is_named_and_counted_as_local() {
     for (point, lack) in [
-        (Fault::EndpointCreate, Lack::QueuePair),
+        (Fault::EndpointCreate, Lack::NewQp),
         (Fault::DatagramPost, Lack::Datagram),
     ] {
         let mut cluster = pair();
@@ -143,7 +143,7 @@ fn a_message_fails_fast_only_around_the_fault_that_it_can_avoid() {
             cluster.set_link(if our_fault { A } else { B }, false);
             cluster.send(A, B, Plan::ping());
             cluster.run(Span::secs(2));
-            plan.options.fail_fast = FailFast { local, remote };
+            plan.options.fail_fast = SpareRails { local, remote };
             let id = cluster.send(A, B, plan);
             cluster.run(Span::secs(10));
             [A, B].into_iter().for_each(|it| cluster.set_link(it, true));

@@ -8,9 +8,11 @@ use rgni_atomic::{Atomic, ByteOrder, Cell, Op, Type};
 use rgni_hal::Atomicity;
 use rgni_sim::host::{self, Trigger};
 use rgni_sim::{for_seeds, Dice, Weather, ROOMY, SMALL};
-use rgni_transport::{AtomicRequest, Capabilities, Cause, Outcome, Rights, Tally, ATOMIC_LIMIT};
+use rgni_transport::{
+    AtomicRequest, AtomicRights, Capabilities, Cause, Outcome, Tally, ATOMIC_LIMIT,
+};
 use rgni_util::{Error, Fault, Random, Span};
-use rgni_wire::frame::{Builder, Record, Records};
+use rgni_wire::frame::{Builder, FrameRecord, Records};
 
 const DEVICES: [Atomicity; 3] = [Atomicity::Device, Atomicity::Global, Atomicity::None];
 
@@ -23,8 +25,8 @@ fn cluster(
     Cluster::new(seed, count, |node, setup| {
         setup.limits.atomics = device;
         setup.config.atomics = Capabilities {
-            local: Rights::ALL,
-            remote: Rights::ALL,
+            local: AtomicRights::ALL,
+            remote: AtomicRights::ALL,
             count_remote: false,
         };
         adjust(node, setup);
@@ -148,7 +150,7 @@ fn what_is_not_allowed_fails_once_with_nothing_sent() {
             .concat()
         {
             let mut cluster = cluster(0, 2, device, |node, setup| {
-                let rights = Rights {
+                let rights = AtomicRights {
                     write,
                     read: read_right,
                 };
@@ -445,7 +447,7 @@ fn storm(cluster: &mut Cluster) {
     let node = cluster.random.below(3) as usize;
     match cluster.random.below(12) {
         0 => cluster.reset(node),
-        1 => cluster.network.break_queue_pairs(address(node)),
+        1 => cluster.network.break_qps(address(node)),
         2 => cluster.network.fail_device(address(node)),
         3 => host::arm(Fault::Receive, Trigger::ONCE),
         4 => host::fail_allocations(Trigger::Burst { skip: 2, times: 3 }),
@@ -497,9 +499,9 @@ fn misaligned_words_end_the_session_and_reach_no_device() {
     let mut cluster = cluster(0, 2, Atomicity::Device, |_, _| {});
     cluster.rewrite_frames(|from, frame| {
         let first = Records::of_frame(frame).next();
-        if let (B, Some(Ok(Record::Words { address, key }))) = (from, first) {
+        if let (B, Some(Ok(FrameRecord::Words { address, key }))) = (from, first) {
             let address = address + 4;
-            let misaligned = Record::Words { address, key };
+            let misaligned = FrameRecord::Words { address, key };
             Builder::new(frame).push(&misaligned).unwrap();
         }
     });

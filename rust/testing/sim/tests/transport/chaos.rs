@@ -7,10 +7,11 @@ use crate::ledger::{Answer, Plan};
 use rgni_sim::host::{self, Trigger};
 use rgni_sim::{for_seeds, Dice, Shape, Weather, ROOMY, SMALL};
 use rgni_transport::{
-    Checksum, Command, Dialect, FailFast, Notice, Options, Settings, Transport, Verb,
+    BulkOp, Checksum, Dialect, Notice, PeerAction, SendOptions, SpareRails, Transport,
+    TransportSettings,
 };
 use rgni_util::{Error, Fault, Random, Span};
-use rgni_wire::frame::Header;
+use rgni_wire::frame::FrameHeader;
 use std::panic::{catch_unwind, AssertUnwindSafe};
 
 const STEPS: u32 = 150;
@@ -57,13 +58,13 @@ fn any_plan(random: &mut Random, severity: Severity) -> Plan {
     };
     let lasting = severity == Severity::Lasting;
     Plan {
-        verb: random.pick(&[Verb::Put, Verb::Put, Verb::Get]),
+        verb: random.pick(&[BulkOp::Put, BulkOp::Put, BulkOp::Get]),
         len,
         shape: any_shape(random, len),
         header_len: random.within(4..=128),
-        options: Options {
+        options: SendOptions {
             bulk: random.chance(10),
-            fail_fast: FailFast {
+            fail_fast: SpareRails {
                 local: lasting && random.chance(10),
                 remote: lasting && random.chance(10),
             },
@@ -81,9 +82,9 @@ fn any_plan(random: &mut Random, severity: Severity) -> Plan {
     }
 }
 
-fn any_settings(random: &mut Random, severity: Severity) -> Settings {
+fn any_settings(random: &mut Random, severity: Severity) -> TransportSettings {
     let lasting = severity == Severity::Lasting;
-    Settings {
+    TransportSettings {
         timeout: Span::secs(if lasting {
             random.within(5..=10).into()
         } else {
@@ -150,7 +151,7 @@ impl Storm {
             return cluster.boot(node);
         }
         match random.below(if lasting { 19 } else { 16 }) {
-            0 => cluster.network.break_queue_pairs(address(node)),
+            0 => cluster.network.break_qps(address(node)),
             1 => cluster.network.fail_device(address(node)),
             2 => cluster.reset(node),
             3 => cluster.detach(node, span),
@@ -176,7 +177,7 @@ impl Storm {
             16 if random.chance(50) => cluster.reboot(node),
             16 => cluster.crash(node),
             _ => {
-                use Command::*;
+                use PeerAction::*;
                 let command =
                     random.pick(&[Add, Disconnect, Delete, ClearBackoff, MarkDown, MarkUp]);
                 let peer = random.chance(80).then_some(address(other));
@@ -237,7 +238,7 @@ impl Storm {
         if self.severity == Severity::Lasting {
             cluster.run(Span::secs(45));
             for node in 0..count {
-                let mark_up = |t: &mut Transport<_>, now| t.control(None, Command::MarkUp, now);
+                let mark_up = |t: &mut Transport<_>, now| t.control(None, PeerAction::MarkUp, now);
                 cluster.call(node, mark_up).unwrap();
             }
         }
@@ -320,7 +321,7 @@ fn the_checker_catches_a_resume_that_repeats_messages() {
 
 #[test]
 fn the_checker_catches_a_resume_that_skips_messages() {
-    let outage = |forge: fn(usize, &mut Header)| {
+    let outage = |forge: fn(usize, &mut FrameHeader)| {
         let mut cluster = Cluster::pair();
         cluster.ping(A, B);
         cluster.network.partition(address(A), address(B));

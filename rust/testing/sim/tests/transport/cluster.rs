@@ -8,10 +8,14 @@ use rgni_hal::{Address, Destination, Limits, Waiter};
 use rgni_sim::{host, Network, Pages, Shape, Sim, SimHal, ROOMY};
 use rgni_transport::handshake::Keys;
 use rgni_transport::{AtomicRequest, Capabilities, HoldLimits};
-use rgni_transport::{Command, Config, Delivery, Dialect, Event, Incoming, Notice, Objects};
-use rgni_transport::{Counters, Outcome, PeerInfo, Request, Settings, Ticket, Transport};
-use rgni_util::{Error, Instant, Random, Rejected, Span};
-use rgni_wire::frame::Header;
+use rgni_transport::{
+    BulkTicket, Counters, Outcome, PeerSnapshot, SendRequest, Transport, TransportSettings,
+};
+use rgni_transport::{
+    Delivery, Dialect, Incoming, Notice, Objects, PeerAction, TransportConfig, TransportEvent,
+};
+use rgni_util::{Error, Instant, Random, Span, Unaccepted};
+use rgni_wire::frame::FrameHeader;
 use std::collections::VecDeque;
 
 pub(crate) const A: usize = 0;
@@ -41,8 +45,8 @@ fn node_at(address: Address) -> usize {
 /// How a node is set up.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Setup {
-    pub(crate) config: Config,
-    pub(crate) settings: Settings,
+    pub(crate) config: TransportConfig,
+    pub(crate) settings: TransportSettings,
     pub(crate) limits: Limits,
     pub(crate) mtu: u16,
     /// The longest that its worker is busy after a round.
@@ -53,7 +57,7 @@ impl Setup {
     fn new(node: usize) -> Self {
         let (address, service) = (address(node), 1);
         Self {
-            config: Config {
+            config: TransportConfig {
                 local: Destination { address, service },
                 keys: KEYS,
                 incarnation: 0,
@@ -63,9 +67,9 @@ impl Setup {
                 handshakes: 16,
                 atomics: Capabilities::default(),
             },
-            settings: Settings {
+            settings: TransportSettings {
                 timeout: TIMEOUT,
-                ..Settings::default()
+                ..TransportSettings::default()
             },
             limits: ROOMY,
             mtu: 4096,
@@ -87,7 +91,7 @@ pub(crate) struct Node {
     /// The senders of those, oldest first.
     pub(crate) held: VecDeque<Address>,
     /// Bulk requests, and when to answer them.
-    pub(crate) tickets: Vec<(Instant, usize, Ticket)>,
+    pub(crate) tickets: Vec<(Instant, usize, BulkTicket)>,
     attach_at: Instant,
     woken: bool,
 }
@@ -218,7 +222,7 @@ impl Cluster {
         self.call(node, |transport, now| transport.set_link(up, now));
     }
 
-    pub(crate) fn configure(&mut self, node: usize, change: impl FnOnce(&mut Settings)) {
+    pub(crate) fn configure(&mut self, node: usize, change: impl FnOnce(&mut TransportSettings)) {
         change(&mut self.nodes[node].setup.settings);
         let settings = self.nodes[node].setup.settings;
         self.call(node, |transport, now| transport.configure(settings, now));
@@ -228,7 +232,7 @@ impl Cluster {
         &mut self,
         node: usize,
         peer: usize,
-        command: Command,
+        command: PeerAction,
     ) -> Result<(), Error> {
         self.call(node, |t, now| t.control(Some(address(peer)), command, now))
     }
@@ -237,7 +241,7 @@ impl Cluster {
         self.call(node, |transport, now| transport.quiesce(longest, now));
     }
 
-    pub(crate) fn peer(&mut self, node: usize, peer: usize) -> PeerInfo {
+    pub(crate) fn peer(&mut self, node: usize, peer: usize) -> PeerSnapshot {
         let now = self.now();
         let info = self.transport(node).peer(address(peer), now);
         info.expect("no such peer")
@@ -245,7 +249,7 @@ impl Cluster {
 
     pub(crate) fn try_send(&mut self, from: usize, to: usize, plan: Plan) -> Result<usize, Error> {
         let id = self.ledger.entries.len();
-        let request = Request {
+        let request = SendRequest {
             peer: address(to),
             verb: plan.verb,
             header: &ledger::header(id, &plan),
@@ -374,19 +378,21 @@ impl Cluster {
         self.nodes[node].woken = events.len() == BUDGET;
         for event in events {
             match event {
-                Event::Delivery(delivery) => self.deliver(node, delivery),
-                Event::Completed(payload, outcome) if payload.tag >= FIRST_ATOMIC => {
+                TransportEvent::Delivery(delivery) => self.deliver(node, delivery),
+                TransportEvent::Completed(payload, outcome) if payload.tag >= FIRST_ATOMIC => {
                     let ending = &mut self.atomics[(payload.tag - FIRST_ATOMIC) as usize];
                     assert_eq!(ending.replace(outcome), None, "an atomic ended twice");
                 }
-                Event::Completed(payload, outcome) => self.ledger.complete(payload, outcome, now),
-                Event::Notice(peer, notice) => {
+                TransportEvent::Completed(payload, outcome) => {
+                    self.ledger.complete(payload, outcome, now)
+                }
+                TransportEvent::Notice(peer, notice) => {
                     if matches!(notice, Notice::Down(_) | Notice::Closed(_)) {
                         self.ledger.end_session(node, node_at(peer), now);
                     }
                     self.nodes[node].notices.push((node_at(peer), notice));
                 }
-                Event::DeviceFailed => self.detach(node, Span::millis(1)),
+                TransportEvent::DeviceFailed => self.detach(node, Span::millis(1)),
             }
         }
         let tickets = std::mem::take(&mut self.nodes[node].tickets);
@@ -444,14 +450,14 @@ impl Cluster {
         }
     }
 
-    fn answer(&mut self, node: usize, id: usize, ticket: Ticket) {
+    fn answer(&mut self, node: usize, id: usize, ticket: BulkTicket) {
         let (plan, now) = (self.ledger.entries[id].plan, self.now());
         if let Answer::Accept(len) = plan.answer {
             let payload = ledger::payload(id, &plan, Some(len));
             match self.transport(node).accept(ticket, payload, now) {
                 Ok(()) => self.ledger.accept(id, now),
-                Err(Rejected(Error::NoMatch, _)) => {}
-                Err(Rejected(error, _)) => {
+                Err(Unaccepted(Error::NoMatch, _)) => {}
+                Err(Unaccepted(error, _)) => {
                     assert_eq!(error, Error::InvalidArgument);
                     assert!(len > plan.len || self.ledger.garbled);
                     self.ledger.entries[id].refused = true;
@@ -474,9 +480,12 @@ impl Cluster {
     }
 
     /// Likewise each header, in a way that no checksum gives away.
-    pub(crate) fn rewrite_headers(&self, mut change: impl FnMut(usize, &mut Header) + 'static) {
+    pub(crate) fn rewrite_headers(
+        &self,
+        mut change: impl FnMut(usize, &mut FrameHeader) + 'static,
+    ) {
         self.rewrite_frames(move |from, frame| {
-            let mut header = Header::parse(frame).unwrap();
+            let mut header = FrameHeader::parse(frame).unwrap();
             change(from, &mut header);
             header.checksum = 0;
             header.emit(frame).unwrap();
@@ -616,11 +625,7 @@ impl Cluster {
         }
         let network = &self.network;
         assert_eq!(
-            (
-                network.queue_pairs(),
-                network.mappings(),
-                network.open_keys()
-            ),
+            (network.qps(), network.mappings(), network.open_keys()),
             (0, 0, 0)
         );
         let overrun = network.stats().not_ready > 0 && !self.ledger.garbled;

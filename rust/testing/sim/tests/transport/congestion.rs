@@ -5,7 +5,7 @@
 use crate::cluster::{address, Cluster, A, B, C, TIMEOUT};
 use crate::ledger::Plan;
 use rgni_sim::{for_seeds, Weather};
-use rgni_transport::{Cause, Command, HoldLimits, Notice, Outcome, PeerState};
+use rgni_transport::{Cause, HoldLimits, Notice, Outcome, PeerAction, PeerStatus};
 use rgni_util::{Error, Span};
 
 const LIMIT: u32 = 16;
@@ -186,7 +186,7 @@ fn a_pause_outlives_links_and_sessions() {
     }
     assert_eq!(cluster.peer(B, A).held, held);
 
-    cluster.control(B, A, Command::Delete).unwrap();
+    cluster.control(B, A, PeerAction::Delete).unwrap();
     cluster.run(Span::secs(2));
     let peer = cluster.peer(B, A);
     assert!(peer.paused && peer.held <= held + 3 * IN_FRAME);
@@ -202,7 +202,7 @@ fn a_receiver_that_dies_in_a_pause_times_out_as_usual() {
     let mut cluster = holding(Cluster::pair(), &[B], LIMITS);
     let last = (0..100).map(|_| cluster.send(A, B, Plan::put(SIZE))).max();
     cluster.run(Span::millis(100));
-    assert_eq!(cluster.peer(A, B).state, PeerState::Connected);
+    assert_eq!(cluster.peer(A, B).state, PeerStatus::Connected);
     cluster.crash(B);
     let (outcome, took) = cluster.outcome(last.unwrap());
     assert_eq!(outcome, Outcome::NotSent(Cause::TimedOut));

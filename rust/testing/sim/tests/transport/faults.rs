@@ -7,9 +7,9 @@ use crate::cluster::{address, Cluster, A, B};
 use crate::ledger::Plan;
 use rgni_sim::host::{self, Trigger};
 use rgni_sim::{for_seeds, Dice, SMALL};
-use rgni_transport::{Cause, Command, Notice, Outcome};
+use rgni_transport::{Cause, Notice, Outcome, PeerAction};
 use rgni_util::{Fault, Random, Span};
-use rgni_wire::frame::{Header, Record, Records};
+use rgni_wire::frame::{FrameHeader, FrameRecord, Records};
 
 /// Connects, moves data, resets, quiesces, idles and closes, which passes every fault point.
 fn live_a_life(cluster: &mut Cluster) {
@@ -27,7 +27,7 @@ fn live_a_life(cluster: &mut Cluster) {
     cluster.drain(limit);
     cluster.run(Span::secs(3));
     cluster
-        .call(A, |t, now| t.control(None, Command::Disconnect, now))
+        .call(A, |t, now| t.control(None, PeerAction::Disconnect, now))
         .unwrap();
     cluster.run(Span::secs(5));
 }
@@ -91,7 +91,7 @@ fn any_one_allocation_may_fail() {
         let mut cluster = Cluster::pair();
         // A first message to a peer may be rejected, which the test cannot have.
         for node in [A, B] {
-            while cluster.control(node, 1 - node, Command::Add).is_err() {}
+            while cluster.control(node, 1 - node, PeerAction::Add).is_err() {}
         }
         live_a_life(&mut cluster);
         cluster.finish_clean();
@@ -113,7 +113,7 @@ fn small_messages_flow_with_no_memory_at_all() {
 
 #[test]
 fn a_header_that_cannot_be_true_costs_the_session_or_the_link() {
-    type Lie = fn(&mut Header);
+    type Lie = fn(&mut FrameHeader);
     let lies: [(Lie, Notice); 4] = [
         (
             |header| header.version += 1,
@@ -128,7 +128,7 @@ fn a_header_that_cannot_be_true_costs_the_session_or_the_link() {
             Notice::Closed(Cause::Protocol),
         ),
         (
-            |header| header.link ^= 1,
+            |header| header.conn ^= 1,
             Notice::Suspended(Cause::Protocol),
         ),
     ];
@@ -157,7 +157,8 @@ fn garble(seed: u64) {
         // A longer time-out is a peer's right, and would only draw the test out.
         let timeout = rgni_fabric::HEADER + 28..rgni_fabric::HEADER + 30;
         let frame = message.get(rgni_fabric::HEADER..).unwrap_or_default();
-        let control = Records::of_frame(frame).all(|r| !matches!(r, Ok(Record::Immediate { .. })));
+        let control =
+            Records::of_frame(frame).all(|r| !matches!(r, Ok(FrameRecord::Immediate { .. })));
         let at = random.below(message.len().min(150) as u64) as usize;
         if random.chance(if control { 15 } else { 5 }) && !timeout.contains(&at) {
             let near = [message[at].wrapping_add(1), message[at].wrapping_sub(1)];
@@ -171,7 +172,7 @@ fn garble(seed: u64) {
     cluster.network.on_send(|_, _| {});
     for node in [A, B] {
         cluster
-            .call(node, |t, now| t.control(None, Command::Delete, now))
+            .call(node, |t, now| t.control(None, PeerAction::Delete, now))
             .unwrap();
     }
     cluster.run(Span::secs(5));

@@ -6,15 +6,15 @@ use crate::cluster::{address, Cluster, A, B, C, MAX_IMMEDIATE};
 use crate::ledger::{self, Answer, Plan};
 use rgni_hal::Limits;
 use rgni_sim::{host, Shape, ROOMY, SMALL};
-use rgni_transport::{Checksum, Dialect, Notice, Outcome, Transport, Verb};
-use rgni_transport::{Config, Ticket, MAX_HEADER, MAX_PAYLOAD};
-use rgni_util::{Error, Rejected, Span};
+use rgni_transport::{BulkOp, Checksum, Dialect, Notice, Outcome, Transport};
+use rgni_transport::{BulkTicket, TransportConfig, MAX_HEADER, MAX_PAYLOAD};
+use rgni_util::{Error, Span, Unaccepted};
 
-const FLOWS: [(Verb, bool); 4] = [
-    (Verb::Put, false),
-    (Verb::Get, false),
-    (Verb::Put, true),
-    (Verb::Get, true),
+const FLOWS: [(BulkOp, bool); 4] = [
+    (BulkOp::Put, false),
+    (BulkOp::Get, false),
+    (BulkOp::Put, true),
+    (BulkOp::Get, true),
 ];
 
 fn pair_with(limits: [Limits; 2], reverse: bool) -> Cluster {
@@ -112,14 +112,14 @@ fn pages_given_to_be_read_cannot_meet_a_put() {
     cluster.run(Span::millis(100));
     let (.., put) = cluster.nodes[B].tickets[0];
     // As if the peer had used the number for a GET before.
-    let get = Ticket {
-        verb: Verb::Get,
+    let get = BulkTicket {
+        verb: BulkOp::Get,
         ..put
     };
     let source = ledger::payload(id, &Plan::get(40_000), Some(40_000));
     let accepted = cluster.call(B, |transport, now| transport.accept(get, source, now));
     assert_eq!(
-        accepted.map_err(|Rejected(error, _)| error),
+        accepted.map_err(|Unaccepted(error, _)| error),
         Err(Error::NoMatch)
     );
     cluster.finish_clean();
@@ -193,7 +193,7 @@ fn bad_requests_and_configurations_are_rejected() {
     assert_eq!(cluster.transport(A).objects().peers, 0);
 
     let setup = cluster.nodes[A].setup;
-    let spoilers: [fn(&mut Config); 4] = [
+    let spoilers: [fn(&mut TransportConfig); 4] = [
         |config| config.max_immediate = rgni_transport::MAX_IMMEDIATE + 1,
         |config| config.transfers = 0,
         |config| config.handshakes = 0,

@@ -7,9 +7,9 @@ use crate::ledger::Plan;
 use rgni_hal::{Address, Datagram};
 use rgni_sim::{for_seeds, Dice, Weather};
 use rgni_transport::handshake::{agree, react, Nonces, Reaction, MIN_FRAME};
-use rgni_transport::{Cause, Dialect, Notice, Outcome, PeerState, Refusal};
+use rgni_transport::{Cause, Dialect, Notice, Outcome, PeerStatus, Refusal};
 use rgni_util::{Random, Span};
-use rgni_wire::datagram::{self, Body, Handshake, Hello, Words};
+use rgni_wire::datagram::{self, AtomicCaps, Handshake, HandshakeBody, Hello};
 
 pub(crate) const HELLO: Hello = Hello {
     oldest: 1,
@@ -26,7 +26,7 @@ pub(crate) const HELLO: Hello = Hello {
     transfers: 1,
     mtu: 256,
     reads: 1,
-    words: Words {
+    words: AtomicCaps {
         count: 0,
         initiates: false,
         writable: false,
@@ -67,7 +67,7 @@ pub(crate) fn datagram(
 }
 
 fn request(nonce: u64) -> Handshake {
-    let (echo, body) = (0, Body::Request(HELLO));
+    let (echo, body) = (0, HandshakeBody::Request(HELLO));
     Handshake { nonce, echo, body }
 }
 
@@ -75,31 +75,35 @@ fn request(nonce: u64) -> Handshake {
 fn only_an_echoed_nonce_makes_or_breaks_anything() {
     let (reason, subject) = (Refusal::Cookie, 0);
     let bodies = [
-        Body::Request(HELLO),
-        Body::Reply(HELLO),
-        Body::Confirm,
-        Body::Disown,
-        Body::Refuse { reason, subject },
-        Body::Busy,
+        HandshakeBody::Request(HELLO),
+        HandshakeBody::Reply(HELLO),
+        HandshakeBody::Confirm,
+        HandshakeBody::Disown,
+        HandshakeBody::Refuse { reason, subject },
+        HandshakeBody::Busy,
     ];
     let nonces = |own, peer| Some(Nonces { own, peer });
-    for link in [None, nonces(1, Some(11))] {
+    for conn in [None, nonces(1, Some(11))] {
         for attempt in [None, nonces(2, None), nonces(2, Some(12))] {
             for (n, body) in (0..12).flat_map(|n| bodies.map(|body| (n, body))) {
                 let (nonce, echo) = (11 + n % 3, n / 3);
                 let named = nonces(echo, Some(nonce));
-                let sound = match react(link, attempt, &Handshake { nonce, echo, body }) {
+                let sound = match react(conn, attempt, &Handshake { nonce, echo, body }) {
                     Reaction::Accept(_) => attempt == named || attempt == nonces(echo, None),
                     Reaction::Commit | Reaction::DropAttempt => attempt == named,
-                    Reaction::Confirm | Reaction::DropLink => link == named,
+                    Reaction::Confirm | Reaction::DropConn => conn == named,
                     Reaction::Refused(_) | Reaction::Wait => {
                         attempt.is_some_and(|attempt| attempt.own == echo)
                     }
-                    Reaction::Begin(_) | Reaction::Reply(_) => matches!(body, Body::Request(_)),
-                    Reaction::Disown => link != named && attempt != named && body != Body::Disown,
+                    Reaction::Begin(_) | Reaction::Reply(_) => {
+                        matches!(body, HandshakeBody::Request(_))
+                    }
+                    Reaction::Disown => {
+                        conn != named && attempt != named && body != HandshakeBody::Disown
+                    }
                     Reaction::Ignore => attempt != named,
                 };
-                assert!(sound, "{link:?} {attempt:?} {nonce} {echo} {body:?}");
+                assert!(sound, "{conn:?} {attempt:?} {nonce} {echo} {body:?}");
             }
         }
     }
@@ -199,7 +203,7 @@ fn a_node_reaches_itself() {
         cluster.reset(A);
     }
     cluster.check_idle();
-    assert_eq!(cluster.network.queue_pairs(), 1);
+    assert_eq!(cluster.network.qps(), 1);
     cluster.finish_clean();
 }
 
@@ -225,7 +229,7 @@ fn an_attempt_that_is_stuck_does_not_block_the_next() {
     cluster.network.cut(address(B), address(A));
     cluster.network.deliver(ghost);
     cluster.run(Span::millis(100));
-    assert_eq!(cluster.peer(B, A).state, PeerState::Connecting);
+    assert_eq!(cluster.peer(B, A).state, PeerStatus::Connecting);
     cluster.network.heal();
     assert!(cluster.ping(A, B) < Span::millis(10));
     cluster.finish_clean();
@@ -261,7 +265,7 @@ fn shuffle_datagrams(seed: u64) {
         let (node, other) = (random.pick(&[A, B]), random.pick(&[A, B]));
         match random.below(20) {
             0 if random.chance(30) => cluster.reboot(node),
-            1 => cluster.network.break_queue_pairs(address(node)),
+            1 => cluster.network.break_qps(address(node)),
             2..=4 => drop(cluster.send(node, other, Plan::ping())),
             5 => old.extend(random.draw(&mut fresh)),
             6..=9 if !old.is_empty() => cluster.network.deliver(random.pick(&old)),

@@ -3,7 +3,7 @@
 //! The checker: it knows every message, and what may be said about it.
 
 use rgni_sim::{pattern, Pages, Retired, Shape};
-use rgni_transport::{Options, Outcome, Verb};
+use rgni_transport::{BulkOp, Outcome, SendOptions};
 use rgni_util::{Instant, Payload, Span};
 use std::collections::{BTreeMap, VecDeque};
 
@@ -13,11 +13,11 @@ const WATCHED: usize = 32;
 /// What a test asks a node to send, and how the receiver treats it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Plan {
-    pub(crate) verb: Verb,
+    pub(crate) verb: BulkOp,
     pub(crate) len: u32,
     pub(crate) shape: Shape,
     pub(crate) header_len: u32,
-    pub(crate) options: Options,
+    pub(crate) options: SendOptions,
     pub(crate) answer: Answer,
     pub(crate) answer_after: Span,
     pub(crate) answer_shape: Shape,
@@ -32,13 +32,13 @@ pub(crate) enum Answer {
 }
 
 impl Plan {
-    pub(crate) fn new(verb: Verb, len: u32) -> Self {
+    pub(crate) fn new(verb: BulkOp, len: u32) -> Self {
         Self {
             verb,
             len,
             shape: Shape::default(),
             header_len: 72,
-            options: Options::default(),
+            options: SendOptions::default(),
             answer: Answer::Accept(len),
             answer_after: Span::ZERO,
             answer_shape: Shape::default(),
@@ -46,11 +46,11 @@ impl Plan {
     }
 
     pub(crate) fn put(len: u32) -> Self {
-        Self::new(Verb::Put, len)
+        Self::new(BulkOp::Put, len)
     }
 
     pub(crate) fn get(len: u32) -> Self {
-        Self::new(Verb::Get, len)
+        Self::new(BulkOp::Get, len)
     }
 
     /// A small message that completes only once the receiver has it.
@@ -113,7 +113,7 @@ pub(crate) fn header(id: usize, plan: &Plan) -> Vec<u8> {
 
 pub(crate) fn payload(id: usize, plan: &Plan, responder: Option<u32>) -> Pages {
     let (len, shape) = responder.map_or((plan.len, plan.shape), |len| (len, plan.answer_shape));
-    let content = match (plan.verb == Verb::Put) == responder.is_none() {
+    let content = match (plan.verb == BulkOp::Put) == responder.is_none() {
         true => pattern(id as u64, len),
         false => vec![0; len as usize],
     };
@@ -155,7 +155,7 @@ impl Ledger {
         if let Some(data) = data {
             let plan = &entry.plan;
             assert!(
-                plan.verb == Verb::Put && !plan.options.bulk,
+                plan.verb == BulkOp::Put && !plan.options.bulk,
                 "{id} is immediate"
             );
             assert!(data == pattern(id as u64, plan.len), "{id} has wrong data");
@@ -191,7 +191,7 @@ impl Ledger {
 
         assert!(payload.guards_intact(), "bytes around {id} changed");
         let content = payload.content();
-        if (entry.plan.verb == Verb::Put) != responder {
+        if (entry.plan.verb == BulkOp::Put) != responder {
             assert!(
                 content == pattern(id as u64, payload.size()),
                 "source {id} changed"
@@ -274,7 +274,7 @@ impl Ledger {
                 Outcome::Delivered(len) if entry.responder == Part::None => {
                     let Plan { verb, options, .. } = entry.plan;
                     let ended = self.session_ends.get(&(entry.from, entry.to));
-                    let may_be_lost = (verb == Verb::Put && !options.confirm && !options.bulk)
+                    let may_be_lost = (verb == BulkOp::Put && !options.confirm && !options.bulk)
                         && ended.is_some_and(|end| *end >= entry.submitted);
                     require(entry.immediate || may_be_lost && !entry.arrived, "was lost");
                     require(len == entry.plan.len, "has a wrong size");
@@ -294,8 +294,8 @@ impl Ledger {
 impl Entry {
     fn sink(&self) -> Part {
         match self.plan.verb {
-            Verb::Put => self.responder,
-            Verb::Get => self.initiator,
+            BulkOp::Put => self.responder,
+            BulkOp::Get => self.initiator,
         }
     }
 

@@ -5,9 +5,9 @@
 use crate::cluster::{Cluster, A, B, C, TIMEOUT};
 use crate::ledger::{Answer, Plan};
 use rgni_sim::host;
-use rgni_transport::{Cause, Notice, Verb};
+use rgni_transport::{BulkOp, Cause, Notice};
 use rgni_util::Span;
-use rgni_wire::datagram::{self, Body, Handshake};
+use rgni_wire::datagram::{self, Handshake, HandshakeBody};
 
 /// These limits are those of the manual.
 const TRANSFERS: u16 = 16;
@@ -30,7 +30,7 @@ fn cluster(mutes: usize, transfers: u16, reverse: bool) -> Cluster {
     cluster
 }
 
-fn bulk(verb: Verb) -> Plan {
+fn bulk(verb: BulkOp) -> Plan {
     let mut plan = Plan::new(verb, 100);
     plan.options.bulk = true;
     plan
@@ -54,7 +54,7 @@ fn check_all_is_given_back(cluster: &mut Cluster) {
     assert_eq!((network.mappings(), network.open_keys()), (0, 0));
 }
 
-fn stall(verb: Verb, reverse: bool, mutes_start: bool) {
+fn stall(verb: BulkOp, reverse: bool, mutes_start: bool) {
     const MUTES: usize = 4;
     let mut cluster = cluster(MUTES, TRANSFERS, reverse);
     let mut memory = Vec::new();
@@ -84,7 +84,7 @@ fn stall(verb: Verb, reverse: bool, mutes_start: bool) {
 
 #[test]
 fn stalled_transfers_end_in_every_role_and_flow() {
-    for verb in [Verb::Put, Verb::Get] {
+    for verb in [BulkOp::Put, BulkOp::Get] {
         for (reverse, mutes_start) in [(false, false), (false, true), (true, false), (true, true)] {
             stall(verb, reverse, mutes_start);
         }
@@ -101,7 +101,7 @@ fn peers_that_sit_on_all_the_keys_leave_one_for_each_other_peer() {
         cluster.ping(A, mute);
     }
     for mute in (C..C + MUTES).cycle().take(MUTES * EACH) {
-        cluster.send(A, mute, bulk(Verb::Get).answered(Answer::Ignore));
+        cluster.send(A, mute, bulk(BulkOp::Get).answered(Answer::Ignore));
     }
     cluster.run(Span::millis(300));
     // Nobody answers them, and the cluster would look at each in every step.
@@ -126,7 +126,7 @@ fn a_peer_that_starts_more_than_was_agreed_loses_its_session() {
     while cluster.ledger.waiting > 0 {
         for mut held in cluster.network.take_datagrams() {
             let mut handshake = Handshake::parse(held.payload()).unwrap();
-            if let Body::Reply(hello) = &mut handshake.body {
+            if let HandshakeBody::Reply(hello) = &mut handshake.body {
                 hello.transfers = u16::MAX;
             }
             held.bytes[..datagram::SIZE].copy_from_slice(&handshake.emit());
@@ -138,7 +138,7 @@ fn a_peer_that_starts_more_than_was_agreed_loses_its_session() {
 
     let mut most = 0;
     for _ in 0..=OPEN_TRANSFERS {
-        cluster.send(C, A, bulk(Verb::Put).answered(Answer::Ignore));
+        cluster.send(C, A, bulk(BulkOp::Put).answered(Answer::Ignore));
         cluster.run(Span::millis(1));
         most = cluster.transport(A).objects().operations.max(most);
     }

@@ -5,7 +5,7 @@
 use crate::cluster::{address, Cluster, A, B, C, TIMEOUT};
 use crate::ledger::{Answer, Plan};
 use rgni_sim::for_seeds;
-use rgni_transport::{Cause, Command, Notice, Outcome, PeerState, Transport};
+use rgni_transport::{Cause, Notice, Outcome, PeerAction, PeerStatus, Transport};
 use rgni_util::{Error, Span};
 
 fn drain_takes(cluster: &mut Cluster, node: usize) -> Span {
@@ -23,7 +23,7 @@ fn a_quiesce_longer_than_the_time_out_drops_nothing() {
         cluster.quiesce(A, Span::secs(120));
         assert!(drain_takes(&mut cluster, A) < Span::millis(100));
         cluster.run(Span::millis(100));
-        assert_eq!(cluster.peer(B, A).state, PeerState::Quiesced);
+        assert_eq!(cluster.peer(B, A).state, PeerStatus::Quiesced);
         assert_eq!(cluster.network.mappings(), 0);
 
         let arrivals = |c: &Cluster| c.ledger.entries.iter().filter(|e| e.arrived).count();
@@ -123,8 +123,8 @@ fn an_orderly_close_finishes_its_transfers_and_tells_the_peer() {
     cluster.send(A, B, Plan::put(300_000));
     cluster.send(B, A, Plan::get(300_000));
     cluster.run(Span(100));
-    cluster.control(A, B, Command::Disconnect).unwrap();
-    assert_eq!(cluster.peer(A, B).state, PeerState::Closing);
+    cluster.control(A, B, PeerAction::Disconnect).unwrap();
+    assert_eq!(cluster.peer(A, B).state, PeerStatus::Closing);
     assert!(cluster.run_until(Span::millis(10), |c| !c.transport(A).is_closing()));
     cluster.run(Span::millis(1));
     assert_eq!(
@@ -135,7 +135,7 @@ fn an_orderly_close_finishes_its_transfers_and_tells_the_peer() {
         cluster.saw(B, |n| n == Notice::Closed(Cause::PeerClosed)),
         1
     );
-    assert_eq!(cluster.network.queue_pairs(), 0);
+    assert_eq!(cluster.network.qps(), 0);
     assert_eq!(cluster.peer(B, A).last_error, None);
     assert!(cluster.ping(B, A) < Span::millis(10));
     cluster.finish_clean();
@@ -148,7 +148,7 @@ fn disconnects_under_load_leave_nothing_behind() {
         cluster.load(A, B);
         cluster.run(Span(round * 30));
         for node in [&[A][..], &[B], &[A, B]][round as usize % 3] {
-            let command = [Command::Disconnect, Command::Delete][round as usize % 2];
+            let command = [PeerAction::Disconnect, PeerAction::Delete][round as usize % 2];
             cluster.control(*node, 1 - node, command).unwrap();
         }
         cluster.load(A, B);
@@ -167,17 +167,20 @@ fn peers_are_added_listed_and_deleted() {
         let peers = std::iter::from_fn(|| cluster.transport(A).next_peer(&mut cursor, now));
         Vec::from_iter(peers.map(|peer| (peer.address, peer.state)))
     };
-    assert_eq!(cluster.control(A, B, Command::Delete), Err(Error::NoMatch));
-    cluster.control(A, B, Command::Add).unwrap();
+    assert_eq!(
+        cluster.control(A, B, PeerAction::Delete),
+        Err(Error::NoMatch)
+    );
+    cluster.control(A, B, PeerAction::Add).unwrap();
     cluster.ping(A, C);
     cluster.run(Span::secs(1000));
     let expected = [
-        (address(B), PeerState::Idle),
-        (address(C), PeerState::Connected),
+        (address(B), PeerStatus::Idle),
+        (address(C), PeerStatus::Connected),
     ];
     assert_eq!(listed(&mut cluster), expected);
 
-    let delete_all = |t: &mut Transport<_>, now| t.control(None, Command::Delete, now);
+    let delete_all = |t: &mut Transport<_>, now| t.control(None, PeerAction::Delete, now);
     cluster.call(A, delete_all).unwrap();
     cluster.run(Span::millis(10));
     assert_eq!(listed(&mut cluster), []);
@@ -188,12 +191,12 @@ fn peers_are_added_listed_and_deleted() {
 #[test]
 fn a_peer_marked_down_fails_sends_until_it_is_marked_up() {
     let mut cluster = Cluster::connected();
-    cluster.control(A, B, Command::MarkDown).unwrap();
+    cluster.control(A, B, PeerAction::MarkDown).unwrap();
     let refused = (Outcome::NotSent(Cause::MarkedDown), Span::ZERO);
     assert_eq!(cluster.exchange(A, B, Plan::ping()), refused);
     cluster.run(Span::secs(1000));
-    assert_eq!(cluster.peer(A, B).state, PeerState::MarkedDown);
-    cluster.control(A, B, Command::MarkUp).unwrap();
+    assert_eq!(cluster.peer(A, B).state, PeerStatus::MarkedDown);
+    cluster.control(A, B, PeerAction::MarkUp).unwrap();
     cluster.ping(A, B);
     cluster.finish();
 }

@@ -5,7 +5,7 @@
 use crate::cluster::{address, Cluster, A, B, TIMEOUT};
 use crate::ledger::{Answer, Plan};
 use rgni_sim::{for_seeds, host, Weather, ROOMY, SMALL};
-use rgni_transport::{Cause, Command, FailFast, Notice, Outcome, PeerState, Refusal};
+use rgni_transport::{Cause, Notice, Outcome, PeerAction, PeerStatus, Refusal, SpareRails};
 use rgni_util::Span;
 
 fn is_about(span: Span, expected: Span) -> bool {
@@ -14,7 +14,7 @@ fn is_about(span: Span, expected: Span) -> bool {
 
 fn fail_fast() -> Plan {
     let mut plan = Plan::ping();
-    plan.options.fail_fast = FailFast::both(true);
+    plan.options.fail_fast = SpareRails::both(true);
     plan
 }
 
@@ -45,7 +45,7 @@ fn a_dead_peer_fails_each_message_once_and_truly() {
     cluster.crash(B);
     let left = cluster.send(A, B, Plan::put(50_000));
     cluster.run(Span::secs(1));
-    assert_eq!(cluster.peer(A, B).state, PeerState::Suspended);
+    assert_eq!(cluster.peer(A, B).state, PeerStatus::Suspended);
     let waiting = cluster.send(A, B, Plan::ping());
     let (outcome, took) = cluster.outcome(left);
     assert!(outcome == Outcome::Unknown(Cause::TimedOut) && is_about(took, TIMEOUT));
@@ -119,13 +119,13 @@ fn attempts_back_off_up_to_the_limit_until_the_peer_calls() {
     let refused = Outcome::NotSent(Cause::Refused(Refusal::Cookie));
     assert_eq!(cluster.exchange(A, B, Plan::ping()), (refused, Span::ZERO));
     assert_eq!(cluster.counters(A).handshakes, 6);
-    assert_eq!(cluster.peer(A, B).state, PeerState::BackingOff);
-    cluster.control(A, B, Command::ClearBackoff).unwrap();
+    assert_eq!(cluster.peer(A, B).state, PeerStatus::BackingOff);
+    cluster.control(A, B, PeerAction::ClearBackoff).unwrap();
     for _ in 0..2 {
         cluster.exchange(A, B, Plan::ping());
     }
     assert_eq!(cluster.counters(A).handshakes, 8);
-    assert_eq!(cluster.peer(A, B).state, PeerState::BackingOff);
+    assert_eq!(cluster.peer(A, B).state, PeerStatus::BackingOff);
 
     cluster.nodes[B].setup.config.keys.cookie = 0;
     cluster.reboot(B);
@@ -137,9 +137,9 @@ fn attempts_back_off_up_to_the_limit_until_the_peer_calls() {
 #[test]
 fn after_a_time_out_a_node_waits_or_calls_as_it_was_told() {
     for (eager, wait, state) in [
-        (false, false, PeerState::Idle),
-        (true, false, PeerState::Connected),
-        (true, true, PeerState::MarkedDown),
+        (false, false, PeerStatus::Idle),
+        (true, false, PeerStatus::Connected),
+        (true, true, PeerStatus::MarkedDown),
     ] {
         let mut cluster = Cluster::connected();
         cluster.configure(A, |s| {
@@ -209,7 +209,7 @@ fn an_outage_of_thirty_seconds_loses_nothing_and_takes_no_more_room() {
         let memory = host::memory().bytes;
         cluster.run(Span::secs(25));
         assert!(cluster.ledger.waiting > 0);
-        assert!(host::memory().bytes <= memory + (1 << 20) && cluster.network.queue_pairs() <= 3);
+        assert!(host::memory().bytes <= memory + (1 << 20) && cluster.network.qps() <= 3);
 
         cluster.network.heal();
         [A, B]
@@ -241,7 +241,7 @@ fn a_break_at_any_moment_loses_nothing() {
     let breaks: [fn(&mut Cluster); 4] = [
         |cluster| cluster.reset(A),
         |cluster| cluster.network.fail_device(address(A)),
-        |cluster| cluster.network.break_queue_pairs(address(A)),
+        |cluster| cluster.network.break_qps(address(A)),
         |cluster| cluster.network.cut(address(A), address(B)),
     ];
     for_seeds(0..80, |seed| {

@@ -7,13 +7,13 @@ use crate::handshake::{datagram, HELLO};
 use crate::ledger::Plan;
 use rgni_hal::Address;
 use rgni_sim::{host, Weather};
-use rgni_transport::{Cause, Command, Dialect, Notice, Outcome, BUSY_WAIT, CONNECT_WAIT};
+use rgni_transport::{Cause, Dialect, Notice, Outcome, PeerAction, BUSY_WAIT, CONNECT_WAIT};
 use rgni_util::Span;
-use rgni_wire::datagram::{Body, Handshake, Hello};
+use rgni_wire::datagram::{Handshake, HandshakeBody, Hello};
 
 /// These limits are those of the manual.
 const HANDSHAKES: u64 = 64;
-const LAPSED_STRANGERS: u64 = 1024;
+const LAPSED_UNCONFIRMED: u64 = 1024;
 const ANSWERS_A_SECOND: u64 = 128;
 const ATTEMPTS_A_SECOND: u64 = 100;
 /// The life of an attempt, and the longest pause between two requests.
@@ -31,12 +31,12 @@ fn forged(n: u64) -> Address {
 }
 
 /// Sends `rate` datagrams a second, while A and B exchange messages. Returns B's most peers
-/// and most queue pairs.
+/// and most QPs.
 fn flood(
     cluster: &mut Cluster,
     (rate, seconds): (u64, u64),
     sender: impl Fn(u64) -> Address,
-    body: Body,
+    body: HandshakeBody,
 ) -> (u64, u64) {
     let (mut peers, mut endpoints) = (0, 0);
     for millisecond in 0..seconds * 1000 {
@@ -62,7 +62,7 @@ fn flood(
 fn recover(mut cluster: Cluster, patience: Span) {
     assert!(cluster.ping(C, B) <= patience);
     cluster.run(RECOVERY);
-    assert_eq!(cluster.network.queue_pairs(), 4);
+    assert_eq!(cluster.network.qps(), 4);
     cluster.run(Span::secs(600));
     assert_eq!(cluster.transport(B).objects().peers, 2);
     cluster.check_idle();
@@ -72,7 +72,12 @@ fn recover(mut cluster: Cluster, patience: Span) {
 #[test]
 fn requests_from_many_addresses_hold_few_queue_pairs() {
     let mut cluster = cluster(HANDSHAKES);
-    let (_, endpoints) = flood(&mut cluster, (10_000, 4), forged, Body::Request(HELLO));
+    let (_, endpoints) = flood(
+        &mut cluster,
+        (10_000, 4),
+        forged,
+        HandshakeBody::Request(HELLO),
+    );
     assert_eq!(endpoints, 1 + HANDSHAKES);
     assert!(cluster.counters(B).handshakes_deferred > 0);
 
@@ -82,7 +87,7 @@ fn requests_from_many_addresses_hold_few_queue_pairs() {
     recover(cluster, RECOVERY);
 }
 
-/// C has called B for twice as long as a silent peer gets, while a stranger held B's only place.
+/// C has called B for twice as long as a silent peer gets, while an unconfirmed peer held B's only place.
 fn crowded_out(features: u32) -> (Cluster, usize) {
     let mut cluster = Cluster::new(0, 3, |node, setup| {
         (setup.config.handshakes, setup.settings.timeout) = (1, Span::secs(60));
@@ -92,8 +97,8 @@ fn crowded_out(features: u32) -> (Cluster, usize) {
     });
     let mut message = None;
     for _ in 0..2 * CONNECT_WAIT.0 / Span::millis(100).0 {
-        // Each new nonce renews the stranger's attempt.
-        let (nonce, echo, body) = (cluster.random.nonce(), 0, Body::Request(HELLO));
+        // Each new nonce renews the unconfirmed peer's attempt.
+        let (nonce, echo, body) = (cluster.random.nonce(), 0, HandshakeBody::Request(HELLO));
         let request = datagram(&cluster, forged(1), B, Handshake { nonce, echo, body });
         cluster.network.deliver(request);
         cluster.run(Span::millis(100));
@@ -133,11 +138,16 @@ fn requests_from_many_addresses_do_not_fill_the_table_of_peers() {
     const MANY: u64 = 1024;
     let mut cluster = cluster(MANY);
     let listed = Some(Address(1));
-    cluster.call(B, |b, now| b.control(listed, Command::Add, now).unwrap());
+    cluster.call(B, |b, now| b.control(listed, PeerAction::Add, now).unwrap());
     let mut memory = Vec::new();
     for _ in 0..2 {
-        let (peers, _) = flood(&mut cluster, (2000, 7), forged, Body::Request(HELLO));
-        assert_eq!(peers, 2 + MANY + LAPSED_STRANGERS);
+        let (peers, _) = flood(
+            &mut cluster,
+            (2000, 7),
+            forged,
+            HandshakeBody::Request(HELLO),
+        );
+        assert_eq!(peers, 2 + MANY + LAPSED_UNCONFIRMED);
         cluster.run(RECOVERY);
         memory.push(host::memory().bytes);
     }
@@ -145,7 +155,7 @@ fn requests_from_many_addresses_do_not_fill_the_table_of_peers() {
         memory[1] <= memory[0] + memory[0] / 100,
         "memory grows: {memory:?}"
     );
-    let deleted = cluster.call(B, |b, now| b.control(listed, Command::Delete, now));
+    let deleted = cluster.call(B, |b, now| b.control(listed, PeerAction::Delete, now));
     assert_eq!(deleted, Ok(()), "the flood pushed a real peer out");
     recover(cluster, Span::millis(10));
 }
@@ -157,7 +167,12 @@ fn ever_new_nonces_make_queue_pairs_slowly_and_break_no_link() {
         cluster.send(C, B, Plan::ping());
         cluster.drain(Span::millis(10));
         let before = cluster.counters(B).handshakes;
-        let (_, endpoints) = flood(&mut cluster, (10_000, 1), |_| sender, Body::Request(HELLO));
+        let (_, endpoints) = flood(
+            &mut cluster,
+            (10_000, 1),
+            |_| sender,
+            HandshakeBody::Request(HELLO),
+        );
         assert!(endpoints <= 3);
         let counters = cluster.counters(B);
         assert!((1..=ATTEMPTS_A_SECOND + 1).contains(&(counters.handshakes - before)));
@@ -169,8 +184,12 @@ fn ever_new_nonces_make_queue_pairs_slowly_and_break_no_link() {
 #[test]
 fn what_is_turned_away_takes_no_room_and_gets_few_answers() {
     let cookie = HELLO.cookie + 1;
-    let wrong_cookie = Body::Request(Hello { cookie, ..HELLO });
-    for body in [wrong_cookie, Body::Reply(HELLO), Body::Confirm] {
+    let wrong_cookie = HandshakeBody::Request(Hello { cookie, ..HELLO });
+    for body in [
+        wrong_cookie,
+        HandshakeBody::Reply(HELLO),
+        HandshakeBody::Confirm,
+    ] {
         let mut cluster = cluster(HANDSHAKES);
         let before = cluster.network.stats().datagrams;
         assert_eq!(flood(&mut cluster, (10_000, 2), forged, body), (1, 1));

@@ -5,7 +5,7 @@ use core::ptr;
 use kernel::bindings::{self, bio_vec};
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
-use rgni_base::Pages;
+use rgni_base::BvecRange;
 
 const PAGE: u32 = PAGE_SIZE as u32;
 const ORDER: u32 = 2;
@@ -27,7 +27,7 @@ impl Memory {
         entries: [(u32, u32); N],
         (offset, len): (u32, u32),
         device_memory: bool,
-        test: impl FnOnce(Pages) -> Result<R>,
+        test: impl FnOnce(BvecRange) -> Result<R>,
     ) -> Result<R> {
         let entries = entries.map(|(bv_offset, bv_len)| bio_vec {
             bv_page: self.0,
@@ -35,7 +35,7 @@ impl Memory {
             bv_offset,
         });
         // SAFETY: No test keeps the view, or copies through an entry that leaves our pages.
-        test(unsafe { Pages::new(entries.as_ptr(), N as u32, offset, len, device_memory) }?)
+        test(unsafe { BvecRange::new(entries.as_ptr(), N as u32, offset, len, device_memory) }?)
     }
 }
 
@@ -94,7 +94,7 @@ mod tests {
         assert_eq!(check((0, 8), (u32::MAX, 2)), Err(EINVAL));
         assert_eq!(check((u32::MAX, 8), (0, 1)), Err(EINVAL));
         // SAFETY: Null is allowed.
-        assert!(unsafe { Pages::new(ptr::null(), 1, 0, 1, false) }.is_err());
+        assert!(unsafe { BvecRange::new(ptr::null(), 1, 0, 1, false) }.is_err());
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use kernel::sync::Arc;
 use kernel::time::{delay::fsleep, Delta};
 use rgni_base::log::RateLimit;
 use rgni_base::signal::Signal;
-use rgni_base::thread::{Current, Options, Thread};
+use rgni_base::thread::{Current, Thread, ThreadOptions};
 use rgni_base::time::now_us;
 use rgni_base::{new_irq_lock, noio};
 
@@ -41,7 +41,7 @@ fn start(nice: i32, body: fn(&Shared, &Current)) -> Result<(Arc<Shared>, Thread)
     let shared = Arc::pin_init(shared, GFP_KERNEL)?;
     let (theirs, options) = (
         shared.clone(),
-        Options {
+        ThreadOptions {
             nice,
             ..Default::default()
         },

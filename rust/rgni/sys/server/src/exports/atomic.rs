@@ -7,13 +7,13 @@ use core::ptr;
 use kernel::prelude::*;
 use rgni_atomic::{Atomic, Cell, Invalid, Op, Type};
 use rgni_base::errno::EOPNOTSUPP;
-use rgni_base::Pages;
+use rgni_base::BvecRange;
 use rgni_transport::AtomicRequest;
 
 use super::{argument, errno, handle, interface, place};
 use crate::bindings::{self, rgni_atomic_op, rgni_atomic_type, rgni_iface};
 use crate::convert;
-use crate::token::{Lender, Purpose};
+use crate::token::{Lender, TokenPurpose};
 
 const FLAGS: u32 = bindings::RGNI_ATOMIC_FETCH
     | bindings::RGNI_ATOMIC_FENCE
@@ -60,10 +60,10 @@ exports! {
                 return Err(EINVAL);
             }
             let quiet = asked.flags & bindings::RGNI_ATOMIC_QUIET != 0;
-            let (request, purpose) = (request(asked)?, Purpose::Atomic { cookie, quiet });
+            let (request, purpose) = (request(asked)?, TokenPurpose::Atomic { cookie, quiet });
             let post = |lent| handle.interface.atomic(&request, lent);
             // SAFETY: No pages are no promise.
-            unsafe { Lender::lend(&handle.lender, Pages::EMPTY, false, ptr::null(), purpose, post) }
+            unsafe { Lender::lend(&handle.lender, BvecRange::EMPTY, false, ptr::null(), purpose, post) }
         })
     }
 

@@ -4,31 +4,31 @@
 
 #![forbid(unsafe_code)]
 
-use super::stock::SPARES;
+use super::srq_account::SPARES;
 use crate::{
     device::{most, DeviceRef},
     error::OpenError,
-    interface::Interface,
+    interface::NetAddress,
 };
 use rgni_hal::Limits;
 
 /// Drivers round a queue up to a power of two, some after adding one.
 const SEND_DEPTH: u32 = 127;
-const SEGMENTS: u32 = 16;
+const SGES: u32 = 16;
 const READS: u32 = 16;
 const FRAGMENTS: u32 = 1024;
 /// An unaligned MiB in pages of 4 KiB.
-const REGION_PAGES: u32 = 257;
+const MR_PAGES: u32 = 257;
 const MIN_QUEUE_ENTRIES: u32 = 16;
 
-/// Inline sizes to try. The first fits in the room that [`SEGMENTS`] take in a request anyway.
+/// Inline sizes to try. The first fits in the room that [`SGES`] take in a request anyway.
 pub(super) const INLINE_SIZES: [u32; 3] = [192, 64, 0];
 
-/// What [`Client::open`](crate::Client::open) needs to know.
+/// What [`Client::open`](crate::IbClient::open) needs to know.
 #[derive(Clone, Copy, Debug)]
-pub struct Options {
+pub struct HalOptions {
     /// Where to send from and receive.
-    pub interface: Interface,
+    pub interface: NetAddress,
     /// Tells the users of the address apart.
     pub service: u32,
     /// The hal gets the datagrams of the peers for which [`shard_of`](crate::shard_of) gives this.
@@ -43,7 +43,7 @@ pub struct Options {
     pub service_level: Option<u8>,
     /// The partition, or that of the interface.
     pub pkey: Option<u16>,
-    /// Retransmissions before a queue pair fails, 0 to 7.
+    /// Retransmissions before a QP fails, 0 to 7.
     pub retry_count: u8,
     /// Likewise when the peer has no buffer; 7 is no limit.
     pub rnr_retry_count: u8,
@@ -51,7 +51,7 @@ pub struct Options {
     pub ack_timeout: u8,
 }
 
-impl Options {
+impl HalOptions {
     pub(super) fn check(&self) -> Result<(), OpenError> {
         let rules = [
             (self.shard < self.shards, "shard must be below shards"),
@@ -85,7 +85,7 @@ impl Options {
         let requests = entries / 4;
         let work = requests / device.requests_per_work();
         let depth = SEND_DEPTH.min(requests).min(most(attributes.max_qp_wr));
-        let segments = SEGMENTS.min(most(attributes.max_send_sge));
+        let sges = SGES.min(most(attributes.max_send_sge));
         let reads = most(
             attributes
                 .max_qp_rd_atom
@@ -95,11 +95,11 @@ impl Options {
             send_depth: depth / device.requests_per_work(),
             work,
             receives: (entries - requests).min(most(attributes.max_srq_wr).saturating_sub(SPARES)),
-            write_segments: segments,
-            read_segments: segments.min(most(attributes.max_sge_rd).max(1)),
+            write_sges: sges,
+            read_sges: sges.min(most(attributes.max_sge_rd).max(1)),
             inline: 0,
             fragments: FRAGMENTS,
-            region_pages: REGION_PAGES.min(attributes.max_fast_reg_page_list_len),
+            mr_pages: MR_PAGES.min(attributes.max_fast_reg_page_list_len),
             reads: READS.min(reads) as u8,
             atomics: device.atomicity(),
             words: 0,
@@ -108,8 +108,8 @@ impl Options {
         if [
             limits.send_depth,
             limits.receives,
-            segments,
-            limits.region_pages,
+            sges,
+            limits.mr_pages,
             reads,
         ]
         .contains(&0)

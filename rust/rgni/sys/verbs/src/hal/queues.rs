@@ -1,37 +1,37 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The reliable half of a hal: posts to the device, and feeds its completions to the ledger.
+//! The reliable half of a hal: posts to the device, and feeds its completions to the table.
 
 use super::{
-    ledger::{Entry, Item, Ledger, Task},
     memory::Memory,
-    options::{Options, INLINE_SIZES},
-    pairs::Pairs,
-    stock::SPARES,
+    options::{HalOptions, INLINE_SIZES},
+    qp_table::QpTable,
+    srq_account::SPARES,
+    wr_table::{Item, Task, WrEntry, WrTable},
 };
 use crate::{
-    chain::{Chain, Message},
+    chain::{Chain, SendData},
     cm::Path,
     cq::{Batch, Cq, BATCH},
     device::{most, Pd},
     dma::MappedBuffer,
     error::{engine_error, OpenError},
-    platform::Buffer,
-    qp::{Agreement, Qp, Retries, Shape},
-    signals::{Signals, Wake},
+    event_mask::{EventMask, Wake},
+    platform::DmaBuffer,
+    qp::{Agreement, Qp, QpCap, Retries},
     srq::Srq,
     words::MappedWords,
 };
 use kernel::{alloc::KBox, page::PAGE_SIZE, sync::Arc};
-use rgni_hal::{Atomicity, Direction, Failure, Limits, QueuePairId, Work};
-use rgni_util::{bug, must, Error, Rejected, Result};
+use rgni_hal::{Atomicity, Direction, Failure, Limits, QpId, Work};
+use rgni_util::{bug, must, Error, Result, Unaccepted};
 
 /// # Invariants
 ///
-/// All that the device was given is in the ledger, and has not ended there before the device
-/// was done with it. The completion queue has room for every entry of the ledger.
+/// All that the device was given is in the table, and has not ended there before the device
+/// was done with it. The CQ has room for every entry of the table.
 pub(super) struct Queues<T> {
-    pub(super) ledger: Ledger<T>,
+    pub(super) wr_table: WrTable<T>,
     pub(super) limits: Limits,
     pub(super) batch: KBox<Batch>,
     pub(super) cq: Arc<Cq>,
@@ -43,10 +43,10 @@ pub(super) struct Queues<T> {
     receive_size: usize,
 }
 
-fn shape(pd: &Pd, limits: &Limits, inline: u32) -> Shape {
-    Shape {
+fn shape(pd: &Pd, limits: &Limits, inline: u32) -> QpCap {
+    QpCap {
         depth: limits.send_depth * pd.device().requests_per_work(),
-        segments: limits.write_segments,
+        sges: limits.write_sges,
         inline,
     }
 }
@@ -55,35 +55,35 @@ impl<T> Queues<T> {
     pub(super) fn new(
         pd: &Arc<Pd>,
         (port, node): (u32, Option<u32>),
-        options: &Options,
+        options: &HalOptions,
         words: Option<MappedWords>,
-        signals: &Arc<Signals>,
+        event_mask: &Arc<EventMask>,
     ) -> Result<Self, OpenError> {
         let mut limits = options.limits(pd.device())?;
         let all = words.as_ref().map_or(&[][..], MappedWords::all);
-        if size_of_val(all).div_ceil(PAGE_SIZE) > limits.region_pages as usize {
+        if size_of_val(all).div_ceil(PAGE_SIZE) > limits.mr_pages as usize {
             return Err(OpenError::Unsupported("regions as large as atomic_bytes"));
         }
         (limits.words, limits.node) = (all.len() as u32, node);
         let receives = limits.receives + SPARES;
         let entries = receives + limits.work * pd.device().requests_per_work();
-        let cq = Cq::new(pd.clone(), entries, options.shard, signals.clone())?;
-        let srq = Srq::new(pd.clone(), receives, signals.clone())?;
+        let cq = Cq::new(pd.clone(), entries, options.shard, event_mask.clone())?;
+        let srq = Srq::new(pd.clone(), receives, event_mask.clone())?;
         let probe = |inline| Qp::reliable(&cq, &srq, port, shape(pd, &limits, inline));
         let [first, rest @ ..] = INLINE_SIZES;
         let granted = rest
             .into_iter()
             .fold(probe(first), |qp, size| qp.or_else(|_| probe(size)));
         limits.inline = granted?.inline();
-        let pairs = Pairs::new(most(pd.device().attributes().max_qp));
+        let qp_table = QpTable::new(most(pd.device().attributes().max_qp));
         let depth = shape(pd, &limits, limits.inline).depth;
         Ok(Self {
-            ledger: Ledger::new(pairs, Memory::new(pd.clone(), words), entries),
+            wr_table: WrTable::new(qp_table, Memory::new(pd.clone(), words), entries),
             limits,
             batch: Batch::new()?,
             cq,
             srq,
-            chain: Chain::new(depth, limits.write_segments, pd.local_key())?,
+            chain: Chain::new(depth, limits.write_sges, pd.local_key())?,
             port,
             retries: Retries {
                 count: options.retry_count,
@@ -94,65 +94,65 @@ impl<T> Queues<T> {
         })
     }
 
-    /// Returns the queue pair's id and number.
-    pub(super) fn create(&mut self) -> Result<(QueuePairId, u32)> {
+    /// Returns the QP's id and number.
+    pub(super) fn create(&mut self) -> Result<(QpId, u32)> {
         let shape = shape(self.cq.pd(), &self.limits, self.limits.inline);
         let create = || Qp::reliable(&self.cq, &self.srq, self.port, shape).map_err(engine_error);
-        self.ledger.pairs.insert(create)
+        self.wr_table.qp_table.insert(create)
     }
 
-    pub(super) fn connect(&mut self, id: QueuePairId, path: &Path, peer: &Agreement) -> Result {
-        let pair = self.ledger.pairs.get_mut(id).ok_or(Error::NoMatch)?;
-        let qp = pair.qp.as_mut().ok_or(Error::InvalidState)?;
-        pair.horizon = Some(self.ledger.stock.horizon());
+    pub(super) fn connect(&mut self, id: QpId, path: &Path, peer: &Agreement) -> Result {
+        let slot = self.wr_table.qp_table.get_mut(id).ok_or(Error::NoMatch)?;
+        let qp = slot.qp.as_mut().ok_or(Error::InvalidState)?;
+        slot.horizon = Some(self.wr_table.srq_account.horizon());
         if qp.connect(path, peer, self.retries).is_err() {
             self.stop(id);
             return Err(Error::Device);
         }
-        pair.reads = Some(peer.reads);
+        slot.reads = Some(peer.reads);
         Ok(())
     }
 
-    /// Takes the queue pair from the device, and ends all its work.
-    pub(super) fn stop(&mut self, id: QueuePairId) {
+    /// Takes the QP from the device, and ends all its work.
+    pub(super) fn stop(&mut self, id: QpId) {
         if let Some(mut qp) = self
-            .ledger
-            .pairs
+            .wr_table
+            .qp_table
             .get_mut(id)
-            .and_then(|pair| pair.qp.take())
+            .and_then(|slot| slot.qp.take())
         {
             qp.flush();
-            // Some drivers discard a queue pair's completions along with it. Others leave
-            // them, and those must be gone before another queue pair can get the same key.
+            // Some drivers discard a QP's completions along with it. Others leave
+            // them, and those must be gone before another QP can get the same key.
             self.reap_all();
             drop(qp);
             self.reap_all();
-            self.ledger.pairs.forget_key(id);
+            self.wr_table.qp_table.forget_key(id);
         }
-        self.ledger.abandon(id);
+        self.wr_table.abandon(id);
         let horizon = self
-            .ledger
-            .pairs
+            .wr_table
+            .qp_table
             .get_mut(id)
-            .and_then(|pair| pair.horizon.take());
+            .and_then(|slot| slot.horizon.take());
         if horizon.is_some() && self.cq.pd().device().is_software() {
-            if self.ledger.stock.suspect() {
+            if self.wr_table.srq_account.suspect() {
                 self.post_spare();
             }
-            self.ledger.recover_receives();
+            self.wr_table.recover_receives();
         }
-        if self.ledger.has_ended() {
-            self.cq.signals().wake();
+        if self.wr_table.has_ended() {
+            self.cq.event_mask().wake();
         }
     }
 
-    /// Passes one batch of completions to the ledger, and returns their number.
+    /// Passes one batch of completions to the table, and returns their number.
     pub(super) fn reap(&mut self) -> usize {
         let completions = self.cq.poll(&mut self.batch);
         for completion in completions {
-            self.ledger.complete(completion);
+            self.wr_table.complete(completion);
         }
-        self.ledger.recover_receives();
+        self.wr_table.recover_receives();
         completions.len()
     }
 
@@ -161,86 +161,87 @@ impl<T> Queues<T> {
         while self.reap() == BATCH {}
     }
 
-    pub(super) fn post_receive(&mut self, buffer: Buffer) -> Result<(), Rejected<Buffer>> {
-        if self.ledger.stock.lent() >= self.limits.receives {
-            return Err(Rejected(Error::NoResource, buffer));
+    pub(super) fn post_receive(&mut self, buffer: DmaBuffer) -> Result<(), Unaccepted<DmaBuffer>> {
+        if self.wr_table.srq_account.lent() >= self.limits.receives {
+            return Err(Unaccepted(Error::NoResource, buffer));
         }
-        if buffer.size() == self.receive_size && self.ledger.stock.repay() {
+        if buffer.size() == self.receive_size && self.wr_table.srq_account.repay() {
             return Ok(());
         }
         self.add_receive(buffer)
     }
 
     fn post_spare(&mut self) {
-        if Buffer::new(self.receive_size, self.limits.node)
+        if DmaBuffer::new(self.receive_size, self.limits.node)
             .is_ok_and(|spare| self.add_receive(spare).is_ok())
         {
-            self.ledger.stock.borrow();
+            self.wr_table.srq_account.borrow();
         }
     }
 
-    fn add_receive(&mut self, buffer: Buffer) -> Result<(), Rejected<Buffer>> {
-        let ledger = &mut self.ledger;
-        if let Err(error) = ledger.entries.reserve(1) {
-            return Err(Rejected(error, buffer));
+    fn add_receive(&mut self, buffer: DmaBuffer) -> Result<(), Unaccepted<DmaBuffer>> {
+        let wr_table = &mut self.wr_table;
+        if let Err(error) = wr_table.entries.reserve(1) {
+            return Err(Unaccepted(error, buffer));
         }
         let size = buffer.size();
         let buffer = MappedBuffer::new(self.cq.pd(), buffer, size, Direction::FromDevice)?;
-        let segment = buffer.segment();
+        let sge = buffer.sge();
         let item = Item::Receive {
             buffer,
-            sequence: ledger.stock.next(),
+            sequence: wr_table.srq_account.next(),
             arrival: None,
         };
         // The room was reserved.
-        let Ok(id) = must!(ledger.entries.insert(Entry::new(item))) else {
+        let Ok(id) = must!(wr_table.entries.insert(WrEntry::new(item))) else {
             return Ok(());
         };
         // SAFETY: The buffer is mapped for receiving, and by the invariant stays long enough.
-        if let Err(error) = unsafe { self.srq.post(id.to_bits(), segment) } {
-            if let Some(Item::Receive { buffer, .. }) = ledger.entries.remove(id).map(|e| e.item) {
-                return Err(Rejected(engine_error(error), buffer.unmap()));
+        if let Err(error) = unsafe { self.srq.post(id.to_bits(), sge) } {
+            if let Some(Item::Receive { buffer, .. }) = wr_table.entries.remove(id).map(|e| e.item)
+            {
+                return Err(Unaccepted(engine_error(error), buffer.unmap()));
             }
             bug!("a receive vanished while it was posted");
             return Ok(());
         }
-        ledger.receives.push(&mut ledger.entries, id);
-        ledger.stock.posted();
+        wr_table.receives.push(&mut wr_table.entries, id);
+        wr_table.srq_account.posted();
         self.receive_size = size;
         Ok(())
     }
 
     pub(super) fn post(
         &mut self,
-        queue_pair: QueuePairId,
+        qp_id: QpId,
         token: u64,
-        work: Work<Buffer>,
-    ) -> Result<(), Rejected<Work<Buffer>>> {
-        if let Err(error) = self.make_room(queue_pair, &work) {
-            return Err(Rejected(error, work));
+        work: Work<DmaBuffer>,
+    ) -> Result<(), Unaccepted<Work<DmaBuffer>>> {
+        if let Err(error) = self.make_room(qp_id, &work) {
+            return Err(Unaccepted(error, work));
         }
         let item = Item::Work {
-            queue_pair,
+            qp_id,
             token,
-            task: self.begin(queue_pair, work)?,
+            task: self.begin(qp_id, work)?,
             result: Err(Failure::Flushed),
         };
-        let ledger = &mut self.ledger;
+        let wr_table = &mut self.wr_table;
         // `make_room` saw to both.
-        if let (Ok(id), Some(pair)) = (
-            must!(ledger.entries.insert(Entry::new(item))),
-            must!(ledger.pairs.get_mut(queue_pair)),
+        if let (Ok(id), Some(slot)) = (
+            must!(wr_table.entries.insert(WrEntry::new(item))),
+            must!(wr_table.qp_table.get_mut(qp_id)),
         ) {
-            pair.staged.push(&mut ledger.entries, id);
-            pair.unreported += 1;
-            ledger.unreported += 1;
+            slot.staged.push(&mut wr_table.entries, id);
+            slot.unreported += 1;
+            wr_table.unreported += 1;
         }
         Ok(())
     }
 
-    fn make_room(&mut self, id: QueuePairId, work: &Work<Buffer>) -> Result {
-        let pair = self.ledger.pairs.get(id).ok_or(Error::NoMatch)?;
-        let reads = pair.reads.ok_or(Error::InvalidState)? > 0;
+    fn make_room(&mut self, id: QpId, work: &Work<DmaBuffer>) -> Result {
+        let slot = self.wr_table.qp_table.get(id).ok_or(Error::NoMatch)?;
+        let reads = slot.reads.ok_or(Error::InvalidState)? > 0;
         let possible = match work {
             Work::Read(_) => reads,
             Work::Atomic { word, .. } => {
@@ -251,19 +252,20 @@ impl<T> Queues<T> {
         if !possible {
             return Err(Error::InvalidArgument);
         }
-        if pair.unreported >= self.limits.send_depth || self.ledger.unreported >= self.limits.work {
+        if slot.unreported >= self.limits.send_depth || self.wr_table.unreported >= self.limits.work
+        {
             return Err(Error::NoResource);
         }
-        self.ledger.entries.reserve(1)
+        self.wr_table.entries.reserve(1)
     }
 
     /// Checks the work, and takes hold of all that it names.
     fn begin(
         &mut self,
-        on: QueuePairId,
-        work: Work<Buffer>,
-    ) -> Result<Task, Rejected<Work<Buffer>>> {
-        let (memory, limits) = (&mut self.ledger.memory, &self.limits);
+        on: QpId,
+        work: Work<DmaBuffer>,
+    ) -> Result<Task, Unaccepted<Work<DmaBuffer>>> {
+        let (memory, limits) = (&mut self.wr_table.memory, &self.limits);
         let access = match work {
             Work::Send {
                 buffer,
@@ -272,8 +274,8 @@ impl<T> Queues<T> {
                 invalidate,
             } => {
                 let task = self.begin_send(buffer, len as usize, inline, invalidate);
-                return task.map_err(|Rejected(error, buffer)| {
-                    Rejected(
+                return task.map_err(|Unaccepted(error, buffer)| {
+                    Unaccepted(
                         error,
                         Work::Send {
                             buffer,
@@ -287,34 +289,30 @@ impl<T> Queues<T> {
             Work::Atomic { buffer, word, verb } => {
                 return match MappedBuffer::new(self.cq.pd(), buffer, 8, Direction::FromDevice) {
                     Ok(result) => Ok(Task::Atomic(result, word, verb)),
-                    Err(Rejected(error, buffer)) => {
-                        Err(Rejected(error, Work::Atomic { buffer, word, verb }))
+                    Err(Unaccepted(error, buffer)) => {
+                        Err(Unaccepted(error, Work::Atomic { buffer, word, verb }))
                     }
                 };
             }
-            Work::Write(rdma) => {
-                memory.begin_rdma(rdma, Direction::ToDevice, limits.write_segments)
-            }
-            Work::Read(rdma) => {
-                memory.begin_rdma(rdma, Direction::FromDevice, limits.read_segments)
-            }
-            Work::Register(region) => memory.begin_register(region, on),
-            Work::Invalidate(region) => memory.begin_invalidate(region, on),
+            Work::Write(rdma) => memory.begin_rdma(rdma, Direction::ToDevice, limits.write_sges),
+            Work::Read(rdma) => memory.begin_rdma(rdma, Direction::FromDevice, limits.read_sges),
+            Work::Register(mr_id) => memory.begin_register(mr_id, on),
+            Work::Invalidate(mr_id) => memory.begin_invalidate(mr_id, on),
         };
         access
             .map(Task::Access)
-            .map_err(|error| Rejected(error, work))
+            .map_err(|error| Unaccepted(error, work))
     }
 
     fn begin_send(
         &self,
-        buffer: Buffer,
+        buffer: DmaBuffer,
         len: usize,
         inline: bool,
         invalidate: Option<u32>,
-    ) -> Result<Task, Rejected<Buffer>> {
+    ) -> Result<Task, Unaccepted<DmaBuffer>> {
         if len > buffer.size() || (inline && len > self.limits.inline as usize) {
-            return Err(Rejected(Error::InvalidArgument, buffer));
+            return Err(Unaccepted(Error::InvalidArgument, buffer));
         }
         if inline || len == 0 {
             return Ok(Task::InlineSend(buffer, len, invalidate));
@@ -323,32 +321,32 @@ impl<T> Queues<T> {
         Ok(Task::Send(buffer, invalidate))
     }
 
-    pub(super) fn ring(&mut self, id: QueuePairId) {
+    pub(super) fn ring(&mut self, id: QpId) {
         let idle = self
-            .ledger
-            .pairs
+            .wr_table
+            .qp_table
             .get(id)
-            .map_or(true, |pair| pair.staged.is_empty());
+            .map_or(true, |slot| slot.staged.is_empty());
         if !idle && self.post_staged(id).is_none() {
             // A part of the chain may be running, and nothing would tell of its end. The work
-            // was checked, so the fault is the device's and a new queue pair may do better.
+            // was checked, so the fault is the device's and a new QP may do better.
             self.stop(id);
-            self.ledger.pairs.fail(id, Failure::Flushed);
+            self.wr_table.qp_table.fail(id, Failure::Flushed);
         }
     }
 
-    fn post_staged(&mut self, id: QueuePairId) -> Option<()> {
-        let Ledger {
-            pairs,
+    fn post_staged(&mut self, id: QpId) -> Option<()> {
+        let WrTable {
+            qp_table,
             entries,
             memory,
             ..
-        } = &mut self.ledger;
-        let pair = pairs.get_mut(id)?;
+        } = &mut self.wr_table;
+        let slot = qp_table.get_mut(id)?;
         let chain = &mut self.chain;
         chain.clear();
-        while let Some(entry) = pair.staged.pop(entries) {
-            pair.running.push(entries, entry);
+        while let Some(entry) = slot.staged.pop(entries) {
+            slot.running.push(entries, entry);
             let Item::Work { task, .. } = &must!(entries.get(entry))?.item else {
                 bug!("a receive is staged as work");
                 return None;
@@ -356,19 +354,19 @@ impl<T> Queues<T> {
             let id = entry.to_bits();
             match task {
                 Task::InlineSend(buffer, len, key) => chain
-                    .send(id, Message::Inline(buffer.get(..*len)?), *key)
+                    .send(id, SendData::Inline(buffer.get(..*len)?), *key)
                     .ok(),
                 Task::Send(buffer, key) => {
-                    chain.send(id, Message::Mapped(buffer.segment()), *key).ok()
+                    chain.send(id, SendData::Mapped(buffer.sge()), *key).ok()
                 }
                 Task::Atomic(result, word, verb) => {
-                    chain.atomic(id, result.segment(), *word, *verb).ok()
+                    chain.atomic(id, result.sge(), *word, *verb).ok()
                 }
                 Task::Access(access) => memory.add_to(chain, id, access),
             }?;
         }
-        // SAFETY: `begin` checked the work against the queue pair's shape. Its entries hold
+        // SAFETY: `begin` checked the work against the QP's shape. Its entries hold
         // all that it names until they end, and a binding holds a registered mapping.
-        unsafe { pair.qp.as_mut()?.post(chain) }.ok()
+        unsafe { slot.qp.as_mut()?.post(chain) }.ok()
     }
 }

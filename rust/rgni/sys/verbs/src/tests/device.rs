@@ -4,14 +4,14 @@
 
 use super::fixture::{Bell, TestHost, TestPort, ADDRESS};
 use crate::cm::{Lookup, Origin};
-use crate::{device::Pd, interface::Port, signals::Signals};
-use crate::{Buffer, Channel, Interface, OpenError, Options, Verbs};
+use crate::{device::Pd, event_mask::EventMask, interface::IbPort};
+use crate::{DmaBuffer, HalOptions, MadChannel, NetAddress, OpenError, Verbs};
 use core::task::Poll;
 use kernel::{
     prelude::*,
     time::{delay::fsleep, Delta},
 };
-use rgni_hal::{Address, Connection, Destination, Event, Failure, Hal, QueuePair, Work};
+use rgni_hal::{Address, Connection, Destination, Failure, Hal, HalEvent, NewQp, Work};
 
 type TestHal = Verbs<TestHost>;
 
@@ -28,7 +28,7 @@ fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> Result<T> {
         .ok_or(ETIMEDOUT)
 }
 
-fn connect(hal: &mut TestHal, queue_pair: QueuePair, number: u32) -> Result {
+fn connect(hal: &mut TestHal, qp_id: NewQp, number: u32) -> Result {
     let connection = Connection {
         peer: ADDRESS,
         number,
@@ -39,15 +39,15 @@ fn connect(hal: &mut TestHal, queue_pair: QueuePair, number: u32) -> Result {
     };
     until(|| {
         while hal.poll().is_some() {}
-        hal.connect(queue_pair.id, &connection).ok()
+        hal.connect(qp_id.id, &connection).ok()
     })
 }
 
-fn create(hal: &mut TestHal) -> Result<QueuePair> {
-    hal.create_queue_pair().map_err(|_| EIO)
+fn create(hal: &mut TestHal) -> Result<NewQp> {
+    hal.create_qp().map_err(|_| EIO)
 }
 
-fn join(near: &mut TestHal, far: &mut TestHal) -> Result<(QueuePair, QueuePair)> {
+fn join(near: &mut TestHal, far: &mut TestHal) -> Result<(NewQp, NewQp)> {
     let (from, to) = (create(near)?, create(far)?);
     connect(near, from, to.number)?;
     connect(far, to, from.number)?;
@@ -55,34 +55,34 @@ fn join(near: &mut TestHal, far: &mut TestHal) -> Result<(QueuePair, QueuePair)>
 }
 
 fn post_receive(hal: &mut TestHal) -> Result {
-    let buffer = Buffer::new(LONG as usize, None).map_err(|_| ENOMEM)?;
+    let buffer = DmaBuffer::new(LONG as usize, None).map_err(|_| ENOMEM)?;
     hal.post_receive(buffer).map_err(|_| EIO)
 }
 
 /// Sends `len` bytes and waits for the result.
-fn send(hal: &mut TestHal, queue_pair: QueuePair, len: u32) -> Result<Result<(), Failure>> {
+fn send(hal: &mut TestHal, qp_id: NewQp, len: u32) -> Result<Result<(), Failure>> {
     let work = Work::Send {
-        buffer: Buffer::new(len as usize, None).map_err(|_| ENOMEM)?,
+        buffer: DmaBuffer::new(len as usize, None).map_err(|_| ENOMEM)?,
         len,
         inline: false,
         invalidate: None,
     };
-    hal.post(queue_pair.id, 0, work).map_err(|_| EIO)?;
-    hal.ring(queue_pair.id);
+    hal.post(qp_id.id, 0, work).map_err(|_| EIO)?;
+    hal.ring(qp_id.id);
     until(|| match hal.poll()? {
-        Event::Completed { result, .. } => Some(result),
+        HalEvent::Completed { result, .. } => Some(result),
         _ => None,
     })
 }
 
-/// Destroys a queue pair of `far` that has taken a buffer for half a message. Returns whether the
+/// Destroys a QP of `far` that has taken a buffer for half a message. Returns whether the
 /// device swallowed that buffer, as rxe does, instead of flushing it.
 fn interrupt(near: &mut TestHal, far: &mut TestHal) -> Result<bool> {
     let (from, to, deaf) = (create(near)?, create(far)?, create(near)?);
     connect(near, from, to.number)?;
     connect(far, to, deaf.number)?;
     let sent = send(near, from, LONG)?;
-    far.destroy_queue_pair(to.id);
+    far.destroy_qp(to.id);
     match (sent, drain(far)) {
         (Err(Failure::Unreachable), (0, 0)) => Ok(true),
         (Err(Failure::Unreachable), (0, 1)) => post_receive(far).and(Ok(false)),
@@ -93,8 +93,8 @@ fn interrupt(near: &mut TestHal, far: &mut TestHal) -> Result<bool> {
 /// The numbers of received and of unused buffers.
 fn drain(hal: &mut TestHal) -> (usize, usize) {
     core::iter::from_fn(|| hal.poll()).fold((0, 0), |(received, unused), event| match event {
-        Event::Received { .. } => (received + 1, unused),
-        Event::Unused(_) => (received, unused + 1),
+        HalEvent::Received { .. } => (received + 1, unused),
+        HalEvent::Unused(_) => (received, unused + 1),
         _ => (received, unused),
     })
 }
@@ -133,7 +133,7 @@ mod cases {
         let port = TestPort::new()?;
         let error = |ifindex, address| {
             let address = Address(address);
-            port.client.find(Interface { ifindex, address }).err()
+            port.client.find(NetAddress { ifindex, address }).err()
         };
         assert!(port.client.find(port.interface)?.up);
         assert!(error(i32::MAX, ADDRESS.0) == Some(OpenError::NoInterface));
@@ -146,15 +146,15 @@ mod cases {
     #[test]
     fn each_channel_holds_the_registration_once() -> Result {
         let port = TestPort::new()?;
-        let shape = rgni_mad::Shape {
+        let shape = rgni_mad::ChannelShape {
             depth: 1,
             reserved: 1,
             place: None,
             takes_unclaimed: false,
         };
         let before = port.client.handles();
-        let channels =
-            [(); 5].map(|()| Channel::open(&port.client, fmt!("kunit"), shape, port.bell.clone()));
+        let channels = [(); 5]
+            .map(|()| MadChannel::open(&port.client, fmt!("kunit"), shape, port.bell.clone()));
         let during = port.client.handles();
         drop(channels);
         assert!(during == before + 5 && port.client.handles() == before);
@@ -164,7 +164,7 @@ mod cases {
     #[test]
     fn a_path_has_the_service_level_and_traffic_class_that_were_asked() -> Result {
         let port = TestPort::new()?;
-        let found = Port::find(&port.client, port.interface)?;
+        let found = IbPort::find(&port.client, port.interface)?;
         let origin = Origin {
             interface: port.interface,
             port: found.key(),
@@ -173,7 +173,7 @@ mod cases {
             pkey: Some(0x7fff),
         };
         let pd = Pd::new(found.device)?;
-        let lookup = Lookup::start(&origin, ADDRESS, Signals::new(port.bell.clone())?)?;
+        let lookup = Lookup::start(&origin, ADDRESS, EventMask::new(port.bell.clone())?)?;
         let path = until(|| match lookup.poll(&origin, &pd) {
             Poll::Ready(path) => Some(path),
             Poll::Pending => None,
@@ -188,7 +188,7 @@ mod cases {
     fn shard_opens_once() -> Result {
         let port = TestPort::new()?;
         let open = |shard, shards| {
-            port.open_with(&Options {
+            port.open_with(&HalOptions {
                 shard,
                 shards,
                 ..port.options(1)
@@ -207,7 +207,7 @@ mod cases {
     #[test]
     fn queues_shrink_to_fit_the_device() -> Result {
         let port = TestPort::new()?;
-        let options = Options {
+        let options = HalOptions {
             queue_entries: u32::MAX,
             ..port.options(1)
         };

@@ -2,7 +2,9 @@
 
 //! The test port, and payloads for it.
 
-use crate::{Client, Host, Interface, OpenError, Options, Payload, Verbs, Wake, Waker, Words};
+use crate::{
+    ClientPayload, DmaWords, HalOptions, Hooks, IbClient, NetAddress, OpenError, Verbs, Wake, Waker,
+};
 use kernel::{
     bindings::bio_vec,
     page::{Page, PAGE_SIZE},
@@ -13,7 +15,7 @@ use kernel::{
     },
     time::{delay::fsleep, Delta},
 };
-use rgni_base::{time::now_us, Lent, Pages};
+use rgni_base::{time::now_us, BvecRange, Lent};
 use rgni_conformance::{Fixture, Layout, GUARD};
 use rgni_hal::{Address, Waiter};
 use rgni_util::{Error as EngineError, Fault, Instant};
@@ -31,7 +33,7 @@ unsafe impl Send for Backing {}
 
 pub(super) enum TestHost {}
 
-impl Host for TestHost {
+impl Hooks for TestHost {
     type Token = Backing;
 
     fn fault(_: Fault) -> bool {
@@ -59,16 +61,16 @@ impl Wake for Bell {
 }
 
 pub(super) struct TestPort {
-    pub(super) client: Client,
-    pub(super) interface: Interface,
+    pub(super) client: IbClient,
+    pub(super) interface: NetAddress,
     pub(super) bell: Arc<Bell>,
 }
 
 impl TestPort {
     pub(super) fn new() -> Result<Self> {
-        let client = Client::register()?;
+        let client = IbClient::register()?;
         let interface = (1..256)
-            .map(|ifindex| Interface {
+            .map(|ifindex| NetAddress {
                 ifindex,
                 address: ADDRESS,
             })
@@ -84,8 +86,8 @@ impl TestPort {
         })
     }
 
-    pub(super) fn options(&self, service: u32) -> Options {
-        Options {
+    pub(super) fn options(&self, service: u32) -> HalOptions {
+        HalOptions {
             interface: self.interface,
             service,
             shard: 0,
@@ -100,10 +102,10 @@ impl TestPort {
         }
     }
 
-    pub(super) fn open_with(&self, options: &Options) -> Result<Verbs<TestHost>, OpenError> {
+    pub(super) fn open_with(&self, options: &HalOptions) -> Result<Verbs<TestHost>, OpenError> {
         let waker: Waker = self.bell.clone();
         self.client
-            .open(options, Some(Words::new(24, None)?), waker)
+            .open(options, Some(DmaWords::new(24, None)?), waker)
     }
 }
 
@@ -117,7 +119,7 @@ impl Waiter for TestPort {
     }
 }
 
-fn new_payload(layout: Layout, byte: impl Fn(u32) -> u8) -> Result<Payload<Backing>> {
+fn new_payload(layout: Layout, byte: impl Fn(u32) -> u8) -> Result<ClientPayload<Backing>> {
     let mut content = KVec::from_elem(GUARD, PAGE_SIZE, GFP_KERNEL)?;
     let mut token = Backing {
         pages: KVec::new(),
@@ -140,8 +142,8 @@ fn new_payload(layout: Layout, byte: impl Fn(u32) -> u8) -> Result<Payload<Backi
     }
     let (entries, count) = (token.entries.as_ptr(), token.entries.len() as u32);
     // SAFETY: The token travels with the pages, and keeps what they name.
-    Ok(Payload(unsafe {
-        let pages = Pages::new(entries, count, 0, layout.len, false)?;
+    Ok(ClientPayload(unsafe {
+        let pages = BvecRange::new(entries, count, 0, layout.len, false)?;
         Lent::new(pages, true, core::ptr::null(), token)
     }))
 }
@@ -163,11 +165,11 @@ impl Fixture for TestPort {
         &mut self,
         layout: Layout,
         byte: impl Fn(u32) -> u8,
-    ) -> Result<Payload<Backing>, EngineError> {
+    ) -> Result<ClientPayload<Backing>, EngineError> {
         new_payload(layout, byte).map_err(|_| EngineError::NoMemory)
     }
 
-    fn guards_intact(&self, payload: &Payload<Backing>, layout: Layout) -> bool {
+    fn guards_intact(&self, payload: &ClientPayload<Backing>, layout: Layout) -> bool {
         let Ok(mut content) = KVec::from_elem(0, PAGE_SIZE, GFP_KERNEL) else {
             return false;
         };

@@ -5,14 +5,14 @@
 use super::fixture::Bell;
 use crate::{
     device::{DeviceKey, PortKey},
-    hal::stock::{Stock, SPARES},
+    event_mask::EventMask,
+    hal::srq_account::{SrqAccount, SPARES},
     mailbox::{choose, Label, Mailbox},
     shard_of,
-    signals::Signals,
 };
 use kernel::prelude::*;
 use rgni_hal::{Address, Datagram, Destination};
-use rgni_mad::{ChannelId, Mad};
+use rgni_mad::{ChannelId, MadPacket};
 use rgni_util::Id;
 
 const PORT: PortKey = PortKey {
@@ -26,7 +26,7 @@ fn end(address: u32, service: u32) -> Destination {
 }
 
 fn datagram(from: u32, to: Destination) -> Result<Datagram> {
-    Ok(Mad::connection(end(from, 1), to, &[])
+    Ok(MadPacket::connection(end(from, 1), to, &[])
         .ok_or(EINVAL)?
         .datagram)
 }
@@ -41,7 +41,7 @@ fn mailbox(channel: u64, destination: Destination, shard: u32, shards: u32) -> R
     };
     Ok(Mailbox {
         label,
-        signals: Signals::new(Bell::new()?)?,
+        event_mask: EventMask::new(Bell::new()?)?,
         channel: ChannelId(Id::from_bits(channel)),
     })
 }
@@ -52,10 +52,10 @@ fn peer_in(shard: u32, shards: u32) -> Result<u32> {
         .ok_or(ENOENT)
 }
 
-fn stock_of(buffers: u32) -> Stock {
-    let mut stock = Stock::default();
-    (0..buffers).for_each(|_| stock.posted());
-    stock
+fn srq_account_of(buffers: u32) -> SrqAccount {
+    let mut srq_account = SrqAccount::default();
+    (0..buffers).for_each(|_| srq_account.posted());
+    srq_account
 }
 
 #[kernel::macros::kunit_tests(rgni_verbs_logic)]
@@ -101,24 +101,24 @@ mod cases {
 
     #[test]
     fn only_an_overtaken_buffer_of_a_lost_queue_pair_is_missing() {
-        let mut stock = stock_of(4);
-        stock.completed(1);
-        assert!(!stock.is_missing(0));
-        assert!(!stock.suspect());
-        assert!(stock.is_missing(0) && !stock.is_missing(2));
+        let mut srq_account = srq_account_of(4);
+        srq_account.completed(1);
+        assert!(!srq_account.is_missing(0));
+        assert!(!srq_account.suspect());
+        assert!(srq_account.is_missing(0) && !srq_account.is_missing(2));
     }
 
     #[test]
     fn spares_are_bounded_and_paid_back() {
-        let mut stock = stock_of(2);
-        assert!(!stock.suspect());
+        let mut srq_account = srq_account_of(2);
+        assert!(!srq_account.suspect());
         for _ in 0..SPARES {
-            assert!(stock.suspect());
-            stock.posted();
-            stock.borrow();
+            assert!(srq_account.suspect());
+            srq_account.posted();
+            srq_account.borrow();
         }
-        assert!(!stock.suspect() && !stock.repay() && stock.lent() == 2);
-        stock.completed(stock.next() - 1);
-        assert!((0..SPARES).all(|_| stock.repay()) && !stock.repay());
+        assert!(!srq_account.suspect() && !srq_account.repay() && srq_account.lent() == 2);
+        srq_account.completed(srq_account.next() - 1);
+        assert!((0..SPARES).all(|_| srq_account.repay()) && !srq_account.repay());
     }
 }

@@ -2,20 +2,20 @@
 
 //! Offers, moves and checks the pieces of a transfer.
 
-use super::Step;
+use super::TransferStep;
 use crate::frames::Contents;
 use crate::history::History;
 use crate::session::{spoiled_if, Session};
-use crate::shared::{count, tally, Shared, Trouble, PROTOCOL_ERROR};
+use crate::shared::{count, tally, SendError, Shared, PROTOCOL_ERROR};
 use crate::{Cause, Checksum, Dialect, Notice, Outcome};
-use rgni_fabric::{Access, Domain, EndpointId, Range, RegistrationId};
+use rgni_fabric::{Domain, EndpointId, MrAccess, PayloadRange, RegistrationId};
 use rgni_hal::{Hal, PayloadOf, Remote};
-use rgni_util::{add, must, sub, Error, Fault, Id, Payload, Platform, Rejected, Result, Span};
-use rgni_wire::frame::{Builder, Offer, Record, Report, Verdict, CONTROL_SIZE};
+use rgni_util::{add, must, sub, Error, Fault, Id, Payload, Platform, Result, Span, Unaccepted};
+use rgni_wire::frame::{Builder, FrameRecord, Offer, PieceReport, Verdict, CONTROL_SIZE};
 
 impl<H: Hal> Shared<H> {
     /// The checksum of a reported piece, or zero.
-    fn piece_checksum(&mut self, id: Id, report: &Report) -> Result<u16> {
+    fn piece_checksum(&mut self, id: Id, report: &PieceReport) -> Result<u16> {
         let payload = self.operation(id)?.payload.take();
         let payload = must!(payload).ok_or(Error::InvalidState)?;
         let checksum = self.checksum(&payload, range_of(report));
@@ -24,7 +24,7 @@ impl<H: Hal> Shared<H> {
     }
 
     /// Gives a report its checksum, if either side wants one.
-    fn sum_report(&mut self, id: Id, report: &mut Report, peer_wants: bool) -> Result {
+    fn sum_report(&mut self, id: Id, report: &mut PieceReport, peer_wants: bool) -> Result {
         let spoil = H::Platform::fault(Fault::SpoilBulk);
         if peer_wants || spoil || self.settings.checksum == Checksum::Bulk {
             report.checksum = spoiled_if(spoil, self.piece_checksum(id, report)?);
@@ -33,9 +33,9 @@ impl<H: Hal> Shared<H> {
     }
 
     /// Checks that a piece may start now.
-    fn admit_piece(&mut self, id: Id) -> Result<(), Trouble> {
+    fn admit_piece(&mut self, id: Id) -> Result<(), SendError> {
         if self.is_drained() {
-            return Err(Trouble::Wait);
+            return Err(SendError::Wait);
         }
         // A limit on the rate may delay a transfer, but must not make it time out.
         let (started, patience) = (self.operation(id)?.started, self.settings.timeout.0 / 2);
@@ -43,7 +43,7 @@ impl<H: Hal> Shared<H> {
             && !self.has_expired(started, started, Span(patience))
         {
             count(&mut self.counters.throttled);
-            return Err(Trouble::Starved);
+            return Err(SendError::Starved);
         }
         Ok(())
     }
@@ -52,20 +52,20 @@ impl<H: Hal> Shared<H> {
     fn lend<T>(
         &mut self,
         id: Id,
-        call: impl FnOnce(&mut Domain<H>, PayloadOf<H>) -> Result<T, Rejected<Option<PayloadOf<H>>>>,
+        call: impl FnOnce(&mut Domain<H>, PayloadOf<H>) -> Result<T, Unaccepted<Option<PayloadOf<H>>>>,
     ) -> Result<T> {
         let domain = self.domain.as_mut().ok_or(Error::InvalidState)?;
         let operation = must!(self.operations.all.get_mut(id)).ok_or(Error::NoMatch)?;
         let payload = operation.payload.take().ok_or(Error::NotYet)?;
-        call(domain, payload).map_err(|Rejected(error, payload)| {
+        call(domain, payload).map_err(|Unaccepted(error, payload)| {
             operation.payload = payload;
             error
         })
     }
 }
 
-fn range_of(report: &Report) -> Range {
-    Range {
+fn range_of(report: &PieceReport) -> PayloadRange {
+    PayloadRange {
         offset: report.offset,
         len: report.len,
     }
@@ -80,7 +80,7 @@ impl<P: Platform> Session<P> {
         key: RegistrationId,
     ) -> Result {
         let closed = shared.domain()?.deregister(key, id.to_bits(), false)?;
-        shared.transfer(id)?.step = Step::Closing;
+        shared.transfer(id)?.step = TransferStep::Closing;
         if let Some(payload) = closed {
             shared.operations.restore(id, payload);
             self.payload_returned(shared, history, id, true)?;
@@ -99,12 +99,12 @@ impl<P: Platform> Session<P> {
         let concluded = shared.operation(id)?.outcome.is_some();
         let transfer = shared.transfer(id)?;
         match transfer.step {
-            Step::Reading(report, offer) if succeeded => {
+            TransferStep::Reading(report, offer) if succeeded => {
                 transfer.moved = add!(report.offset, report.len);
-                transfer.step = Step::Read(report, offer);
+                transfer.step = TransferStep::Read(report, offer);
             }
-            Step::Closing => {
-                transfer.step = Step::Offer;
+            TransferStep::Closing => {
+                transfer.step = TransferStep::Offer;
                 if let Some(report) = transfer.report.take().filter(|_| !concluded) {
                     return self.count_piece(shared, history, id, report);
                 }
@@ -119,7 +119,7 @@ impl<P: Platform> Session<P> {
         shared: &mut Shared<H>,
         history: &mut History,
         id: Id,
-        report: Report,
+        report: PieceReport,
     ) -> Result {
         let ours = match report.checksum {
             0 => 0,
@@ -154,7 +154,7 @@ impl<P: Platform> Session<P> {
         endpoint: EndpointId,
         builder: &mut Builder<'_>,
         contents: &mut Contents,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), SendError> {
         let mut blocked = Ok(());
         for _ in 0..self.due.len() {
             // A frame can close one key only.
@@ -172,9 +172,9 @@ impl<P: Platform> Session<P> {
                     contents.invalidate = used_key.filter(|_| allowed);
                 }
                 // The others go on: one of them may free what this one lacks.
-                Err(trouble @ (Trouble::Wait | Trouble::Starved)) => {
+                Err(trouble @ (SendError::Wait | SendError::Starved)) => {
                     self.due.push(&mut shared.operations.all, id);
-                    if blocked != Err(Trouble::Starved) {
+                    if blocked != Err(SendError::Starved) {
                         blocked = Err(trouble);
                     }
                 }
@@ -191,34 +191,36 @@ impl<P: Platform> Session<P> {
         history: &mut History,
         endpoint: EndpointId,
         id: Id,
-    ) -> Result<Option<(Record<'static>, Option<u32>)>, Trouble> {
+    ) -> Result<Option<(FrameRecord<'static>, Option<u32>)>, SendError> {
         let operation = shared.operation(id)?;
         let resting = operation.outcome.is_some() || operation.payload.is_none();
         let transfer = shared.transfer(id)?;
         let name = transfer.id;
         let stepped = match (transfer.step, transfer.offer) {
-            (Step::Close(key), _) => self.close_key(shared, history, id, key).map(|()| None),
-            _ if resting => Ok(None),
-            (Step::Offer, _) => {
-                shared.admit_piece(id)?;
-                offer_piece(shared, endpoint, id).map(|o| Some((Record::Offer(name, o), None)))
+            (TransferStep::Close(key), _) => {
+                self.close_key(shared, history, id, key).map(|()| None)
             }
-            (Step::Listening, Some(offer)) => {
+            _ if resting => Ok(None),
+            (TransferStep::Offer, _) => {
+                shared.admit_piece(id)?;
+                offer_piece(shared, endpoint, id).map(|o| Some((FrameRecord::Offer(name, o), None)))
+            }
+            (TransferStep::Listening, Some(offer)) => {
                 let (moved, size) = (transfer.moved, shared.operation(id)?.size);
                 if offer.len == 0 || offer.offset > moved || offer.offset >= size {
                     return Err(PROTOCOL_ERROR);
                 }
                 shared.admit_piece(id)?;
                 if P::fault(Fault::DelayRdma) {
-                    return Err(Trouble::Starved);
+                    return Err(SendError::Starved);
                 }
                 move_piece(shared, endpoint, id, offer)
-                    .map(|written| written.map(|r| (Record::Report(name, r), Some(offer.key))))
+                    .map(|written| written.map(|r| (FrameRecord::Report(name, r), Some(offer.key))))
             }
-            (Step::Read(mut report, offer), _) => {
-                transfer.step = Step::Listening;
+            (TransferStep::Read(mut report, offer), _) => {
+                transfer.step = TransferStep::Listening;
                 shared.sum_report(id, &mut report, offer.wants_checksum)?;
-                Ok(Some((Record::Report(name, report), Some(offer.key))))
+                Ok(Some((FrameRecord::Report(name, report), Some(offer.key))))
             }
             _ => Ok(None),
         };
@@ -239,15 +241,15 @@ fn offer_piece<H: Hal>(shared: &mut Shared<H>, endpoint: EndpointId, id: Id) -> 
     let transfer = shared.transfer(id)?;
     let offset = transfer.moved;
     let access = if transfer.is_source() {
-        Access::Read
+        MrAccess::Read
     } else {
-        Access::Write
+        MrAccess::Write
     };
     let len = sub!(shared.operation(id)?.size, offset);
     let registration = shared.lend(id, |domain, payload| {
-        domain.register(endpoint, payload, Range { offset, len }, access)
+        domain.register(endpoint, payload, PayloadRange { offset, len }, access)
     })?;
-    shared.transfer(id)?.step = Step::Offered(registration.id, registration.len);
+    shared.transfer(id)?.step = TransferStep::Offered(registration.id, registration.len);
     shared.throttle.spend(registration.len);
     Ok(Offer {
         offset,
@@ -265,14 +267,14 @@ fn move_piece<H: Hal>(
     endpoint: EndpointId,
     id: Id,
     offer: Offer,
-) -> Result<Option<Report>> {
+) -> Result<Option<PieceReport>> {
     let domain = shared.domain.as_ref().ok_or(Error::InvalidState)?;
     let operation = must!(shared.operations.all.get(id)).ok_or(Error::NoMatch)?;
     let (offset, left) = (offer.offset, sub!(operation.size, offer.offset));
     let len = offer.len.min(left);
     let payload = operation.payload.as_ref().ok_or(Error::NotYet)?;
-    let len = domain.reach(payload, Range { offset, len });
-    let mut report = Report {
+    let len = domain.reach(payload, PayloadRange { offset, len });
+    let mut report = PieceReport {
         offset,
         len,
         checksum: 0,
@@ -296,7 +298,7 @@ fn move_piece<H: Hal>(
             remote,
             id.to_bits(),
         )
-        .map_err(|Rejected(error, payload)| Rejected(error, Some(payload)))
+        .map_err(|Unaccepted(error, payload)| Unaccepted(error, Some(payload)))
     })?;
     shared.throttle.spend(len);
 
@@ -307,7 +309,7 @@ fn move_piece<H: Hal>(
         tally(&mut shared.counters.bytes_written, len);
         return Ok(Some(report));
     }
-    transfer.step = Step::Reading(report, offer);
+    transfer.step = TransferStep::Reading(report, offer);
     tally(&mut shared.counters.bytes_read, len);
     Ok(None)
 }

@@ -7,35 +7,35 @@
 #![forbid(unsafe_code)]
 
 use super::{
-    memory::{Access, Memory},
-    pairs::{Pair, Pairs},
-    stock::Stock,
+    memory::{Memory, MemoryWork},
+    qp_table::{QpSlot, QpTable},
+    srq_account::SrqAccount,
 };
 use crate::{
-    cq::Completion,
+    cq::Wc,
     dma::MappedBuffer,
-    platform::{Buffer, Table},
+    platform::{DmaBuffer, Table},
 };
 use rgni_atomic::Verb;
-use rgni_hal::{Event, Failure, QueuePairId, Remote};
-use rgni_util::{bug, must, sub, Id, Linked, Links, List};
+use rgni_hal::{Failure, HalEvent, QpId, Remote};
+use rgni_util::{bug, must, sub, Id, List, ListItem, ListNode};
 
 pub(super) enum Task {
-    InlineSend(Buffer, usize, Option<u32>),
+    InlineSend(DmaBuffer, usize, Option<u32>),
     Send(MappedBuffer, Option<u32>),
     Atomic(MappedBuffer, Remote, Verb),
-    Access(Access),
+    Access(MemoryWork),
 }
 
-pub(super) struct Arrival {
-    queue_pair: QueuePairId,
+pub(super) struct RecvCqe {
+    qp_id: QpId,
     len: u32,
     invalidated: Option<u32>,
 }
 
 pub(super) enum Item {
     Work {
-        queue_pair: QueuePairId,
+        qp_id: QpId,
         token: u64,
         task: Task,
         result: Result<(), Failure>,
@@ -43,61 +43,61 @@ pub(super) enum Item {
     Receive {
         buffer: MappedBuffer,
         sequence: u64,
-        arrival: Option<Arrival>,
+        arrival: Option<RecvCqe>,
     },
 }
 
-pub(super) struct Entry {
+pub(super) struct WrEntry {
     pub(super) item: Item,
-    /// The device is done with it, and it is in [`Ledger::ended`].
+    /// The device is done with it, and it is in [`WrTable::ended`].
     ended: bool,
-    links: Links,
+    list_node: ListNode,
 }
 
-impl Entry {
+impl WrEntry {
     pub(super) fn new(item: Item) -> Self {
         Self {
             item,
             ended: false,
-            links: Links::default(),
+            list_node: ListNode::default(),
         }
     }
 }
 
-impl Linked for Entry {
-    fn links(&mut self) -> &mut Links {
-        &mut self.links
+impl ListItem for WrEntry {
+    fn list_node(&mut self) -> &mut ListNode {
+        &mut self.list_node
     }
 }
 
-/// An entry leaves only through [`Ledger::report`], once the device is done with it.
-pub(super) struct Ledger<T> {
+/// An entry leaves only through [`WrTable::report`], once the device is done with it.
+pub(super) struct WrTable<T> {
     // Dropped first, so that the device has stopped when the rest is freed.
-    pub(super) pairs: Pairs,
-    pub(super) entries: Table<Entry>,
+    pub(super) qp_table: QpTable,
+    pub(super) entries: Table<WrEntry>,
     pub(super) memory: Memory<T>,
-    pub(super) stock: Stock,
+    pub(super) srq_account: SrqAccount,
     /// Receives that have not completed, oldest first.
     pub(super) receives: List,
-    /// Work on all queue pairs that has not been reported.
+    /// Work on all QPs that has not been reported.
     pub(super) unreported: u32,
     ended: List,
 }
 
-impl<T> Ledger<T> {
-    pub(super) fn new(pairs: Pairs, memory: Memory<T>, entries: u32) -> Self {
+impl<T> WrTable<T> {
+    pub(super) fn new(qp_table: QpTable, memory: Memory<T>, entries: u32) -> Self {
         Self {
-            pairs,
+            qp_table,
             entries: Table::new(entries),
             memory,
-            stock: Stock::default(),
+            srq_account: SrqAccount::default(),
             receives: List::default(),
             unreported: 0,
             ended: List::default(),
         }
     }
 
-    pub(super) fn complete(&mut self, completion: &Completion) {
+    pub(super) fn complete(&mut self, completion: &Wc) {
         let id = Id::from_bits(completion.id());
         match self
             .entries
@@ -105,22 +105,22 @@ impl<T> Ledger<T> {
             .filter(|entry| !entry.ended)
             .map(|entry| &entry.item)
         {
-            Some(&Item::Work { queue_pair, .. }) => {
-                self.complete_work(queue_pair, id, completion.result());
+            Some(&Item::Work { qp_id, .. }) => {
+                self.complete_work(qp_id, id, completion.result());
             }
             Some(Item::Receive { .. }) => self.complete_receive(id, completion),
             None => {}
         }
     }
 
-    fn complete_work(&mut self, queue_pair: QueuePairId, last: Id, result: Result<(), Failure>) {
+    fn complete_work(&mut self, qp_id: QpId, last: Id, result: Result<(), Failure>) {
         // Work completes in order, and silently only if it succeeded. A device
         // that is flushing is not trusted that far.
         let earlier = match result {
             Err(Failure::Flushed) => result,
             _ => Ok(()),
         };
-        while let Some(id) = self.take_work(queue_pair, |pair| &mut pair.running) {
+        while let Some(id) = self.take_work(qp_id, |slot| &mut slot.running) {
             if id == last {
                 self.end_work(id, result);
                 break;
@@ -128,12 +128,12 @@ impl<T> Ledger<T> {
             self.end_work(id, earlier);
         }
         if let Err(failure) = result {
-            self.pairs.fail(queue_pair, failure);
+            self.qp_table.fail(qp_id, failure);
         }
     }
 
-    fn take_work(&mut self, id: QueuePairId, list: fn(&mut Pair) -> &mut List) -> Option<Id> {
-        list(self.pairs.get_mut(id)?).pop(&mut self.entries)
+    fn take_work(&mut self, id: QpId, list: fn(&mut QpSlot) -> &mut List) -> Option<Id> {
+        list(self.qp_table.get_mut(id)?).pop(&mut self.entries)
     }
 
     fn end_work(&mut self, id: Id, outcome: Result<(), Failure>) {
@@ -154,8 +154,8 @@ impl<T> Ledger<T> {
         Some(&mut entry.item)
     }
 
-    fn complete_receive(&mut self, id: Id, completion: &Completion) {
-        let queue_pair = self.pairs.find(completion.queue_pair());
+    fn complete_receive(&mut self, id: Id, completion: &Wc) {
+        let qp_id = self.qp_table.find(completion.qp_id());
         self.receives.remove(&mut self.entries, id);
         let Some(Item::Receive {
             buffer,
@@ -169,51 +169,51 @@ impl<T> Ledger<T> {
         let len = match completion.result() {
             Ok(()) => completion
                 .message_len()
-                .filter(|&len| len <= buffer.segment().len())
+                .filter(|&len| len <= buffer.sge().len())
                 .ok_or(Failure::Local),
             // Whatever the status says, it was this device that refused the message.
             Err(Failure::Remote) => Err(Failure::Local),
             Err(failure) => Err(failure),
         };
-        *arrival = queue_pair.zip(len.ok()).map(|(queue_pair, len)| Arrival {
-            queue_pair,
+        *arrival = qp_id.zip(len.ok()).map(|(qp_id, len)| RecvCqe {
+            qp_id,
             len,
             invalidated: completion.invalidated(),
         });
-        self.stock.completed(sequence);
-        let Some(queue_pair) = queue_pair else {
+        self.srq_account.completed(sequence);
+        let Some(qp_id) = qp_id else {
             return;
         };
         if let Some(horizon) = self
-            .pairs
-            .get_mut(queue_pair)
+            .qp_table
+            .get_mut(qp_id)
             .and_then(|p| p.horizon.as_mut())
         {
             *horizon = sequence + 1;
         }
         if let Err(failure) = len {
-            self.pairs.fail(queue_pair, failure);
+            self.qp_table.fail(qp_id, failure);
         }
     }
 
-    /// Ends all work of a queue pair that has been stopped.
-    pub(super) fn abandon(&mut self, queue_pair: QueuePairId) {
+    /// Ends all work of a QP that has been stopped.
+    pub(super) fn abandon(&mut self, qp_id: QpId) {
         while let Some(id) = self
-            .take_work(queue_pair, |pair| &mut pair.running)
-            .or_else(|| self.take_work(queue_pair, |pair| &mut pair.staged))
+            .take_work(qp_id, |slot| &mut slot.running)
+            .or_else(|| self.take_work(qp_id, |slot| &mut slot.staged))
         {
             self.end_work(id, Err(Failure::Flushed));
         }
     }
 
-    /// Ends the receives that stopped queue pairs have swallowed.
+    /// Ends the receives that stopped QPs have swallowed.
     pub(super) fn recover_receives(&mut self) {
         while let Some(id) = self.receives.first() {
             let Some(&Item::Receive { sequence, .. }) = self.entries.get(id).map(|e| &e.item)
             else {
                 return bug!("other work is listed as a receive");
             };
-            if !self.stock.is_missing(sequence) || self.pairs.may_hold(sequence) {
+            if !self.srq_account.is_missing(sequence) || self.qp_table.may_hold(sequence) {
                 return;
             }
             self.receives.remove(&mut self.entries, id);
@@ -226,21 +226,21 @@ impl<T> Ledger<T> {
     }
 
     /// Takes out the entry that ended first.
-    pub(super) fn report(&mut self) -> Option<Event<Buffer>> {
+    pub(super) fn report(&mut self) -> Option<HalEvent<DmaBuffer>> {
         let id = self.ended.pop(&mut self.entries)?;
         Some(match must!(self.entries.remove(id))?.item {
             Item::Work {
-                queue_pair,
+                qp_id,
                 token,
                 task,
                 result,
             } => {
                 self.unreported = sub!(self.unreported, 1);
-                if let Some(pair) = self.pairs.get_mut(queue_pair) {
-                    pair.unreported = sub!(pair.unreported, 1);
+                if let Some(slot) = self.qp_table.get_mut(qp_id) {
+                    slot.unreported = sub!(slot.unreported, 1);
                 }
-                Event::Completed {
-                    queue_pair,
+                HalEvent::Completed {
+                    qp_id,
                     token,
                     result,
                     buffer: self.release(task, result.is_ok()),
@@ -249,22 +249,22 @@ impl<T> Ledger<T> {
             Item::Receive {
                 buffer, arrival, ..
             } => {
-                self.stock.handed_back();
+                self.srq_account.handed_back();
                 let buffer = buffer.unmap();
-                match arrival.filter(|arrival| self.pairs.get(arrival.queue_pair).is_some()) {
-                    Some(arrival) => Event::Received {
-                        queue_pair: arrival.queue_pair,
+                match arrival.filter(|arrival| self.qp_table.get(arrival.qp_id).is_some()) {
+                    Some(arrival) => HalEvent::Received {
+                        qp_id: arrival.qp_id,
                         buffer,
                         len: arrival.len,
                         invalidated: arrival.invalidated.and_then(|key| self.memory.closed(key)),
                     },
-                    None => Event::Unused(buffer),
+                    None => HalEvent::Unused(buffer),
                 }
             }
         })
     }
 
-    fn release(&mut self, task: Task, succeeded: bool) -> Option<Buffer> {
+    fn release(&mut self, task: Task, succeeded: bool) -> Option<DmaBuffer> {
         match task {
             Task::InlineSend(buffer, ..) => Some(buffer),
             Task::Send(buffer, _) | Task::Atomic(buffer, ..) => Some(buffer.unmap()),

@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Accounts for the buffers in a shared receive queue.
+//! Accounts for the buffers in an SRQ.
 //!
-//! When rxe loses a queue pair in the middle of a message, the buffer gets no
+//! When rxe loses a QP in the middle of a message, the buffer gets no
 //! completion. A software device takes buffers in the order of posting, and each
-//! queue pair completes them in that order. So a buffer that is older than one
-//! which has completed was taken, and it is lost once every live queue pair has
+//! QP completes them in that order. So a buffer that is older than one
+//! which has completed was taken, and it is lost once every live QP has
 //! moved past it. Adapters complete what they take, and promise no such order.
 //!
 //! Only arrivals prove a loss, so they must stay possible: while every buffer might
@@ -19,7 +19,7 @@ use rgni_util::sub;
 pub(crate) const SPARES: u32 = 64;
 
 #[derive(Default)]
-pub(crate) struct Stock {
+pub(crate) struct SrqAccount {
     /// The sequence number of the next buffer.
     next: u64,
     /// All buffers before this one have been taken.
@@ -34,7 +34,7 @@ pub(crate) struct Stock {
     spares: u32,
 }
 
-impl Stock {
+impl SrqAccount {
     /// The caller's buffers.
     pub(crate) fn lent(&self) -> u32 {
         self.held - self.spares
@@ -45,7 +45,7 @@ impl Stock {
         self.next
     }
 
-    /// The oldest buffer that a queue pair which starts now can take.
+    /// The oldest buffer that a QP which starts now can take.
     pub(crate) fn horizon(&self) -> u64 {
         self.taken
     }
@@ -79,7 +79,7 @@ impl Stock {
         self.spares = self.spares.min(self.held);
     }
 
-    /// Notes the end of a queue pair that may have swallowed a buffer. True if a spare is needed.
+    /// Notes the end of a QP that may have swallowed a buffer. True if a spare is needed.
     pub(crate) fn suspect(&mut self) -> bool {
         let untaken = self.next - self.taken;
         self.trusted = self.next;
@@ -87,7 +87,7 @@ impl Stock {
         untaken != 0 && self.suspects == untaken && self.spares < SPARES
     }
 
-    /// Whether an uncompleted buffer is lost, provided that no live queue pair has it.
+    /// Whether an uncompleted buffer is lost, provided that no live QP has it.
     pub(crate) fn is_missing(&self, sequence: u64) -> bool {
         sequence < self.taken.min(self.trusted)
     }

@@ -24,11 +24,11 @@ pub type Waker = Arc<dyn Wake>;
 
 /// A reason to wake.
 #[derive(Clone, Copy)]
-pub(crate) enum Signal {
-    /// The armed completion queue has an entry.
+pub(crate) enum EventBit {
+    /// The armed CQ has an entry.
     Completion = 1,
-    /// Some queue pair failed.
-    QueuePair = 2,
+    /// Some QP failed.
+    NewQp = 2,
     /// Some route look-up ended.
     Route = 4,
     /// The port or its interface changed.
@@ -37,7 +37,7 @@ pub(crate) enum Signal {
     Fatal = 16,
 }
 
-/// A set of [`Signal`]s.
+/// A set of [`EventBit`]s.
 #[derive(Clone, Copy)]
 pub(crate) struct Raised(u32);
 
@@ -46,29 +46,29 @@ impl Raised {
         self.0 != 0
     }
 
-    pub(crate) fn has(self, signal: Signal) -> bool {
+    pub(crate) fn has(self, signal: EventBit) -> bool {
         self.0 & signal as u32 != 0
     }
 }
 
 /// The signals that have been raised and not yet taken.
 #[pin_data]
-pub(crate) struct Signals {
+pub(crate) struct EventMask {
     raised: Atomic<u32>,
     #[pin]
     waker: IrqLock<Option<Waker>>,
 }
 
-impl Signals {
+impl EventMask {
     pub(crate) fn new(waker: Waker) -> Result<Arc<Self>> {
-        let signals = pin_init!(Self {
+        let event_mask = pin_init!(Self {
             raised: Atomic::new(0),
             waker <- new_irq_lock!(Some(waker)),
         });
-        Arc::pin_init(signals, GFP_KERNEL)
+        Arc::pin_init(event_mask, GFP_KERNEL)
     }
 
-    pub(crate) fn raise(&self, signal: Signal) {
+    pub(crate) fn raise(&self, signal: EventBit) {
         let mut old = 0;
         while let Err(found) = self.raised.cmpxchg(old, old | signal as u32, Full) {
             old = found;
@@ -91,7 +91,7 @@ impl Signals {
     }
 }
 
-impl Wake for Signals {
+impl Wake for EventMask {
     fn wake(&self) {
         self.waker
             .with(|waker| waker.as_ref().map(|waker| waker.wake()));

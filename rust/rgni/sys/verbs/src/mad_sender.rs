@@ -6,16 +6,16 @@
 
 use crate::{
     channel,
-    client::{Client, Watch},
+    client::{IbClient, Watch},
     cm::Origin,
     cq::Batch,
     device::Pd,
     error::{kernel_error, OpenError},
-    interface::{Interface, Port},
+    event_mask::{EventBit, EventMask, Waker},
+    interface::{IbPort, NetAddress},
     registry,
     routes::Routes,
     sender::Sender,
-    signals::{Signal, Signals, Waker},
 };
 use kernel::{
     prelude::*,
@@ -24,7 +24,7 @@ use kernel::{
 };
 use rgni_base::{lock_class_name, time::now_us};
 use rgni_hal::Address;
-use rgni_mad::{Kind, Mad, Place, Record};
+use rgni_mad::{MadKind, MadPacket, MadRecord, Place};
 use rgni_util::{Instant, Span};
 
 /// How long an outlet outlives its last send.
@@ -39,14 +39,14 @@ struct Outlet {
     routes: Routes,
     sender: Sender,
     batch: KBox<Batch>,
-    signals: Arc<Signals>,
+    event_mask: Arc<EventMask>,
     closes: Instant,
 }
 
 impl Outlet {
-    fn open(client: &Client, address: Address, waker: Waker) -> Result<Self, OpenError> {
-        let interface = Interface::with_address(address)?;
-        let port = Port::find(client, interface)?;
+    fn open(client: &IbClient, address: Address, waker: Waker) -> Result<Self, OpenError> {
+        let interface = NetAddress::with_address(address)?;
+        let port = IbPort::find(client, interface)?;
         let (key, place) = (port.key(), port.place());
         let origin = Origin {
             interface,
@@ -55,27 +55,27 @@ impl Outlet {
             service_level: None,
             pkey: None,
         };
-        let (pd, signals) = (Pd::new(port.device)?, Signals::new(waker)?);
+        let (pd, event_mask) = (Pd::new(port.device)?, EventMask::new(waker)?);
         Ok(Self {
             address,
             place,
             agent: registry::agent(key).ok_or(OpenError::NoDevice)?,
-            routes: Routes::new(origin, pd.clone(), signals.clone()),
-            sender: Sender::new(pd, signals.clone()),
+            routes: Routes::new(origin, pd.clone(), event_mask.clone()),
+            sender: Sender::new(pd, event_mask.clone()),
             batch: Batch::new()?,
-            signals,
+            event_mask,
             closes: Instant::NEVER,
         })
     }
 
-    fn send(&mut self, mad: Mad) -> Result {
+    fn send(&mut self, mad: MadPacket) -> Result {
         let sent = self.sender.send(&mut self.routes, mad, &mut self.batch);
         sent.map_err(kernel_error)
     }
 
     /// Sends what waited for a route.
     fn catch_up(&mut self) {
-        if self.signals.take().has(Signal::Route) {
+        if self.event_mask.take().has(EventBit::Route) {
             self.routes.collect();
         }
         while let Some((_, waiting)) = self.routes.next_found() {
@@ -85,20 +85,20 @@ impl Outlet {
     }
 }
 
-/// Its owner calls [`Courier::tend`] whenever the waker is called. The removal of a device waits
+/// Its owner calls [`MadSender::tend`] whenever the waker is called. The removal of a device waits
 /// for that.
 #[pin_data]
-pub struct Courier {
+pub struct MadSender {
     #[pin]
     outlets: Mutex<KVec<Outlet>>,
     watch: Watch,
     waker: Waker,
-    client: Client,
+    client: IbClient,
 }
 
-impl Courier {
-    /// A courier that holds nothing of any device yet.
-    pub fn new(client: &Client, waker: Waker) -> impl PinInit<Self, Error> + '_ {
+impl MadSender {
+    /// A sender that holds nothing of any device yet.
+    pub fn new(client: &IbClient, waker: Waker) -> impl PinInit<Self, Error> + '_ {
         try_pin_init!(Self {
             outlets <- Mutex::new(KVec::new(), lock_class_name!(), static_lock_class!()),
             watch: client.watch(waker.clone())?,
@@ -110,7 +110,7 @@ impl Courier {
     /// Sends a MAD from its source address, once.
     ///
     /// With a `deadline`, it is a question that becomes an error record unless it is answered.
-    pub fn send(&self, mut mad: Mad, deadline: Option<Instant>) -> Result {
+    pub fn send(&self, mut mad: MadPacket, deadline: Option<Instant>) -> Result {
         let (mut outlets, from) = (self.outlets.lock(), mad.datagram.from.address);
         self.follow_ports(&mut outlets);
         let opens = !outlets.iter().any(|outlet| outlet.address == from);
@@ -131,8 +131,8 @@ impl Courier {
         let Some(deadline) = deadline else {
             return outlet.send(mad);
         };
-        let (kind, place) = (Kind::External, outlet.place);
-        channel::expect(Record { kind, place, mad }, deadline).map_err(kernel_error)?;
+        let (kind, place) = (MadKind::External, outlet.place);
+        channel::expect(MadRecord { kind, place, mad }, deadline).map_err(kernel_error)?;
         // From here a failure is told as a loss is, by the error record, and so only once.
         let _ = outlet.send(mad);
         Ok(())

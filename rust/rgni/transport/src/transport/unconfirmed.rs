@@ -6,7 +6,7 @@ use super::Transport;
 use rgni_hal::{Address, Hal};
 use rgni_util::{Id, Instant, Span};
 
-/// Strangers that stay listed after their handshake failed. One may think that it
+/// Unconfirmed peers that stay listed after their handshake failed. One may think that it
 /// succeeded, and can resume that session only while we remember our id for it.
 const LAPSED_LIMIT: u32 = 1024;
 /// Refusals and disownments a second for unknown addresses. Each may start the look-up
@@ -38,34 +38,34 @@ impl<H: Hal> Transport<H> {
     }
 
     /// Lists the unknown sender of a request, if another handshake may start.
-    pub(super) fn admit_stranger(&mut self, address: Address) -> Option<Id> {
-        let room = self.shared.strangers < self.shared.config.handshakes;
-        room.then(|| self.add_stranger(address)).flatten()
+    pub(super) fn admit_unconfirmed(&mut self, address: Address) -> Option<Id> {
+        let room = self.shared.unconfirmed < self.shared.config.handshakes;
+        room.then(|| self.add_unconfirmed(address)).flatten()
     }
 
-    fn add_stranger(&mut self, address: Address) -> Option<Id> {
-        if self.strangers.len() >= LAPSED_LIMIT.saturating_add(self.shared.config.handshakes) {
-            self.forget_oldest_stranger();
+    fn add_unconfirmed(&mut self, address: Address) -> Option<Id> {
+        if self.unconfirmed.len() >= LAPSED_LIMIT.saturating_add(self.shared.config.handshakes) {
+            self.forget_oldest_unconfirmed();
         }
         let id = self.find_or_add(address).ok()?;
-        self.strangers.push(&mut self.peers, id);
+        self.unconfirmed.push(&mut self.peers, id);
         Some(id)
     }
 
-    fn forget_oldest_stranger(&mut self) {
-        for _ in 0..self.strangers.len() {
-            let Some(id) = self.strangers.pop(&mut self.peers) else {
+    fn forget_oldest_unconfirmed(&mut self) {
+        for _ in 0..self.unconfirmed.len() {
+            let Some(id) = self.unconfirmed.pop(&mut self.peers) else {
                 return;
             };
             if self.peers.get(id).is_some_and(|peer| peer.is_unused()) {
                 return self.forget(id);
             }
-            self.strangers.push(&mut self.peers, id);
+            self.unconfirmed.push(&mut self.peers, id);
         }
     }
 
     /// Notes that the owner knows of a peer, so that no flood can push it out.
     pub(super) fn acquaint(&mut self, id: Id) {
-        self.strangers.remove(&mut self.peers, id);
+        self.unconfirmed.remove(&mut self.peers, id);
     }
 }

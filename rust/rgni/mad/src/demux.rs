@@ -3,20 +3,20 @@
 //! All channels of a node, and the pools that they share.
 
 use crate::calls::Calls;
-use crate::channel::{count, Channel, Entry};
-use crate::{ChannelCounters, Filter, FilterId, Kind, Loss, Record, Shape};
+use crate::channel::{count, ChannelState, FilterEntry};
+use crate::{ChannelShape, MadCounters, MadFilter, MadFilterId, MadKind, MadLoss, MadRecord};
 use rgni_util::{add, sub, Error, Id, Instant, Platform, Result, Slab, Span, Storage};
 
-/// The least time between two complaints of one kind of [`Loss`].
+/// The least time between two complaints of one kind of [`MadLoss`].
 const COMPLAINT_PACE: Span = Span::secs(5);
 
 /// Names a channel. It goes stale when that is closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ChannelId(pub Id);
 
-/// The sizes of a switch's pools.
+/// The sizes of a demultiplexer's pools.
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub struct DemuxLimits {
     /// Channels.
     pub channels: u32,
     /// Filters of all channels.
@@ -29,7 +29,7 @@ pub struct Limits {
 
 /// The use of something that is limited.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Pool {
+pub struct Allotment {
     /// How many there are.
     pub limit: u32,
     /// How many are in use.
@@ -40,7 +40,7 @@ pub struct Pool {
     pub exhausted: u64,
 }
 
-impl Pool {
+impl Allotment {
     fn new(limit: u32) -> Self {
         Self {
             limit,
@@ -63,7 +63,7 @@ impl Pool {
     }
 }
 
-/// What has happened to a switch.
+/// What has happened to a demultiplexer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
     /// Records from the network.
@@ -75,37 +75,43 @@ pub struct Counters {
     /// Records of any kind that no filter matched.
     pub unclaimed: u64,
     /// The channels.
-    pub channels: Pool,
+    pub channels: Allotment,
     /// The filters.
-    pub filters: Pool,
+    pub filters: Allotment,
     /// The shared buffers.
-    pub buffers: Pool,
+    pub buffers: Allotment,
 }
 
 /// What became of a record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Delivery {
+pub struct MadDelivery {
     /// The channels with a filter that matched.
     pub matched: u32,
     /// Those of them that have a copy.
     pub copies: u32,
 }
 
-/// The host of a switch whose filters have vetoes of type `V`, and whose channels owners of type `T`.
-pub trait Listener<V, T> {
+/// The host of a demultiplexer whose filters have vetoes of type `V`, and whose channels owners of type `T`.
+pub trait DemuxHost<V, T> {
     /// Whether a record that has passed a filter's other tests may go to `channel`.
-    fn admits(&self, channel: ChannelId, veto: &V, record: &Record) -> bool;
+    fn admits(&self, channel: ChannelId, veto: &V, record: &MadRecord) -> bool;
 
     /// A record was meant for this owner's channel, and is in its queue or counted as lost.
     fn wake(&mut self, owner: &T);
 
     /// It was lost. This comes at most once in five seconds for each kind of loss.
-    fn complain(&mut self, owner: &T, loss: Loss, filter: Option<FilterId>, record: &Record);
+    fn complain(
+        &mut self,
+        owner: &T,
+        loss: MadLoss,
+        filter: Option<MadFilterId>,
+        record: &MadRecord,
+    );
 }
 
 /// Hands records to channels.
-pub struct Switch<P: Platform, V, T> {
-    channels: Slab<P, Channel<P, V, T>>,
+pub struct MadDemux<P: Platform, V, T> {
+    channels: Slab<P, ChannelState<P, V, T>>,
     calls: Calls<P>,
     counters: Counters,
     last_filter: u64,
@@ -113,16 +119,16 @@ pub struct Switch<P: Platform, V, T> {
     quiet_of_buffers: Instant,
 }
 
-impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
-    /// A switch without channels, which owns no memory.
-    pub fn new(limits: Limits) -> Self {
+impl<P: Platform, V: PartialEq, T> MadDemux<P, V, T> {
+    /// A demultiplexer without channels, which owns no memory.
+    pub fn new(limits: DemuxLimits) -> Self {
         Self {
             channels: Slab::new(limits.channels),
             calls: Calls::new(limits.calls),
             counters: Counters {
-                channels: Pool::new(limits.channels),
-                filters: Pool::new(limits.filters),
-                buffers: Pool::new(limits.buffers),
+                channels: Allotment::new(limits.channels),
+                filters: Allotment::new(limits.filters),
+                buffers: Allotment::new(limits.buffers),
                 ..Counters::default()
             },
             last_filter: 0,
@@ -132,9 +138,9 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
     }
 
     /// Opens a channel, which has no filter yet.
-    pub fn open(&mut self, shape: Shape, owner: T) -> Result<ChannelId> {
+    pub fn open(&mut self, shape: ChannelShape, owner: T) -> Result<ChannelId> {
         self.counters.channels.take()?;
-        let opened = Channel::new(shape, owner).and_then(|it| Ok(self.channels.insert(it)?));
+        let opened = ChannelState::new(shape, owner).and_then(|it| Ok(self.channels.insert(it)?));
         opened
             .map(ChannelId)
             .inspect_err(|_| self.counters.channels.give(1))
@@ -150,7 +156,7 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
     }
 
     /// Adds a filter, or a user to an equal one of the channel's.
-    pub fn add_filter(&mut self, channel: ChannelId, filter: Filter<V>) -> Result<FilterId> {
+    pub fn add_filter(&mut self, channel: ChannelId, filter: MadFilter<V>) -> Result<MadFilterId> {
         let filters = &mut (self.channels.get_mut(channel.0).ok_or(Error::NoMatch)?).filters;
         let filter = filter.normalised()?;
         if let Some(equal) = filters.iter_mut().find(|entry| entry.filter == filter) {
@@ -160,8 +166,8 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
         filters.reserve(1)?;
         self.counters.filters.take()?;
         count(&mut self.last_filter);
-        let id = FilterId(self.last_filter);
-        filters.push(Entry {
+        let id = MadFilterId(self.last_filter);
+        filters.push(FilterEntry {
             id,
             filter,
             users: 1,
@@ -175,16 +181,16 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
     pub fn remove_filter(
         &mut self,
         id: ChannelId,
-        filter: FilterId,
+        filter: MadFilterId,
         purge: bool,
-        listener: &impl Listener<V, T>,
+        listener: &impl DemuxHost<V, T>,
     ) -> Result {
         let channel = self.channels.get_mut(id.0).ok_or(Error::NoMatch)?;
         let position = channel.filters.iter().position(|entry| entry.id == filter);
         let gone =
             channel.release_filter(position.ok_or(Error::NoMatch)?, &mut self.counters.filters);
         if let Some(gone) = gone.filter(|_| purge) {
-            let admits = |veto: &V, record: &Record| listener.admits(id, veto, record);
+            let admits = |veto: &V, record: &MadRecord| listener.admits(id, veto, record);
             channel.purge(&gone, &mut self.counters.buffers, admits);
         }
         Ok(())
@@ -193,25 +199,27 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
     /// Gives one copy of `record` to each channel that wants it.
     pub fn dispatch(
         &mut self,
-        record: &Record,
+        record: &MadRecord,
         now: Instant,
-        listener: &mut impl Listener<V, T>,
-    ) -> Delivery {
+        listener: &mut impl DemuxHost<V, T>,
+    ) -> MadDelivery {
         count(match record.kind {
-            Kind::External => &mut self.counters.external,
-            Kind::Internal => &mut self.counters.internal,
-            Kind::Error => &mut self.counters.errors,
+            MadKind::External => &mut self.counters.external,
+            MadKind::Internal => &mut self.counters.internal,
+            MadKind::Error => &mut self.counters.errors,
         });
         self.calls.settle(&record.mad);
-        let (mut delivery, mut cursor, mut last_resort) = (Delivery::default(), 0, None);
+        let (mut delivery, mut cursor, mut last_resort) = (MadDelivery::default(), 0, None);
         while let Some(id) = self.channels.advance(&mut cursor) {
-            let hears =
-                |it: &&Channel<P, V, T>| it.shape.place.unwrap_or(record.place) == record.place;
+            let hears = |it: &&ChannelState<P, V, T>| {
+                it.shape.place.unwrap_or(record.place) == record.place
+            };
             let Some(channel) = self.channels.get(id).filter(hears) else {
                 continue;
             };
             last_resort = last_resort.or(channel.shape.takes_unclaimed.then_some(id));
-            let admits = |veto: &V, record: &Record| listener.admits(ChannelId(id), veto, record);
+            let admits =
+                |veto: &V, record: &MadRecord| listener.admits(ChannelId(id), veto, record);
             if let filter @ Some(_) = channel.newest_match(record, admits) {
                 let queued = self.offer(id, filter, record, now, listener).is_some();
                 delivery.matched = add!(delivery.matched, 1);
@@ -221,7 +229,7 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
         // A record that was dropped is still claimed: overload is no unsupported attribute.
         if delivery.matched == 0 {
             count(&mut self.counters.unclaimed);
-            let asked = record.kind == Kind::External && record.mad.header.is_question();
+            let asked = record.kind == MadKind::External && record.mad.header.is_question();
             if let Some(id) = last_resort.filter(|_| asked) {
                 self.offer(id, None, record, now, listener);
             }
@@ -234,9 +242,9 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
         &mut self,
         id: Id,
         position: Option<usize>,
-        record: &Record,
+        record: &MadRecord,
         now: Instant,
-        listener: &mut impl Listener<V, T>,
+        listener: &mut impl DemuxHost<V, T>,
     ) -> Option<()> {
         let channel = self.channels.get_mut(id)?;
         let entry = position.and_then(|position| channel.filters.get_mut(position));
@@ -253,8 +261,8 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
             return Some(());
         };
         let quiet_until = match loss {
-            Loss::Overflow => &mut self.quiet_of_overflow,
-            Loss::NoBuffer => &mut self.quiet_of_buffers,
+            MadLoss::Overflow => &mut self.quiet_of_overflow,
+            MadLoss::NoBuffer => &mut self.quiet_of_buffers,
         };
         if *quiet_until <= now {
             *quiet_until = now.after(COMPLAINT_PACE);
@@ -264,7 +272,7 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
     }
 
     /// The oldest record. Without one, `NotYet` until `deadline` and then `TimedOut`.
-    pub fn receive(&mut self, id: ChannelId, now: Instant, deadline: Instant) -> Result<Record> {
+    pub fn receive(&mut self, id: ChannelId, now: Instant, deadline: Instant) -> Result<MadRecord> {
         let channel = self.channels.get_mut(id.0).ok_or(Error::NoMatch)?;
         (channel.pop(&mut self.counters.buffers)).ok_or(match now < deadline {
             true => Error::NotYet,
@@ -273,7 +281,7 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
     }
 
     /// Has an error record follow, unless `question` is answered before `deadline`.
-    pub fn expect(&mut self, question: Record, deadline: Instant) -> Result {
+    pub fn expect(&mut self, question: MadRecord, deadline: Instant) -> Result {
         if !question.mad.header.is_question() {
             return Err(Error::InvalidArgument);
         }
@@ -281,7 +289,7 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
     }
 
     /// Dispatches the error records that are due, and returns when the next may be.
-    pub fn expire(&mut self, now: Instant, listener: &mut impl Listener<V, T>) -> Instant {
+    pub fn expire(&mut self, now: Instant, listener: &mut impl DemuxHost<V, T>) -> Instant {
         while let Some(record) = self.calls.expire(now) {
             self.dispatch(&record, now, listener);
         }
@@ -299,13 +307,13 @@ impl<P: Platform, V: PartialEq, T> Switch<P, V, T> {
     }
 
     /// A channel's owner, shape and counters.
-    pub fn channel(&self, id: ChannelId) -> Result<(&T, &Shape, &ChannelCounters)> {
+    pub fn channel(&self, id: ChannelId) -> Result<(&T, &ChannelShape, &MadCounters)> {
         let channel = self.channels.get(id.0).ok_or(Error::NoMatch)?;
         Ok((&channel.owner, &channel.shape, &channel.counters))
     }
 
     /// A channel's filters, oldest first, each with its users and its matches.
-    pub fn filters(&self, id: ChannelId) -> impl Iterator<Item = (FilterId, u32, u64)> + '_ {
+    pub fn filters(&self, id: ChannelId) -> impl Iterator<Item = (MadFilterId, u32, u64)> + '_ {
         let entries = self.channels.get(id.0).map_or(&[][..], |it| &it.filters);
         (entries.iter()).map(|entry| (entry.id, entry.users, entry.matches))
     }
