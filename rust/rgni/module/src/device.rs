@@ -12,6 +12,7 @@ use rgni_verbs::{kernel_error, DmaWords, HalOptions, OpenError, PortInfo, Watch}
 
 use crate::interface::Iface;
 use crate::shard::Shard;
+use crate::status::{DeviceState, ShardStatus};
 use crate::{now, Host};
 
 const FIRST_RETRY: Span = Span::millis(10);
@@ -20,40 +21,6 @@ const LONGEST_RETRY: Span = Span::secs(1);
 const PROBATION: Span = Span::secs(1);
 /// After so many failures in a row to attach, the link counts as down.
 const PATIENCE: u32 = 4;
-
-/// Whether a shard can reach the network.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum DeviceState {
-    #[default]
-    Up,
-    /// It is between two sets of verbs objects.
-    Resetting,
-    /// The port or the carrier is down.
-    Down,
-    /// The verbs objects cannot be made.
-    Failed,
-    /// The device, the interface or its address is gone.
-    NoDevice,
-}
-
-impl DeviceState {
-    fn is_usable(self) -> bool {
-        matches!(self, Self::Up | Self::Resetting)
-    }
-}
-
-/// What a worker shows other threads.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct ShardStatus {
-    pub(crate) device: DeviceState,
-    /// Why it has no verbs objects.
-    pub(crate) trouble: Option<OpenError>,
-    /// The last of the interface's reset requests that has ended, well or not.
-    pub(crate) reset: u64,
-    pub(crate) device_errors: u64,
-    /// It knows that the node is quiesced.
-    pub(crate) quiesced: bool,
-}
 
 /// Opens the device for a shard, and gives it to the engine.
 pub(crate) fn attach(
@@ -227,7 +194,7 @@ impl Supervisor {
             self.schedule_retry(now());
         }
 
-        let link = match self.port_up {
+        let device = match self.port_up {
             None => DeviceState::NoDevice,
             Some(false) => DeviceState::Down,
             Some(true) if self.attached_at.is_some() => DeviceState::Up,
@@ -236,8 +203,8 @@ impl Supervisor {
             Some(true) => self.status.device,
         };
         self.status.trouble = trouble.filter(|_| self.attached_at.is_none());
-        let usable = link.is_usable();
-        if usable != core::mem::replace(&mut self.status.device, link).is_usable() {
+        let usable = device.is_usable();
+        if usable != core::mem::replace(&mut self.status.device, device).is_usable() {
             shard.lock().transport.set_link(usable, now());
             if self.speaks() {
                 announce_link(interface.name(), client, usable, trouble);
@@ -272,7 +239,7 @@ impl Supervisor {
     }
 
     fn follow_quiesce(&mut self, interface: &Iface, client: &ApiClient, now: Instant) {
-        let ends = interface.node().quiesce_ends();
+        let ends = interface.quiesce().ends();
         let current = ends.filter(|&ends| now < ends);
         self.quiesce_ends = current.unwrap_or(Instant::NEVER);
         let was_quiesced = core::mem::replace(&mut self.status.quiesced, current.is_some());

@@ -8,7 +8,7 @@ use kernel::sync::Arc;
 use rgni_base::procfs::{ProcDir, ProcFile};
 use rgni_base::{limited, noio};
 use rgni_control::NodeCommand;
-use rgni_server::{IfaceOps as _, NodeOps};
+use rgni_server::NodeOps;
 
 use crate::interface::Iface;
 use crate::node::Node;

@@ -7,8 +7,8 @@ use core::fmt::{self, Display};
 use rgni_server::ailments;
 use rgni_verbs::OpenError;
 
-use crate::device::DeviceState;
 use crate::interface::Iface;
+use crate::status::DeviceState;
 
 /// The worst of all shards.
 #[derive(Default)]

@@ -3,18 +3,14 @@
 //! All interfaces of the node, and what acts on them together: quiesce and reset.
 
 use kernel::prelude::*;
-use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{new_mutex, Arc, Mutex};
-use rgni_base::errno::EDEADLK;
-use rgni_base::limited;
-use rgni_hal::Address;
-use rgni_server::{ApiClient, NodeOps, RawConfig};
 use rgni_util::{Instant, Span};
 
 use crate::channels::{Channels, Gong};
 use crate::interface::Iface;
+use crate::quiesce::Quiesce;
 use crate::shard::Bell;
-use crate::{fault, now, ports, KernelTransport, QUIESCE_LIMIT};
+use crate::{now, KernelTransport};
 
 /// The open interfaces, each with a number that is higher than those before it.
 #[derive(Default)]
@@ -32,14 +28,14 @@ pub(crate) struct Node {
     pub(crate) started: Instant,
     /// For an address on which no interface is open.
     pub(crate) incarnation: u64,
-    port_changes: Arc<Gong>,
+    pub(crate) port_changes: Arc<Gong>,
     _port_watch: rgni_verbs::Watch,
     verbs: rgni_verbs::IbClient,
     /// Callbacks take this lock, so nobody waits for a worker while holding it.
     #[pin]
     registry: Mutex<IfaceList>,
-    /// When the last quiesce ends or ended, or zero after a resume. Changed under `registry`.
-    quiesce_ends: Atomic<u64>,
+    /// Changed under `registry`.
+    pub(crate) quiesce: Arc<Quiesce>,
 }
 
 impl Node {
@@ -55,7 +51,7 @@ impl Node {
             port_changes,
             verbs: verbs.clone(),
             registry <- new_mutex!(IfaceList::default()),
-            quiesce_ends: Atomic::new(0),
+            quiesce: Arc::new(Quiesce::new(), GFP_KERNEL)?,
         });
         Arc::pin_init(node, GFP_KERNEL)
     }
@@ -67,7 +63,7 @@ impl Node {
     /// Lists an interface, which joins a quiesce in progress.
     pub(crate) fn add(&self, interface: Arc<Iface>) -> Result {
         let mut registry = self.registry.lock();
-        if let Some(ends) = self.quiesce_ends().filter(|&ends| now() < ends) {
+        if let Some(ends) = self.quiesce.ends().filter(|&ends| now() < ends) {
             quiesce_until(&interface, ends);
         }
         registry.last_number = registry.last_number.wrapping_add(1);
@@ -99,16 +95,27 @@ impl Node {
         registry.entries.iter().any(|entry| entry.1.has_thread(pid))
     }
 
-    /// When the last quiesce ends or ended, unless it was resumed.
-    pub(crate) fn quiesce_ends(&self) -> Option<Instant> {
-        Some(self.quiesce_ends.load(Relaxed))
-            .filter(|&ends| ends != 0)
-            .map(Instant)
+    pub(crate) fn quiesce_left(&self) -> Span {
+        self.quiesce.left()
     }
 
-    pub(crate) fn quiesce_left(&self) -> Span {
-        self.quiesce_ends()
-            .map_or(Span::ZERO, |ends| ends.since(now()))
+    /// Starts a quiesce on every interface, and does not wait for it.
+    pub(crate) fn begin_quiesce(&self, span: Span) {
+        let registry = self.registry.lock();
+        let ends = now().after(span);
+        self.quiesce.set_end(Some(ends));
+        for (_, interface) in &registry.entries {
+            quiesce_until(interface, ends);
+        }
+    }
+
+    pub(crate) fn end_quiesce(&self) {
+        let registry = self.registry.lock();
+        self.quiesce.set_end(None);
+        for shard in registry.entries.iter().flat_map(|entry| entry.1.shards()) {
+            shard.drive(KernelTransport::resume);
+            shard.wake();
+        }
     }
 }
 
@@ -116,99 +123,5 @@ fn quiesce_until(interface: &Iface, ends: Instant) {
     for shard in interface.shards() {
         shard.drive(|transport, now| transport.quiesce(ends.since(now), now));
         shard.wake();
-    }
-}
-
-impl NodeOps for Node {
-    fn interface_node(&self, ifindex: i32, address: Address) -> Result<i32> {
-        let port = self.verbs.find(rgni_verbs::NetAddress { ifindex, address });
-        port.map(|port| ports::node_number(port.node))
-            .map_err(|error| {
-                pr_err!("{}\n", format_args!("{address}: {error}"));
-                error.into()
-            })
-    }
-
-    fn open(
-        self: Arc<Self>,
-        config: &RawConfig<'_>,
-        client: ApiClient,
-    ) -> Result<Arc<dyn rgni_server::IfaceOps>> {
-        Ok(Iface::open(self, config, client)?)
-    }
-
-    fn quiesce_limit(&self) -> u32 {
-        QUIESCE_LIMIT.get()
-    }
-
-    fn quiesce(&self, seconds: u32) -> Result {
-        let limit = self.quiesce_limit();
-        if !(1..=limit).contains(&seconds) {
-            limited!(pr_err!(
-                "a quiesce of {seconds} s is refused: the range is 1 to quiesce_limit, {limit}\n"
-            ));
-            return Err(EINVAL);
-        }
-        if self.in_callback() {
-            return Err(EDEADLK);
-        }
-        let registry = self.registry.lock();
-        let ends = now().after(Span::secs(seconds.into()));
-        self.quiesce_ends.store(ends.0, Relaxed);
-        for (_, interface) in &registry.entries {
-            quiesce_until(interface, ends);
-        }
-        drop(registry);
-
-        for interface in self.interfaces() {
-            for shard in interface.shards() {
-                shard.wait_until(|state| {
-                    let drained = state.transport.is_drained() && state.status.quiesced;
-                    drained || !state.transport.is_quiesced() || !self.is_quiesced()
-                });
-            }
-        }
-        Ok(())
-    }
-
-    fn resume(&self) {
-        let registry = self.registry.lock();
-        self.quiesce_ends.store(0, Relaxed);
-        for shard in registry.entries.iter().flat_map(|entry| entry.1.shards()) {
-            shard.drive(KernelTransport::resume);
-            shard.wake();
-        }
-    }
-
-    fn is_quiesced(&self) -> bool {
-        self.quiesce_left() != Span::ZERO
-    }
-
-    fn reset(&self) -> Result {
-        if self.in_callback() {
-            return Err(EDEADLK);
-        }
-        self.interfaces().for_each(|it| it.ask_reset());
-        let mut result = Ok(());
-        for interface in self.interfaces() {
-            result = interface.await_reset().and(result);
-        }
-        result
-    }
-
-    fn port_at(&self, index: u32) -> Result<rgni_server::Port> {
-        self.verbs.port_at(index).map(|port| ports::to_c(&port))
-    }
-
-    fn wait_ports(&self, seen: u64, deadline_us: u64) -> Result<u64> {
-        self.port_changes.generation.wait(seen, deadline_us)
-    }
-
-    fn channels(&self) -> &dyn rgni_server::ChannelOps {
-        &self.channels
-    }
-
-    fn set_fault_hooked(&self, hooked: bool) {
-        fault::POINTS.set_hooked(hooked);
     }
 }

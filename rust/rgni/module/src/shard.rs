@@ -11,7 +11,7 @@ use rgni_util::Instant;
 use rgni_verbs::kernel_error;
 
 use crate::config::IfaceSettings;
-use crate::device::ShardStatus;
+use crate::status::ShardStatus;
 use crate::{now, KernelTransport};
 
 const NOBODY: Pid = -1;

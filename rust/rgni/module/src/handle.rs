@@ -1,0 +1,311 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An interface as its owner holds it: its threads, and the exported functions that act on it.
+
+use kernel::prelude::*;
+use kernel::seq_file::SeqFile;
+use kernel::sync::atomic::Atomic;
+use kernel::sync::{new_mutex, Arc, Mutex};
+use rgni_base::errno::{EDEADLK, ESTALE};
+use rgni_base::thread::{self, Thread};
+use rgni_base::{numa, Lent};
+use rgni_hal::Address;
+use rgni_server::{ApiClient, RawConfig, Returned, StatusPart, Token};
+use rgni_transport::{
+    AtomicRequest, AtomicTotals, BulkTicket, HoldLimits, PeerAction, PeerSnapshot, SendRequest,
+};
+use rgni_util::{Instant, Unaccepted};
+use rgni_verbs::{kernel_error, ClientPayload, DmaWords, HalOptions};
+
+use crate::ack_timeout::AckTimeout;
+use crate::config::{self, IfaceSettings, Name};
+use crate::health::IfaceHealth;
+use crate::interface::{Cursor, Iface, IfaceParts};
+use crate::node::Node;
+use crate::shard::{Shard, WorkerPhase};
+use crate::worker::Worker;
+use crate::{device, now, ports, report, KernelTransport};
+
+#[pin_data]
+pub(crate) struct IfaceHandle {
+    #[pin]
+    threads: Mutex<KVec<Thread>>,
+    /// Where `peer_at` left off, so that listing all peers takes linear time.
+    #[pin]
+    cursor: Mutex<Cursor>,
+    iface: Arc<Iface>,
+    node: Arc<Node>,
+}
+
+impl IfaceHandle {
+    pub(crate) fn open(
+        node: Arc<Node>,
+        config: &RawConfig<'_>,
+        client: ApiClient,
+    ) -> Result<Arc<Self>> {
+        let name = Name::new(config.name)?;
+        let settings = IfaceSettings::new(&name, &config.settings, config.thread_cpus.len())?;
+        let (found, port) = ports::locate(node.verbs(), &name, config)?;
+        let mut options = config::device(&name, config, found)?;
+        let ack_timeout = AckTimeout::new(name.as_str(), &options, settings.transport.timeout);
+        options.ack_timeout = ack_timeout.get();
+        let incarnation = crate::incarnation();
+        let engine = config::transport(&name, config, found.address, incarnation)?;
+        let words = match config::words(&name, config)? {
+            0 => None,
+            count => Some(DmaWords::new(count, port.node)?),
+        };
+
+        let mut shards = KVec::new();
+        let mut workers = KVec::new();
+        for shard in 0..options.shards {
+            let options = HalOptions { shard, ..options };
+            let made = numa::run_on(port.node, || {
+                let shard = Shard::new(engine, settings).inspect_err(|error| {
+                    pr_err!(
+                        "{}: cannot create the transport: {error:?}\n",
+                        name.as_str()
+                    )
+                })?;
+                device::attach(node.verbs(), &options, words.as_ref(), &shard).inspect_err(
+                    |error| pr_err!("{}: {}\n", name.as_str(), format_args!("{error}")),
+                )?;
+                Ok::<_, Error>((
+                    Worker::new(client.clone(), node.verbs(), options, &shard)?,
+                    shard,
+                ))
+            });
+            let (worker, shard) = made.ok_or(EIO)??;
+            workers.push(worker, GFP_KERNEL)?;
+            shards.push(shard, GFP_KERNEL)?;
+        }
+
+        let iface = Iface::new(IfaceParts {
+            name,
+            options,
+            ack_timeout,
+            incarnation,
+            quiesce: node.quiesce.clone(),
+            words,
+            shards,
+            verbs: node.verbs().clone(),
+        })?;
+        let threads = Self::spawn(&iface, config, port.node, workers)?;
+        let handle = pin_init!(Self {
+            threads <- new_mutex!(threads),
+            cursor <- new_mutex!(Cursor::default()),
+            iface,
+            node,
+        });
+        let handle = Arc::pin_init(handle, GFP_KERNEL)?;
+        handle.node.add(handle.iface.clone())?;
+        Ok(handle)
+    }
+
+    fn spawn(
+        iface: &Arc<Iface>,
+        config: &RawConfig<'_>,
+        node: Option<u32>,
+        workers: KVec<KBox<Worker>>,
+    ) -> Result<KVec<Thread>> {
+        let mut threads = KVec::with_capacity(workers.len(), GFP_KERNEL)?;
+        for (index, (mut worker, &cpus)) in workers.into_iter().zip(config.thread_cpus).enumerate()
+        {
+            let (name, nice, interface) = (iface.name(), config.nice, iface.clone());
+            let body = move |me: &thread::Current| {
+                if let Some(shard) = interface.shards().nth(index) {
+                    shard.work(|| worker.run(&interface, shard, me));
+                }
+            };
+            let options = thread::ThreadOptions { nice, cpus, node };
+            let thread = Thread::spawn(fmt!("rgni/{name}/{index}"), options, body)
+                .inspect_err(|error| pr_err!("{name}: cannot start thread {index}: {error:?}\n"))?;
+            threads.push(thread, GFP_KERNEL)?;
+        }
+        Ok(threads)
+    }
+
+    /// Gives pages to the peer's engine.
+    fn lend(
+        &self,
+        peer: Address,
+        lent: Lent<Token>,
+        errno: fn(rgni_util::Error) -> Error,
+        call: impl FnOnce(
+            &mut KernelTransport,
+            ClientPayload<Token>,
+            Instant,
+        ) -> Result<(), Unaccepted<ClientPayload<Token>>>,
+    ) -> Result<(), Returned> {
+        match self.iface.shard_of(peer) {
+            Ok(shard) => shard
+                .drive(|transport, now| call(transport, ClientPayload(lent), now))
+                .map_err(|Unaccepted(error, ClientPayload(lent))| Returned(errno(error), lent)),
+            Err(error) => Err(Returned(error, lent)),
+        }
+    }
+}
+
+impl rgni_server::IfaceOps for IfaceHandle {
+    fn start(&self) {
+        self.iface.start();
+    }
+
+    fn shutdown(&self) {
+        self.iface.shutdown();
+    }
+
+    fn close(&self) -> Result {
+        if self.node.in_callback() {
+            pr_err!(
+                "{}: an interface cannot be closed in a callback\n",
+                self.iface.name()
+            );
+            return Err(EDEADLK);
+        }
+        self.shutdown();
+        for shard in self.iface.shards() {
+            shard.wait_until(|state| state.transport.is_finished());
+        }
+        // Each thread ends its round first, and with it the last callbacks.
+        let threads = core::mem::take(&mut *self.threads.lock());
+        drop(threads);
+        for shard in self.iface.shards() {
+            let mut state = shard.lock();
+            state.transport.detach(now());
+            shard.enter(&mut state, WorkerPhase::Stopped);
+        }
+        self.node.remove(&self.iface);
+        Ok(())
+    }
+
+    fn configure(&self, settings: &rgni_server::Settings) -> Result {
+        self.iface.configure(settings)
+    }
+
+    fn submit(&self, request: &SendRequest<'_>, lent: Lent<Token>) -> Result<(), Returned> {
+        self.lend(
+            request.peer,
+            lent,
+            kernel_error,
+            |transport, payload, now| transport.submit(request, payload, now),
+        )
+    }
+
+    fn accept(&self, ticket: BulkTicket, lent: Lent<Token>) -> Result<(), Returned> {
+        let errno = |error| match error {
+            rgni_util::Error::NoMatch => ESTALE,
+            _ => kernel_error(error),
+        };
+        self.lend(ticket.peer, lent, errno, |transport, payload, now| {
+            let accepted = transport.accept(ticket, payload, now);
+            accepted.inspect_err(|_| transport.refuse(ticket, now))
+        })
+    }
+
+    fn hold(&self, peer: Address, limits: HoldLimits) -> Result {
+        self.iface
+            .shard_of(peer)?
+            .drive(|transport, now| transport.hold(peer, limits, now))
+            .map_err(kernel_error)
+    }
+
+    fn release(&self, peer: Address) -> Result {
+        self.iface
+            .shard_of(peer)?
+            .drive(|transport, now| transport.release(peer, now))
+            .map_err(kernel_error)
+    }
+
+    fn refuse(&self, ticket: BulkTicket) {
+        if let Ok(shard) = self.iface.shard_of(ticket.peer) {
+            shard.drive(|transport, now| transport.refuse(ticket, now));
+        }
+    }
+
+    fn peer_at(&self, index: u32) -> Option<PeerSnapshot> {
+        let mut cursor = self.cursor.lock();
+        // A search that finds nothing leaves no position behind.
+        let mut at = core::mem::take(&mut *cursor);
+        if at.index != index {
+            at = Cursor::default();
+        }
+        while at.index < index {
+            self.iface.next_peer(&mut at)?;
+        }
+        self.iface.next_peer(&mut at).inspect(|_| *cursor = at)
+    }
+
+    fn peer_control(&self, peer: Option<Address>, command: PeerAction) -> Result {
+        let only = peer.map(|peer| self.iface.shard_of(peer)).transpose()?;
+        let concerned = || {
+            self.iface
+                .shards()
+                .filter(|&shard| only.map_or(true, |only| core::ptr::eq(shard, only)))
+        };
+        for shard in concerned() {
+            match shard.drive(|transport, now| transport.control(peer, command, now)) {
+                Err(rgni_util::Error::NoMatch) if peer.is_none() => {}
+                result => result.map_err(kernel_error)?,
+            }
+        }
+        let closes = matches!(
+            command,
+            PeerAction::Disconnect | PeerAction::Delete | PeerAction::MarkDown
+        );
+        if closes && !self.node.in_callback() {
+            concerned().for_each(|shard| shard.wait_until(|state| !state.transport.is_closing()));
+        }
+        Ok(())
+    }
+
+    fn report(&self, report: StatusPart, peer: Option<Address>, file: &SeqFile) {
+        match report {
+            StatusPart::Stats => report::stats(&self.iface, file),
+            StatusPart::Peers => report::peers(&self.iface, peer, file, |_| true),
+            StatusPart::Sessions => {
+                report::peers(&self.iface, peer, file, |peer| peer.version != 0)
+            }
+        }
+    }
+
+    fn clear_stats(&self) {
+        self.iface.clear_stats();
+    }
+
+    fn atomic(&self, request: &AtomicRequest, lent: Lent<Token>) -> Result<(), Returned> {
+        let errno = |error| match error {
+            rgni_util::Error::NoResource => ENOSPC,
+            _ => kernel_error(error),
+        };
+        self.lend(request.peer, lent, errno, |transport, payload, now| {
+            transport.post_atomic(request, payload, now)
+        })
+    }
+
+    fn words(&self) -> &[Atomic<u64>] {
+        self.iface.shared_words().map_or(&[], |words| words.all())
+    }
+
+    fn atomic_counters(&self) -> AtomicTotals {
+        let mut sum = AtomicTotals::default();
+        for shard in self.iface.shards() {
+            sum.merge(shard.lock().transport.atomic_counters());
+        }
+        sum
+    }
+
+    fn ailments(&self, reason: &mut dyn core::fmt::Write) -> u32 {
+        let health = IfaceHealth::of(&self.iface);
+        // A reason that is cut short still says much.
+        let _ = write!(reason, "{health}");
+        health.ailments()
+    }
+
+    fn reset(&self) -> Result {
+        if self.node.in_callback() {
+            return Err(EDEADLK);
+        }
+        self.iface.reset()
+    }
+}

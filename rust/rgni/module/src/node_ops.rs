@@ -1,0 +1,99 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The exported functions that act on the whole node.
+
+use kernel::prelude::*;
+use kernel::sync::Arc;
+use rgni_base::errno::EDEADLK;
+use rgni_base::limited;
+use rgni_hal::Address;
+use rgni_server::{ApiClient, NodeOps, RawConfig};
+use rgni_util::Span;
+
+use crate::handle::IfaceHandle;
+use crate::node::Node;
+use crate::{fault, ports, QUIESCE_LIMIT};
+
+impl NodeOps for Node {
+    fn interface_node(&self, ifindex: i32, address: Address) -> Result<i32> {
+        let port = self
+            .verbs()
+            .find(rgni_verbs::NetAddress { ifindex, address });
+        port.map(|port| ports::node_number(port.node))
+            .map_err(|error| {
+                pr_err!("{}\n", format_args!("{address}: {error}"));
+                error.into()
+            })
+    }
+
+    fn open(
+        self: Arc<Self>,
+        config: &RawConfig<'_>,
+        client: ApiClient,
+    ) -> Result<Arc<dyn rgni_server::IfaceOps>> {
+        Ok(IfaceHandle::open(self, config, client)?)
+    }
+
+    fn quiesce_limit(&self) -> u32 {
+        QUIESCE_LIMIT.get()
+    }
+
+    fn quiesce(&self, seconds: u32) -> Result {
+        let limit = self.quiesce_limit();
+        if !(1..=limit).contains(&seconds) {
+            limited!(pr_err!(
+                "a quiesce of {seconds} s is refused: the range is 1 to quiesce_limit, {limit}\n"
+            ));
+            return Err(EINVAL);
+        }
+        if self.in_callback() {
+            return Err(EDEADLK);
+        }
+        self.begin_quiesce(Span::secs(seconds.into()));
+        for interface in self.interfaces() {
+            for shard in interface.shards() {
+                shard.wait_until(|state| {
+                    let drained = state.transport.is_drained() && state.status.quiesced;
+                    drained || !state.transport.is_quiesced() || !self.is_quiesced()
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn resume(&self) {
+        self.end_quiesce();
+    }
+
+    fn is_quiesced(&self) -> bool {
+        self.quiesce_left() != Span::ZERO
+    }
+
+    fn reset(&self) -> Result {
+        if self.in_callback() {
+            return Err(EDEADLK);
+        }
+        self.interfaces().for_each(|it| it.ask_reset());
+        let mut result = Ok(());
+        for interface in self.interfaces() {
+            result = interface.await_reset().and(result);
+        }
+        result
+    }
+
+    fn port_at(&self, index: u32) -> Result<rgni_server::Port> {
+        self.verbs().port_at(index).map(|port| ports::to_c(&port))
+    }
+
+    fn wait_ports(&self, seen: u64, deadline_us: u64) -> Result<u64> {
+        self.port_changes.generation.wait(seen, deadline_us)
+    }
+
+    fn channels(&self) -> &dyn rgni_server::ChannelOps {
+        &self.channels
+    }
+
+    fn set_fault_hooked(&self, hooked: bool) {
+        fault::POINTS.set_hooked(hooked);
+    }
+}
