@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed.cluster import TOP
+from testlib.cluster import TOP
 
 VERSION_HEADER = "include/generated/uapi/linux/version.h"
 
@@ -41,7 +41,10 @@ def test_an_unsuitable_kernel_gets_one_line_with_the_cure(kernel, tmp_path, old,
 
 def test_the_modules_know_the_version_of_the_packages():
     version = re.search(r'^version = "(.*)"', (TOP / "Cargo.toml").read_text(), re.MULTILINE)[1]
-    assert f"= [{version.replace('.', ', ')}];" in (TOP / "rust/common/sys/base/src/lib.rs").read_text()
+    assert (
+        f"= [{version.replace('.', ', ')}];"
+        in (TOP / "rust/common/sys/base/src/lib.rs").read_text()
+    )
 
 
 @pytest.mark.soak

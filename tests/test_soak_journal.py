@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from testbed.cluster import TOP
-from testbed.node import wait_until
+from testlib.cluster import TOP
+from testlib.node import wait_until
 
 SAMPLE = """
 import os, pathlib, time, pytest

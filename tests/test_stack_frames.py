@@ -4,7 +4,7 @@
 import re
 import subprocess
 
-from testbed.cluster import TOP
+from testlib.cluster import TOP
 
 # CONFIG_FRAME_WARN's default.
 LIMIT = 2048

@@ -3,7 +3,7 @@
 
 import re
 
-from testbed.cluster import TOP
+from testlib.cluster import TOP
 
 STRING = r'"((?:[^"\\]|\\.)*)"'
 LOGGED = re.compile(r"pr_(?:err|warn)!\((.*?)\)[;,)\n]", re.DOTALL)

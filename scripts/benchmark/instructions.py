@@ -13,9 +13,9 @@ from statistics import fmean
 
 from benchmark import provider, speed
 from benchmark.report import figure, markdown
-from testbed import lnet, lst, perftest
-from testbed.instructions import Meter, Profile, per_call
-from testbed.node import Node, each
+from testlib import lnet, lst, perftest
+from testlib.instructions import Meter, Profile, per_call
+from testlib.node import Node, each
 
 RUNS = 2
 MESSAGES, MIBS = 2000, 160

@@ -11,8 +11,8 @@ import time
 from collections.abc import Mapping, Sequence
 
 from benchmark.speed import NO_DISCOVERY
-from testbed import lnet
-from testbed.node import SUBNETS, Node, each
+from testlib import lnet
+from testlib.node import SUBNETS, Node, each
 
 FIRST_HOST = 100
 MAX_PEERS = 128

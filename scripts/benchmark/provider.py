@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from benchmark import speed
-from testbed import incast, nvme, perf, perftest
-from testbed.node import CommandError, Node, each
+from testlib import incast, nvme, perf, perftest
+from testlib.node import CommandError, Node, each
 
 OURS, RIVAL, TCP = "rroce", "rxe", "TCP"
 ALL = (OURS, RIVAL, "siw")

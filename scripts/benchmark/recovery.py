@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from benchmark.speed import NO_DISCOVERY, Nets
-from testbed import kgnilnd, lnet, lst, progress
-from testbed.node import Node, each
+from testlib import kgnilnd, lnet, lst, progress
+from testlib.node import Node, each
 
 BULK = [lst.brw("write", "128k"), lst.brw("read", "128k")]
 CONCURRENCY = 8

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from benchmark import recovery
 from benchmark.speed import WORKLOADS, Row
-from testbed.lnet import lnd
+from testlib.lnet import lnd
 
 OURS = "gip"
 RIVAL = "o2ib"

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from testbed import lnet, lst
-from testbed.node import CommandError, Node
+from testlib import lnet, lst
+from testlib.node import CommandError, Node
 
 
 @dataclass(frozen=True)

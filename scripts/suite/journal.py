@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, TextIO
 
-from testbed.cluster import TOP
+from testlib.cluster import TOP
 
 
 @dataclass

@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-PACKAGES = "tests/guest/test_packages.py::test_packages_on_the_stock_kernel"
+PACKAGES = "tests/guest/common/test_packages.py::test_packages_on_the_stock_kernel"
 # These name their verbs providers, or use none, so on rxe they would only be repeated.
 OWN_PROVIDER = [
     PACKAGES,
-    *(f"tests/guest/test_{name}*" for name in ("rroce_", "abuse_", "many_peers.", "atomics.")),
-    *(f"tests/guest/test_{name}.py::*" for name in ("insmod", "observe")),
+    "tests/guest/rroce/*",
+    *(f"*/test_{name}*" for name in ("abuse_", "many_peers.", "atomics.", "insmod.", "observe.")),
     "*::test_bulk_runs_clean[[]tcp]",
     "*::test_damaged_bulk_is_counted",
     "*::test_an_open_debug_file_keeps_the_module",

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness import kernel_log
-from testbed import probe, release
-from testbed.cluster import ClusterError, boot
-from testbed.node import CommandError, each
+from testlib import probe, release
+from testlib.cluster import ClusterError, boot
+from testlib.node import CommandError, each
+from vm import kernel_log
 
 
 def shape(item):
@@ -22,7 +22,7 @@ def shape(item):
 
 def pytest_collection_modifyitems(items):
     # One boot for each shape.
-    items.sort(key=lambda item: (item.path.parent.name != "guest", shape(item)))
+    items.sort(key=lambda item: (not item.nodeid.startswith("tests/guest/"), shape(item)))
 
 
 @pytest.fixture(scope="session")

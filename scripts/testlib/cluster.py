@@ -1,0 +1,73 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Keeps scripts/cluster running for as long as a Python program needs guests."""
+
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from testlib.memory import KMEMLEAK
+from testlib.node import Node
+
+TOP = Path(__file__).resolve().parents[2]
+
+
+def cache_variable(name: str) -> Path:
+    """A path that scripts/cache.sh defines."""
+    script = f'. scripts/cache.sh; printf %s "${name}"'
+    return Path(subprocess.check_output(["bash", "-c", script], cwd=TOP, text=True))
+
+
+class ClusterError(Exception):
+    """The cluster did not start, or one of its kernels failed; it has printed why."""
+
+
+class Cluster:
+    def __init__(self, folder: Path, nodes: int) -> None:
+        self.folder = folder
+        self.nodes = [Node(folder, number) for number in range(1, nodes + 1)]
+
+    @property
+    def lustre(self) -> Path | None:
+        """The Lustre tree, which the guests see at the same path."""
+        link = self.folder / "lustre"
+        return link.resolve() if link.exists() else None
+
+
+@contextmanager
+def boot(
+    nodes: int = 2,
+    cpus: int = 1,
+    numa: bool = False,
+    leaks: bool = False,
+    *,
+    debug: bool = False,
+    count: bool = False,
+    root: Path | None = None,
+) -> Iterator[Cluster]:
+    command = [
+        *(f"{TOP}/scripts/cluster", f"--nodes={nodes}", f"--cpus={cpus}"),
+        *(["--numa"] if numa else []),
+        *([f"--root={root}"] if root else []),
+        *(["--debug"] if debug else []),
+        *(["--count"] if count else []),
+        # Tracking leaks unwinds the stack at every allocation.
+        *(["--append=kmemleak=off"] if debug and not leaks else []),
+        *("/bin/sh", "-c", 'echo "$RGNI_CLUSTER"; exec cat'),
+    ]
+    # The script, and with it the cluster, ends when its input is closed.
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+        assert process.stdout
+        folder = process.stdout.readline().strip()
+        if not folder:
+            raise ClusterError("the cluster did not start")
+        cluster = Cluster(Path(folder), nodes)
+        if debug and leaks:
+            # Only the first node is watched, since that slows it so much.
+            for node in cluster.nodes[1:]:
+                node.write(KMEMLEAK, "off")
+        yield cluster
+    if process.returncode:
+        raise ClusterError("a guest hung, or its kernel reported a fault")

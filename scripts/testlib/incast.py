@@ -1,0 +1,52 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Several senders on rroce into one receiver, whose link is slow and marks packets."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from testlib import perftest, verbs
+from testlib.node import Node, each, wait_until
+
+MEGABITS = 40
+PACKET_BITS = 4096 * 8
+
+
+def shape_arrivals(node: Node, qdisc: str) -> None:
+    """Puts a qdisc where a switch would be: it sees single packets, whatever the sender batches."""
+    node.run(
+        f"""set -e
+        modprobe ifb numifbs=1
+        ip link set ifb0 mtu 9000 up
+        tc qdisc add dev ifb0 root handle 1: {qdisc}
+        tc qdisc add dev eth0 ingress
+        tc filter add dev eth0 ingress matchall action mirred egress redirect dev ifb0"""
+    )
+
+
+def stop_shaping(node: Node) -> None:
+    node.run("tc qdisc delete dev eth0 ingress && rmmod ifb")
+
+
+def run(receiver: Node, senders: Sequence[Node], seconds: int) -> list[tuple[float, Counter[str]]]:
+    """For each sender, its new payload as a share of the link, and how its counters grew."""
+    shape_arrivals(receiver, f"tbf rate {MEGABITS}mbit burst 32k latency 1s")
+    red = "red limit 2m min 40k max 160k avpkt 4200 burst 20 probability 0.2 ecn"
+    receiver.run(f"tc qdisc add dev ifb0 parent 1:1 {red} bandwidth {MEGABITS}mbit")
+    for sender in senders:
+        # With events, which ib_write_bw lacks, no guest spins.
+        program = f"ib_send_bw -e -N -u 18 -n 10000000 -p {verbs.TCP_PORT + sender.number}"
+        listens = f"ss -ltn | grep -q :{verbs.TCP_PORT + sender.number}"
+        serve = perftest.command(receiver, program)
+        receiver.run(f"{serve} &>/dev/null & until {listens}; do sleep 0.2; done")
+        sender.run(f"{perftest.command(sender, program)} {receiver.address('eth1')} &>/dev/null &")
+    each(senders, lambda node: wait_until(lambda: verbs.counters(node)["sent_pkts"] > 500, 60))
+
+    def watch(sender: Node) -> tuple[float, Counter[str]]:
+        before, start = Counter(verbs.counters(sender)), time.monotonic()
+        time.sleep(seconds)
+        grown = Counter(verbs.counters(sender)) - before
+        bits = (grown["sent_pkts"] - grown["retransmitted_pkts"]) * PACKET_BITS
+        return bits / (time.monotonic() - start) / (MEGABITS * 1e6), grown
+
+    return each(senders, watch)

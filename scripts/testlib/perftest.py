@@ -1,0 +1,54 @@
+# SPDX-License-Identifier: GPL-2.0
+"""perftest's programs, and the figures that they print."""
+
+import re
+from dataclasses import dataclass
+
+from testlib import verbs
+from testlib.node import CommandError, Node
+
+
+@dataclass(frozen=True)
+class Rate:
+    mib: float
+    messages: float
+
+
+@dataclass(frozen=True)
+class Latency:
+    """In microseconds."""
+
+    median: float
+    percentile_99: float
+
+
+def command(node: Node, program: str) -> str:
+    """iWARP has no other way to connect than the connection manager."""
+    if node.provider == "siw":
+        return f"{program} -F -R"
+    return f"{program} -F -x {verbs.gid_index(node)}"
+
+
+def _figures(client: Node, server: Node, program: str) -> list[float]:
+    ready = verbs.CM_LISTENER if server.provider == "siw" else verbs.TCP_LISTENER
+    # A loss on eth0 must not hold up the programs' own exchange.
+    address = server.address("eth0" if server.provider == "siw" else "eth1")
+    connect = f"{command(client, program)} {address}"
+    output = verbs.meet(server, command(server, program), client, connect, ready)
+    if found := re.search(r"^ \d+ +\d+ .*", output, re.MULTILINE):
+        return list(map(float, found[0].split()[2:]))
+    raise CommandError(f"{program} gave no figures:\n{output}")
+
+
+def rate(
+    client: Node, server: Node, operation: str, size: int, count: int, flags: str = ""
+) -> Rate:
+    _, mib, millions = _figures(
+        client, server, f"ib_{operation}_bw -N -s {size} -n {count} {flags}"
+    )
+    return Rate(mib, millions * 1e6)
+
+
+def latency(client: Node, server: Node, operation: str, size: int, count: int) -> Latency:
+    figures = _figures(client, server, f"ib_{operation}_lat -s {size} -n {count}")
+    return Latency(figures[2], figures[5])
