@@ -17,6 +17,7 @@ ALL = (OURS, RIVAL, "siw")
 MIXED = (f"{OURS} to {RIVAL}", f"{RIVAL} to {OURS}")
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [64, KIB, 4 * KIB, 16 * KIB, 64 * KIB, MIB]
+SECONDS = 5
 ATOMIC_DEPTH = 16
 ATOMIC_CELLS = ["sum:u64", "compare_swap:u64", "sum:u32", "sum:f64", "max:i64"]
 IPERF_SERVER = "iperf3 -s -1 -D; until ss -ltn | grep -q :5201; do sleep 0.1; done"
@@ -36,20 +37,25 @@ def mtu(nodes: Sequence[Node], size: int) -> Iterator[None]:
     each(nodes, lambda node: node.run(f"ip link set eth0 mtu {usual}"))
 
 
+def steady_rate(client: Node, server: Node, operation: str, size: int) -> perftest.Rate:
+    return perftest.timed_rate(client, server, operation, size, SECONDS, speed.WARM_UP_SECONDS)
+
+
 def bandwidth(client: Node, server: Node) -> Figures:
-    for size, count in (4200, 1500), (1500, 500):
+    for size in 4200, 1500:
         with mtu([client, server], size):
             for operation in "write", "read", "send":
-                rate = perftest.rate(client, server, operation, 64 * KIB, count)
+                rate = steady_rate(client, server, operation, 64 * KIB)
                 yield BULK.format(operation, size), rate.mib
-    yield "send, 64 B, messages/s", perftest.rate(client, server, "send", 64, 20_000).messages
+    yield "send, 64 B, messages/s", steady_rate(client, server, "send", 64).messages
 
 
 def tcp(client: Node, server: Node) -> Figures:
     for size in 4200, 1500:
         with mtu([client, server], size):
             server.run(IPERF_SERVER)
-            report = json.loads(client.run(f"iperf3 -J -t 2 -c {server.address()}").stdout)
+            times = f"-O {speed.WARM_UP_SECONDS} -t {SECONDS}"
+            report = json.loads(client.run(f"iperf3 -J {times} -c {server.address()}").stdout)
             yield (
                 BULK.format("write", size),
                 report["end"]["sum_received"]["bits_per_second"] / 8 / MIB,
@@ -112,7 +118,9 @@ def storage(client: Node, server: Node) -> Figures:
 def lnet_rates(client: Node, server: Node) -> Figures:
     nets = ["gip", "o2ib", "tcp"] if client.provider == OURS else ["o2ib"]
     options = dict.fromkeys(nets, speed.credits(16))
-    for row in speed.measure([client, server], options, ["ping", "write-1m", "read-1m"], [8], 1, 2):
+    for row in speed.measure(
+        [client, server], options, ["ping", "write-1m", "read-1m"], [8], 1, SECONDS
+    ):
         for net, (rate,) in row.samples.items():
             yield f"{row.workload}, {speed.WORKLOADS[row.workload].unit}/{net}", rate
 

@@ -2,6 +2,7 @@
 """Rates of lnet_selftest over several LNDs, taken in turns."""
 
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,9 @@ WORKLOADS = {
     "write-1m": Workload(lst.brw("write", "1M", None), "MiB/s", "write_mib"),
     "read-1m": Workload(lst.brw("read", "1M", None), "MiB/s", "read_mib"),
 }
+
+# Windows grow, pools fill and QEMU translates the code.
+WARM_UP_SECONDS = 1
 
 # Else LNet would find that the nets lead to one peer, and spread each test over them all.
 NO_DISCOVERY = {"lnet_peer_discovery_disabled": 1}
@@ -49,7 +53,10 @@ def sample(nodes: Sequence[Node], net: str, row: Row, seconds: int) -> float:
     workload = WORKLOADS[row.workload]
     client, server = (lnet.nid(node, net) for node in nodes)
     with lst.session(nodes, client, server) as session:
-        rates = session.measure(workload.test, concurrency=row.concurrency, seconds=seconds)
+        session.start(workload.test, concurrency=row.concurrency)
+        time.sleep(WARM_UP_SECONDS)
+        rates = session.rates(seconds)
+        session.stop()
         errors = session.errors()
     rate: float = getattr(rates, workload.rate)
     if errors.total or not rate:

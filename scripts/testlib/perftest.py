@@ -49,6 +49,15 @@ def rate(
     return Rate(mib, millions * 1e6)
 
 
+def timed_rate(
+    client: Node, server: Node, operation: str, size: int, seconds: int, margin: int
+) -> Rate:
+    """The traffic also runs for `margin` seconds before the sample, and after it."""
+    program = f"ib_{operation}_bw -s {size} -D {seconds + 2 * margin} -f {margin}"
+    _, mib, millions = _figures(client, server, program)
+    return Rate(mib, millions * 1e6)
+
+
 def latency(client: Node, server: Node, operation: str, size: int, count: int) -> Latency:
     figures = _figures(client, server, f"ib_{operation}_lat -s {size} -n {count}")
     return Latency(figures[2], figures[5])
