@@ -23,31 +23,6 @@ pub enum Error {
     Device,
 }
 
-/// What the caller should do about an [`Error`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
-    /// Part of normal operation.
-    Expected,
-    /// A shortage: retry later.
-    Resource,
-    /// A bug in the caller.
-    Usage,
-    /// The object is lost.
-    Fatal,
-}
-
-impl Error {
-    /// The class that this error falls in.
-    pub fn class(self) -> Class {
-        match self {
-            Self::NotYet | Self::NoMatch | Self::TimedOut => Class::Expected,
-            Self::NoMemory | Self::NoResource => Class::Resource,
-            Self::InvalidArgument | Self::InvalidState => Class::Usage,
-            Self::Device => Class::Fatal,
-        }
-    }
-}
-
 /// The result of a fabric call.
 pub type Result<T = (), E = Error> = core::result::Result<T, E>;
 

@@ -35,7 +35,7 @@ mod slab;
 mod time;
 mod timers;
 
-pub use error::{Class, Error, Result, Unaccepted};
+pub use error::{Error, Result, Unaccepted};
 pub use fault::Fault;
 pub use index::Index;
 pub use list::{List, ListItem, ListNode};

@@ -7,7 +7,7 @@
 //! calls that peer again and again. A wildcard matches whatever no directed post does.
 
 use crate::Domain;
-use rgni_hal::{Datagram, Destination, Hal, Waiter, DATAGRAM_SIZE};
+use rgni_hal::{Datagram, Destination, Hal, DATAGRAM_SIZE};
 use rgni_util::{
     must, Error, Fault, Id, Index, Instant, List, ListItem, ListNode, Platform, Result, Slab, Span,
     Timers,
@@ -243,23 +243,5 @@ impl<H: Hal> Domain<H> {
             return Instant(0);
         }
         self.posts.timers.next()
-    }
-
-    /// Probes until there is news, or until `deadline`.
-    pub fn wait_datagram(
-        &mut self,
-        waiter: &mut impl Waiter,
-        deadline: Instant,
-    ) -> Result<PostEvent> {
-        loop {
-            let now = waiter.now();
-            if let Some(arrival) = self.probe_datagram(now) {
-                return Ok(arrival);
-            }
-            if now >= deadline {
-                return Err(Error::TimedOut);
-            }
-            waiter.wait(deadline.min(self.next_deadline()));
-        }
     }
 }

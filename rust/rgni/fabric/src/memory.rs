@@ -39,14 +39,11 @@ enum Key {
     Open,
     Closing,
     Closed,
-    /// The payload is back, but the MR stays out of use.
-    Held,
 }
 
 pub(crate) struct RegistrationState {
     source: EventSource,
     key: Key,
-    hold: bool,
     /// `None` once destroyed with its endpoint.
     mr_id: Option<MrId>,
     mapping: MappingId,
@@ -191,7 +188,6 @@ impl<H: Hal> Domain<H> {
         let id = self.registrations.insert(RegistrationState {
             source,
             key: Key::Open,
-            hold: false,
             mr_id: Some(mr_id),
             mapping,
             opening,
@@ -205,23 +201,11 @@ impl<H: Hal> Domain<H> {
 
     /// Closes the key and gives the payload back: at once if the key was closed by the
     /// peer or with its endpoint, and otherwise in [`FabricEvent::Deregistered`] with `token`.
-    ///
-    /// With `hold`, the MR serves nobody else until [`Domain::release_held`], so
-    /// that a peer that remembers the key cannot hit another transfer.
-    pub fn deregister(
-        &mut self,
-        id: RegistrationId,
-        token: u64,
-        hold: bool,
-    ) -> Result<Option<PayloadOf<H>>> {
+    pub fn deregister(&mut self, id: RegistrationId, token: u64) -> Result<Option<PayloadOf<H>>> {
         let state = self.registrations.get_mut(id.0).ok_or(Error::NoMatch)?;
         match (state.key, state.mr_id) {
-            (Key::Closed, _) => {
-                state.hold = hold;
-                self.retire(id.0).map(Some)
-            }
+            (Key::Closed, _) => self.retire(id.0).map(Some),
             (Key::Open, Some(mr_id)) => {
-                state.hold = hold;
                 let endpoint = state.source.endpoint;
                 let source = self.room(endpoint)?;
                 let purpose = WrPurpose::Invalidate(id.0, token);
@@ -231,16 +215,6 @@ impl<H: Hal> Domain<H> {
             }
             _ => Err(Error::InvalidState),
         }
-    }
-
-    /// Lets the MR of a held registration serve again.
-    pub fn release_held(&mut self, id: RegistrationId) -> Result {
-        match self.registrations.get(id.0).map(|state| state.key) {
-            Some(Key::Held) => self.forget(id.0),
-            Some(_) => return Err(Error::InvalidState),
-            None => return Err(Error::NoMatch),
-        }
-        Ok(())
     }
 
     fn leave_open(&mut self, id: Id, key: Key) {
@@ -296,12 +270,9 @@ impl<H: Hal> Domain<H> {
 
     /// Unmaps a registration whose key is closed.
     fn retire(&mut self, id: Id) -> Result<PayloadOf<H>> {
-        let state = must!(self.registrations.get_mut(id)).ok_or(Error::NoMatch)?;
+        let state = must!(self.registrations.get(id)).ok_or(Error::NoMatch)?;
         let payload = must!(self.hal.unmap(state.mapping))?;
-        state.key = Key::Held;
-        if !state.hold {
-            self.forget(id);
-        }
+        self.forget(id);
         Ok(payload)
     }
 

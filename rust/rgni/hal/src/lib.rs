@@ -133,7 +133,7 @@ pub trait Hal {
     fn poll(&mut self) -> Option<HalEvent<BufferOf<Self>>>;
 }
 
-/// Lets a caller of the fabric sleep. The engines themselves never do.
+/// The clock of a back end under test. The engines themselves never wait.
 pub trait Waiter {
     /// The time.
     fn now(&self) -> Instant;

@@ -206,13 +206,6 @@ pub enum Failure {
     Local,
 }
 
-impl Failure {
-    /// Whether the same work may succeed on a new QP.
-    pub fn is_recoverable(self) -> bool {
-        !matches!(self, Self::Remote | Self::Local)
-    }
-}
-
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

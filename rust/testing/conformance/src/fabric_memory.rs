@@ -14,7 +14,7 @@ cases![
     gets_cross_gaps,
     a_message_follows_a_put_and_closes_its_key,
     a_closed_key_opens_nothing,
-    a_held_region_serves_nobody,
+    a_closed_key_frees_its_mr_for_another_key,
     a_range_lies_within_its_payload,
     destroying_an_endpoint_gives_everything_back,
 ];
@@ -46,8 +46,8 @@ impl<F: Fixture> Node<F> {
         self.offer(fixture, sink, WHOLE, MrAccess::Write)
     }
 
-    fn withdraw(&mut self, fixture: &mut F, offer: MrHandle, hold: bool) -> Verdict<Payload<F>> {
-        check!(self.domain.deregister(offer.id, TOKEN, hold)?.is_none());
+    fn withdraw(&mut self, fixture: &mut F, offer: MrHandle) -> Verdict<Payload<F>> {
+        check!(self.domain.deregister(offer.id, TOKEN)?.is_none());
         match self.event(fixture)? {
             FabricEvent::Deregistered {
                 token: TOKEN,
@@ -111,7 +111,7 @@ fn cross_gaps<F: Fixture>(fixture: &mut F, access: MrAccess, gap: u32, keys: u32
         }
         let (payload, result) = near.moved(fixture)?;
         check!(result.is_ok());
-        (ours, theirs) = (payload, far.withdraw(fixture, offer, false)?);
+        (ours, theirs) = (payload, far.withdraw(fixture, offer)?);
         rest.offset = rest.offset.saturating_add(offer.len);
         rest.len = rest.len.saturating_sub(offer.len);
     }
@@ -137,37 +137,35 @@ fn a_message_follows_a_put_and_closes_its_key<F: Fixture>(fixture: &mut F) -> Ve
     near.send(1, 1, Some(offer.remote.key))?;
     near.domain.flush(near.id)?;
     check!(matches!(far.event(fixture)?, FabricEvent::Message(..)));
-    let sink = far.domain.deregister(offer.id, TOKEN, false)?;
+    let sink = far.domain.deregister(offer.id, TOKEN)?;
     let sink = sink.ok_or(Failed::new("the payload at once"))?;
-    check!(far.domain.deregister(offer.id, TOKEN, false).err() == Some(Error::NoMatch));
+    check!(far.domain.deregister(offer.id, TOKEN).err() == Some(Error::NoMatch));
     verify(fixture, &sink, PLAIN, pattern)
 }
 
 fn a_closed_key_opens_nothing<F: Fixture>(fixture: &mut F) -> Verdict {
     let (mut near, mut far) = Node::pair(fixture)?;
     let stale = far.offer_sink(fixture)?;
-    let first = far.withdraw(fixture, stale, false)?;
+    let first = far.withdraw(fixture, stale)?;
     let fresh = far.offer_sink(fixture)?;
     near.put_pattern(fixture, stale.remote)?;
     check!(near.moved(fixture)?.1 == Err(Failure::Remote));
 
     far.domain.destroy_endpoint(far.id);
-    let second = far.domain.deregister(fresh.id, TOKEN, false)?;
+    let second = far.domain.deregister(fresh.id, TOKEN)?;
     let second = second.ok_or(Failed::new("the payload at once"))?;
     verify(fixture, &first, PLAIN, |_| 0)?;
     verify(fixture, &second, PLAIN, |_| 0)
 }
 
-fn a_held_region_serves_nobody<F: Fixture>(fixture: &mut F) -> Verdict {
+fn a_closed_key_frees_its_mr_for_another_key<F: Fixture>(fixture: &mut F) -> Verdict {
     let (_near, mut far) = Node::pair(fixture)?;
-    let (held, open) = (far.offer_sink(fixture)?, far.offer_sink(fixture)?);
-    let sink = far.withdraw(fixture, held, true)?;
+    let (first, _second) = (far.offer_sink(fixture)?, far.offer_sink(fixture)?);
+    let sink = fixture.payload(PLAIN, pattern)?;
     let third = far.domain.register(far.id, sink, WHOLE, MrAccess::Write);
     check!(rejection(third) == Some(Error::NoResource));
-    check!(far.domain.release_held(open.id) == Err(Error::InvalidState));
-    far.domain.release_held(held.id)?;
-    check!(far.domain.release_held(held.id) == Err(Error::NoMatch));
-    check!(far.offer_sink(fixture)?.remote.key != held.remote.key);
+    far.withdraw(fixture, first)?;
+    check!(far.offer_sink(fixture)?.remote.key != first.remote.key);
     Ok(())
 }
 
@@ -197,10 +195,10 @@ fn destroying_an_endpoint_gives_everything_back<F: Fixture>(fixture: &mut F) -> 
     near.put_pattern(fixture, target.remote)?;
     near.send(1, 1, None)?;
     near.domain.flush(near.id)?;
-    check!(near.domain.deregister(closing.id, TOKEN, false)?.is_none());
+    check!(near.domain.deregister(closing.id, TOKEN)?.is_none());
 
     near.domain.destroy_endpoint(near.id);
-    check!(near.domain.deregister(open.id, TOKEN, false)?.is_some());
+    check!(near.domain.deregister(open.id, TOKEN)?.is_some());
     check!(matches!(near.step(), Some(FabricEvent::Moved { .. })));
     check!(matches!(near.step(), Some(FabricEvent::Sent { .. })));
     check!(matches!(

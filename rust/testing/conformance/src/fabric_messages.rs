@@ -60,7 +60,7 @@ fn an_unanswered_call_expires<F: Fixture>(fixture: &mut F) -> Verdict {
     let post = near.post_datagram(to, b"call", retry, 1, now)?;
     check!(near.post_datagram(to, b"again", retry, 2, now) == Err(Error::InvalidState));
 
-    let arrival = near.wait_datagram(fixture, now.after(Span::secs(30)))?;
+    let arrival = until(fixture, |fixture| Ok(near.probe_datagram(fixture.now())))?;
     check!(matches!(arrival, PostEvent::Expired(1)) && fixture.now() >= retry.deadline);
     check!(near.cancel_datagram(post) == Err(Error::NoMatch));
     check!(near.usage() == Usage::default() && near.next_deadline() == Instant::NEVER);
@@ -75,8 +75,11 @@ fn a_cancelled_post_is_silent<F: Fixture>(fixture: &mut F) -> Verdict {
     near.cancel_datagram(wildcard)?;
     near.cancel_datagram(call)?;
     let deadline = now.after(Span::millis(100));
-    check!(near.wait_datagram(fixture, deadline).err() == Some(Error::TimedOut));
-    check!(fixture.now() >= deadline && near.usage() == Usage::default());
+    while fixture.now() < deadline {
+        fixture.wait(deadline);
+        check!(near.probe_datagram(fixture.now()).is_none());
+    }
+    check!(near.usage() == Usage::default());
     Ok(())
 }
 

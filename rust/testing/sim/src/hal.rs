@@ -10,7 +10,7 @@ use rgni_hal::{
     Atomicity, Connection, Datagram, Destination, Direction, Hal, HalEvent, Limits, MappingId,
     MrId, NewQp, QpId, Rdma, Remote, Work, DATAGRAM_SIZE,
 };
-use rgni_util::{Class, Error, Id, Payload, Result, Span, Unaccepted};
+use rgni_util::{Error, Id, Payload, Result, Span, Unaccepted};
 
 /// An open back end of a [`Network`].
 pub struct SimHal {
@@ -29,7 +29,10 @@ impl SimHal {
         let mut world = self.network.0.borrow_mut();
         let result = call(&mut world, self.id);
         if let Err(error) = result {
-            if error == Error::NoMatch || error.class() == Class::Usage {
+            if matches!(
+                error,
+                Error::NoMatch | Error::InvalidArgument | Error::InvalidState
+            ) {
                 world.stats.breaches += 1;
                 assert!(world.lenient, "breach of the hal's rules: {error:?}");
             }

@@ -79,7 +79,7 @@ impl<P: Platform> Session<P> {
         id: Id,
         key: RegistrationId,
     ) -> Result {
-        let closed = shared.domain()?.deregister(key, id.to_bits(), false)?;
+        let closed = shared.domain()?.deregister(key, id.to_bits())?;
         shared.transfer(id)?.step = TransferStep::Closing;
         if let Some(payload) = closed {
             shared.operations.restore(id, payload);
