@@ -3,7 +3,8 @@
 //! Moves an immediate payload into a GPU's memory, which the CPU must not touch.
 //!
 //! The sender cannot know where its bytes are bound. So this node sends them to itself again, as
-//! bulk, and its RDMA device does the copy. The header of that message is a tag that names the sink.
+//! bulk, and its RDMA device does the copy. The header of that message is a tag that names the
+//! sink.
 
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Mutex};

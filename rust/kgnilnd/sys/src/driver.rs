@@ -148,7 +148,7 @@ impl<D> Drop for LndRegistration<D> {
 impl<D: Driver> LndTable<D> {
     /// # Safety
     ///
-    /// `ni` must be an interface of a `LndTable<D>`, and valid for `'a`.
+    /// `ni` must be an interface of an `LndTable<D>`, and valid for `'a`.
     unsafe fn of<'a>(ni: *mut lnet_ni) -> (&'a Self, NetId) {
         // SAFETY: The entry is the first member of the table, which outlives its interfaces.
         let (table, id) = unsafe {
@@ -163,7 +163,7 @@ impl<D: Driver> LndTable<D> {
     ///
     /// # Safety
     ///
-    /// `ni` must be an interface of a `LndTable<D>` that has started, and be referenced on entry.
+    /// `ni` must be an interface of an `LndTable<D>` that has started, and be referenced on entry.
     unsafe fn with_interface(ni: *mut lnet_ni, call: impl FnOnce(&D::Interface)) {
         // SAFETY: `startup` stored the data. `shutdown` comes only after the last reference, and
         // then waits for us to leave before it frees it.

@@ -2,8 +2,8 @@
 
 //! LNet, as a network driver (LND) that moves its messages with [`rgni_client`] sees it.
 //!
-//! An LND implements [`Driver`] and keeps a [`LndRegistration`] for each type of net. It gets a
-//! [`Ni`] for each interface, to which it hands what arrives, and a [`LnetMsg`] for each
+//! An LND implements [`Driver`] and keeps an [`LndRegistration`] for each type of net. It gets a
+//! [`Ni`] for each interface, to which it hands what arrives, and an [`LnetMsg`] for each
 //! payload, which it lends to the transport and finishes.
 //!
 //! C header: `include/linux/lnet/lib-lnet.h` of Lustre.

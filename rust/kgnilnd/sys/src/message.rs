@@ -222,7 +222,7 @@ unsafe impl Loan for LnetMsg {
 
     unsafe fn from_token(token: *mut c_void) -> Self {
         let bits = token as usize & ROLE_BITS;
-        // INVARIANT: These are the fields of a `LnetMsg` that `into_token` took apart.
+        // INVARIANT: These are the fields of an `LnetMsg` that `into_token` took apart.
         Self {
             raw: token.wrapping_byte_sub(bits).cast(),
             role: match bits {

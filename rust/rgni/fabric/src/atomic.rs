@@ -41,7 +41,8 @@ impl<H: Hal> Domain<H> {
         opened
     }
 
-    /// Queues a verb on a word of the peer's. It ends in [`FabricEvent::Fetched`], and is never repeated.
+    /// Queues a verb on a word of the peer's. It ends in [`FabricEvent::Fetched`], and is never
+    /// repeated.
     pub fn atomic(&mut self, endpoint: EndpointId, word: Remote, verb: Verb, token: u64) -> Result {
         let source = self.room_in_order(endpoint)?;
         if H::Platform::fault(Fault::Rdma) {

@@ -17,7 +17,7 @@ pub struct EventSource {
 
 /// An entry of the CQ.
 ///
-/// Any event with a [`EventSource`] may have freed credits or queue space, so flush that
+/// Any event with an [`EventSource`] may have freed credits or queue space, so flush that
 /// endpoint afterwards. Any failure means that the endpoint is lost and must be
 /// destroyed; the work may have taken effect all the same.
 pub enum FabricEvent<P: Platform> {

@@ -103,7 +103,8 @@ impl<H: Hal> Receives<H> {
         self.reserved = replace(self.reserved, Credits::window);
     }
 
-    /// Whether windows may grow. Half of what the minimum windows leave stays free for new endpoints.
+    /// Whether windows may grow. Half of what the minimum windows leave stays free for new
+    /// endpoints.
     pub(crate) fn may_grow(&self, credits: u16, minimum_windows: u32) -> bool {
         let wanted = add!(self.reserved, u32::from(credits));
         let room = self.capacity.saturating_sub(minimum_windows) / 2;

@@ -40,7 +40,8 @@ pub struct SmsgOptions {
 }
 
 impl<H: Hal> Domain<H> {
-    /// A buffer of [`Config::message_size`](crate::DomainConfig::message_size) bytes, with any contents.
+    /// A buffer of [`DomainConfig::message_size`](crate::DomainConfig::message_size) bytes, with
+    /// any contents.
     pub fn buffer(&mut self) -> Result<BufferOf<H>> {
         self.receives.take(LAST_RESERVE)
     }

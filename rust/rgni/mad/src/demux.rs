@@ -91,7 +91,8 @@ pub struct MadDelivery {
     pub copies: u32,
 }
 
-/// The host of a demultiplexer whose filters have vetoes of type `V`, and whose channels owners of type `T`.
+/// The host of a demultiplexer whose filters have vetoes of type `V`, and whose channels owners of
+/// type `T`.
 pub trait DemuxHost<V, T> {
     /// Whether a record that has passed a filter's other tests may go to `channel`.
     fn admits(&self, channel: ChannelId, veto: &V, record: &MadRecord) -> bool;

@@ -54,7 +54,7 @@ pub struct MadFilter<V> {
     pub port: Option<u32>,
     /// The QP, which can only be 1.
     pub qp_id: Option<u32>,
-    /// Has the last word, through [`Listener::admits`](crate::DemuxHost::admits).
+    /// Has the last word, through [`DemuxHost::admits`](crate::DemuxHost::admits).
     pub veto: Option<V>,
     /// Each record that is queued through it takes a user, so that it serves once.
     pub once: bool,

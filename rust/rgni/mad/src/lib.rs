@@ -2,7 +2,8 @@
 
 //! Management channels: many readers of the datagrams (MADs) that one agent receives.
 //!
-//! A [`MadDemux`] gives a copy of each [`MadRecord`] to every channel with a matching [`MadFilter`].
+//! A [`MadDemux`] gives a copy of each [`MadRecord`] to every channel with a matching
+//! [`MadFilter`].
 
 #![no_std]
 #![forbid(unsafe_code)]

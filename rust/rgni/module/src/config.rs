@@ -130,8 +130,9 @@ pub(crate) fn transport(
     })
 }
 
-/// A queue has room for connections with a quarter of its entries. Unconfirmed peers who never finish their
-/// handshakes get a quarter of those, or a suspended session might find none to resume on.
+/// A queue has room for connections with a quarter of its entries. Unconfirmed peers who never
+/// finish their handshakes get a quarter of those, or a suspended session might find none to resume
+/// on.
 fn handshakes(asked: u32, queue_entries: u32) -> u32 {
     asked.min(queue_entries / 16).max(1)
 }

@@ -76,7 +76,7 @@ pub struct AtomicRequest {
     /// Start when all earlier atomics and bulk transfers to the peer have ended, and hold back
     /// all that follows until this one has.
     pub fence: bool,
-    /// As in [`Options`](crate::SendOptions).
+    /// As in [`SendOptions`](crate::SendOptions).
     pub fail_fast: bool,
 }
 

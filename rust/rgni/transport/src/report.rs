@@ -12,7 +12,7 @@ use rgni_wire::datagram::Refusal;
 pub enum Lack {
     /// Create or connect a QP, with its receive buffers.
     NewQp,
-    /// Send a datagram, which takes a AH and a QP.
+    /// Send a datagram, which takes an AH and a QP.
     Datagram,
 }
 

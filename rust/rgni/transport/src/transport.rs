@@ -80,7 +80,7 @@ impl<H: Hal> Transport<H> {
     }
 
     /// Queues a message, and connects if need be. It ends in one
-    /// [`Event::Completed`](crate::TransportEvent::Completed).
+    /// [`TransportEvent::Completed`](crate::TransportEvent::Completed).
     pub fn submit(
         &mut self,
         request: &SendRequest<'_>,
@@ -157,7 +157,7 @@ impl<H: Hal> Transport<H> {
     }
 
     /// Gives the sink or the source for a peer's request, no longer than it asked for.
-    /// It ends in one [`Event::Completed`](crate::TransportEvent::Completed).
+    /// It ends in one [`TransportEvent::Completed`](crate::TransportEvent::Completed).
     ///
     /// `NoMatch` means that the request has ended. A payload that is too long refuses it.
     pub fn accept(

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! CQs.
+//! Completion queues.
 
 use core::mem::{swap, take};
 

@@ -52,7 +52,7 @@ pub(crate) struct Pd {
     share: Share,
 }
 
-/// What a AH's number stands for.
+/// What an AH's number stands for.
 pub(crate) struct AddressVector {
     pub(crate) pd: PdId,
     pub(crate) path: Path,

@@ -113,7 +113,8 @@ impl<'k> Keys<'k> {
         found.filter(|found| found.pd == self.pd).ok_or(Denied)
     }
 
-    /// Runs `action` on the pages and the offset of `length` bytes, if they may be used as `wanted`.
+    /// Runs `action` on the pages and the offset of `length` bytes, if they may be used as
+    /// `wanted`.
     pub(crate) fn open<R>(
         &self,
         at: RemoteAddr,

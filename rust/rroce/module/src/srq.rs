@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! SRQs.
+//! Shared receive queues.
 
 use core::mem::swap;
 

@@ -6,7 +6,7 @@ use crate::{Access, Psn, MAX_READS, MULTICAST_QP};
 use core::net::Ipv6Addr;
 use rgni_util::{add, must};
 
-/// A transport service.
+/// The type of a QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QpType {
     /// RC.
@@ -22,7 +22,7 @@ pub enum QpType {
 pub struct QpInit {
     /// Its number.
     pub number: u32,
-    /// Its service.
+    /// Its type.
     pub qp_type: QpType,
     /// Its requests come from the kernel, and so may register memory.
     pub privileged: bool,

@@ -105,7 +105,7 @@ pub trait Host {
     /// Makes a fast-registration MR valid, for the request with `ahead` others before it.
     fn register(&self, ahead: u32, grant: &MrRange) -> Result<(), Denied>;
 
-    /// What a AH stands for.
+    /// What an AH stands for.
     fn path(&self, handle: u32) -> Option<Path>;
     /// The port's MTU, which limits datagrams.
     fn mtu(&self) -> Mtu;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! PSNs.
+//! Packet sequence numbers.
 
 const MASK: u32 = 0xff_ffff;
 

@@ -59,7 +59,7 @@ impl<H: Host> QpContext<'_, H> {
     }
 }
 
-/// One QP of any service.
+/// One QP of any type.
 ///
 /// Only [`QpEngine::run`] sends. So the owner can take a whole batch of packets in first, and
 /// one acknowledgement answers them all.

@@ -53,7 +53,7 @@ pub struct Bind {
     pub mw: u32,
     /// The MR's key.
     pub mr: u32,
-    /// The window's new key and rights, and its range in the MR's addresses.
+    /// The MW's new key and rights, and its range in the MR's addresses.
     pub grant: MrRange,
 }
 
@@ -106,7 +106,7 @@ impl Operation {
         }
     }
 
-    /// Whether a QP of that service can do it.
+    /// Whether a QP of that type can do it.
     pub fn suits(&self, qp_type: QpType) -> bool {
         match self {
             Self::Send(Extra::None | Extra::Immediate(_)) => true,
@@ -150,7 +150,7 @@ impl Operation {
 /// Where a datagram goes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Destination {
-    /// The number of a AH.
+    /// The number of an AH.
     pub handle: u32,
     /// The QP there.
     pub qp: u32,

@@ -49,7 +49,7 @@ pub struct Capacity {
 /// What a QP is asked to be, and later is.
 #[derive(Clone, Copy)]
 pub struct QpOptions {
-    /// Its service.
+    /// Its type.
     pub qp_type: QpType,
     /// It is QP1.
     pub management: bool,
@@ -108,7 +108,7 @@ pub trait Provider: Sized + Send + Sync + 'static {
     type Context: ContextOps;
     /// A PD.
     type Pd: Send + Sync;
-    /// A AH. It is made and dropped in any context.
+    /// An AH. It is made and dropped in any context.
     type Ah: AhOps;
     /// A CQ.
     type Cq: CqOps<Self>;
@@ -132,7 +132,7 @@ pub trait Provider: Sized + Send + Sync + 'static {
     fn context(&self) -> Result<Self::Context>;
     /// Makes a PD.
     fn pd(&self, user: Option<&User<'_, Self>>) -> Result<Self::Pd>;
-    /// Makes a AH. It may sleep only if the flags say so.
+    /// Makes an AH. It may sleep only if the flags say so.
     fn ah(&self, pd: &Self::Pd, path: Path, flags: Flags) -> Result<Self::Ah>;
     /// Makes a CQ of at least that size.
     fn cq(

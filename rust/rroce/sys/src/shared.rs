@@ -26,7 +26,8 @@ pub struct SharedMemory {
 // SAFETY: Any thread may free it.
 unsafe impl Send for SharedMemory {}
 // SAFETY: Its bytes are reached only by copies in C and through the atomics that `word` lends. The
-// kernel's memory model lets those race with each other and with a process, which only garbles them.
+// kernel's memory model lets those race with each other and with a process, which only garbles
+// them.
 unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {

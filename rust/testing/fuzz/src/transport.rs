@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A transport with two peers: a rogue that the input steers, and an honest one that must be served.
+//! A transport with two peers: a rogue that the input steers, and an honest one that must be
+//! served.
 
 mod datagrams;
 mod frames;

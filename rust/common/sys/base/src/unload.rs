@@ -66,7 +66,7 @@ impl Drop for UnloadWatch {
 
 /// # Safety
 ///
-/// Only the module loader may call it, for the block of a [`UnloadWatch`].
+/// Only the module loader may call it, for the block of an [`UnloadWatch`].
 unsafe extern "C" fn changed(
     block: *mut bindings::notifier_block,
     state: c_ulong,

@@ -50,7 +50,8 @@ unsafe fn place<'a, T>(pointer: *mut T) -> Result<&'a mut MaybeUninit<T>> {
 
 /// # Safety
 ///
-/// `iface` must be null or come from `rgni_open()`, and `rgni_close()` must not succeed within `'a`.
+/// `iface` must be null or come from `rgni_open()`, and `rgni_close()` must not succeed within
+/// `'a`.
 unsafe fn handle<'a>(iface: *mut rgni_iface) -> Result<&'a Handle> {
     // SAFETY: By the caller's promise.
     unsafe { argument(iface.cast::<Handle>()) }

@@ -65,7 +65,7 @@ type KernelDemux = rgni_mad::MadDemux<Kernel<Plain>, Veto, Arc<ChannelOwner>>;
 
 // Taken after the registry's lock, and before that of a waker.
 kernel::sync::global_lock! {
-    // SAFETY: Everything here is reached through a `IbClient`, which first calls `init`.
+    // SAFETY: Everything here is reached through an `IbClient`, which first calls `init`.
     unsafe(uninit) static DEMUX: Mutex<Option<KernelDemux>> = None;
 }
 

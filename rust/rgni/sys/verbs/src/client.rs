@@ -117,7 +117,8 @@ impl IbClient {
         *HANDLES.lock()
     }
 
-    /// Wakes `waker` whenever the result of [`IbClient::find`] or [`IbClient::port_at`] may have changed.
+    /// Wakes `waker` whenever the result of [`IbClient::find`] or [`IbClient::port_at`] may have
+    /// changed.
     pub fn watch(&self, waker: Waker) -> Result<Watch> {
         let event_mask = EventMask::new(waker)?;
         registry::add_watch(event_mask.clone())?;

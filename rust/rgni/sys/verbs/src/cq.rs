@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! CQs.
+//! Completion queues.
 
 use crate::{
     bindings,
@@ -162,7 +162,8 @@ impl Cq {
         unsafe { slice::from_raw_parts(first, count) }
     }
 
-    /// Asks for [`EventBit::Completion`] at the next completion. False if one came too early for that.
+    /// Asks for [`EventBit::Completion`] at the next completion. False if one came too early for
+    /// that.
     pub(crate) fn arm(&self) -> bool {
         let flags = bindings::IB_CQ_NEXT_COMP | bindings::IB_CQ_REPORT_MISSED_EVENTS;
         // SAFETY: The queue is live.

@@ -185,7 +185,8 @@ pub(crate) fn node(device: &DeviceRef, port: u32) -> Option<u32> {
     device.numa_node().try_into().ok().or_else(of_adapter)
 }
 
-/// Finds the largest MTU that fits a port and, on RoCE, its interface, which may be a narrower VLAN.
+/// Finds the largest MTU that fits a port and, on RoCE, its interface, which may be a narrower
+/// VLAN.
 ///
 /// RoCE drivers take the RTNL to describe a port, and its holder may be waiting for write-back.
 /// So they are asked once, and from then on the interface tells.

@@ -56,7 +56,7 @@ pub(crate) fn choose(
     port: PortKey,
     datagram: &Datagram,
 ) -> Option<ChannelId> {
-    // An unconfirmed peer's datagram goes to a hal that can refuse it from the right address.
+    // A datagram for a closed service goes to a hal that can refuse it from the right address.
     // One for a shard that is closed just now is lost, since its service does exist.
     let best = mailboxes
         .iter()

@@ -32,7 +32,7 @@ struct Registry {
 
 // Callbacks take this lock under the RTNL and the RDMA core's locks: call neither while holding it.
 kernel::sync::global_lock! {
-    // SAFETY: Everything here is reached through a `IbClient`, which first calls `init`.
+    // SAFETY: Everything here is reached through an `IbClient`, which first calls `init`.
     unsafe(uninit) static REGISTRY: Mutex<Registry> = Registry::EMPTY;
 }
 

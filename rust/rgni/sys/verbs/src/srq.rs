@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! SRQs.
+//! Shared receive queues.
 
 use crate::{bindings, cq, device::Pd, dma::Sge, error::created, event_mask::EventMask};
 use core::ptr::NonNull;

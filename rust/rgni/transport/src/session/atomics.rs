@@ -2,8 +2,9 @@
 
 //! The atomics that a session has started.
 //!
-//! No verb is posted twice: one whose connection fails ends with an unknown outcome. A request to the
-//! peer's CPU is numbered like a message, so it takes effect once whatever happens to the connection.
+//! No verb is posted twice: one whose connection fails ends with an unknown outcome. A request to
+//! the peer's CPU is numbered like a message, so it takes effect once whatever happens to the
+//! connection.
 
 use super::Session;
 use crate::atomic::{way, Way};

@@ -396,7 +396,8 @@ impl<P: Platform> Session<P> {
         let peer_nonce = self.conn.as_ref().and_then(|conn| conn.nonces.peer);
         let congested = self.congested && shared.quiesce.is_none();
         let pause = match congested {
-            // A peer that does not know the flag takes it for a quiesce, which each keepalive renews.
+            // A peer that does not know the flag takes it for a quiesce, which each keepalive
+            // renews.
             true => (self.timeout(shared).min(MAX_TIMEOUT).as_millis() / 2) as u32,
             false => shared.wire_pause(),
         };

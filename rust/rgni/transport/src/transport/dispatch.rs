@@ -195,7 +195,8 @@ impl<H: Hal> Transport<H> {
     ) -> Option<Delivery<H::Platform>> {
         let id = Id::from_bits(source.owner);
         let fresh = self.with_peer(id, |peer, shared| {
-            // Only our reply told the peer of this endpoint, so a frame is as good as a confirmation.
+            // Only our reply told the peer of this endpoint, so a frame is as good as a
+            // confirmation.
             if peer.attempt_endpoint() == Some(source.endpoint) {
                 peer.commit(shared);
             }

@@ -66,7 +66,7 @@ fn new_qp(shape: QpInit) -> Result<KBox<QpEngine<Kernel>>> {
     Ok(KBox::new(QpEngine::new(shape).ok_or(ENOMEM)?, GFP_KERNEL)?)
 }
 
-/// SendWrs what was just posted, unless a stream of requests can share the next doorbell.
+/// Sends what was just posted, unless a stream of requests can share the next doorbell.
 fn run_posted(
     qp: &mut QpEngine<Kernel>,
     view: &View<'_>,
@@ -187,7 +187,7 @@ impl Core {
         });
     }
 
-    /// SendWrs what has been posted, at once if the caller's context allows it.
+    /// Sends what has been posted, at once if the caller's context allows it.
     pub(super) fn drive(&self) {
         if interrupts_are_on() {
             self.enter(run_posted);

@@ -49,7 +49,7 @@ impl Queues {
         }
     }
 
-    /// What a AH of the QP's PD stands for.
+    /// What an AH of the QP's PD stands for.
     pub(super) fn path(&self, handle: u32) -> Option<Path> {
         let rcu = rcu::read_lock();
         let route = self.port.routes.get(handle, &rcu)?;

@@ -74,7 +74,8 @@ unsafe impl Send for Group {}
 impl Group {
     /// Joins the group with that GID.
     pub fn join(interface: Interface, group: Ipv6Addr) -> Result<Self> {
-        // An `ip_mreqn` or an `ipv6_mreq`, which unlike `group_req` are the same for 32-bit callers.
+        // An `ip_mreqn` or an `ipv6_mreq`, which unlike `group_req` are the same for 32-bit
+        // callers.
         let words = [96, 64, 32, 0].map(|shift| ((u128::from(group) >> shift) as u32).to_be());
         let mut ipv4 = [words[3], 0, interface.0];
         let mut ipv6 = [words[0], words[1], words[2], words[3], interface.0];

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! QPs.
+//! Queue pairs.
 
 use kernel::prelude::*;
 use rgni_base::errno::EOPNOTSUPP;

@@ -71,7 +71,8 @@ fn any_body(input: &mut Input<'_>, hello: Hello) -> HandshakeBody {
     }
 }
 
-/// The simulator fails a test in which two ends disagree on the path, which is an adapter's to punish.
+/// The simulator fails a test in which two ends disagree on the path, which is an adapter's to
+/// punish.
 fn keep_off_real_qps(bytes: &mut [u8], true_reads: u8) {
     if let Ok(mut datagram) = Handshake::parse(bytes) {
         if let HandshakeBody::Request(hello) | HandshakeBody::Reply(hello) = &mut datagram.body {

@@ -87,7 +87,8 @@ fn requests_from_many_addresses_hold_few_queue_pairs() {
     recover(cluster, RECOVERY);
 }
 
-/// C has called B for twice as long as a silent peer gets, while an unconfirmed peer held B's only place.
+/// C has called B for twice as long as a silent peer gets, while an unconfirmed peer held B's only
+/// place.
 fn crowded_out(features: u32) -> (Cluster, usize) {
     let mut cluster = Cluster::new(0, 3, |node, setup| {
         (setup.config.handshakes, setup.settings.timeout) = (1, Span::secs(60));

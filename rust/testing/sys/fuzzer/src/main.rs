@@ -2,8 +2,8 @@
 
 //! Hands a fuzz target to libFuzzer.
 //!
-//! `rgni_fuzzer TARGET [ARG]...` takes libFuzzer's arguments, and `rgni_fuzzer TARGET --seed FOLDER`
-//! writes the inputs to start from.
+//! `rgni_fuzzer TARGET [ARG]...` takes libFuzzer's arguments, and `rgni_fuzzer TARGET --seed
+//! FOLDER` writes the inputs to start from.
 
 use rgni_fuzz::{Target, TARGETS};
 use std::ffi::{c_char, c_int, CString};

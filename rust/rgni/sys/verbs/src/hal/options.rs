@@ -24,7 +24,7 @@ const MIN_QUEUE_ENTRIES: u32 = 16;
 /// Inline sizes to try. The first fits in the room that [`SGES`] take in a request anyway.
 pub(super) const INLINE_SIZES: [u32; 3] = [192, 64, 0];
 
-/// What [`Client::open`](crate::IbClient::open) needs to know.
+/// What [`IbClient::open`](crate::IbClient::open) needs to know.
 #[derive(Clone, Copy, Debug)]
 pub struct HalOptions {
     /// Where to send from and receive.

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The reliable half of a hal: posts to the device, and feeds its completions to the table.
+//! The reliable half of a hal: posts to the device, and feeds its completions to the WR table.
 
 use super::{
     memory::Memory,
@@ -28,7 +28,7 @@ use rgni_util::{bug, must, Error, Result, Unaccepted};
 
 /// # Invariants
 ///
-/// All that the device was given is in the table, and has not ended there before the device
+/// All that the device was given is in the WR table, and has not ended there before the device
 /// was done with it. The CQ has room for every entry of the table.
 pub(super) struct Queues<T> {
     pub(super) wr_table: WrTable<T>,
@@ -146,7 +146,7 @@ impl<T> Queues<T> {
         }
     }
 
-    /// Passes one batch of completions to the table, and returns their number.
+    /// Passes one batch of completions to the WR table, and returns their number.
     pub(super) fn reap(&mut self) -> usize {
         let completions = self.cq.poll(&mut self.batch);
         for completion in completions {
