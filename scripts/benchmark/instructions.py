@@ -121,7 +121,7 @@ def table(rows: Sequence[Row]) -> str:
         totals = row.totals()
         parts = [fmean(row.totals(modules)) for modules in GROUPS.values()]
         counts = *parts, fmean(totals) - sum(parts), fmean(totals)
-        cells = [figure(count / 1000) if count else "" for count in counts]
+        cells = [figure(count / 1000) if count >= 100 else "" for count in counts]
         lines.append([row.work, row.stack, *cells, f"{max(totals) / min(totals) - 1:.1%}"])
     return markdown(lines)
 
