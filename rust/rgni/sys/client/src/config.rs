@@ -129,8 +129,8 @@ impl Config<'_> {
             transfers: self.transfers,
             handshakes: self.handshakes,
             queue_entries: self.queue_entries,
-            // CAST: `Cpumask` is transparent, so an optional reference to it is a `struct cpumask
-            // *`.
+            // CAST: `Cpumask` is transparent, so an optional reference to it is a
+            // `struct cpumask *`.
             thread_cpus: self.thread_cpus.as_ptr().cast(),
             threads: self.thread_cpus.len().try_into()?,
             nice: self.nice,
