@@ -2,7 +2,6 @@
 """Rates of lnet_selftest over several LNDs, taken in turns."""
 
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -53,10 +52,9 @@ def sample(nodes: Sequence[Node], net: str, row: Row, seconds: int) -> float:
     workload = WORKLOADS[row.workload]
     client, server = (lnet.nid(node, net) for node in nodes)
     with lst.session(nodes, client, server) as session:
-        session.start(workload.test, concurrency=row.concurrency)
-        time.sleep(WARM_UP_SECONDS)
-        rates = session.rates(seconds)
-        session.stop()
+        rates = session.measure(
+            workload.test, concurrency=row.concurrency, seconds=seconds, warm_up=WARM_UP_SECONDS
+        )
         errors = session.errors()
     rate: float = getattr(rates, workload.rate)
     if errors.total or not rate:

@@ -2,6 +2,7 @@
 """Traffic from lnet_selftest, with its rates and error counts."""
 
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -111,9 +112,12 @@ class Session:
     def errors(self) -> Errors:
         return parse_errors(self.lst("show_error clients servers"))
 
-    def measure(self, *tests: str, concurrency: int = 8, seconds: int = 2) -> Rates:
-        """Starts, measures and stops."""
+    def measure(
+        self, *tests: str, concurrency: int = 8, seconds: int = 2, warm_up: int = 0
+    ) -> Rates:
+        """Starts, measures after `warm_up` seconds, and stops."""
         self.start(*tests, concurrency=concurrency)
+        time.sleep(warm_up)
         rates = self.rates(seconds)
         self.stop()
         return rates
