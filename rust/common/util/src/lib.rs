@@ -32,6 +32,7 @@ mod list;
 mod platform;
 mod random;
 mod slab;
+mod storage;
 mod time;
 mod timers;
 
@@ -39,8 +40,9 @@ pub use error::{Error, Result, Unaccepted};
 pub use fault::Fault;
 pub use index::Index;
 pub use list::{List, ListItem, ListNode};
-pub use platform::{Fragment, Payload, Platform, Sample, Storage, TracePoint};
+pub use platform::{Fragment, Payload, Platform, Sample, TracePoint};
 pub use random::Random;
 pub use slab::{Id, Slab};
+pub use storage::Storage;
 pub use time::{Instant, Span};
 pub use timers::Timers;

@@ -2,7 +2,7 @@
 
 //! What an engine needs from its host.
 
-use crate::{Fault, Result, Unaccepted};
+use crate::{Fault, Result, Storage};
 use core::ops::DerefMut;
 
 /// The host of an engine.
@@ -66,16 +66,6 @@ pub struct Sample {
     pub frames: u32,
     /// Bulk transfers in progress.
     pub transfers: u32,
-}
-
-/// An array whose growth can fail. The default is empty and owns no memory.
-pub trait Storage<T>: Default + DerefMut<Target = [T]> {
-    /// Makes sure that the next `additional` pushes succeed.
-    fn reserve(&mut self, additional: usize) -> Result;
-    /// Appends `value`.
-    fn push(&mut self, value: T) -> Result<(), Unaccepted<T>>;
-    /// Removes the last element.
-    fn pop(&mut self) -> Option<T>;
 }
 
 /// A piece of a payload that lies within one page.

@@ -1,0 +1,26 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The arrays that a host gives an engine.
+
+use crate::{Result, Unaccepted};
+use core::ops::DerefMut;
+
+/// An array whose growth can fail. The default is empty and owns no memory.
+pub trait Storage<T>: Default + DerefMut<Target = [T]> {
+    /// Makes sure that the next `additional` pushes succeed.
+    fn reserve(&mut self, additional: usize) -> Result;
+    /// Appends `value`.
+    fn push(&mut self, value: T) -> Result<(), Unaccepted<T>>;
+    /// Removes the last element.
+    fn pop(&mut self) -> Option<T>;
+
+    /// An array of `len` values from `make`, in one allocation.
+    fn filled(len: usize, mut make: impl FnMut() -> T) -> Result<Self> {
+        let mut array = Self::default();
+        array.reserve(len)?;
+        for _ in 0..len {
+            array.push(make())?;
+        }
+        Ok(array)
+    }
+}
