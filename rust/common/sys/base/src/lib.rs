@@ -6,6 +6,7 @@ mod bindings;
 pub mod debugfs;
 pub mod errno;
 pub mod generation;
+pub mod jump_label;
 mod lent;
 pub mod lock;
 pub mod log;
@@ -18,7 +19,6 @@ pub mod signal;
 pub mod sysctl;
 pub mod thread;
 pub mod time;
-mod trace;
 pub mod unload;
 
 pub use lent::Lent;
