@@ -32,7 +32,7 @@ endif
 # What the products share.
 $(call crate,rgni_util,rust/common/util)
 $(call crate,rgni_control,rust/common/control)
-$(call crate,rgni_base,rust/common/sys/base,rgni_control,bindings.h helpers.c)
+$(call crate,rgni_base,rust/common/sys/base,,bindings.h helpers.c)
 $(call crate,rgni_base_tests,rust/common/sys/base/tests,rgni_base)
 $(call crate,rgni_command,rust/common/sys/command)
 
@@ -44,16 +44,16 @@ $(call crate,rgni_wire,rust/rgni/wire,rgni_util)
 $(call crate,rgni_fabric,rust/rgni/fabric,rgni_atomic rgni_hal rgni_util)
 $(call crate,rgni_transport,rust/rgni/transport,rgni_atomic rgni_fabric rgni_hal rgni_util rgni_wire)
 $(call crate,rgni_conformance,rust/testing/conformance,rgni_atomic rgni_fabric rgni_hal rgni_util)
-$(call crate,rgni_server,rust/rgni/sys/server,rgni_atomic rgni_base rgni_hal rgni_mad \
-	rgni_transport rgni_util,bindings.h exports.c)
+$(call crate,rgni_server,rust/rgni/sys/server,rgni_base,bindings.h exports.c)
 $(call crate,rgni_trace,rust/rgni/sys/trace,rgni_base,bindings.h events.c)
 $(call crate,rgni_verbs,rust/rgni/sys/verbs,rgni_atomic rgni_base rgni_hal rgni_mad rgni_util \
 	$(call kunit-only,rgni_conformance),bindings.h helpers.c)
-$(call crate,rgni,rust/rgni/module,rgni_base rgni_command rgni_control rgni_hal rgni_mad rgni_server \
-	rgni_trace rgni_transport rgni_util rgni_verbs rgni_wire $(call kunit-only,rgni_base_tests))
+$(call crate,rgni,rust/rgni/module,rgni_atomic rgni_base rgni_command rgni_control rgni_hal rgni_mad \
+	rgni_server rgni_trace rgni_transport rgni_util rgni_verbs rgni_wire $(call kunit-only,rgni_base_tests))
 
 # The clients of rgni.ko
-$(call crate,rgni_client,rust/rgni/sys/client,rgni_atomic,bindings.h)
+$(call crate,rgni_client_sys,rust/rgni/sys/client,rgni_base,bindings.h)
+$(call crate,rgni_client,rust/rgni/client,rgni_atomic rgni_client_sys)
 $(call crate,rgni_perf,rust/rgni/perf,rgni_base rgni_client rgni_command rgni_control rgni_util)
 $(call crate,rgni_example_rust,examples/rust,rgni_base rgni_client)
 

@@ -4,9 +4,12 @@
 #include <linux/debugfs.h>
 #include <linux/highmem.h>
 #include <linux/hrtimer.h>
+#include <linux/jump_label.h>
 #include <linux/kthread.h>
 #include <linux/module.h>
+#include <linux/mutex.h>
 #include <linux/random.h>
+#include <linux/ratelimit.h>
 #include <linux/sched.h>
 #include <linux/sched/mm.h>
 #include <linux/spinlock.h>
@@ -81,9 +84,31 @@ void rgni_memcpy_from_page(void *to, struct page *page, size_t offset, size_t le
 	memcpy_from_page(to, page, offset, len);
 }
 
-void rgni_memcpy_to_page(struct page *page, size_t offset, const void *from, size_t len)
+/* Rust cannot initialise the lock in a static, so the first caller does. */
+bool rgni_ratelimit(struct ratelimit_state *state, int burst)
 {
-	memcpy_to_page(page, offset, from, len);
+	/* Pairs with the release below. */
+	if (!smp_load_acquire(&state->burst)) {
+		if (cmpxchg(&state->interval, 0, DEFAULT_RATELIMIT_INTERVAL))
+			return true;
+		raw_spin_lock_init(&state->lock);
+		/* No line counts the suppressed ones, since it could only name this function. */
+		ratelimit_set_flags(state, RATELIMIT_MSG_ON_RELEASE);
+		smp_store_release(&state->burst, burst);
+	}
+	return __ratelimit(state);
+}
+
+void rgni_static_key_update(struct static_key_false *key, bool (*condition)(void))
+{
+	static DEFINE_MUTEX(updating);
+
+	mutex_lock(&updating);
+	if (condition())
+		static_branch_enable(key);
+	else
+		static_branch_disable(key);
+	mutex_unlock(&updating);
 }
 
 struct dentry *rgni_debugfs_create_dir(const char *name)

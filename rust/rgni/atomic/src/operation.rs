@@ -52,6 +52,21 @@ pub struct Atomic {
     operands: [u64; 2],
 }
 
+/// As a `struct rgni_atomic` has it: the operation, the type, whether it fetches, the offset and
+/// the operands.
+impl From<&Atomic> for (u32, u32, bool, u32, [u64; 2]) {
+    fn from(atomic: &Atomic) -> Self {
+        let Cell { op, target, fetch } = atomic.cell;
+        (
+            op as u32,
+            target as u32,
+            fetch,
+            atomic.offset,
+            atomic.operands,
+        )
+    }
+}
+
 impl Atomic {
     /// An operation on the value `offset` bytes into the target's words.
     pub fn new(cell: Cell, offset: u32, operands: [u64; 2]) -> Result<Self, Invalid> {

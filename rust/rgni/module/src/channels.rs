@@ -8,17 +8,15 @@ use rgni_base::errno::ESHUTDOWN;
 use rgni_base::generation::Generation;
 use rgni_base::limited;
 use rgni_hal::Address;
-use rgni_mad::{
-    ChannelShape, MadCounters, MadFilter, MadFilterId, MadKind, MadPacket, MadRecord, Place,
-};
-use rgni_server::Admit;
+use rgni_mad::{ChannelShape, MadFilter, MadFilterId, MadKind, MadRecord, Place};
+use rgni_server::{abi, Admit, RawFilter};
 use rgni_util::{Error as EngineError, Instant, Span};
 use rgni_verbs::{
     kernel_error, IbClient, MadChannel, MadSender, NetAddress, Predicate, Veto, Waker,
 };
 
 use crate::config::Name;
-use crate::now;
+use crate::{convert_mad, now};
 
 /// Wakes all tasks that wait for something.
 #[pin_data]
@@ -97,7 +95,7 @@ struct Callback(Admit);
 
 impl Predicate for Callback {
     fn admits(&self, record: &MadRecord) -> bool {
-        self.0.admits(record)
+        self.0.admits(&convert_mad::record(record))
     }
 
     fn identity(&self) -> [usize; 2] {
@@ -154,11 +152,12 @@ fn of_channel(error: EngineError) -> Error {
 }
 
 impl rgni_server::ChannelOps for Channels {
-    fn open(&self, name: &CStr, address: Address, depth: u32, reserved: u32) -> Result<u64> {
+    fn open(&self, name: &CStr, address: u32, depth: u32, reserved: u32) -> Result<u64> {
+        let (depth, reserved) = convert_mad::depths(depth, reserved)?;
         let station = Station::open(
             &self.verbs,
             Name::new(name)?.as_str(),
-            address,
+            Address(address),
             depth,
             reserved,
         )?;
@@ -193,7 +192,8 @@ impl rgni_server::ChannelOps for Channels {
         before.saturating_sub(stations.len())
     }
 
-    fn add_filter(&self, channel: u64, filter: MadFilter<Admit>) -> Result<u64> {
+    fn add_filter(&self, channel: u64, filter: RawFilter) -> Result<u64> {
+        let filter = convert_mad::filter(filter)?;
         let station = self.station(channel)?;
         let veto = filter.veto.map(|it| Arc::new(Callback(it), GFP_KERNEL));
         let filter = MadFilter {
@@ -217,13 +217,15 @@ impl rgni_server::ChannelOps for Channels {
         removed.map_err(kernel_error)
     }
 
-    fn send(&self, channel: u64, mut mad: MadPacket, timeout_ms: u32) -> Result {
+    fn send(&self, channel: u64, mad: &abi::rgni_mad, timeout_ms: u32) -> Result {
+        let mut mad = convert_mad::mad(mad)?;
         mad.datagram.from.address = self.station(channel)?.address;
         let deadline = (timeout_ms != 0).then(|| now().after(Span::millis(timeout_ms.into())));
         self.mad_sender.send(mad, deadline)
     }
 
-    fn inject(&self, channel: u64, mut mad: MadPacket) -> Result<u32> {
+    fn inject(&self, channel: u64, mad: &abi::rgni_mad) -> Result<u32> {
+        let mut mad = convert_mad::mad(mad)?;
         let station = self.station(channel)?;
         mad.datagram.from.address = station.address;
         let (kind, place) = (MadKind::Internal, station.place);
@@ -233,14 +235,16 @@ impl rgni_server::ChannelOps for Channels {
             .copies)
     }
 
-    fn receive(&self, channel: u64, deadline_us: u64) -> Result<MadRecord> {
-        self.station(channel)?.receive(Instant(deadline_us))
+    fn receive(&self, channel: u64, deadline_us: u64) -> Result<abi::rgni_record> {
+        let record = self.station(channel)?.receive(Instant(deadline_us))?;
+        Ok(convert_mad::record(&record))
     }
 
-    fn counters(&self, channel: u64) -> Result<MadCounters> {
+    fn counters(&self, channel: u64) -> Result<abi::rgni_channel_counters> {
         self.station(channel)?
             .channel
             .counters()
+            .map(convert_mad::counters)
             .map_err(of_channel)
     }
 }

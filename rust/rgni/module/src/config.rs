@@ -11,6 +11,8 @@ use rgni_transport::handshake::Keys;
 use rgni_transport::{Checksum, Dialect, MAX_IMMEDIATE};
 use rgni_util::{must, Span};
 
+use crate::convert;
+
 const LONGEST_NAME: usize = 31;
 const MOST_THREADS: i64 = 1024;
 const ANY: RangeInclusive<i64> = 1..=u32::MAX as i64;
@@ -126,7 +128,11 @@ pub(crate) fn transport(
             name.check("handshakes", asked.handshakes, ANY)?,
             asked.queue_entries,
         ),
-        atomics: asked.atomics,
+        atomics: convert::capabilities(asked.atomic_caps)
+            .ok_or(EINVAL)
+            .inspect_err(|_| {
+                pr_err!("{}: atomic_caps has unknown flags\n", name.as_str());
+            })?,
     })
 }
 

@@ -11,6 +11,7 @@ use rgni_hal::Failure;
 use rgni_server::{MessageEnd, MessageFate};
 use rgni_transport::{Cause, Outcome};
 
+#[cold]
 pub(crate) fn of_cause(cause: Cause) -> Error {
     match cause {
         Cause::TimedOut => ETIMEDOUT,
@@ -36,6 +37,7 @@ pub(crate) fn of_cause(cause: Cause) -> Error {
     }
 }
 
+#[inline(always)]
 pub(crate) fn completion(outcome: Outcome) -> MessageEnd {
     let failed = |fate, cause: Cause| MessageEnd {
         fate,
@@ -43,15 +45,9 @@ pub(crate) fn completion(outcome: Outcome) -> MessageEnd {
         local_fault: cause.is_local(),
         value: 0,
     };
-    let succeeded = |len, value| MessageEnd {
-        fate: MessageFate::Delivered,
-        result: Ok(len),
-        local_fault: false,
-        value,
-    };
     match outcome {
-        Outcome::Delivered(len) => succeeded(len, 0),
-        Outcome::Applied(old) => succeeded(0, old.unwrap_or(0)),
+        Outcome::Delivered(len) => MessageEnd::delivered(len, 0),
+        Outcome::Applied(old) => MessageEnd::delivered(0, old.unwrap_or(0)),
         Outcome::NotSent(cause) => failed(MessageFate::NotSent, cause),
         Outcome::Refused => failed(MessageFate::Refused, Cause::Declined),
         Outcome::Unknown(cause) => failed(MessageFate::Unknown, cause),

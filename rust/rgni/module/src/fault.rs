@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Arms the engines' fault points, through `rgni/faults` in debugfs.
+//! Arms the engines' fault points, through `rgni/faults` in debugfs or another module's hook.
+//!
+//! While nothing is armed, each point is a static branch.
 
 use kernel::fmt;
 use kernel::prelude::*;
@@ -13,12 +15,41 @@ use rgni_util::Fault;
 
 /// Points are numbered from 1, and each has that bit of [`Points::armed`].
 const SLOTS: usize = 64;
-const HOOKED: u64 = 1;
 const LONGEST_LINE: usize = 128;
 
 static_assert!(Fault::ALL.len() < SLOTS);
 
 pub(crate) static POINTS: Points = Points::new();
+
+fn is_any_armed() -> bool {
+    POINTS.armed.load(Relaxed) != 0 || fault_hook::is_armed()
+}
+
+rgni_base::static_key!(AnyArmed = is_any_armed());
+
+/// Whether the failure is to happen now.
+#[inline(always)]
+pub(crate) fn hit(fault: Fault) -> bool {
+    AnyArmed::is_enabled() && POINTS.hit(fault)
+}
+
+/// Turns the branches on if the hook's word was set, and off if nothing is armed any more.
+///
+/// Nobody tells of a store to that word, so each entry to an engine calls this first. It may
+/// sleep and take the CPU hotplug lock, so no shard may be locked.
+#[inline(always)]
+pub(crate) fn refresh() {
+    #[cold]
+    fn settle() {
+        if AnyArmed::is_enabled() != is_any_armed() {
+            AnyArmed::update();
+        }
+    }
+
+    if AnyArmed::is_enabled() || fault_hook::is_armed() {
+        settle();
+    }
+}
 
 /// What is left of a [`Rule`], and how often the point failed.
 struct Point {
@@ -61,16 +92,6 @@ impl Points {
         }
     }
 
-    /// Whether the failure is to happen now.
-    #[inline]
-    pub(crate) fn hit(&self, fault: Fault) -> bool {
-        self.armed.load(Relaxed) & (bit(fault) | HOOKED) != 0 && self.decide(fault)
-    }
-
-    pub(crate) fn set_hooked(&self, hooked: bool) {
-        self.set_armed(HOOKED, hooked);
-    }
-
     fn point(&self, fault: Fault) -> &Point {
         &self.points[fault as usize % SLOTS]
     }
@@ -79,12 +100,12 @@ impl Points {
         update(&self.armed, |all| if on { all | bit } else { all & !bit });
     }
 
+    #[cold]
     #[inline(never)]
-    fn decide(&self, fault: Fault) -> bool {
+    fn hit(&self, fault: Fault) -> bool {
         // ORDERING: The rule was stored before its bit was set.
-        let armed = self.armed.load(Acquire);
-        let hit = (armed & bit(fault) != 0 && self.follow_rule(fault))
-            || (armed & HOOKED != 0 && fault_hook::hit(fault as u32));
+        let armed = self.armed.load(Acquire) & bit(fault) != 0;
+        let hit = (armed && self.follow_rule(fault)) || fault_hook::hit(fault as u32);
         if hit {
             self.point(fault).hits.add(1, Relaxed);
         }
@@ -160,7 +181,9 @@ pub(crate) fn store(reader: &mut UserSliceReader) -> Result {
         rgni_base::limited!(pr_err!(
             "faults takes a point that it lists, then off, always, once, times N, skip N or one_in N\n"
         ));
-    })
+    })?;
+    AnyArmed::update();
+    Ok(())
 }
 
 #[cfg(rgni_kunit)]
@@ -188,6 +211,17 @@ mod tests {
     }
 
     #[test]
+    fn the_branch_is_on_only_while_a_point_is_armed() -> Result {
+        POINTS.command("spoil_bulk once")?;
+        assert!(!hit(Fault::SpoilBulk));
+        AnyArmed::update();
+        assert!(hit(Fault::SpoilBulk) && !hit(Fault::SpoilBulk));
+        refresh();
+        assert!(!AnyArmed::is_enabled());
+        Ok(())
+    }
+
+    #[test]
     fn one_in_n_is_about_that_often() -> Result {
         OURS.command("map one_in 4")?;
         let hits = (0..4000).filter(|_| OURS.hit(Fault::Map)).count();
@@ -209,7 +243,7 @@ mod tests {
 
     #[test]
     fn every_point_has_a_bit_of_its_own() {
-        let all = Fault::ALL.iter().fold(HOOKED, |all, &it| all | bit(it));
-        assert_eq!(all.count_ones() as usize, Fault::ALL.len() + 1);
+        let all = Fault::ALL.iter().fold(0u64, |all, &it| all | bit(it));
+        assert_eq!(all.count_ones() as usize, Fault::ALL.len());
     }
 }

@@ -10,10 +10,8 @@ use rgni_base::errno::{EDEADLK, ESTALE};
 use rgni_base::thread::{self, Thread};
 use rgni_base::{numa, Lent};
 use rgni_hal::Address;
-use rgni_server::{ApiClient, RawConfig, Returned, StatusPart, Token};
-use rgni_transport::{
-    AtomicRequest, AtomicTotals, BulkTicket, HoldLimits, PeerAction, PeerSnapshot, SendRequest,
-};
+use rgni_server::{abi, ApiClient, RawConfig, RawRequest, RawTicket, Returned, Token};
+use rgni_transport::{AtomicTotals, HoldLimits, PeerAction};
 use rgni_util::{Instant, Unaccepted};
 use rgni_verbs::{kernel_error, ClientPayload, DmaWords, HalOptions};
 
@@ -24,7 +22,7 @@ use crate::interface::{Cursor, Iface, IfaceParts};
 use crate::node::Node;
 use crate::shard::{Shard, WorkerPhase};
 use crate::worker::Worker;
-use crate::{device, now, ports, report, KernelTransport};
+use crate::{convert, device, fault, now, ports, report, KernelTransport};
 
 #[pin_data]
 pub(crate) struct IfaceHandle {
@@ -43,6 +41,7 @@ impl IfaceHandle {
         config: &RawConfig<'_>,
         client: ApiClient,
     ) -> Result<Arc<Self>> {
+        fault::refresh();
         let name = Name::new(config.name)?;
         let settings = IfaceSettings::new(&name, &config.settings, config.thread_cpus.len())?;
         let (found, port) = ports::locate(node.verbs(), &name, config)?;
@@ -126,6 +125,7 @@ impl IfaceHandle {
     }
 
     /// Gives pages to the peer's engine.
+    #[inline(always)]
     fn lend(
         &self,
         peer: Address,
@@ -183,47 +183,52 @@ impl rgni_server::IfaceOps for IfaceHandle {
         self.iface.configure(settings)
     }
 
-    fn submit(&self, request: &SendRequest<'_>, lent: Lent<Token>) -> Result<(), Returned> {
-        self.lend(
-            request.peer,
-            lent,
-            kernel_error,
-            |transport, payload, now| transport.submit(request, payload, now),
-        )
+    fn submit(&self, request: &RawRequest<'_>, lent: Lent<Token>) -> Result<(), Returned> {
+        match convert::request(request) {
+            Ok(request) => self.lend(
+                request.peer,
+                lent,
+                kernel_error,
+                |transport, payload, now| transport.submit(&request, payload, now),
+            ),
+            Err(error) => Err(Returned(error, lent)),
+        }
     }
 
-    fn accept(&self, ticket: BulkTicket, lent: Lent<Token>) -> Result<(), Returned> {
+    fn accept(&self, ticket: RawTicket, lent: Lent<Token>) -> Result<(), Returned> {
+        let ticket = convert::ticket(ticket);
         let errno = |error| match error {
             rgni_util::Error::NoMatch => ESTALE,
             _ => kernel_error(error),
         };
         self.lend(ticket.peer, lent, errno, |transport, payload, now| {
-            let accepted = transport.accept(ticket, payload, now);
-            accepted.inspect_err(|_| transport.refuse(ticket, now))
+            transport.accept(ticket, payload, now)
         })
     }
 
-    fn hold(&self, peer: Address, limits: HoldLimits) -> Result {
+    fn hold(&self, peer: u32, limit: u32, spare: u32) -> Result {
+        let (peer, limits) = (Address(peer), HoldLimits { limit, spare });
         self.iface
             .shard_of(peer)?
             .drive(|transport, now| transport.hold(peer, limits, now))
             .map_err(kernel_error)
     }
 
-    fn release(&self, peer: Address) -> Result {
+    fn release(&self, peer: u32) -> Result {
         self.iface
-            .shard_of(peer)?
-            .drive(|transport, now| transport.release(peer, now))
+            .shard_of(Address(peer))?
+            .drive(|transport, now| transport.release(Address(peer), now))
             .map_err(kernel_error)
     }
 
-    fn refuse(&self, ticket: BulkTicket) {
+    fn refuse(&self, ticket: RawTicket) {
+        let ticket = convert::ticket(ticket);
         if let Ok(shard) = self.iface.shard_of(ticket.peer) {
             shard.drive(|transport, now| transport.refuse(ticket, now));
         }
     }
 
-    fn peer_at(&self, index: u32) -> Option<PeerSnapshot> {
+    fn peer_at(&self, index: u32) -> Option<abi::rgni_peer_info> {
         let mut cursor = self.cursor.lock();
         // A search that finds nothing leaves no position behind.
         let mut at = core::mem::take(&mut *cursor);
@@ -233,10 +238,13 @@ impl rgni_server::IfaceOps for IfaceHandle {
         while at.index < index {
             self.iface.next_peer(&mut at)?;
         }
-        self.iface.next_peer(&mut at).inspect(|_| *cursor = at)
+        let peer = self.iface.next_peer(&mut at)?;
+        *cursor = at;
+        Some(convert::peer_info(peer))
     }
 
-    fn peer_control(&self, peer: Option<Address>, command: PeerAction) -> Result {
+    fn peer_control(&self, peer: u32, command: u32) -> Result {
+        let (peer, command) = (convert::peer(peer), convert::command(command)?);
         let only = peer.map(|peer| self.iface.shard_of(peer)).transpose()?;
         let concerned = || {
             self.iface
@@ -259,13 +267,13 @@ impl rgni_server::IfaceOps for IfaceHandle {
         Ok(())
     }
 
-    fn report(&self, report: StatusPart, peer: Option<Address>, file: &SeqFile) {
+    fn report(&self, report: u32, peer: u32, file: &SeqFile) {
+        let peers = |wanted| report::peers(&self.iface, convert::peer(peer), file, wanted);
         match report {
-            StatusPart::Stats => report::stats(&self.iface, file),
-            StatusPart::Peers => report::peers(&self.iface, peer, file, |_| true),
-            StatusPart::Sessions => {
-                report::peers(&self.iface, peer, file, |peer| peer.version != 0)
-            }
+            abi::RGNI_REPORT_STATS => report::stats(&self.iface, file),
+            abi::RGNI_REPORT_PEERS => peers(|_| true),
+            abi::RGNI_REPORT_SESSIONS => peers(|peer| peer.version != 0),
+            _ => {}
         }
     }
 
@@ -273,13 +281,17 @@ impl rgni_server::IfaceOps for IfaceHandle {
         self.iface.clear_stats();
     }
 
-    fn atomic(&self, request: &AtomicRequest, lent: Lent<Token>) -> Result<(), Returned> {
+    fn atomic(&self, atomic: &abi::rgni_atomic, lent: Lent<Token>) -> Result<(), Returned> {
+        let request = match convert::atomic(atomic) {
+            Ok(request) => request,
+            Err(error) => return Err(Returned(error, lent)),
+        };
         let errno = |error| match error {
             rgni_util::Error::NoResource => ENOSPC,
             _ => kernel_error(error),
         };
         self.lend(request.peer, lent, errno, |transport, payload, now| {
-            transport.post_atomic(request, payload, now)
+            transport.post_atomic(&request, payload, now)
         })
     }
 
@@ -287,12 +299,12 @@ impl rgni_server::IfaceOps for IfaceHandle {
         self.iface.shared_words().map_or(&[], |words| words.all())
     }
 
-    fn atomic_counters(&self) -> AtomicTotals {
+    fn atomic_counters(&self) -> abi::rgni_atomic_counters {
         let mut sum = AtomicTotals::default();
         for shard in self.iface.shards() {
             sum.merge(shard.lock().transport.atomic_counters());
         }
-        sum
+        convert::atomic_counters(&sum)
     }
 
     fn ailments(&self, reason: &mut dyn core::fmt::Write) -> u32 {

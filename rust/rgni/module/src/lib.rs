@@ -11,6 +11,8 @@
 mod ack_timeout;
 mod channels;
 mod config;
+mod convert;
+mod convert_mad;
 mod debug_files;
 mod device;
 mod errors;
@@ -61,7 +63,7 @@ impl rgni_verbs::Hooks for Host {
 
     #[inline]
     fn fault(point: rgni_util::Fault) -> bool {
-        fault::POINTS.hit(point)
+        fault::hit(point)
     }
 
     #[inline]

@@ -12,10 +12,11 @@ use rgni_util::Span;
 
 use crate::handle::IfaceHandle;
 use crate::node::Node;
-use crate::{fault, ports, QUIESCE_LIMIT};
+use crate::{convert, ports, QUIESCE_LIMIT};
 
 impl NodeOps for Node {
-    fn interface_node(&self, ifindex: i32, address: Address) -> Result<i32> {
+    fn interface_node(&self, ifindex: i32, address: u32) -> Result<i32> {
+        let address = Address(address);
         let port = self
             .verbs()
             .find(rgni_verbs::NetAddress { ifindex, address });
@@ -93,7 +94,7 @@ impl NodeOps for Node {
         &self.channels
     }
 
-    fn set_fault_hooked(&self, hooked: bool) {
-        fault::POINTS.set_hooked(hooked);
+    fn atomic_supported(&self, op: u32, target: u32, fetch: bool) -> bool {
+        convert::cell(op, target, fetch).is_some_and(rgni_atomic::Cell::is_supported)
     }
 }

@@ -26,7 +26,7 @@ pub(crate) fn locate(
     let is_meant = |device: &[u8], port| {
         asked.device.map_or(true, |it| it.to_bytes() == device) && [0, port].contains(&asked.port)
     };
-    let address = match (asked.address, asked.device) {
+    let address = match (Address(asked.address), asked.device) {
         (Address(0), Some(_)) => all(verbs)
             .filter(|it| is_meant(it.device.as_bytes(), it.place.port))
             .find_map(|it| it.address())

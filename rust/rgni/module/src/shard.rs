@@ -118,6 +118,7 @@ impl Shard {
     ///
     /// The caller transmits, so a message needs no wake-up unless it brings a timer forward.
     pub(crate) fn drive<R>(&self, action: impl FnOnce(&mut KernelTransport, Instant) -> R) -> R {
+        crate::fault::refresh();
         let mut state = self.lock();
         let now = now();
         let result = action(&mut state.transport, now);

@@ -12,7 +12,7 @@ use crate::device::Supervisor;
 use crate::interface::Iface;
 use crate::peer_log::{self, PeerLog};
 use crate::shard::{Shard, WorkerPhase};
-use crate::{errors, now, KernelPlatform};
+use crate::{convert, errors, fault, now, KernelPlatform};
 
 /// The most events in one round, whatever the poll budget.
 const BATCH: usize = 256;
@@ -62,6 +62,7 @@ impl Worker {
 
     /// Handles one batch of events. Returns the time until which it may sleep, if it may.
     fn round(&mut self, interface: &Iface, shard: &Shard) -> Option<Instant> {
+        fault::refresh();
         self.supervisor.run(interface, shard, &self.client, now());
 
         let mut state = shard.lock();
@@ -107,22 +108,22 @@ impl Worker {
             match event {
                 TransportEvent::Delivery(delivery) => {
                     for message in delivery.messages() {
-                        client.receive(delivery.peer(), message);
+                        convert::deliver(client, delivery.peer(), message);
                     }
                     // There is room: see `spent`.
                     let _ = must!(self.spent.push_within_capacity(delivery));
                 }
                 TransportEvent::Completed(payload, outcome) => {
-                    client.complete(payload.0.into_token(), errors::completion(outcome));
+                    payload.0.into_token().complete(errors::completion(outcome));
                 }
                 TransportEvent::Notice(peer, notice) => {
                     rgni_trace::rgni_connection(interface.local().address.0, peer.0, &notice);
                     self.log.record(interface.name(), peer, notice);
                     match notice {
-                        Notice::Up => client.event(rgni_server::ClientEvent::PeerUp(peer)),
+                        Notice::Up => client.event(rgni_server::ClientEvent::PeerUp(peer.0)),
                         Notice::Down(cause) => {
                             let error = errors::of_cause(cause);
-                            client.event(rgni_server::ClientEvent::PeerDown(peer, error));
+                            client.event(rgni_server::ClientEvent::PeerDown(peer.0, error));
                         }
                         Notice::Corrupt(bytes) => {
                             peer_log::dump(interface.name(), shard, peer, &bytes);

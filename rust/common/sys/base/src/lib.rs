@@ -8,6 +8,7 @@ pub mod errno;
 pub mod generation;
 pub mod jump_label;
 mod lent;
+pub mod loan;
 pub mod lock;
 pub mod log;
 pub mod noio;

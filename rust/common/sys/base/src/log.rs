@@ -1,21 +1,29 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Rate limits for the log.
+//!
+//! C header: [`include/linux/ratelimit.h`](srctree/include/linux/ratelimit.h)
 
-use kernel::sync::atomic::{Atomic, Relaxed};
+use kernel::prelude::*;
+use kernel::types::Opaque;
 
-use crate::time::now_us;
-
-const PERIOD_US: u64 = 5_000_000;
+use crate::bindings;
 
 /// Allows a burst of lines in every five seconds. Usable from any context.
 ///
-/// The kernel's own `ratelimit_state` holds a lock, so Rust cannot make a static one.
+/// # Invariants
+///
+/// `state` is zeroes until its first use, which initialises it. It holds no pointer to itself, so
+/// it may move between uses. `burst` is positive.
 pub struct RateLimit {
-    burst: u64,
-    period_ends: Atomic<u64>,
-    asked: Atomic<u64>,
+    state: Opaque<bindings::ratelimit_state>,
+    burst: c_int,
 }
+
+// SAFETY: The state belongs to no thread.
+unsafe impl Send for RateLimit {}
+// SAFETY: It has its own lock.
+unsafe impl Sync for RateLimit {}
 
 impl RateLimit {
     /// A limit of ten lines.
@@ -23,29 +31,18 @@ impl RateLimit {
         Self::with_burst(10)
     }
 
-    /// A limit of so many lines.
-    pub const fn with_burst(burst: u64) -> Self {
+    /// A limit of so many lines, and at least one.
+    pub const fn with_burst(burst: u16) -> Self {
         Self {
-            burst,
-            period_ends: Atomic::new(0),
-            asked: Atomic::new(0),
+            state: Opaque::zeroed(),
+            burst: if burst == 0 { 1 } else { burst as c_int },
         }
     }
 
     /// Whether one more line may be printed.
     pub fn allow(&self) -> bool {
-        self.allow_at(now_us())
-    }
-
-    /// The same, for a caller that has read the clock.
-    pub fn allow_at(&self, now_us: u64) -> bool {
-        // ORDERING: A race lets a line too many or too few through, which does no harm.
-        if now_us >= self.period_ends.load(Relaxed) {
-            self.period_ends
-                .store(now_us.saturating_add(PERIOD_US), Relaxed);
-            self.asked.store(0, Relaxed);
-        }
-        self.asked.fetch_add(1, Relaxed) < self.burst
+        // SAFETY: By the type's invariant.
+        unsafe { bindings::rgni_ratelimit(self.state.get(), self.burst) }
     }
 }
 

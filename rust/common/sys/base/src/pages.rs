@@ -72,6 +72,7 @@ impl BvecRange {
     ///
     /// `entries` must be null or point at `count` entries. For the life of the result these must
     /// not change, and the bytes in the range must be valid and be reached through no reference.
+    #[inline]
     pub unsafe fn new(
         entries: *const bio_vec,
         count: u32,
@@ -85,25 +86,44 @@ impl BvecRange {
         let first = NonNull::new(entries.cast_mut()).ok_or(EINVAL)?;
         let mut missing = offset.checked_add(len).ok_or(EINVAL)?;
         // SAFETY: By the caller's promise.
-        let entries = unsafe { slice::from_raw_parts(entries, count as usize) };
-        for (entry, count) in entries.iter().zip(1..=count) {
+        let mut rest = unsafe { slice::from_raw_parts(entries, count as usize) };
+        loop {
+            // Bulk is nearly all whole pages, which need the fewest tests.
+            let most = rest.len().min((missing / PAGE_SIZE) as usize);
+            let is_plain = |entry: &&bio_vec| is_whole_page(entry) && !entry.bv_page.is_null();
+            let whole = rest.iter().take(most).take_while(is_plain).count();
+            // CAST, OVERFLOW: They hold no more than is missing.
+            missing -= whole as u32 * PAGE_SIZE;
+            rest = rest.get(whole..).unwrap_or_default();
+            if missing == 0 {
+                break;
+            }
+            let entry;
+            (entry, rest) = rest.split_first().ok_or(EINVAL)?;
             let has_page = !entry.bv_page.is_null() || entry.bv_len == 0;
             if !has_page || entry.bv_offset.checked_add(entry.bv_len).is_none() {
-                break;
+                return Err(EINVAL);
             }
             missing = missing.saturating_sub(entry.bv_len);
             if missing == 0 {
-                // INVARIANT: So many entries were checked, and they hold the range.
-                return Ok(Self {
-                    entries: first,
-                    count,
-                    offset,
-                    len,
-                    device_memory,
-                });
+                break;
             }
         }
-        Err(EINVAL)
+        // INVARIANT: So many entries were checked, and they hold the range.
+        Ok(Self {
+            entries: first,
+            // CAST, OVERFLOW: `rest` is a part of the entries.
+            count: count - rest.len() as u32,
+            offset,
+            len,
+            device_memory,
+        })
+    }
+
+    /// Whether it has the bytes that [`Self::new`] would find with these arguments.
+    pub fn is(&self, entries: *const bio_vec, offset: u32, len: u32) -> bool {
+        let start = (self.entries.as_ptr().cast_const(), self.offset);
+        self.len == len && (len == 0 || start == (entries, offset))
     }
 
     /// The number of bytes.
@@ -139,12 +159,15 @@ impl BvecRange {
     ///
     /// `EINVAL` if there are too few, and `EFAULT` for device memory.
     pub fn read(&self, offset: u32, to: &mut [u8]) -> Result {
-        self.check_copy(offset, to.len())?;
+        match self.len.checked_sub(offset) {
+            Some(room) if to.len() <= room as usize && self.device_memory => return Err(EFAULT),
+            Some(room) if to.len() <= room as usize => {}
+            _ => return Err(EINVAL),
+        }
         let mut rest = to;
-        for piece in self.pieces(offset) {
-            if rest.is_empty() {
-                break;
-            }
+        let mut pieces = self.pieces(offset);
+        while !rest.is_empty() {
+            let piece = pieces.next().ok_or(EINVAL)?;
             let part;
             (part, rest) = rest.split_at_mut(rest.len().min(piece.len as usize));
             // SAFETY: The piece is valid, lies in one page, and is no shorter than `part`.
@@ -155,33 +178,12 @@ impl BvecRange {
         }
         Ok(())
     }
+}
 
-    /// Overwrites the bytes at `offset`. Fails as [`Self::read`] does.
-    pub fn write(&mut self, offset: u32, from: &[u8]) -> Result {
-        self.check_copy(offset, from.len())?;
-        let mut rest = from;
-        for piece in self.pieces(offset) {
-            if rest.is_empty() {
-                break;
-            }
-            let part;
-            (part, rest) = rest.split_at(rest.len().min(piece.len as usize));
-            // SAFETY: The piece is valid, lies in one page, and is no shorter than `part`.
-            unsafe {
-                let from = part.as_ptr().cast();
-                bindings::rgni_memcpy_to_page(piece.page, piece.offset as usize, from, part.len());
-            }
-        }
-        Ok(())
-    }
-
-    fn check_copy(&self, offset: u32, len: usize) -> Result {
-        match self.len.checked_sub(offset) {
-            Some(room) if len <= room as usize && self.device_memory => Err(EFAULT),
-            Some(room) if len <= room as usize => Ok(()),
-            _ => Err(EINVAL),
-        }
-    }
+#[inline]
+fn is_whole_page(entry: &bio_vec) -> bool {
+    // One comparison for both fields.
+    ((u64::from(entry.bv_offset) << 32) | u64::from(entry.bv_len)) == u64::from(PAGE_SIZE)
 }
 
 /// The `left` bytes that begin `skip` bytes into the entries of a [`BvecRange`].
@@ -198,6 +200,11 @@ impl Iterator for Pieces<'_> {
     fn next(&mut self) -> Option<Piece> {
         while self.left != 0 {
             let (entry, rest) = self.entries.split_first()?;
+            if self.skip == 0 && self.left >= PAGE_SIZE && is_whole_page(entry) {
+                (self.entries, self.left) = (rest, self.left - PAGE_SIZE);
+                let (page, offset, len) = (entry.bv_page, 0, PAGE_SIZE);
+                return Some(Piece { page, offset, len });
+            }
             if let Some(beyond) = self.skip.checked_sub(entry.bv_len) {
                 (self.entries, self.skip) = (rest, beyond);
                 continue;
@@ -209,6 +216,9 @@ impl Iterator for Pieces<'_> {
             let len = len.min(self.left);
             self.skip += len;
             self.left -= len;
+            if self.skip == entry.bv_len {
+                (self.entries, self.skip) = (rest, 0);
+            }
             // The descriptors of physically contiguous pages in one entry are contiguous too.
             let page = entry.bv_page.wrapping_add((start / PAGE_SIZE) as usize);
             return Some(Piece { page, offset, len });

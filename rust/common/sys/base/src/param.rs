@@ -159,7 +159,7 @@ impl ParamValue {
             return Ok(());
         }
         let text = text.to_str().map_or("?", str::trim);
-        let Some(number) = rgni_control::integer(text).filter(|it| self.range.contains(it)) else {
+        let Some(number) = integer(text).filter(|it| self.range.contains(it)) else {
             let (least, most) = (*self.range.start(), *self.range.end());
             (self.set.log.error)(fmt!(
                 "{name}={text} is refused: the range is {least} to {most}"
@@ -169,6 +169,16 @@ impl ParamValue {
         self.value.store(number, Relaxed);
         Ok(())
     }
+}
+
+/// A number in decimal, or in hexadecimal after `0x`. A leading zero never means octal.
+fn integer(text: &str) -> Option<i64> {
+    let base = if text.contains(['x', 'X']) { 16 } else { 10 };
+    let (mut terminated, mut number) = ([0; 64], 0);
+    let (_nul, room) = terminated.split_last_mut()?;
+    room.get_mut(..text.len())?.copy_from_slice(text.as_bytes());
+    // SAFETY: The text ends in a NUL, and `number` may be written.
+    (unsafe { bindings::kstrtoll(terminated.as_ptr(), base, &mut number) } == 0).then_some(number)
 }
 
 /// A module parameter.
@@ -203,6 +213,7 @@ impl<T: Value> Parameter<T> {
     }
 
     /// The present value, which is within the declared range.
+    #[inline]
     pub fn get(&self) -> T {
         T::narrow(self.number.value.load(Relaxed))
     }

@@ -5,51 +5,9 @@
 use kernel::error::to_result;
 use kernel::prelude::*;
 use kernel::sync::atomic::Atomic as Word;
-use rgni_atomic::Atomic;
 
-use crate::{bindings, Handler, Interface};
-
-/// Kinds of atomic that are allowed. One that both changes and fetches needs both.
-#[derive(Clone, Copy, Default)]
-pub struct Rights {
-    /// Those that may change the target.
-    pub write: bool,
-    /// Those that return its old value.
-    pub read: bool,
-}
-
-impl Rights {
-    /// Both.
-    pub const ALL: Self = Self {
-        write: true,
-        read: true,
-    };
-}
-
-/// What an interface does about atomics. The default is nothing.
-#[derive(Clone, Copy, Default)]
-pub struct Atomics {
-    /// What it may do to peers.
-    pub local: Rights,
-    /// What peers may do to its words.
-    pub remote: Rights,
-    /// Count what they did, at the price of a message behind each verb.
-    pub count_remote: bool,
-    /// How many 64-bit words it has, at most [`MAX_WORDS`](crate::MAX_WORDS).
-    pub words: u32,
-}
-
-impl Atomics {
-    pub(crate) fn caps(&self) -> u32 {
-        crate::flags([
-            (self.local.write, bindings::RGNI_CAP_WRITE),
-            (self.local.read, bindings::RGNI_CAP_READ),
-            (self.remote.write, bindings::RGNI_CAP_REMOTE_WRITE),
-            (self.remote.read, bindings::RGNI_CAP_REMOTE_READ),
-            (self.count_remote, bindings::RGNI_CAP_REMOTE_COUNT),
-        ])
-    }
-}
+use crate::bindings;
+use crate::interface::{Handler, Interface};
 
 /// Choices for one atomic.
 #[derive(Clone, Copy, Default)]
@@ -63,16 +21,6 @@ pub struct AtomicOptions {
     pub fail_fast: bool,
 }
 
-/// Why an atomic failed.
-#[derive(Clone, Copy)]
-pub struct AtomicFailure {
-    /// `EOPNOTSUPP` if it is forbidden, `ERANGE` past the peer's words, `EAGAIN` after
-    /// contention, `ECANCELED` if its queue pair failed, or as for a message.
-    pub error: Error,
-    /// It may have taken effect all the same.
-    pub unknown: bool,
-}
-
 /// Atomics that have ended. Plain ones count as writes, and fetching ones as reads.
 #[derive(Clone, Copy, Default)]
 pub struct AtomicCounters {
@@ -82,7 +30,8 @@ pub struct AtomicCounters {
     pub reads: u64,
     /// Ours that failed.
     pub errors: u64,
-    /// Those of peers, with [`Atomics::count_remote`]. Each is counted after its effect.
+    /// Those of peers, with [`count_remote`](crate::Atomics::count_remote). Each is counted after
+    /// its effect.
     pub remote_writes: u64,
     /// Likewise.
     pub remote_reads: u64,
@@ -93,25 +42,28 @@ impl<H: Handler> Interface<H> {
     ///
     /// On success [`Handler::atomic`] follows in bounded time, with `cookie`. Atomics on one word
     /// take effect in the order of posting. `ENOSPC` while 4096 are unfinished.
+    ///
+    /// `atomic` is an `&Atomic`, which converts to its operation, type, fetch flag, offset and
+    /// operands.
     pub fn atomic(
         &self,
         peer: u32,
-        atomic: &Atomic,
+        atomic: impl Into<(u32, u32, bool, u32, [u64; 2])>,
         options: AtomicOptions,
         cookie: u64,
     ) -> Result {
-        let (cell, [operand, second]) = (atomic.cell(), atomic.operands());
+        let (op, type_, fetch, offset, [operand, second]) = atomic.into();
         let raw = bindings::rgni_atomic {
             peer,
-            op: cell.op as u32,
-            type_: cell.target as u32,
+            op,
+            type_,
             flags: crate::flags([
-                (cell.fetch, bindings::RGNI_ATOMIC_FETCH),
+                (fetch, bindings::RGNI_ATOMIC_FETCH),
                 (options.fence, bindings::RGNI_ATOMIC_FENCE),
                 (options.quiet, bindings::RGNI_ATOMIC_QUIET),
                 (options.fail_fast, bindings::RGNI_ATOMIC_FAIL_FAST),
             ]),
-            offset: atomic.offset(),
+            offset,
             operand,
             second,
         };

@@ -10,8 +10,7 @@ use kernel::alloc::flags::__GFP_NOWARN;
 use kernel::bindings::bio_vec;
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
-
-use crate::loan::{Access, Loan, Pages};
+use rgni_base::loan::{Access, Loan, Pages};
 
 /// Pages that the CPU sees as one slice and the transport as fragments, with a tag for the owner.
 pub struct Buffer<T>(KBox<Inner<T>>);

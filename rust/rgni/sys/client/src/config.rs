@@ -74,6 +74,48 @@ pub struct Placement<'a> {
     pub service_level: Option<u8>,
 }
 
+/// Kinds of atomic that are allowed. One that both changes and fetches needs both.
+#[derive(Clone, Copy, Default)]
+pub struct Rights {
+    /// Those that may change the target.
+    pub write: bool,
+    /// Those that return its old value.
+    pub read: bool,
+}
+
+impl Rights {
+    /// Both.
+    pub const ALL: Self = Self {
+        write: true,
+        read: true,
+    };
+}
+
+/// What an interface does about atomics. The default is nothing.
+#[derive(Clone, Copy, Default)]
+pub struct Atomics {
+    /// What it may do to peers.
+    pub local: Rights,
+    /// What peers may do to its words.
+    pub remote: Rights,
+    /// Count what they did, at the price of a message behind each verb.
+    pub count_remote: bool,
+    /// How many 64-bit words it has, at most [`MAX_WORDS`](crate::MAX_WORDS).
+    pub words: u32,
+}
+
+impl Atomics {
+    pub(crate) fn caps(&self) -> u32 {
+        crate::flags([
+            (self.local.write, bindings::RGNI_CAP_WRITE),
+            (self.local.read, bindings::RGNI_CAP_READ),
+            (self.remote.write, bindings::RGNI_CAP_REMOTE_WRITE),
+            (self.remote.read, bindings::RGNI_CAP_REMOTE_READ),
+            (self.count_remote, bindings::RGNI_CAP_REMOTE_COUNT),
+        ])
+    }
+}
+
 /// What is fixed while an interface is open.
 pub struct Config<'a> {
     /// For logs and status files, such as `gip0`.
@@ -112,7 +154,7 @@ pub struct Config<'a> {
     /// Its device, partition and service level.
     pub placement: Placement<'a>,
     /// What it does about atomics.
-    pub atomics: crate::Atomics,
+    pub atomics: Atomics,
 }
 
 impl Config<'_> {

@@ -2,24 +2,52 @@
 
 //! One service on one network interface.
 
-use core::mem::ManuallyDrop;
-use core::ops::Deref;
-use core::ptr::{self, NonNull};
+use core::ptr;
 
 use kernel::error::to_result;
 use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::types::Opaque;
+use rgni_base::loan::{Access, Loan};
 
 use crate::bindings;
-use crate::callbacks::{Callbacks, Handler};
-use crate::config::{Config, Settings};
-use crate::loan::{Access, Loan, Rejected};
-use crate::message::{FailFast, Hold, Op, Request, Ticket};
+use crate::config::Settings;
+use crate::message::{
+    self, AtomicFailure, Completion, Event, FailFast, Hold, Message, Op, Request, Ticket,
+};
 use crate::peer::{PeerCommand, PeerInfo};
 
 static NEXT_SERIAL: Atomic<u64> = Atomic::new(0);
+
+/// The user of an interface.
+///
+/// The methods run in the transport's threads, with no lock held and reclaim I/O disabled. They
+/// must not close the interface, quiesce or reset, and other peers wait while they block.
+pub trait Handler: Send + Sync + Sized + 'static {
+    /// What carries the payloads.
+    type Loan: Loan;
+
+    /// Called once for each message, in the order in which its peer submitted them.
+    fn receive(iface: &Interface<Self>, message: Message<'_>);
+
+    /// Returns each loan that [`Interface::submit`] or [`Interface::accept`] took.
+    fn complete(iface: &Interface<Self>, loan: Self::Loan, completion: Completion);
+
+    /// Reports a change of state.
+    fn event(_iface: &Interface<Self>, _event: Event) {}
+
+    /// Ends each atomic that [`Interface::atomic`] took. A fetching one has the old value.
+    fn atomic(_iface: &Interface<Self>, _cookie: u64, _result: Result<u64, AtomicFailure>) {}
+}
+
+/// The transport did not take a loan. Nothing was sent, and no completion follows.
+pub struct Rejected<L> {
+    /// Why not.
+    pub error: Error,
+    /// The loan, untouched.
+    pub loan: L,
+}
 
 /// The status files that the transport can print.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,12 +65,12 @@ pub enum Report {
 ///
 /// # Invariants
 ///
-/// Wherever a reference is visible outside this file, `raw` holds an open `rgni_iface` whose
+/// Wherever a reference is visible outside this crate, `raw` holds an open `rgni_iface` whose
 /// callbacks are those of `H`, and does not change.
 #[pin_data]
 pub struct Interface<H> {
     #[pin]
-    raw: Opaque<*mut bindings::rgni_iface>,
+    pub(crate) raw: Opaque<*mut bindings::rgni_iface>,
     pub(crate) serial: u64,
     #[pin]
     handler: H,
@@ -54,6 +82,15 @@ unsafe impl<H: Send> Send for Interface<H> {}
 unsafe impl<H: Sync> Sync for Interface<H> {}
 
 impl<H: Handler> Interface<H> {
+    /// One that is not open yet.
+    pub(crate) fn new(handler: impl PinInit<H, Error>) -> impl PinInit<Self, Error> {
+        try_pin_init!(Self {
+            raw: Opaque::new(ptr::null_mut()),
+            serial: NEXT_SERIAL.fetch_add(1, Relaxed),
+            handler <- handler,
+        })
+    }
+
     pub(crate) fn raw(&self) -> *mut bindings::rgni_iface {
         // SAFETY: By the invariant it is set, and nobody writes it.
         unsafe { *self.raw.get() }
@@ -72,6 +109,7 @@ impl<H: Handler> Interface<H> {
     }
 
     /// Like [`submit`](Self::submit), for a caller that has a way around only some faults.
+    #[inline]
     pub fn submit_with(
         &self,
         request: &Request<'_>,
@@ -82,11 +120,11 @@ impl<H: Handler> Interface<H> {
             Op::Put => Access::Source,
             Op::Get => Access::Sink,
         };
-        let Some(payload) = loan.pages(access).map(|pages| pages.raw) else {
+        let Some(pages) = loan.pages(access).map(|pages| pages.as_raw()) else {
             let error = EINVAL;
             return Err(Rejected { error, loan });
         };
-        let request = request.to_c(fail_fast, payload);
+        let request = request.to_c(fail_fast, pages);
         let token = loan.into_token();
         // SAFETY: The interface is open, and the header outlives the call. `Loan` keeps the pages
         // fit for this access until the token is taken back.
@@ -103,7 +141,9 @@ impl<H: Handler> Interface<H> {
             Op::Put => Access::Sink,
             Op::Get => Access::Source,
         };
-        let payload = loan.pages(access).map(|pages| pages.raw);
+        let payload = loan
+            .pages(access)
+            .map(|pages| message::payload(pages.as_raw()));
         let Some(payload) = payload.filter(|_| ticket.issuer == self.serial) else {
             self.refuse(ticket);
             let error = EINVAL;
@@ -124,8 +164,11 @@ impl<H: Handler> Interface<H> {
         status: c_int,
         token: *mut c_void,
     ) -> Result<(), Rejected<H::Loan>> {
-        to_result(status).map_err(|error| Rejected {
-            error,
+        if status >= 0 {
+            return Ok(());
+        }
+        Err(Rejected {
+            error: Error::from_errno(status),
             // SAFETY: After an error the transport has kept nothing, and no completion follows.
             loan: unsafe { H::Loan::from_token(token) },
         })
@@ -203,96 +246,5 @@ impl<H: Handler> Interface<H> {
     pub fn clear_stats(&self) {
         // SAFETY: The interface is open.
         unsafe { bindings::rgni_clear_stats(self.raw()) };
-    }
-}
-
-/// Owns an [`Interface`]. Dropping it closes that, and waits for every completion.
-///
-/// A callback cannot wait for that, so a drop there logs an error, and leaves the interface open
-/// until the module is unloaded.
-///
-/// # Invariants
-///
-/// The pointer is that of a pinned `KBox`, which this value owns. It is not kept as a box because
-/// callbacks use the interface at the same time.
-pub struct OpenInterface<H: Handler>(NonNull<Interface<H>>);
-
-// SAFETY: It owns an `Interface<H>`, which is `Send` since `H` is.
-unsafe impl<H: Handler> Send for OpenInterface<H> {}
-// SAFETY: It lends only `&Interface<H>`, which is `Sync` since `H` is.
-unsafe impl<H: Handler> Sync for OpenInterface<H> {}
-
-impl<H: Handler> OpenInterface<H> {
-    /// Starts a service. Callbacks can come before the return. The log explains an error.
-    pub fn open(config: &Config<'_>, handler: impl PinInit<H, Error>) -> Result<Self> {
-        let config = config.to_c()?;
-        let init = try_pin_init!(Interface::<H> {
-            raw: Opaque::new(ptr::null_mut()),
-            serial: NEXT_SERIAL.fetch_add(1, Relaxed),
-            handler <- handler,
-        });
-        let boxed = KBox::pin_init(init, GFP_KERNEL)?;
-        // SAFETY: The value stays where it is until it is dropped.
-        let iface = NonNull::from(KBox::leak(unsafe { Pin::into_inner_unchecked(boxed) }));
-
-        // SAFETY: What `config` points to is borrowed for the call. The context is of the type
-        // that the callbacks expect, and lives until `rgni_close` has returned.
-        // INVARIANT: `raw` is set before the first callback.
-        let status = unsafe {
-            let raw = iface.as_ref().raw.get();
-            bindings::rgni_open(&config, Callbacks::<H>::OPS, iface.as_ptr().cast(), raw)
-        };
-        if let Err(error) = to_result(status) {
-            // SAFETY: This is the box from above, and the transport has not kept it.
-            drop(unsafe { KBox::from_raw(iface.as_ptr()) });
-            return Err(error);
-        }
-        // INVARIANT: This is the box from above.
-        Ok(Self(iface))
-    }
-
-    /// Passes ownership to a pointer, for a C structure to keep.
-    pub fn into_raw(self) -> *mut c_void {
-        ManuallyDrop::new(self).0.as_ptr().cast()
-    }
-
-    /// Takes ownership back.
-    ///
-    /// # Safety
-    ///
-    /// `raw` must come from [`into_raw`](Self::into_raw) of this type, and not be used again.
-    pub unsafe fn from_raw(raw: *mut c_void) -> Self {
-        // SAFETY: It came from a `NonNull`.
-        Self(unsafe { NonNull::new_unchecked(raw.cast()) })
-    }
-
-    /// Borrows the interface behind such a pointer.
-    ///
-    /// # Safety
-    ///
-    /// `raw` must come from [`into_raw`](Self::into_raw) of this type, and stay open for `'a`.
-    pub unsafe fn borrow_raw<'a>(raw: *mut c_void) -> &'a Interface<H> {
-        // SAFETY: The caller vouches for the pointer.
-        unsafe { &*raw.cast() }
-    }
-}
-
-impl<H: Handler> Deref for OpenInterface<H> {
-    type Target = Interface<H>;
-
-    fn deref(&self) -> &Interface<H> {
-        // SAFETY: By the invariant `self` owns it.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl<H: Handler> Drop for OpenInterface<H> {
-    fn drop(&mut self) {
-        // SAFETY: The interface is open, and only callbacks still use it, which this waits for.
-        if unsafe { bindings::rgni_close(self.raw()) } != 0 {
-            return;
-        }
-        // SAFETY: By the invariant `self` owns the box, and no callback runs any more.
-        drop(unsafe { KBox::from_raw(self.0.as_ptr()) });
     }
 }

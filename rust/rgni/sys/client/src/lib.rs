@@ -1,52 +1,40 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The fabric of `rgni.ko`, for Rust modules.
-//!
-//! A module opens an [`OpenInterface`] with a [`Handler`]. Pages travel inside a [`Loan`], which
-//! moves into the transport and comes back in the completion or in the error, so safe code cannot
-//! reach them while a device may. Addresses are IPv4, in host byte order. All calls may sleep.
-//!
-//! | For | See |
-//! |---|---|
-//! | Messages, and RDMA on the caller's pages | [`Interface::submit`], [`Handler`], [`Buffer`] |
-//! | Atomics on a peer's words | [`Interface::atomic`], [`Cell`], [`Atomics`] |
-//! | Datagrams that need no connection | [`Channel`] |
-//! | Ports, and the health of an interface | [`ports`], [`PortWatch`], [`Interface::health`] |
-//!
-//! `examples/rust` is a whole module.
+//! The side of `include/rgni.h` that calls it. Modules use it through `rgni_client`, which adds the
+//! arithmetic of atomics, and has the introduction.
 //!
 //! C header: `include/rgni.h`
 
 mod atomic;
 mod bindings;
 mod buffer;
-mod callbacks;
 mod channel;
 mod config;
 mod interface;
-mod loan;
 mod message;
 mod node;
+mod open;
 mod peer;
 mod port;
 
-pub use atomic::{AtomicCounters, AtomicFailure, AtomicOptions, Atomics, Rights};
+pub use atomic::{AtomicCounters, AtomicOptions};
 pub use buffer::Buffer;
-pub use callbacks::Handler;
 pub use channel::{
     Channel, ChannelCounters, Filter, FilterId, Kind, Mad, Method, Record, FIRST_ATTRIBUTE,
     UNSUPPORTED,
 };
-pub use config::{Config, Placement, Settings, DEFAULT_COOKIE};
-pub use interface::{Interface, OpenInterface, Report};
-pub use loan::{Access, DmaOps, Loan, Pages, Rejected};
-pub use message::{Body, Completion, Event, FailFast, Fate, Hold, Message, Op, Request, Ticket};
+pub use config::{Atomics, Config, Placement, Rights, Settings, DEFAULT_COOKIE};
+pub use interface::{Handler, Interface, Rejected, Report};
+pub use message::{
+    AtomicFailure, Body, Completion, Event, FailFast, Fate, Hold, Message, Op, Request, Ticket,
+};
 pub use node::{
     interface_node, is_quiesced, quiesce, quiesce_limit, reset, resume, FaultHook, FaultSource,
 };
+pub use open::OpenInterface;
 pub use peer::{PeerCommand, PeerInfo, PeerState};
 pub use port::{ports, Ailment, Health, Port, PortWatch};
-pub use rgni_atomic::{Atomic, ByteOrder, Cell, Invalid, Op as AtomicOp, Type};
+pub use rgni_base::loan::{Access, DmaOps, Loan, Pages};
 
 use kernel::time::Delta;
 
@@ -60,9 +48,12 @@ pub const MAX_IMMEDIATE: usize = bindings::RGNI_MAX_IMMEDIATE as usize;
 pub const MAX_WORDS: u32 = bindings::RGNI_MAX_ATOMIC_BYTES / 8;
 
 /// The bits that are chosen.
+#[inline(always)]
 fn flags<const N: usize>(choices: [(bool, u32); N]) -> u32 {
-    let chosen = choices.into_iter().filter(|choice| choice.0);
-    chosen.fold(0, |all, choice| all | choice.1)
+    let bits = choices
+        .iter()
+        .map(|&(chosen, bit)| if chosen { bit } else { 0 });
+    bits.fold(0, |all, bit| all | bit)
 }
 
 /// The end of a wait that starts now, as the header wants it.

@@ -2,8 +2,11 @@
 
 //! What is sent, what arrives, and how it ends.
 
+use core::mem::size_of;
+
 use kernel::error::to_result;
 use kernel::prelude::*;
+use rgni_base::loan::{DmaOps, RawPages};
 
 use crate::bindings;
 
@@ -43,13 +46,24 @@ pub struct FailFast {
     pub remote: bool,
 }
 
+kernel::static_assert!(size_of::<DmaOps>() == size_of::<bindings::rgni_dma_ops>());
+
+#[inline(always)]
+pub(crate) fn payload(pages: RawPages) -> bindings::rgni_payload {
+    bindings::rgni_payload {
+        bvec: pages.bvec,
+        count: pages.count,
+        offset: pages.offset,
+        len: pages.len,
+        device_memory: pages.device_memory,
+        dma_ops: pages.dma_ops.cast(),
+    }
+}
+
 impl Request<'_> {
     /// The result points to the header.
-    pub(crate) fn to_c(
-        self,
-        fail_fast: FailFast,
-        payload: bindings::rgni_payload,
-    ) -> bindings::rgni_request {
+    #[inline(always)]
+    pub(crate) fn to_c(self, fail_fast: FailFast, pages: RawPages) -> bindings::rgni_request {
         bindings::rgni_request {
             peer: self.peer,
             op: match self.op {
@@ -66,7 +80,7 @@ impl Request<'_> {
             header: self.header.as_ptr().cast(),
             // The transport refuses a header that is too long before it reads any.
             header_len: self.header.len().try_into().unwrap_or(u32::MAX),
-            payload,
+            payload: payload(pages),
         }
     }
 }
@@ -98,6 +112,7 @@ pub struct Completion {
 }
 
 impl Completion {
+    #[inline]
     pub(crate) fn from_c(raw: &bindings::rgni_completion) -> Self {
         Self {
             fate: match raw.fate {
@@ -106,11 +121,24 @@ impl Completion {
                 bindings::RGNI_REFUSED => Fate::Refused,
                 _ => Fate::Unknown,
             },
-            result: to_result(raw.error),
+            result: match raw.error {
+                0 => Ok(()),
+                error => to_result(error),
+            },
             local_fault: raw.local_fault,
             len: raw.len,
         }
     }
+}
+
+/// Why an atomic failed.
+#[derive(Clone, Copy)]
+pub struct AtomicFailure {
+    /// `EOPNOTSUPP` if it is forbidden, `ERANGE` past the peer's words, `EAGAIN` after
+    /// contention, `ECANCELED` if its queue pair failed, or as for a message.
+    pub error: Error,
+    /// It may have taken effect all the same.
+    pub unknown: bool,
 }
 
 /// A peer's bulk request. It may go stale; one that is dropped leaves the peer to time out.

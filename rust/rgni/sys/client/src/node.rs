@@ -6,6 +6,7 @@ use core::ptr;
 
 use kernel::error::to_result;
 use kernel::prelude::*;
+use kernel::sync::atomic::Atomic;
 
 use crate::bindings;
 
@@ -57,7 +58,13 @@ pub trait FaultSource {
 pub struct FaultHook(());
 
 impl FaultHook {
-    /// Has each fault point ask `F` while `*armed` is not zero.
+    /// Has each fault point ask `F` while `armed` is not zero.
+    pub fn watch<F: FaultSource>(armed: &'static Atomic<c_ulong>) -> Self {
+        // SAFETY: It is readable for as long as the module is loaded.
+        unsafe { Self::install::<F>(armed.as_ptr()) }
+    }
+
+    /// The same, for a word of C's.
     ///
     /// # Safety
     ///

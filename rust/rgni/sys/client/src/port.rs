@@ -6,7 +6,8 @@ use kernel::error::to_result;
 use kernel::prelude::*;
 use kernel::time::Delta;
 
-use crate::{bindings, Handler, Interface};
+use crate::bindings;
+use crate::interface::{Handler, Interface};
 
 /// A port, as it was when asked. `include/rgni_port.h` describes the fields.
 pub type Port = bindings::rgni_port;

@@ -1,40 +1,33 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Between the types of `include/rgni_channel.h` and those of the switch.
+//! The management channels of `include/rgni_channel.h`.
 
 use core::mem::transmute;
 
-use ::rgni_mad::{envelope, MadCounters, MadFilter, MadHeader, MadKind, MadPacket, MadRecord};
 use kernel::prelude::*;
-use rgni_hal::{Address, Destination};
 
 use crate::bindings::*;
-use crate::convert;
-
-static_assert!(RGNI_MAD_DATA as usize == rgni_hal::DATAGRAM_SIZE);
-static_assert!(RGNI_FIRST_ATTRIBUTE == envelope::FIRST_FREE_ATTRIBUTE as u32);
-static_assert!(RGNI_MAD_UNSUPPORTED == envelope::UNSUPPORTED as u32);
 
 /// The functions that act on channels. One that does not exist gets `EBADF`.
 pub trait ChannelOps {
     /// `rgni_channel_open()`.
-    fn open(&self, name: &CStr, address: Address, depth: u32, reserved: u32) -> Result<u64>;
+    fn open(&self, name: &CStr, address: u32, depth: u32, reserved: u32) -> Result<u64>;
     /// `rgni_channel_close()`.
     fn close(&self, channel: u64) -> Result;
     /// Closes each channel that has a filter whose function is `gone`, and counts them.
     fn close_calling(&self, gone: &dyn Fn(usize) -> bool) -> usize;
     /// `rgni_channel_add_filter()`.
-    fn add_filter(&self, channel: u64, filter: MadFilter<Admit>) -> Result<u64>;
+    fn add_filter(&self, channel: u64, filter: RawFilter) -> Result<u64>;
     /// `rgni_channel_remove_filter()`.
     fn remove_filter(&self, channel: u64, filter: u64, purge: bool) -> Result;
-    /// `rgni_channel_send()`. The MAD has no source yet.
-    fn send(&self, channel: u64, mad: MadPacket, timeout_ms: u32) -> Result;
-    /// `rgni_channel_inject()`. Likewise.
-    fn inject(&self, channel: u64, mad: MadPacket) -> Result<u32>;
+    /// `rgni_channel_send()`.
+    fn send(&self, channel: u64, mad: &rgni_mad, timeout_ms: u32) -> Result;
+    /// `rgni_channel_inject()`.
+    fn inject(&self, channel: u64, mad: &rgni_mad) -> Result<u32>;
     /// `rgni_channel_receive()`.
-    fn receive(&self, channel: u64, deadline_us: u64) -> Result<MadRecord>;
+    fn receive(&self, channel: u64, deadline_us: u64) -> Result<rgni_record>;
     /// `rgni_channel_counters()`.
-    fn counters(&self, channel: u64) -> Result<MadCounters>;
+    fn counters(&self, channel: u64) -> Result<rgni_channel_counters>;
 }
 
 /// A filter's callback. Drop it with its filter, as the header promises.
@@ -54,9 +47,9 @@ unsafe impl Sync for Admit {}
 
 impl Admit {
     /// Asks it.
-    pub fn admits(&self, found: &MadRecord) -> bool {
+    pub fn admits(&self, record: &rgni_record) -> bool {
         // SAFETY: By the invariant. The record outlives the call.
-        unsafe { (self.function)(self.context, &record(found)) }
+        unsafe { (self.function)(self.context, record) }
     }
 
     /// The addresses of its function and its context.
@@ -65,71 +58,47 @@ impl Admit {
     }
 }
 
-fn header(header: rgni_mad_header) -> MadHeader {
-    // SAFETY: It is 24 bytes of integers, which leaves no room for padding.
-    MadHeader(unsafe { transmute::<rgni_mad_header, [u8; 24]>(header) })
+/// A `struct rgni_filter`. The values are the caller's, and may be out of range.
+#[expect(missing_docs, reason = "the header describes each field")]
+pub struct RawFilter {
+    pub value: rgni_mad_header,
+    pub mask: rgni_mad_header,
+    pub kind: u32,
+    pub flags: u32,
+    pub device: u32,
+    pub port: u32,
+    pub qp: u32,
+    pub admit: Option<Admit>,
 }
 
 /// # Safety
 ///
 /// The callback, if any, must be callable with its context until the result is dropped.
-pub(crate) unsafe fn filter(asked: &rgni_filter) -> Result<MadFilter<Admit>> {
-    let flag = |bit| asked.flags & bit != 0;
-    if flag(!(RGNI_FILTER_DEVICE | RGNI_FILTER_PORT | RGNI_FILTER_QP | RGNI_FILTER_ONCE)) {
-        return Err(EINVAL);
-    }
+pub(crate) unsafe fn filter(asked: &rgni_filter) -> RawFilter {
     let context = asked.context;
-    Ok(MadFilter {
-        value: header(asked.value),
-        mask: header(asked.mask),
-        kind: match asked.kind {
-            RGNI_RECORD_ANY => None,
-            RGNI_RECORD_EXTERNAL => Some(MadKind::External),
-            RGNI_RECORD_INTERNAL => Some(MadKind::Internal),
-            RGNI_RECORD_ERROR => Some(MadKind::Error),
-            _ => return Err(EINVAL),
-        },
-        device: flag(RGNI_FILTER_DEVICE).then_some(asked.device),
-        port: flag(RGNI_FILTER_PORT).then_some(asked.port),
-        qp_id: flag(RGNI_FILTER_QP).then_some(asked.qp),
+    RawFilter {
+        value: asked.value,
+        mask: asked.mask,
+        kind: asked.kind,
+        flags: asked.flags,
+        device: asked.device,
+        port: asked.port,
+        qp: asked.qp,
         // INVARIANT: By the caller's promise.
-        veto: asked.admit.map(|function| Admit { function, context }),
-        once: flag(RGNI_FILTER_ONCE),
-    })
-}
-
-pub(crate) fn mad(asked: &rgni_mad) -> Result<MadPacket> {
-    let header = header(asked.header);
-    let known =
-        header.is_question() || [envelope::SEND, envelope::GET_RESPONSE].contains(&header.method());
-    if !known || header.attribute() < envelope::FIRST_FREE_ATTRIBUTE {
-        return Err(EINVAL);
+        admit: asked.admit.map(|function| Admit { function, context }),
     }
-    let to = Destination {
-        address: convert::peer(asked.destination).ok_or(EINVAL)?,
-        service: 0,
-    };
-    let payload = asked.data.get(..asked.len as usize).ok_or(EINVAL)?;
-    MadPacket::new(header, Destination::default(), to, payload).ok_or(EINVAL)
 }
 
-pub(crate) fn record(record: &MadRecord) -> rgni_record {
-    let datagram = &record.mad.datagram;
-    rgni_record {
-        kind: match record.kind {
-            MadKind::External => RGNI_RECORD_EXTERNAL,
-            MadKind::Internal => RGNI_RECORD_INTERNAL,
-            MadKind::Error => RGNI_RECORD_ERROR,
-        },
-        device: record.place.device,
-        port: record.place.port,
-        mad: rgni_mad {
-            // SAFETY: Any bytes are a header, which has only integers.
-            header: unsafe { transmute::<[u8; 24], rgni_mad_header>(record.mad.header.0) },
-            source: datagram.from.address.0,
-            destination: datagram.to.address.0,
-            len: datagram.len.into(),
-            data: datagram.bytes,
-        },
+impl rgni_mad_header {
+    /// The header with these bytes on the wire.
+    pub fn from_bytes(bytes: [u8; 24]) -> Self {
+        // SAFETY: Any bytes are a header, which has only integers.
+        unsafe { transmute::<[u8; 24], Self>(bytes) }
+    }
+
+    /// Its bytes on the wire.
+    pub fn to_bytes(self) -> [u8; 24] {
+        // SAFETY: It is 24 bytes of integers, which leaves no room for padding.
+        unsafe { transmute::<Self, [u8; 24]>(self) }
     }
 }

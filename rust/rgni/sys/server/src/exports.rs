@@ -2,33 +2,35 @@
 
 //! The functions of `include/rgni.h`.
 
-use core::mem::MaybeUninit;
-use core::ptr::NonNull;
+use core::mem::{ManuallyDrop, MaybeUninit};
+use core::ptr::{self, NonNull};
 
 use kernel::error::from_result;
 use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
 use kernel::sync::Arc;
 use rgni_base::noio;
-use rgni_hal::Address;
-use rgni_transport::{BulkOp, HoldLimits};
 
+use crate::arguments::{self, RawTicket};
 use crate::bindings::{
     self, rgni_config, rgni_iface, rgni_ops, rgni_payload, rgni_peer_command, rgni_peer_info,
     rgni_request, rgni_settings, rgni_ticket,
 };
-use crate::client::Trace;
+use crate::client::{ApiClient, ClientRecord, TokenPurpose};
 use crate::fault_hook::{Hook, HOOK};
 use crate::leftovers::Listing;
-use crate::token::{Lender, TokenPurpose};
-use crate::{convert, ApiClient, IfaceOps, NodeOps, SERVICE};
+use crate::ops::{IfaceOps, NodeOps, SERVICE};
 
 /// What a `struct rgni_iface` is.
+///
+/// # Invariants
+///
+/// `client` is valid wherever the handle may be used. `rgni_close()` gives up its reference early,
+/// but from then on only callbacks use the handle, and each runs under a reference of its own.
 struct Handle {
     interface: Arc<dyn IfaceOps>,
-    trace: Arc<Trace>,
-    lender: Arc<Lender>,
-    hears_atomics: bool,
+    client: ManuallyDrop<ApiClient>,
+    record: Arc<ClientRecord>,
     _listing: Listing,
 }
 
@@ -82,6 +84,7 @@ fn service() -> Result<Arc<dyn NodeOps>> {
 }
 
 /// Runs the body of a function that returns an errno.
+#[inline(always)]
 fn errno(body: impl FnOnce() -> Result) -> c_int {
     from_result(|| noio::scope(body).map(|()| 0))
 }
@@ -106,7 +109,7 @@ mod port;
 exports! {
     unsafe fn rgni_interface_node(ifindex: c_int, address: u32, node: *mut c_int) -> c_int {
         errno(|| {
-            let found = service()?.interface_node(ifindex, Address(address))?;
+            let found = service()?.interface_node(ifindex, address)?;
             // SAFETY: The caller gives a place for the result.
             unsafe { place(node) }?.write(found);
             Ok(())
@@ -127,26 +130,29 @@ exports! {
             let iface = NonNull::new(iface).ok_or(EINVAL)?;
             // SAFETY: The pointers are valid during the call, and the callbacks until it fails or
             // `rgni_close()` succeeds, and either waits for the client's release.
-            let arguments = unsafe {
-                convert::config(config).and_then(|it| Ok((it, ApiClient::new(ops, context)?)))
+            let checked = unsafe {
+                arguments::config(config).and_then(|it| Ok((it, ApiClient::new(ops, context)?)))
             };
-            let (config, (client, trace)) = arguments.inspect_err(|&error| {
+            let (config, (client, record)) = checked.inspect_err(|&error| {
                 if error == EINVAL {
                     pr_err!("an interface needs a name, CPU masks, receive(), complete() and known flags\n");
                 }
             })?;
-            let lender = Lender::new(trace.clone())?;
             let code = ops.receive.map_or(0, |receive| receive as usize);
             // SAFETY: There is a service. The listing goes with an error below, or with the handle.
             let _listing = unsafe { Listing::new(handle.as_ptr().cast(), code) }?;
-            let interface = service
-                .open(&config, client)
-                .inspect_err(|_| trace.released.wait_for_completion())?;
+            let interface = match service.open(&config, client.clone()) {
+                Ok(interface) => interface,
+                Err(error) => {
+                    drop(client);
+                    record.released.wait_for_completion();
+                    return Err(error);
+                }
+            };
             let handle = KBox::write(handle, Handle {
                 interface: interface.clone(),
-                trace,
-                lender,
-                hears_atomics: ops.atomic.is_some(),
+                client: ManuallyDrop::new(client),
+                record,
                 _listing,
             });
             // SAFETY: The caller gives a place for the result.
@@ -166,11 +172,11 @@ exports! {
             // SAFETY: The interface is open. Callbacks may use it too, so this only borrows it.
             let shared = unsafe { handle(iface) }?;
             shared.interface.close()?;
-            let trace = shared.trace.clone();
-            trace.released.wait_for_completion();
+            // SAFETY: This is the one call that succeeds, and nothing else drops the field.
+            drop(unsafe { ptr::read(&*shared.client) });
+            shared.record.released.wait_for_completion();
             // SAFETY: `rgni_open()` made the box. No callback runs, and the caller is done with it.
             drop(unsafe { KBox::from_raw(iface.cast::<Handle>()) });
-            trace.repaid.wait_for_completion();
             Ok(())
         })
     }
@@ -189,9 +195,8 @@ exports! {
         // ours until the call fails or completes, and that of a GET is a sink.
         errno(|| unsafe {
             let (handle, asked) = (handle(iface)?, argument(request)?);
-            let (pages, request) = (convert::pages(&asked.payload)?, convert::request(asked)?);
-            let (sink, dma_ops) = (request.verb == BulkOp::Get, asked.payload.dma_ops.cast());
-            Lender::lend(&handle.lender, pages, sink, dma_ops, TokenPurpose::Message(token), |lent| {
+            let request = arguments::request(asked)?;
+            handle.client.lend(&asked.payload, request.get, TokenPurpose::Message(token), |lent| {
                 handle.interface.submit(&request, lent)
             })
         })
@@ -206,14 +211,13 @@ exports! {
         // SAFETY: The interface is open, and the rest is valid during the call. The payload is
         // ours until the call fails or completes, and that for a peer's PUT is a sink.
         errno(|| unsafe {
-            let (handle, ticket) = (handle(iface)?, convert::ticket(argument(ticket)?));
-            let (pages, dma_ops) = argument(payload)
-                .and_then(|payload| Ok((convert::pages(payload)?, payload.dma_ops.cast())))
-                .inspect_err(|_| handle.interface.refuse(ticket))?;
-            let sink = ticket.verb == BulkOp::Put;
-            Lender::lend(&handle.lender, pages, sink, dma_ops, TokenPurpose::Message(token), |lent| {
-                handle.interface.accept(ticket, lent)
-            })
+            let (handle, ticket) = (handle(iface)?, RawTicket::from_c(argument(ticket)?));
+            let accepted = argument(payload).and_then(|payload| {
+                handle.client.lend(payload, !ticket.get, TokenPurpose::Message(token), |lent| {
+                    handle.interface.accept(ticket, lent)
+                })
+            });
+            accepted.inspect_err(|_| handle.interface.refuse(ticket))
         })
     }
 
@@ -221,19 +225,19 @@ exports! {
         // SAFETY: The interface is open, and the ticket is valid during the call.
         unsafe {
             if let Ok(ticket) = argument(ticket) {
-                with(iface, |interface| interface.refuse(convert::ticket(ticket)));
+                with(iface, |interface| interface.refuse(RawTicket::from_c(ticket)));
             }
         }
     }
 
     unsafe fn rgni_hold(iface: *mut rgni_iface, peer: u32, limit: u32, spare: u32) -> c_int {
         // SAFETY: The interface is open.
-        errno(|| unsafe { interface(iface) }?.hold(Address(peer), HoldLimits { limit, spare }))
+        errno(|| unsafe { interface(iface) }?.hold(peer, limit, spare))
     }
 
     unsafe fn rgni_release(iface: *mut rgni_iface, peer: u32) -> c_int {
         // SAFETY: The interface is open.
-        errno(|| unsafe { interface(iface) }?.release(Address(peer)))
+        errno(|| unsafe { interface(iface) }?.release(peer))
     }
 
     unsafe fn rgni_peer_at(iface: *mut rgni_iface, index: u32, info: *mut rgni_peer_info) -> c_int {
@@ -241,7 +245,7 @@ exports! {
             // SAFETY: The interface is open.
             let peer = unsafe { interface(iface) }?.peer_at(index).ok_or(ENOENT)?;
             // SAFETY: The caller gives a place for the result.
-            unsafe { place(info) }?.write(peer.into());
+            unsafe { place(info) }?.write(peer);
             Ok(())
         })
     }
@@ -252,8 +256,7 @@ exports! {
         command: rgni_peer_command,
     ) -> c_int {
         // SAFETY: The interface is open.
-        let interface = unsafe { interface(iface) };
-        errno(|| interface?.peer_control(convert::peer(peer), convert::command(command)?))
+        errno(|| unsafe { interface(iface) }?.peer_control(peer, command))
     }
 
     unsafe fn rgni_quiesce_limit() -> u32 {
@@ -284,10 +287,10 @@ exports! {
         peer: u32,
         file: *mut kernel::bindings::seq_file,
     ) {
-        if let Some(report) = convert::report(report).filter(|_| !file.is_null()) {
+        if !file.is_null() {
             // SAFETY: The interface is open, and the caller is showing the file.
             unsafe {
-                let (peer, file) = (convert::peer(peer), SeqFile::from_raw(file));
+                let file = SeqFile::from_raw(file);
                 with(iface, |interface| interface.report(report, peer, file));
             }
         }
@@ -305,13 +308,8 @@ exports! {
         HOOK.withdraw();
         // INVARIANT: The caller keeps both valid until the next call has returned.
         let hook = NonNull::new(armed.cast_mut()).zip(hit).map(|(armed, hit)| Hook { armed, hit });
-        let hooked = hook.is_some_and(|hook| {
-            HOOK.publish(hook)
-                .inspect_err(|error| pr_err!("cannot set the fault hook: {:?}\n", error))
-                .is_ok()
-        });
-        if let Ok(service) = service() {
-            service.set_fault_hooked(hooked);
+        if let Some(Err(error)) = hook.map(|hook| HOOK.publish(hook)) {
+            pr_err!("cannot set the fault hook: {:?}\n", error);
         }
     }
 }

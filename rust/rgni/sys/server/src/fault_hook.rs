@@ -24,11 +24,21 @@ unsafe impl Sync for Hook {}
 
 pub(crate) static HOOK: Published<Hook> = Published::new();
 
+impl Hook {
+    fn is_armed(&self) -> bool {
+        // SAFETY: By the type's invariant. The kernel treats plain word-sized stores as atomic.
+        unsafe { Atomic::from_ptr(self.armed.as_ptr()) }.load(Relaxed) != 0
+    }
+}
+
+/// Whether a hook is set, and wants to be asked.
+pub fn is_armed() -> bool {
+    HOOK.read(Hook::is_armed).unwrap_or(false)
+}
+
 /// Whether a hook is set, and wants the failure at `point` now.
 pub fn hit(point: u32) -> bool {
-    let ask = |hook: &Hook| {
-        // SAFETY: By the type's invariant. The kernel treats plain word-sized stores as atomic.
-        unsafe { Atomic::from_ptr(hook.armed.as_ptr()).load(Relaxed) != 0 && (hook.hit)(point) }
-    };
+    // SAFETY: By the type's invariant.
+    let ask = |hook: &Hook| hook.is_armed() && unsafe { (hook.hit)(point) };
     HOOK.read(ask).unwrap_or(false)
 }

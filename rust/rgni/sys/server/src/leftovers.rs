@@ -10,7 +10,8 @@ use kernel::prelude::*;
 use rgni_base::{noio, unload::Leaving};
 
 use crate::bindings::{self, rgni_iface};
-use crate::{fault_hook::HOOK, SERVICE};
+use crate::fault_hook::HOOK;
+use crate::ops::SERVICE;
 
 /// An open interface.
 #[derive(Clone, Copy)]

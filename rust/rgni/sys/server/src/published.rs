@@ -50,6 +50,7 @@ impl<T: Send + Sync> Published<T> {
     }
 
     /// Shows the value, if any, to `reader`, which must not sleep.
+    #[inline]
     pub(crate) fn read<R>(&self, reader: impl FnOnce(&T) -> R) -> Option<R> {
         let _rcu = rcu::read_lock();
         // SAFETY: By the type's invariant it stays until the read lock is released.

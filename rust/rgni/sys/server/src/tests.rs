@@ -10,6 +10,7 @@ use kernel::time::{delay::fsleep, Delta};
 use rgni_base::errno::{EADDRINUSE, EDEADLK, ESHUTDOWN, ESTALE};
 use rgni_base::time::now_us;
 
+use crate::arguments::RawTicket;
 use crate::bindings::*;
 
 const ADDRESS: u32 = 0xc000_0201;
@@ -275,16 +276,10 @@ mod cases {
 
     #[test]
     fn a_ticket_keeps_its_verb() {
-        use rgni_transport::{BulkOp, BulkTicket};
-
-        for verb in [BulkOp::Put, BulkOp::Get] {
-            let ticket = BulkTicket {
-                peer: rgni_hal::Address(u32::MAX),
-                session: 1,
-                transfer: 2,
-                verb,
-            };
-            assert_eq!(crate::convert::ticket(&ticket.into()), ticket);
+        for get in [false, true] {
+            let (peer, id) = (u32::MAX, [1, 2]);
+            let ticket = RawTicket { peer, get, id };
+            assert_eq!(RawTicket::from_c(&ticket.to_c()), ticket);
         }
     }
 

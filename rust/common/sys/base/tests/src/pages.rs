@@ -68,20 +68,43 @@ mod tests {
     }
 
     #[test]
-    fn copies_touch_only_the_range() -> Result {
+    fn whole_pages_are_cut_to_the_range() -> Result {
         let memory = Memory::new()?;
-        let entries = [(PAGE - 2, 4), (PAGE + 4, 3)];
-        memory.view(entries, (1, 5), false, |mut pages| {
-            pages.write(0, &[1, 2, 3, 4, 5])?;
-            assert_eq!(pages.write(1, &[9; 5]), Err(EINVAL));
+        let entries = [(0, PAGE), (0, PAGE), (0, 7), (0, PAGE), (0, PAGE)];
+        let lengths = |range, expected: &[u32]| {
+            memory.view(entries, range, false, |pages| {
+                Ok(pages
+                    .pieces(0)
+                    .map(|it| it.len)
+                    .eq(expected.iter().copied()))
+            })
+        };
+        assert!(lengths((0, 2 * PAGE), &[PAGE, PAGE])?);
+        assert!(lengths((1, 3 * PAGE + 8), &[PAGE - 1, PAGE, 7, PAGE, 2])?);
+        assert!(lengths((2 * PAGE, 2 * PAGE + 7), &[7, PAGE, PAGE])?);
+        assert_eq!(lengths((0, 4 * PAGE + 8), &[]), Err(EINVAL));
+        Ok(())
+    }
+
+    #[test]
+    fn a_copy_reads_only_the_range() -> Result {
+        let memory = Memory::new()?;
+        for (page, offset, value) in [(0, PAGE - 1, 1), (1, 0, 2), (1, 1, 3), (1, 2, 8), (1, 4, 4)]
+        {
+            // SAFETY: The page is ours, and the offset lies in it.
+            unsafe {
+                let start = bindings::kmap_local_page(memory.0.wrapping_add(page));
+                start.cast::<u8>().add(offset as usize).write(value);
+                bindings::kunmap_local(start);
+            }
+        }
+        let mut found = [9; 5];
+        memory.view([(PAGE - 2, 4), (PAGE + 4, 3)], (1, 5), false, |pages| {
+            assert_eq!(pages.read(1, &mut found), Err(EINVAL));
             assert_eq!(pages.read(6, &mut []), Err(EINVAL));
-            Ok(())
+            pages.read(0, &mut found)
         })?;
-        let mut found = [9; 10];
-        memory.view([(0, 4 * PAGE)], (PAGE - 3, 20), false, |all| {
-            all.read(0, &mut found)
-        })?;
-        assert_eq!(found, [0, 0, 1, 2, 3, 0, 0, 4, 5, 0]);
+        assert_eq!(found, [1, 2, 3, 4, 0]);
         Ok(())
     }
 
@@ -95,14 +118,20 @@ mod tests {
         assert_eq!(check((u32::MAX, 8), (0, 1)), Err(EINVAL));
         // SAFETY: Null is allowed.
         assert!(unsafe { BvecRange::new(ptr::null(), 1, 0, 1, false) }.is_err());
+        let no_page = bio_vec {
+            bv_page: ptr::null_mut(),
+            bv_len: PAGE,
+            bv_offset: 0,
+        };
+        // SAFETY: There is one entry, and no result.
+        assert!(unsafe { BvecRange::new(&no_page, 1, 0, PAGE, false) }.is_err());
         Ok(())
     }
 
     #[test]
     fn device_memory_is_not_copied() -> Result {
-        Memory::new()?.view([(0, 8)], (0, 8), true, |mut pages| {
+        Memory::new()?.view([(0, 8)], (0, 8), true, |pages| {
             assert_eq!(pages.read(0, &mut [0]), Err(EFAULT));
-            assert_eq!(pages.write(0, &[0]), Err(EFAULT));
             Ok(())
         })
     }

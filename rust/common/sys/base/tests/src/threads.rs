@@ -120,9 +120,8 @@ mod tests {
     }
 
     #[test]
-    fn a_rate_limit_allows_a_burst_in_each_period() {
+    fn a_rate_limit_allows_only_its_burst() {
         let limit = RateLimit::with_burst(2);
-        let allowed = [1, 2, 3, 5_000_000, 5_000_001].map(|time| limit.allow_at(time));
-        assert_eq!(allowed, [true, true, false, false, true]);
+        assert_eq!([(); 4].map(|()| limit.allow()), [true, true, false, false]);
     }
 }

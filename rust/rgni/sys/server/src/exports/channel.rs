@@ -5,13 +5,10 @@
 use kernel::error::from_result;
 use kernel::prelude::*;
 use rgni_base::noio;
-use rgni_hal::Address;
 
 use super::{argument, errno, place, service};
 use crate::bindings::{self, rgni_channel_config, rgni_filter, rgni_mad, rgni_record};
-use crate::{channel, convert};
-
-const DEFAULT_DEPTH: u32 = 512;
+use crate::{arguments, channel};
 
 exports! {
     unsafe fn rgni_channel_open(config: *const rgni_channel_config, channel: *mut u64) -> c_int {
@@ -20,14 +17,9 @@ exports! {
             // gives a place for the result.
             let (config, name, channel) = unsafe {
                 let config = argument(config)?;
-                (config, convert::text(config.name).ok_or(EINVAL)?, place(channel)?)
+                (config, arguments::text(config.name).ok_or(EINVAL)?, place(channel)?)
             };
-            let or = |value, default| if value == 0 { default } else { value };
-            let depth = or(config.depth, DEFAULT_DEPTH);
-            if depth > bindings::RGNI_MAX_CHANNEL_DEPTH {
-                return Err(EINVAL);
-            }
-            let (address, reserved) = (Address(config.address), or(config.reserved, depth));
+            let (address, depth, reserved) = (config.address, config.depth, config.reserved);
             channel.write(service()?.channels().open(name, address, depth, reserved)?);
             Ok(())
         })
@@ -41,7 +33,7 @@ exports! {
         errno(|| {
             // SAFETY: The filter is valid during the call, and its callback for as long as the
             // filter stays. The caller gives a place for the result.
-            let (filter, id) = unsafe { (channel::filter(argument(filter)?)?, place(id)?) };
+            let (filter, id) = unsafe { (channel::filter(argument(filter)?), place(id)?) };
             id.write(service()?.channels().add_filter(channel, filter)?);
             Ok(())
         })
@@ -54,7 +46,7 @@ exports! {
     unsafe fn rgni_channel_send(channel: u64, mad: *const rgni_mad, timeout_ms: u32) -> c_int {
         errno(|| {
             // SAFETY: It is valid during the call.
-            let mad = channel::mad(unsafe { argument(mad) }?)?;
+            let mad = unsafe { argument(mad) }?;
             service()?.channels().send(channel, mad, timeout_ms)
         })
     }
@@ -62,7 +54,7 @@ exports! {
     unsafe fn rgni_channel_inject(channel: u64, mad: *const rgni_mad) -> c_int {
         from_result(|| {
             // SAFETY: It is valid during the call.
-            let mad = channel::mad(unsafe { argument(mad) }?)?;
+            let mad = unsafe { argument(mad) }?;
             Ok(noio::scope(|| service()?.channels().inject(channel, mad))?.try_into()?)
         })
     }
@@ -71,8 +63,8 @@ exports! {
         errno(|| {
             // SAFETY: The caller gives a place for the result.
             let record = unsafe { place(record) }?;
-            let found = service()?.channels().receive(channel, convert::deadline(deadline_ns))?;
-            record.write(channel::record(&found));
+            let found = service()?.channels().receive(channel, arguments::deadline(deadline_ns))?;
+            record.write(found);
             Ok(())
         })
     }
@@ -84,15 +76,7 @@ exports! {
         errno(|| {
             // SAFETY: The caller gives a place for the result.
             let counters = unsafe { place(counters) }?;
-            let found = service()?.channels().counters(channel)?;
-            counters.write(bindings::rgni_channel_counters {
-                matched: found.matched,
-                queued: found.queued,
-                overflowed: found.overflowed,
-                no_buffer: found.no_buffer,
-                waiting: found.waiting,
-                high_water: found.high_water,
-            });
+            counters.write(service()?.channels().counters(channel)?);
             Ok(())
         })
     }

@@ -7,8 +7,8 @@ use kernel::str::Formatter;
 use kernel::sync::atomic::Full;
 
 use super::{argument, errno, handle, interface, place, service};
+use crate::arguments;
 use crate::bindings::{self, rgni_iface, rgni_port};
-use crate::convert;
 
 exports! {
     unsafe fn rgni_port_at(index: u32, port: *mut rgni_port) -> c_int {
@@ -24,7 +24,7 @@ exports! {
         errno(|| {
             // SAFETY: The caller gives a number, and lets us replace it.
             let (seen, generation) = unsafe { (*argument(generation)?, place(generation)?) };
-            generation.write(service()?.wait_ports(seen, convert::deadline(deadline_ns))?);
+            generation.write(service()?.wait_ports(seen, arguments::deadline(deadline_ns))?);
             Ok(())
         })
     }
@@ -35,7 +35,7 @@ exports! {
             let (handle, health) = unsafe { (handle(iface)?, place(health)?) };
             let health = health.write(Default::default());
             let (_nul, reason) = health.reason.split_last_mut().ok_or(EINVAL)?;
-            health.events = handle.trace.events.xchg(0, Full);
+            health.events = handle.record.events.xchg(0, Full);
             health.ailments = handle.interface.ailments(&mut Formatter::new(reason));
             Ok(())
         })

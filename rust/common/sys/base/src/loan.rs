@@ -1,16 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Lending pages to the transport.
+//! Lending pages to another module, which sees them as a [`Lent`](crate::Lent).
 
 use core::marker::PhantomData;
 use core::ptr;
 
-use kernel::bindings::bio_vec;
+use kernel::bindings::{bio_vec, device, dma_data_direction, scatterlist};
 use kernel::prelude::*;
 
-use crate::bindings;
-
-/// What the transport does with a payload.
+/// What the borrower does with a payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// Reads it.
@@ -19,12 +17,38 @@ pub enum Access {
     Sink,
 }
 
-/// The functions that map device memory, as `include/rgni.h` describes them.
-pub type DmaOps = bindings::rgni_dma_ops;
+type DmaOp =
+    unsafe extern "C" fn(*mut device, *mut scatterlist, c_int, dma_data_direction) -> c_int;
+
+/// The functions that map device memory: a `struct rgni_dma_ops`, which `include/rgni.h` describes.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct DmaOps {
+    /// Maps a list, and returns the number of segments.
+    pub map: Option<DmaOp>,
+    /// Undoes that.
+    pub unmap: Option<DmaOp>,
+}
+
+/// The arguments of [`Pages::from_raw`] and [`Pages::mapped_by`].
+#[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "those functions describe the fields")]
+pub struct RawPages {
+    pub bvec: *const bio_vec,
+    pub count: u32,
+    pub offset: u32,
+    pub len: u32,
+    pub device_memory: bool,
+    pub dma_ops: *const DmaOps,
+}
 
 /// A range of bytes within an array of page fragments.
+///
+/// # Invariants
+///
+/// `raw` is as [`Pages::from_raw`] and [`Pages::mapped_by`] want it, for `'a`.
 pub struct Pages<'a> {
-    pub(crate) raw: bindings::rgni_payload,
+    raw: RawPages,
     owner: PhantomData<&'a [bio_vec]>,
 }
 
@@ -41,6 +65,7 @@ impl Pages<'_> {
     ///
     /// `bvec` must point to `count` valid entries, which live as long as the result. The CPU must
     /// be able to map their pages unless `device_memory` is set.
+    #[inline]
     pub const unsafe fn from_raw(
         bvec: *const bio_vec,
         count: u32,
@@ -49,7 +74,7 @@ impl Pages<'_> {
         device_memory: bool,
     ) -> Self {
         Self {
-            raw: bindings::rgni_payload {
+            raw: RawPages {
                 bvec,
                 count,
                 offset,
@@ -66,9 +91,16 @@ impl Pages<'_> {
     /// # Safety
     ///
     /// The operations must be able to map and unmap these pages, from any thread that may sleep.
+    #[inline]
     pub unsafe fn mapped_by(mut self, ops: &'static DmaOps) -> Self {
         (self.raw.device_memory, self.raw.dma_ops) = (true, ops);
         self
+    }
+
+    /// The description, for a C function.
+    #[inline]
+    pub fn as_raw(&self) -> RawPages {
+        self.raw
     }
 }
 
@@ -92,12 +124,4 @@ pub unsafe trait Loan: Send + Sized {
     ///
     /// `token` must come from [`into_token`](Self::into_token), and be taken back only once.
     unsafe fn from_token(token: *mut c_void) -> Self;
-}
-
-/// The transport did not take a loan. Nothing was sent, and no completion follows.
-pub struct Rejected<L> {
-    /// Why not.
-    pub error: Error,
-    /// The loan, untouched.
-    pub loan: L,
 }
