@@ -12,8 +12,8 @@ use rgni_base::{random_u64, time::now_us};
 use rgni_client::{Atomic, AtomicFailure, AtomicOp, ByteOrder, Cell, Type, MAX_WORDS};
 use rgni_util::must;
 
-use crate::faults::Fault;
-use crate::mailbox::Inbox;
+use crate::faults::Violation;
+use crate::mailbox::{Ending, Inbox};
 use crate::port::Lease;
 use crate::run::{RunPhase, RunResult};
 
@@ -22,9 +22,6 @@ const TICKET_WORD: u32 = 1;
 /// The words of one run.
 const BLOCK: u32 = 16;
 const BLOCKS: u32 = MAX_WORDS / BLOCK - 1;
-
-/// An atomic that has ended, by its place among those in flight.
-pub(crate) type Ending = (u32, Result<u64, AtomicFailure>);
 
 pub(crate) struct AtomicPlan {
     pub(crate) peer: u32,
@@ -139,7 +136,7 @@ impl AtomicRun {
     }
 
     /// A word is not as it should be. That is no fault if a restart has cleared it.
-    fn mismatch(&mut self, fault: Fault) {
+    fn mismatch(&mut self, fault: Violation) {
         if self.peer_incarnation() != self.incarnation {
             self.give_up(ESTALE);
         } else {
@@ -275,7 +272,7 @@ impl AtomicRun {
 
     fn take(&mut self, (place, result): Ending) {
         let Some(flight) = self.flights.get_mut(place as usize).and_then(Option::take) else {
-            return self.outcome.claims.faults.add(Fault::Duplicate, 1);
+            return self.outcome.claims.faults.add(Violation::Duplicate, 1);
         };
         // There is room for every place.
         let _ = must!(self.free.push_within_capacity(place));
@@ -285,7 +282,7 @@ impl AtomicRun {
         };
         let doubts = self.model(flight.atomic.word()).map(|word| word.doubts);
         if doubts == Some(flight.doubts) && flight.expected.is_some_and(|it| it != old) {
-            self.mismatch(Fault::Content);
+            self.mismatch(Violation::Content);
         }
         let (now, outcome) = (now_us(), &mut self.outcome);
         match (
@@ -315,7 +312,7 @@ impl AtomicRun {
             (None, RunPhase::Reporting) if self.plan.shared => {
                 self.total = old;
                 if old < outcome.claims.delivered {
-                    self.mismatch(Fault::Loss);
+                    self.mismatch(Violation::Loss);
                 }
             }
             (None, _) => {}

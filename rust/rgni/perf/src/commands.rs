@@ -19,10 +19,11 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 use rgni_client::{AtomicOp, Cell, Type};
 
 use crate::atomics::{self, AtomicRun};
-use crate::faults::{Fault, Faults};
+use crate::faults::{Violation, Violations};
+use crate::mailbox::BufferUser;
 use crate::params;
 use crate::pool::Pool;
-use crate::port::{BufferUser, Location, Ports};
+use crate::port::{Location, Ports};
 use crate::protocol::PerfShape;
 use crate::run::{Plan, Run, RunKind, RunPhase, RunResult};
 use crate::server::MAX_MEMORY;
@@ -204,10 +205,10 @@ impl Arguments<'_> {
             keep_going: self.flag("keep_going")?,
             inject: match self.text("inject")? {
                 "none" => None,
-                "content" => Some(Fault::Content),
-                "order" => Some(Fault::Order),
-                "loss" => Some(Fault::Loss),
-                "duplicate" => Some(Fault::Duplicate),
+                "content" => Some(Violation::Content),
+                "order" => Some(Violation::Order),
+                "loss" => Some(Violation::Loss),
+                "duplicate" => Some(Violation::Duplicate),
                 _ => return Err(EINVAL),
             },
         })
@@ -243,8 +244,8 @@ fn explain_excess(plan: &Plan, reply: &mut dyn Write) -> Result<bool> {
     Ok(true)
 }
 
-fn print_faults(faults: &Faults, reply: &mut dyn Write) -> Result {
-    for fault in Fault::ALL {
+fn print_faults(faults: &Violations, reply: &mut dyn Write) -> Result {
+    for fault in Violation::ALL {
         writeln!(reply, "fault.{} {}", fault.name(), faults.count(fault))?;
     }
     Ok(())

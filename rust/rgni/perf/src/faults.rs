@@ -3,7 +3,7 @@
 //! The ways in which the transport can break its word.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fault {
+pub(crate) enum Violation {
     /// A header, a payload or its length is wrong.
     Content,
     /// A message came after one that was sent later.
@@ -22,7 +22,7 @@ pub(crate) enum Fault {
     Untracked,
 }
 
-impl Fault {
+impl Violation {
     pub(crate) const ALL: [Self; 8] = [
         Self::Content,
         Self::Order,
@@ -48,33 +48,33 @@ impl Fault {
     }
 }
 
-/// A count for each [`Fault`].
+/// A count for each [`Violation`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Faults([u64; Fault::ALL.len()]);
+pub(crate) struct Violations([u64; Violation::ALL.len()]);
 
-impl Faults {
-    pub(crate) fn count(&self, fault: Fault) -> u64 {
+impl Violations {
+    pub(crate) fn count(&self, fault: Violation) -> u64 {
         self.0[fault as usize]
     }
 
-    pub(crate) fn add(&mut self, fault: Fault, count: u64) {
+    pub(crate) fn add(&mut self, fault: Violation, count: u64) {
         self.0[fault as usize] = self.count(fault).saturating_add(count);
     }
 
     /// Counts `fault` unless things are `fine`.
-    pub(crate) fn expect(&mut self, fine: bool, fault: Fault) {
+    pub(crate) fn expect(&mut self, fine: bool, fault: Violation) {
         self.add(fault, u64::from(!fine));
     }
 
     pub(crate) fn merge(&mut self, other: &Self) {
-        for fault in Fault::ALL {
+        for fault in Violation::ALL {
             self.add(fault, other.count(fault));
         }
     }
 
     /// Exactly one fault.
     #[cfg(rgni_kunit)]
-    pub(crate) fn one(fault: Fault) -> Self {
+    pub(crate) fn one(fault: Violation) -> Self {
         let mut faults = Self::default();
         faults.add(fault, 1);
         faults

@@ -4,13 +4,13 @@
 
 use rgni_client::Fate;
 
-use crate::faults::{Fault, Faults};
+use crate::faults::{Violation, Violations};
 use crate::ranges::Ranges;
 
 /// The target's notes.
 #[derive(Default)]
 pub(crate) struct Arrivals {
-    pub(crate) faults: Faults,
+    pub(crate) faults: Violations,
     /// Messages whose header came.
     pub(crate) seen: Ranges,
     /// The PUTs among them whose payload did not.
@@ -21,22 +21,22 @@ impl Arrivals {
     pub(crate) fn note(&mut self, number: u64) {
         let in_order = number >= self.seen.end();
         match self.seen.insert(number) {
-            Ok(true) => self.faults.expect(in_order, Fault::Order),
-            Ok(false) => self.faults.add(Fault::Duplicate, 1),
-            Err(_) => self.faults.add(Fault::Untracked, 1),
+            Ok(true) => self.faults.expect(in_order, Violation::Order),
+            Ok(false) => self.faults.add(Violation::Duplicate, 1),
+            Err(_) => self.faults.add(Violation::Untracked, 1),
         }
     }
 
     pub(crate) fn note_dropped(&mut self, number: u64) {
         let noted = self.dropped.insert(number).is_ok();
-        self.faults.expect(noted, Fault::Untracked);
+        self.faults.expect(noted, Violation::Untracked);
     }
 }
 
 /// The initiator's notes: what the transport said of each message.
 #[derive(Default)]
 pub(crate) struct Claims {
-    pub(crate) faults: Faults,
+    pub(crate) faults: Violations,
     pub(crate) delivered: u64,
     pub(crate) not_sent: u64,
     pub(crate) refused: u64,
@@ -56,7 +56,7 @@ impl Claims {
         *count += 1;
         if let Some(set) = set {
             let noted = set.insert(number).is_ok();
-            self.faults.expect(noted, Fault::Untracked);
+            self.faults.expect(noted, Violation::Untracked);
         }
     }
 
@@ -69,9 +69,9 @@ impl Claims {
 
         self.faults.merge(&arrivals.faults);
         self.faults
-            .add(Fault::Loss, self.must_arrive.count() - confirmed);
-        self.faults.add(Fault::Loss, empty_handed);
-        self.faults.add(Fault::Phantom, unexplained);
+            .add(Violation::Loss, self.must_arrive.count() - confirmed);
+        self.faults.add(Violation::Loss, empty_handed);
+        self.faults.add(Violation::Phantom, unexplained);
     }
 }
 
@@ -81,7 +81,7 @@ mod tests {
     use super::*;
     use rgni_client::Fate::{Delivered, NotSent, Refused, Unknown};
 
-    fn verdict(fates: &[Fate], seen: &[u64], dropped: &[u64]) -> Faults {
+    fn verdict(fates: &[Fate], seen: &[u64], dropped: &[u64]) -> Violations {
         let (mut claims, mut arrivals) = (Claims::default(), Arrivals::default());
         for (number, &fate) in fates.iter().enumerate().rev() {
             claims.note(number as u64, fate);
@@ -97,12 +97,12 @@ mod tests {
     #[test]
     fn true_fates_pass() {
         let fates = [Delivered, NotSent, Unknown, Unknown, Refused, Delivered];
-        assert!(verdict(&fates, &[0, 3, 4, 5], &[3]) == Faults::default());
+        assert!(verdict(&fates, &[0, 3, 4, 5], &[3]) == Violations::default());
     }
 
     #[test]
     fn loss_shows() {
-        let loss = Faults::one(Fault::Loss);
+        let loss = Violations::one(Violation::Loss);
         assert!(verdict(&[Delivered; 3], &[0, 2], &[]) == loss);
         assert!(verdict(&[Delivered; 3], &[0, 1], &[]) == loss);
         assert!(verdict(&[Delivered; 3], &[0, 1, 2], &[1]) == loss);
@@ -111,17 +111,17 @@ mod tests {
 
     #[test]
     fn a_duplicate_shows() {
-        assert!(verdict(&[Delivered; 2], &[0, 1, 0], &[]) == Faults::one(Fault::Duplicate));
+        assert!(verdict(&[Delivered; 2], &[0, 1, 0], &[]) == Violations::one(Violation::Duplicate));
     }
 
     #[test]
     fn disorder_shows() {
-        assert!(verdict(&[Delivered; 3], &[0, 2, 1], &[]) == Faults::one(Fault::Order));
+        assert!(verdict(&[Delivered; 3], &[0, 2, 1], &[]) == Violations::one(Violation::Order));
     }
 
     #[test]
     fn a_phantom_shows() {
-        let phantom = Faults::one(Fault::Phantom);
+        let phantom = Violations::one(Violation::Phantom);
         assert!(verdict(&[Delivered, NotSent], &[0, 1], &[]) == phantom);
         assert!(verdict(&[Delivered], &[0, 7], &[]) == phantom);
     }

@@ -5,9 +5,28 @@
 use kernel::prelude::*;
 use kernel::sync::{new_condvar, new_mutex, Arc, CondVar, CondVarTimeoutResult, Mutex};
 use kernel::time::msecs_to_jiffies;
-use rgni_client::{Buffer, Completion};
+use rgni_client::{AtomicFailure, Buffer, Completion, Op};
 
-use crate::port::BufferUser;
+/// Who is waiting for a buffer.
+#[derive(Default)]
+pub(crate) enum BufferUser {
+    #[default]
+    None,
+    /// A run of ours, for the message with this number.
+    Own(Arc<Inbox>, u64),
+    Served(ServedBulk),
+}
+
+/// A bulk message that is being served.
+#[derive(Clone, Copy)]
+pub(crate) struct ServedBulk {
+    pub(crate) record: u64,
+    pub(crate) number: u64,
+    pub(crate) op: Op,
+}
+
+/// An atomic that has ended, by its place among those in flight.
+pub(crate) type Ending = (u32, Result<u64, AtomicFailure>);
 
 pub(crate) struct Letter {
     pub(crate) number: u64,

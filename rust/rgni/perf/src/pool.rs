@@ -9,7 +9,7 @@ use kernel::prelude::*;
 use rgni_client::Buffer;
 use rgni_util::must;
 
-use crate::faults::{Fault, Faults};
+use crate::faults::{Violation, Violations};
 use crate::layout::Layout;
 use crate::pattern::{is_guard, Pattern, GUARD};
 
@@ -72,14 +72,17 @@ impl<T: Default> Pool<T> {
     pub(crate) fn take(
         &mut self,
         content: Option<Pattern>,
-        faults: &mut Faults,
+        faults: &mut Violations,
     ) -> Result<Buffer<T>> {
         // With a spare, a buffer stays idle for at least one whole message.
         if self.idle.len() < 2 && self.grow().is_err() && self.idle.is_empty() {
             return Err(ENOMEM);
         }
         let mut buffer = self.idle.remove(0)?;
-        faults.expect(payload_is_idle(&self.layout, buffer.bytes()), Fault::Late);
+        faults.expect(
+            payload_is_idle(&self.layout, buffer.bytes()),
+            Violation::Late,
+        );
         if let Some(mut content) = content {
             for piece in self.layout.pieces() {
                 content.fill(&mut buffer.bytes()[piece]);
@@ -96,9 +99,14 @@ impl<T: Default> Pool<T> {
             .all(|piece| content.matches(&bytes[piece]))
     }
 
-    pub(crate) fn give_back(&mut self, mut buffer: Buffer<T>, failed: bool, faults: &mut Faults) {
+    pub(crate) fn give_back(
+        &mut self,
+        mut buffer: Buffer<T>,
+        failed: bool,
+        faults: &mut Violations,
+    ) {
         let bytes = buffer.bytes();
-        faults.expect(guards_hold(&self.layout, bytes, MARGIN), Fault::Guard);
+        faults.expect(guards_hold(&self.layout, bytes, MARGIN), Violation::Guard);
         for piece in self.layout.pieces() {
             bytes[piece].fill(GUARD);
         }
@@ -116,11 +124,14 @@ impl<T: Default> Pool<T> {
     }
 
     /// Checks every byte of the buffers that are not in use.
-    pub(crate) fn audit(&mut self, faults: &mut Faults) {
+    pub(crate) fn audit(&mut self, faults: &mut Violations) {
         for buffer in [&mut self.idle, &mut self.resting].into_iter().flatten() {
             let bytes = buffer.bytes();
-            faults.expect(payload_is_idle(&self.layout, bytes), Fault::Late);
-            faults.expect(guards_hold(&self.layout, bytes, usize::MAX), Fault::Guard);
+            faults.expect(payload_is_idle(&self.layout, bytes), Violation::Late);
+            faults.expect(
+                guards_hold(&self.layout, bytes, usize::MAX),
+                Violation::Guard,
+            );
             rgni_base::thread::relax();
         }
     }
@@ -167,8 +178,8 @@ mod tests {
     }
 
     /// The faults found at once and in the end, if the byte that `pick` names changes in use.
-    fn scribble(pick: fn(&Layout) -> Option<usize>) -> Result<(Faults, Faults)> {
-        let (mut pool, mut faults) = (pool()?, Faults::default());
+    fn scribble(pick: fn(&Layout) -> Option<usize>) -> Result<(Violations, Violations)> {
+        let (mut pool, mut faults) = (pool()?, Violations::default());
         let mut buffer = pool.take(Some(Pattern::new(1, 2)), &mut faults)?;
         buffer.bytes()[pick(pool.layout()).ok_or(EINVAL)?] ^= 1;
         pool.give_back(buffer, false, &mut faults);
@@ -179,7 +190,7 @@ mod tests {
 
     #[test]
     fn honest_use_is_clean() -> Result {
-        let (mut pool, mut faults) = (pool()?, Faults::default());
+        let (mut pool, mut faults) = (pool()?, Violations::default());
         for number in 0..20 {
             let content = Pattern::new(1, number);
             let mut buffer = pool.take(Some(content), &mut faults)?;
@@ -187,13 +198,13 @@ mod tests {
             pool.give_back(buffer, number % 2 == 0, &mut faults);
         }
         pool.audit(&mut faults);
-        assert!(faults == Faults::default());
+        assert!(faults == Violations::default());
         Ok(())
     }
 
     #[test]
     fn a_wrong_or_missing_payload_shows() -> Result {
-        let (mut pool, mut faults) = (pool()?, Faults::default());
+        let (mut pool, mut faults) = (pool()?, Violations::default());
         let content = Pattern::new(1, 2);
         let mut empty = pool.take(None, &mut faults)?;
         assert!(!pool.holds(&mut empty, content));
@@ -205,7 +216,7 @@ mod tests {
 
     #[test]
     fn a_write_beside_the_payload_shows() -> Result {
-        let guard = Faults::one(Fault::Guard);
+        let guard = Violations::one(Violation::Guard);
         assert!(scribble(|layout| Some(layout.pieces().next()?.start - 1))? == (guard, guard));
         assert!(scribble(|layout| Some(layout.pieces().nth(2)?.end))? == (guard, guard));
         assert!(scribble(|layout| Some(layout.pieces().last()?.end))? == (guard, guard));
@@ -216,24 +227,24 @@ mod tests {
 
     #[test]
     fn a_late_write_shows_on_reuse() -> Result {
-        let (mut pool, mut faults) = (pool()?, Faults::default());
+        let (mut pool, mut faults) = (pool()?, Violations::default());
         pool.prime()?;
         let inside = pool.layout().pieces().next().ok_or(EINVAL)?.start;
         pool.idle[0].bytes()[inside] ^= 1;
         pool.take(None, &mut faults)?;
-        assert!(faults == Faults::one(Fault::Late));
+        assert!(faults == Violations::one(Violation::Late));
         Ok(())
     }
 
     #[test]
     fn a_late_write_after_a_failure_shows() -> Result {
-        let (mut pool, mut faults) = (pool()?, Faults::default());
+        let (mut pool, mut faults) = (pool()?, Violations::default());
         let buffer = pool.take(None, &mut faults)?;
         pool.give_back(buffer, true, &mut faults);
         let inside = pool.layout().pieces().last().ok_or(EINVAL)?.start;
         pool.resting[0].bytes()[inside] ^= 1;
         pool.audit(&mut faults);
-        assert!(faults == Faults::one(Fault::Late));
+        assert!(faults == Violations::one(Violation::Late));
         Ok(())
     }
 }

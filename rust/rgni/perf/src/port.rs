@@ -11,21 +11,10 @@ use rgni_base::param::Listener;
 use rgni_client::{AtomicFailure, Atomics, Rights, MAX_WORDS};
 use rgni_client::{Body, Buffer, Completion, Config, Handler, Interface, Message, OpenInterface};
 
-use crate::atomics::Ending;
-use crate::mailbox::{Inbox, Letter};
+use crate::mailbox::{BufferUser, Ending, Inbox, Letter};
 use crate::params;
 use crate::protocol::SERVICE;
-use crate::server::{ServedBulk, Server, Totals};
-
-/// Who is waiting for a buffer.
-#[derive(Default)]
-pub(crate) enum BufferUser {
-    #[default]
-    None,
-    /// A run of ours, for the message with this number.
-    Own(Arc<Inbox>, u64),
-    Served(ServedBulk),
-}
+use crate::server::{Server, Totals};
 
 /// Where a port was opened. It follows its address, so the index may be out of date.
 #[derive(Clone, Copy)]

@@ -4,7 +4,7 @@
 
 use kernel::prelude::*;
 
-use crate::faults::Fault;
+use crate::faults::Violation;
 use crate::layout::Layout;
 use crate::ledger::Arrivals;
 use crate::pattern::load;
@@ -14,7 +14,7 @@ use crate::ranges::{Ranges, MAX_RANGES};
 pub(crate) const SERVICE: u32 = 0x7065_7266;
 
 pub(crate) const MAX_DEPTH: u64 = 1024;
-pub(crate) const MAX_REPORT: u64 = 8 * (Fault::ALL.len() + 2 * (1 + 2 * MAX_RANGES)) as u64;
+pub(crate) const MAX_REPORT: u64 = 8 * (Violation::ALL.len() + 2 * (1 + 2 * MAX_RANGES)) as u64;
 
 const BEGIN: u64 = 1;
 const DATA: u64 = 2;
@@ -118,7 +118,7 @@ pub(crate) fn report(arrivals: &Arrivals) -> impl Iterator<Item = u64> + '_ {
         Iterator::chain(core::iter::once(ranges.len() as u64), bounds)
     }
 
-    let counts = Fault::ALL
+    let counts = Violation::ALL
         .into_iter()
         .map(|fault| arrivals.faults.count(fault));
     Iterator::chain(
@@ -133,7 +133,7 @@ pub(crate) fn parse_report(bytes: &[u8]) -> Result<Arrivals> {
     let mut words = words(bytes);
     let mut next = || words.next().ok_or(EINVAL);
     let mut arrivals = Arrivals::default();
-    for fault in Fault::ALL {
+    for fault in Violation::ALL {
         arrivals.faults.add(fault, next()?);
     }
     for set in [&mut arrivals.seen, &mut arrivals.dropped] {
@@ -184,7 +184,7 @@ mod tests {
         store(&mut bytes, report(&sent));
 
         let got = parse_report(&bytes)?;
-        assert!(got.faults == sent.faults && got.faults.count(Fault::Duplicate) == 1);
+        assert!(got.faults == sent.faults && got.faults.count(Violation::Duplicate) == 1);
         assert!(got.seen.as_slice() == [0..2, 5..6] && got.dropped.count() == 1);
         assert!((0..bytes.len()).all(|len| parse_report(&bytes[..len]).is_err()));
         Ok(())
@@ -235,8 +235,8 @@ mod tests {
             claims.reconcile(&arrivals);
             let has_it = |set: &Ranges| u64::from(set.as_slice().iter().any(|it| it.contains(&1)));
             let (seen, dropped) = (has_it(&arrivals.seen), has_it(&arrivals.dropped));
-            assert!(claims.faults.count(Fault::Loss) == 1 - seen + dropped);
-            assert!(claims.faults.count(Fault::Phantom) == arrivals.seen.count() - seen);
+            assert!(claims.faults.count(Violation::Loss) == 1 - seen + dropped);
+            assert!(claims.faults.count(Violation::Phantom) == arrivals.seen.count() - seen);
             with_ranges += seen;
         }
         assert!(with_ranges > 100);

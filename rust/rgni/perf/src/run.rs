@@ -8,14 +8,14 @@ use rgni_base::errno::{EBADMSG, ENOBUFS};
 use rgni_base::time::now_us;
 use rgni_client::{Buffer, Completion, Fate, Op, PeerCommand, Rejected, Request};
 
-use crate::faults::Fault;
+use crate::faults::Violation;
 use crate::layout::Layout;
 use crate::ledger::Claims;
-use crate::mailbox::{Inbox, Letter};
+use crate::mailbox::{BufferUser, Inbox, Letter};
 use crate::params;
 use crate::pattern::Pattern;
 use crate::pool::Pool;
-use crate::port::{BufferUser, Lease};
+use crate::port::Lease;
 use crate::protocol::{self, PerfHeader, PerfShape, PerfVerb};
 
 /// The pause after a failure, and between requests for a report that is not ready.
@@ -44,7 +44,7 @@ pub(crate) struct Plan {
     /// Carry on after a message has failed.
     pub(crate) keep_going: bool,
     /// A fault to commit on purpose, which shows that the checks work.
-    pub(crate) inject: Option<Fault>,
+    pub(crate) inject: Option<Violation>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -231,15 +231,15 @@ impl Run {
     fn next_number(&self) -> u64 {
         let next = self.outcome.submitted;
         match self.plan.inject {
-            Some(Fault::Order) if next / 2 == VICTIM => next ^ 1,
-            Some(Fault::Duplicate) if next >= VICTIM => next - 1,
-            Some(Fault::Loss) if next >= VICTIM => next + 1,
+            Some(Violation::Order) if next / 2 == VICTIM => next ^ 1,
+            Some(Violation::Duplicate) if next >= VICTIM => next - 1,
+            Some(Violation::Loss) if next >= VICTIM => next + 1,
             _ => next,
         }
     }
 
     fn content(&self, number: u64) -> Pattern {
-        let spoil = self.plan.inject == Some(Fault::Content) && number == VICTIM;
+        let spoil = self.plan.inject == Some(Violation::Content) && number == VICTIM;
         Pattern::new(if spoil { !self.id } else { self.id }, number)
     }
 
@@ -255,7 +255,7 @@ impl Run {
                 .give_back(loan, false, &mut self.outcome.claims.faults);
             return Err(error);
         }
-        if self.plan.inject == Some(Fault::Loss) && self.outcome.submitted == VICTIM {
+        if self.plan.inject == Some(Violation::Loss) && self.outcome.submitted == VICTIM {
             self.outcome.claims.note(VICTIM, Fate::Delivered);
         }
         self.outcome.submitted += 1;
@@ -276,7 +276,7 @@ impl Run {
         if delivered {
             let whole = completion.len as usize == self.plan.layout.size();
             let intact = self.plan.kind != RunKind::Get || self.pool.holds(&mut buffer, content);
-            claims.faults.expect(whole && intact, Fault::Content);
+            claims.faults.expect(whole && intact, Violation::Content);
             self.outcome.bytes += u64::from(completion.len);
             let stall = now.saturating_sub(self.last_delivery);
             self.outcome.longest_stall = self.outcome.longest_stall.max(stall);

@@ -7,12 +7,12 @@ use kernel::sync::atomic::{Atomic, Relaxed};
 use rgni_base::time::now_us;
 use rgni_client::{Body, Buffer, Completion, Fate, Op, Ticket};
 
-use crate::faults::{Fault, Faults};
+use crate::faults::{Violation, Violations};
 use crate::layout::Layout;
 use crate::ledger::Arrivals;
+use crate::mailbox::{BufferUser, ServedBulk};
 use crate::pattern::Pattern;
 use crate::pool::Pool;
-use crate::port::BufferUser;
 use crate::protocol::{self, PerfHeader, PerfShape, PerfVerb};
 
 const MAX_RUNS: usize = 256;
@@ -43,7 +43,7 @@ struct ServedRun {
 pub(crate) struct Totals {
     pub(crate) runs: u64,
     pub(crate) messages: u64,
-    pub(crate) faults: Faults,
+    pub(crate) faults: Violations,
 }
 
 impl Totals {
@@ -99,7 +99,7 @@ impl Server {
         body: &Body<'_>,
     ) -> Result<Option<Buffer<BufferUser>>> {
         let Some(PerfHeader { run, verb }) = PerfHeader::parse(header) else {
-            self.past.faults.add(Fault::Content, 1);
+            self.past.faults.add(Violation::Content, 1);
             return Err(EINVAL);
         };
         let index = self.find(peer, run);
@@ -179,27 +179,19 @@ impl Server {
     }
 }
 
-/// A bulk message that is being served.
-#[derive(Clone, Copy)]
-pub(crate) struct ServedBulk {
-    record: u64,
-    number: u64,
-    op: Op,
-}
-
 impl ServedRun {
     fn note(&mut self, number: u64, size: usize) {
         self.last_heard = now_us();
         self.arrivals.note(number);
         self.arrivals
             .faults
-            .expect(size == self.pool.layout().size(), Fault::Content);
+            .expect(size == self.pool.layout().size(), Violation::Content);
     }
 
     fn take_immediate(&mut self, number: u64, bytes: &[u8]) {
         self.note(number, bytes.len());
         let intact = Pattern::new(self.run, number).matches(bytes);
-        self.arrivals.faults.expect(intact, Fault::Content);
+        self.arrivals.faults.expect(intact, Violation::Content);
     }
 
     fn take_bulk(&mut self, number: u64, ticket: &Ticket) -> Result<Buffer<BufferUser>> {
@@ -229,7 +221,9 @@ impl ServedRun {
         match moved {
             Some(len) => {
                 let whole = len as usize == self.pool.layout().size();
-                self.arrivals.faults.expect(intact && whole, Fault::Content);
+                self.arrivals
+                    .faults
+                    .expect(intact && whole, Violation::Content);
             }
             None if !intact => self.arrivals.note_dropped(transfer.number),
             None => {}
@@ -277,7 +271,7 @@ mod tests {
     }
 
     /// The faults that the server finds in a message that `spoil` has changed.
-    fn judge(spoil: fn(&mut [u8]) -> &[u8]) -> Result<Faults> {
+    fn judge(spoil: fn(&mut [u8]) -> &[u8]) -> Result<Violations> {
         let (mut server, mut bytes) = (Server::default(), [0; 20]);
         server.start();
         send(&mut server, 7, PerfVerb::Begin(SHAPE), &[])?;
@@ -294,9 +288,9 @@ mod tests {
             bytes[19] ^= 1;
             bytes
         }
-        assert!(judge(|bytes| bytes)? == Faults::default());
-        assert!(judge(flip)? == Faults::one(Fault::Content));
-        assert!(judge(|bytes| &bytes[..19])? == Faults::one(Fault::Content));
+        assert!(judge(|bytes| bytes)? == Violations::default());
+        assert!(judge(flip)? == Violations::one(Violation::Content));
+        assert!(judge(|bytes| &bytes[..19])? == Violations::one(Violation::Content));
         Ok(())
     }
 
