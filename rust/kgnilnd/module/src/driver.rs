@@ -5,7 +5,7 @@
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_client::{Hold, PeerCommand, PeerInfo, Ticket};
-use rgni_lnet::{DmaSource, Driver, LnetMsg, Loss, NetId, Outgoing, Setup, Tunables};
+use rgni_lnet::{BounceBuffer, Driver, LnetMsg, Loss, NetId, Outgoing, Setup, Tunables};
 
 use crate::interface::Net;
 use crate::nets::Nets;
@@ -38,7 +38,7 @@ impl Driver for Nets {
         interface.transfer(ticket, message);
     }
 
-    fn fill_device_memory(interface: &Arc<Net>, sink: LnetMsg, payload: KBox<DmaSource>) {
+    fn fill_device_memory(interface: &Arc<Net>, sink: LnetMsg, payload: KBox<BounceBuffer>) {
         interface.fill_device_memory(sink, payload);
     }
 

@@ -9,7 +9,7 @@
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Mutex};
 use rgni_client::{Op, Rejected, Request};
-use rgni_lnet::{Cargo, DmaSource, LnetHealth, LnetMsg};
+use rgni_lnet::{BounceBuffer, LndPayload, LnetHealth, LnetMsg};
 
 use crate::interface::RgniInterface;
 
@@ -34,7 +34,7 @@ impl Sinks {
         &self,
         transport: &RgniInterface,
         sink: LnetMsg,
-        mut source: KBox<DmaSource>,
+        mut source: KBox<BounceBuffer>,
     ) {
         let tag = rgni_base::random_u64();
         source.tag = tag;
@@ -55,7 +55,8 @@ impl Sinks {
             fail_fast: false,
             confirm: false,
         };
-        if let Err(Rejected { error, .. }) = transport.submit(&request, Cargo::Source(source)) {
+        if let Err(Rejected { error, .. }) = transport.submit(&request, LndPayload::Source(source))
+        {
             self.abandon(tag, error);
         }
     }

@@ -13,7 +13,7 @@ use rgni_client::{
 };
 use rgni_control::PeerName;
 use rgni_lnet::{
-    Cargo, DmaSource, Inet, InetList, LnetHealth, LnetMsg, Loss, NetId, Ni, Outgoing, Setup,
+    BounceBuffer, Inet, InetList, LndPayload, LnetHealth, LnetMsg, Loss, NetId, Ni, Outgoing, Setup,
 };
 
 use crate::address::Addressing;
@@ -142,10 +142,10 @@ impl Net {
         };
         let sent = self
             .transport
-            .submit_with(&request, spare_rails, Cargo::Message(message));
+            .submit_with(&request, spare_rails, LndPayload::Message(message));
         if let Err(Rejected {
             error,
-            loan: Cargo::Message(message),
+            loan: LndPayload::Message(message),
         }) = sent
         {
             message.fail(error, health::of_rejection(error));
@@ -156,7 +156,7 @@ impl Net {
         answer(&self.transport, ticket, message);
     }
 
-    pub(crate) fn fill_device_memory(&self, sink: LnetMsg, payload: KBox<DmaSource>) {
+    pub(crate) fn fill_device_memory(&self, sink: LnetMsg, payload: KBox<BounceBuffer>) {
         let sinks = &self.transport.handler().gpu_sinks;
         sinks.fill(&self.transport, sink, payload);
     }
@@ -167,10 +167,10 @@ fn answer(transport: &RgniInterface, ticket: Ticket, message: Option<LnetMsg>) {
     let Some(message) = message else {
         return transport.refuse(ticket);
     };
-    let accepted = transport.accept(ticket, Cargo::Message(message));
+    let accepted = transport.accept(ticket, LndPayload::Message(message));
     if let Err(Rejected {
         error,
-        loan: Cargo::Message(message),
+        loan: LndPayload::Message(message),
     }) = accepted
     {
         let health = match error {
@@ -254,7 +254,7 @@ impl Receiver {
 }
 
 impl Handler for Receiver {
-    type Loan = Cargo;
+    type Loan = LndPayload;
 
     fn receive(transport: &RgniInterface, message: rgni_client::Message<'_>) {
         let this = transport.handler();
@@ -289,14 +289,14 @@ impl Handler for Receiver {
         crate::status::record(loss, Some(PeerName::Ip(message.peer)));
     }
 
-    fn complete(transport: &RgniInterface, cargo: Cargo, end: Completion) {
-        match (cargo, end.result) {
-            (Cargo::Message(message), Ok(())) => message.succeed(end.len),
-            (Cargo::Message(message), Err(error)) => {
+    fn complete(transport: &RgniInterface, payload: LndPayload, end: Completion) {
+        match (payload, end.result) {
+            (LndPayload::Message(message), Ok(())) => message.succeed(end.len),
+            (LndPayload::Message(message), Err(error)) => {
                 message.fail(error, health::of(end.fate, end.local_fault, error));
             }
-            (Cargo::Source(_), Ok(())) => {}
-            (Cargo::Source(source), Err(error)) => {
+            (LndPayload::Source(_), Ok(())) => {}
+            (LndPayload::Source(source), Err(error)) => {
                 transport.handler().gpu_sinks.abandon(source.tag, error);
             }
         }

@@ -14,13 +14,13 @@ use kernel::types::ScopeGuard;
 use rgni_client::{Hold, PeerCommand, PeerInfo, Ticket};
 
 use crate::bindings::{self, lnet_msg, lnet_ni};
-use crate::cargo::DmaSource;
 use crate::ioctl;
 use crate::message::{LnetMsg, Outgoing};
 use crate::ni::Claim;
 use crate::nid::{NetId, NetType};
-use crate::receive::{self, Loss};
+use crate::payload::BounceBuffer;
 use crate::setup::{Setup, Tunables};
+use crate::slot::{self, Loss};
 
 /// A network driver. Its functions may sleep unless they say otherwise, and may overlap.
 pub trait Driver: Send + Sync + Sized + 'static {
@@ -40,7 +40,7 @@ pub trait Driver: Send + Sync + Sized + 'static {
     fn transfer(interface: &Self::Interface, ticket: Ticket, message: Option<LnetMsg>);
 
     /// Moves the payload of an immediate message into `sink`, which is a GPU's memory.
-    fn fill_device_memory(interface: &Self::Interface, sink: LnetMsg, payload: KBox<DmaSource>);
+    fn fill_device_memory(interface: &Self::Interface, sink: LnetMsg, payload: KBox<BounceBuffer>);
 
     /// Takes back what [`Ni::parse`](crate::Ni::parse) got for a message that had to wait.
     fn release(interface: &Self::Interface, hold: Hold);
@@ -292,7 +292,7 @@ impl<D: Driver> LndTable<D> {
         // SAFETY: The message or `Ni::parse` holds a reference to the interface. We return 0.
         unsafe {
             Self::with_interface(ni, |interface| {
-                receive::deliver::<D>(interface, cookie, raw, sink)
+                slot::deliver::<D>(interface, cookie, raw, sink)
             });
         }
         0

@@ -9,7 +9,6 @@
 //! C header: `include/linux/lnet/lib-lnet.h` of Lustre.
 
 mod bindings;
-mod cargo;
 mod driver;
 mod fail;
 mod header;
@@ -17,20 +16,21 @@ mod ioctl;
 mod message;
 mod ni;
 mod nid;
-mod rails;
-mod receive;
+mod payload;
 mod releases;
+mod route;
 mod setup;
+mod slot;
 
-pub use cargo::{Cargo, DmaSource};
 pub use driver::{default_timeout, Driver, LndRegistration};
 pub use fail::hook_fail_loc;
 pub use header::WireHeader;
 pub use message::{LnetHealth, LnetMsg, Outgoing};
 pub use ni::Ni;
 pub use nid::{NetId, NetType};
-pub use receive::{held_messages, Loss, Unparsed};
+pub use payload::{BounceBuffer, LndPayload};
 pub use setup::{Inet, InetList, Setup, Tunables};
+pub use slot::{held_messages, Loss, Unparsed};
 
 #[cfg(rgni_kunit)]
 const __LOG_PREFIX: &[u8] = b"rgni_lnet\0";

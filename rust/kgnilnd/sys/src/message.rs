@@ -11,7 +11,7 @@ use rgni_client::{Access, FailFast, Loan, Pages};
 use crate::bindings;
 use crate::header::WireHeader;
 use crate::nid::NetId;
-use crate::rails;
+use crate::route;
 
 /// Who is to blame for the end of a message, and whether LNet may send it again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -164,7 +164,7 @@ unsafe fn finish_get(get: *mut bindings::lnet_msg, result: Result<u32>) {
 /// The caller must own `message`, which must be committed for sending.
 unsafe fn may_be_resent(message: *mut bindings::lnet_msg, health: u32) -> bool {
     // SAFETY: By the caller's promise.
-    let spares = || unsafe { rails::spares(message) };
+    let spares = || unsafe { route::spares(message) };
     match health {
         bindings::LNET_MSG_STATUS_LOCAL_INTERRUPT
         | bindings::LNET_MSG_STATUS_LOCAL_DROPPED
@@ -281,7 +281,7 @@ impl Outgoing {
     /// The faults around which LNet would send it again, were it to fail unsent.
     pub fn spare_rails(&self) -> FailFast {
         // SAFETY: The message is ours, and is committed for sending.
-        unsafe { rails::spares(self.0.raw) }
+        unsafe { route::spares(self.0.raw) }
     }
 
     /// The size of the sink, if this is a GET whose target can fill it directly.

@@ -12,7 +12,7 @@ use kernel::types::NotThreadSafe;
 
 use crate::bindings;
 use crate::nid::NetId;
-use crate::receive::Spares;
+use crate::slot::Spares;
 
 /// How long a message that arrives early waits for LNet to finish adding the interface.
 const START_UP_MILLIS: u32 = 5000;

@@ -93,5 +93,5 @@ pub(crate) unsafe fn start_time(message: *mut lnet_msg, _timeout: i64) -> i64 {
 pub(crate) unsafe fn start_time(_: *mut lnet_msg, timeout: i64) -> i64 {
     // SAFETY: It only reads the clock.
     let now = unsafe { kernel::bindings::ktime_get() };
-    now - timeout + crate::rails::NANOS_PER_SECOND + 1
+    now - timeout + crate::route::NANOS_PER_SECOND + 1
 }

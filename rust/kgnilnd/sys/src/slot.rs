@@ -18,11 +18,11 @@ use kernel::sync::{new_mutex, Arc, Mutex};
 use rgni_client::{Body, Hold, Ticket};
 
 use crate::bindings;
-use crate::cargo::DmaSource;
 use crate::driver::Driver;
 use crate::header::{self, BodyKind};
 use crate::message::{LnetHealth, LnetMsg, Role};
 use crate::ni::Ni;
+use crate::payload::BounceBuffer;
 
 /// Why a message that arrived did not reach its buffer.
 #[derive(Clone, Copy, Debug)]
@@ -285,7 +285,7 @@ pub(crate) unsafe fn deliver<D: Driver>(
             None => Err(ENOMEM),
             Some(data) if message.is_device_memory() => {
                 let wanted = data.get(..message.len() as usize).unwrap_or(data);
-                DmaSource::copy_of(wanted).map(Moved::Aside)
+                BounceBuffer::copy_of(wanted).map(Moved::Aside)
             }
             // SAFETY: The iterator describes the message's pages, and stops at the wanted length.
             Some(data) => Ok(Moved::Bytes(unsafe {
@@ -315,5 +315,5 @@ enum Moved {
     /// Into its sink.
     Bytes(u32),
     /// Into a copy, since the CPU must not touch its sink.
-    Aside(KBox<DmaSource>),
+    Aside(KBox<BounceBuffer>),
 }

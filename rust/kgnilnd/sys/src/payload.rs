@@ -15,7 +15,7 @@ use crate::message::{LnetMsg, ROLE_BITS};
 /// # Invariants
 ///
 /// `bytes` comes from `kmalloc`, is not empty and never changes. `entry` describes it.
-pub struct DmaSource {
+pub struct BounceBuffer {
     bytes: KVec<u8>,
     entry: bio_vec,
     /// The owner's name for it.
@@ -23,11 +23,11 @@ pub struct DmaSource {
 }
 
 // SAFETY: The only raw pointer is to the page of `bytes`, which no thread is tied to.
-unsafe impl Send for DmaSource {}
+unsafe impl Send for BounceBuffer {}
 
-kernel::static_assert!(core::mem::align_of::<DmaSource>() > ROLE_BITS);
+kernel::static_assert!(core::mem::align_of::<BounceBuffer>() > ROLE_BITS);
 
-impl DmaSource {
+impl BounceBuffer {
     pub(crate) fn copy_of(data: &[u8]) -> Result<KBox<Self>> {
         let len = u32::try_from(data.len()).ok().filter(|&len| len > 0);
         let (len, mut bytes, mut entry) = (len.ok_or(EINVAL)?, KVec::new(), bio_vec::default());
@@ -40,16 +40,16 @@ impl DmaSource {
 }
 
 /// A loan of either kind.
-pub enum Cargo {
+pub enum LndPayload {
     /// The pages of a message.
     Message(LnetMsg),
     /// A copy, which can only be read.
-    Source(KBox<DmaSource>),
+    Source(KBox<BounceBuffer>),
 }
 
 // SAFETY: A message is a `Loan` itself, and a source's token owns the box that holds its entry and
 // its bytes. No message's token has all of `ROLE_BITS` set, so `from_token` tells them apart.
-unsafe impl Loan for Cargo {
+unsafe impl Loan for LndPayload {
     fn pages(&self, access: Access) -> Option<Pages<'_>> {
         match self {
             Self::Message(message) => message.pages(access),
@@ -82,19 +82,19 @@ unsafe impl Loan for Cargo {
 }
 
 #[cfg(rgni_kunit)]
-#[kunit_tests(rgni_lnet_cargo)]
+#[kunit_tests(rgni_lnet_payload)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_source_survives_its_token_and_is_never_a_sink() -> Result {
-        let mut source = DmaSource::copy_of(b"bytes")?;
+        let mut source = BounceBuffer::copy_of(b"bytes")?;
         source.tag = 7;
         // SAFETY: The token is taken back once.
-        let cargo = unsafe { Cargo::from_token(Cargo::Source(source).into_token()) };
-        assert!(cargo.pages(Access::Source).is_some() && cargo.pages(Access::Sink).is_none());
-        assert!(matches!(cargo, Cargo::Source(it) if it.tag == 7 && it.entry.bv_len == 5));
-        assert!(DmaSource::copy_of(&[]).is_err());
+        let payload = unsafe { LndPayload::from_token(LndPayload::Source(source).into_token()) };
+        assert!(payload.pages(Access::Source).is_some() && payload.pages(Access::Sink).is_none());
+        assert!(matches!(payload, LndPayload::Source(it) if it.tag == 7 && it.entry.bv_len == 5));
+        assert!(BounceBuffer::copy_of(&[]).is_err());
         Ok(())
     }
 }
