@@ -58,8 +58,7 @@ $(call crate,rgni_perf,rust/rgni/perf,rgni_base rgni_client rgni_command rgni_co
 $(call crate,rgni_example_rust,examples/rust,rgni_base rgni_client)
 
 # kgnilnd.ko
-$(call crate,rgni_lnet,rust/kgnilnd/sys,rgni_client $(call kunit-only,rgni_util), \
-	bindings.h helpers.c,$(lustre-cflags))
+$(call crate,rgni_lnet,rust/kgnilnd/sys,rgni_base,bindings.h helpers.c,$(lustre-cflags))
 $(call crate,kgnilnd,rust/kgnilnd/module,rgni_base rgni_client rgni_control rgni_lnet)
 
 # rdma_rroce.ko

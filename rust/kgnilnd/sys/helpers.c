@@ -16,24 +16,21 @@ int rgni_lnet_lock_current(void)
 	return lnet_net_lock_current();
 }
 
-void rgni_lnet_lock(int cpt)
-{
-	lnet_net_lock(cpt);
-}
-
 void rgni_lnet_unlock(int cpt)
 {
 	lnet_net_unlock(cpt);
 }
 
-void rgni_lnet_ni_addref_locked(struct lnet_ni *ni, int cpt)
+bool rgni_lnet_ni_is_referenced(struct lnet_ni *ni)
 {
-	lnet_ni_addref_locked(ni, cpt);
-}
+	bool referenced = false;
+	int cpt;
 
-void rgni_lnet_ni_decref_locked(struct lnet_ni *ni, int cpt)
-{
-	lnet_ni_decref_locked(ni, cpt);
+	lnet_net_lock(LNET_LOCK_EX);
+	for (cpt = 0; cpt < LNET_CPT_NUMBER; cpt++)
+		referenced |= *ni->ni_refs[cpt] != 0;
+	lnet_net_unlock(LNET_LOCK_EX);
+	return referenced;
 }
 
 bool rgni_lnet_ni_is_down(struct lnet_ni *ni)
@@ -74,6 +71,23 @@ struct cpumask *rgni_lnet_cpt_cpumask(int cpt)
 bool rgni_lnet_msg_is_routed(struct lnet_msg *msg)
 {
 	return msg->msg_routing || msg->msg_target_is_router;
+}
+
+/*
+ * Whether its net is the only one after loopback, and has one interface at each end. This needs
+ * no lock, since it follows only pointers that the message keeps valid.
+ */
+bool rgni_lnet_msg_has_one_path(struct lnet_msg *msg)
+{
+	struct list_head *peer_ni = &msg->msg_txpeer->lpni_peer_nis;
+	struct lnet_ni *ni = msg->msg_txni;
+	struct lnet_net *net = ni->ni_net;
+
+	return READ_ONCE(net->net_list.prev) == READ_ONCE(the_lnet.ln_nets.next) &&
+	       READ_ONCE(net->net_list.next) == &the_lnet.ln_nets &&
+	       READ_ONCE(ni->ni_netlist.prev) == &net->net_ni_list &&
+	       READ_ONCE(ni->ni_netlist.next) == &net->net_ni_list &&
+	       READ_ONCE(peer_ni->prev) == READ_ONCE(peer_ni->next);
 }
 
 bool rgni_lnet_msg_is_vmflush(struct lnet_msg *msg)

@@ -4,23 +4,18 @@
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
-use rgni_client::{Hold, PeerCommand, PeerInfo, Ticket};
-use rgni_lnet::{BounceBuffer, Driver, LnetMsg, Loss, NetId, Outgoing, Setup, Tunables};
+use rgni_lnet::{Arriving, Driver, Ioctl, IoctlData, LentBytes, NetId, Outgoing, Setup, Tunables};
 
 use crate::interface::Net;
 use crate::nets::Nets;
-use crate::{params, status};
-
-impl Nets {
-    fn on(&self, net: NetId) -> impl Iterator<Item = Arc<Net>> + '_ {
-        self.iter().filter(move |interface| interface.net() == net)
-    }
-}
+use crate::receive::{self, RxPayload};
+use crate::{ioctl, params, send};
 
 impl Driver for Nets {
     type Interface = Arc<Net>;
+    type Private = RxPayload;
 
-    fn start(&self, setup: Setup<'_, Self>) -> Result<Arc<Net>> {
+    fn start(&self, setup: Setup<'_, RxPayload>) -> Result<Arc<Net>> {
         let interface = Net::open(setup, self.settings())?;
         self.add(&interface)?;
         Ok(interface)
@@ -30,49 +25,22 @@ impl Driver for Nets {
         self.remove(&interface);
     }
 
+    #[inline]
     fn send(interface: &Arc<Net>, message: Outgoing) {
-        interface.send(message);
+        send::send(interface.transport(), message);
     }
 
-    fn transfer(interface: &Arc<Net>, ticket: Ticket, message: Option<LnetMsg>) {
-        interface.transfer(ticket, message);
+    #[inline]
+    fn recv_lent(interface: &Arc<Net>, bytes: LentBytes<'_>, message: Option<Arriving<'_>>) {
+        receive::copy(interface.transport(), bytes, message);
     }
 
-    fn fill_device_memory(interface: &Arc<Net>, sink: LnetMsg, payload: KBox<BounceBuffer>) {
-        interface.fill_device_memory(sink, payload);
+    fn recv(interface: &Arc<Net>, payload: Option<RxPayload>, message: Option<Arriving<'_>>) {
+        receive::deliver(interface.transport(), payload, message);
     }
 
-    fn release(interface: &Arc<Net>, hold: Hold) {
-        interface.transport().release(hold);
-    }
-
-    fn lost(loss: Loss) {
-        status::record(loss, None);
-    }
-
-    fn peers(&self, net: NetId) -> impl Iterator<Item = PeerInfo> {
-        self.on(net).flat_map(|interface| {
-            let addressing = interface.addressing();
-            (0..=u32::MAX)
-                .map_while(move |index| interface.transport().peer_at(index))
-                .filter_map(move |peer| {
-                    let address = addressing.nid_of(peer.address)?;
-                    Some(PeerInfo { address, ..peer })
-                })
-        })
-    }
-
-    fn control(&self, net: NetId, peer: Option<u32>, command: PeerCommand) -> Result {
-        let mut result = Err(ENOENT);
-        for interface in self.on(net) {
-            let ip = peer.map(|nid| interface.addressing().ip_of(nid).ok_or(EINVAL));
-            let outcome = ip
-                .transpose()
-                .and_then(|ip| interface.transport().peer_control(ip, command));
-            // It is enough that one interface of the net knows the peer.
-            result = result.or(outcome);
-        }
-        result
+    fn ioctl(&self, net: NetId, own: Option<u32>, command: Ioctl, data: &mut IoctlData) -> Result {
+        ioctl::handle(self, net, own, command, data)
     }
 
     fn tunables() -> Tunables {
@@ -84,6 +52,6 @@ impl Driver for Nets {
     }
 
     fn patience() -> u32 {
-        Self::timeout().max(rgni_client::quiesce_limit())
+        params::patience()
     }
 }

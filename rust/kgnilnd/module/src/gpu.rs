@@ -8,10 +8,8 @@
 
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Mutex};
-use rgni_client::{Op, Rejected, Request};
+use rgni_client::{Handler, Interface, Op, Rejected, Request};
 use rgni_lnet::{BounceBuffer, LndPayload, LnetHealth, LnetMsg};
-
-use crate::interface::RgniInterface;
 
 /// The sinks whose bytes are on their way.
 #[pin_data]
@@ -32,7 +30,7 @@ impl Sinks {
     /// Starts to fill `sink`. The transport's limit on messages bounds how many wait.
     pub(crate) fn fill(
         &self,
-        transport: &RgniInterface,
+        transport: &Interface<impl Handler<Loan = LndPayload>>,
         sink: LnetMsg,
         mut source: KBox<BounceBuffer>,
     ) {
@@ -62,6 +60,7 @@ impl Sinks {
     }
 
     /// The tag in a message, if it is one of those that [`Sinks::fill`] sends.
+    #[inline]
     pub(crate) fn tag_of(&self, message: &rgni_client::Message<'_>) -> Option<u64> {
         let tag = message.header.try_into().ok().map(u64::from_ne_bytes);
         tag.filter(|_| message.peer == self.own_address)

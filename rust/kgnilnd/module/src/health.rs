@@ -5,7 +5,24 @@
 use kernel::prelude::*;
 use rgni_base::errno::ESHUTDOWN;
 use rgni_client::Fate;
-use rgni_lnet::LnetHealth;
+use rgni_lnet::{LnetHealth, LnetMsg};
+
+use crate::rails;
+
+/// Ends a message that failed, in the way that lets LNet try a spare rail if it has one.
+#[cold]
+pub(crate) fn fail(message: LnetMsg, error: Error, health: LnetHealth) {
+    use LnetHealth::*;
+    let resent = match health {
+        LocalDropped | LocalAborted | LocalTimeout => rails::spares(&message).local,
+        RemoteDropped => rails::spares(&message).remote,
+        Ok | LocalError | RemoteError | RemoteTimeout => false,
+    };
+    match resent {
+        true => message.give_back(error, health),
+        false => message.fail(error, health),
+    }
+}
 
 /// The status for a failure. Only a message that surely never left may be sent again.
 pub(crate) fn of(fate: Fate, local_fault: bool, error: Error) -> LnetHealth {

@@ -4,25 +4,13 @@
 
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
-use kernel::time::{delay::fsleep, Delta, Instant, Monotonic};
-use rgni_base::errno::{EADDRNOTAVAIL, EHOSTUNREACH, ENETDOWN, ENOBUFS, EOPNOTSUPP, ESTALE};
-use rgni_base::limited;
-use rgni_client::{
-    Body, Completion, Config, Event, Handler, Hold, Op, OpenInterface, Rejected, Request, Settings,
-    Ticket,
-};
-use rgni_control::PeerName;
-use rgni_lnet::{
-    BounceBuffer, Inet, InetList, LndPayload, LnetHealth, LnetMsg, Loss, NetId, Ni, Outgoing, Setup,
-};
+use rgni_base::errno::{EADDRNOTAVAIL, EOPNOTSUPP};
+use rgni_client::{Config, OpenInterface, Settings};
+use rgni_lnet::{Inet, InetList, NetId, Setup};
 
 use crate::address::Addressing;
-use crate::gpu;
-use crate::nets::Nets;
-use crate::{health, params, threads};
-
-/// The transport's end of an interface.
-pub(crate) type RgniInterface = rgni_client::Interface<Receiver>;
+use crate::receive::{Receiver, RgniInterface, RxPayload};
+use crate::{params, threads};
 
 #[pin_data]
 pub(crate) struct Net {
@@ -33,7 +21,7 @@ pub(crate) struct Net {
 }
 
 impl Net {
-    pub(crate) fn open(setup: Setup<'_, Nets>, settings: Settings) -> Result<Arc<Self>> {
+    pub(crate) fn open(setup: Setup<'_, RxPayload>, settings: Settings) -> Result<Arc<Self>> {
         let net = setup.net();
         let name = net.name()?;
         if !setup.is_in_initial_namespace() {
@@ -73,12 +61,7 @@ impl Net {
             placement: Default::default(),
             atomics: Default::default(),
         };
-        let receiver = try_pin_init!(Receiver {
-            ni,
-            addressing,
-            peer_credits,
-            gpu_sinks <- gpu::Sinks::new(config.address),
-        });
+        let receiver = Receiver::new(ni, addressing, peer_credits, config.address);
         let transport = OpenInterface::open(&config, receiver)?;
         let interface = pin_init!(Self {
             transport,
@@ -109,82 +92,12 @@ impl Net {
             pr_err!("an interface keeps its old settings: {error:?}\n");
         }
     }
-
-    pub(crate) fn send(&self, outgoing: Outgoing) {
-        let next_hop = outgoing.next_hop(self.net());
-        let Some(peer) = next_hop.and_then(|nid| self.addressing().ip_of(nid)) else {
-            limited!(pr_warn!(
-                "cannot send to address {}: no node on its net can have it\n",
-                next_hop.unwrap_or(0)
-            ));
-            return outgoing
-                .into_source()
-                .fail(EHOSTUNREACH, LnetHealth::RemoteError);
-        };
-        // A small sink is filled sooner by an ordinary REPLY, but that takes the CPU.
-        let device_memory = outgoing.is_device_memory();
-        let direct_get = outgoing
-            .direct_sink()
-            .is_some_and(|len| len > params::MAX_IMMEDIATE.get() || device_memory && len > 0);
-        let header = outgoing.header();
-        let request = Request {
-            peer,
-            op: if direct_get { Op::Get } else { Op::Put },
-            header: header.as_bytes(),
-            bulk: false,
-            fail_fast: false,
-            confirm: false,
-        };
-        let spare_rails = outgoing.spare_rails();
-        let message = match direct_get {
-            true => outgoing.into_sink(),
-            false => outgoing.into_source(),
-        };
-        let sent = self
-            .transport
-            .submit_with(&request, spare_rails, LndPayload::Message(message));
-        if let Err(Rejected {
-            error,
-            loan: LndPayload::Message(message),
-        }) = sent
-        {
-            message.fail(error, health::of_rejection(error));
-        }
-    }
-
-    pub(crate) fn transfer(&self, ticket: Ticket, message: Option<LnetMsg>) {
-        answer(&self.transport, ticket, message);
-    }
-
-    pub(crate) fn fill_device_memory(&self, sink: LnetMsg, payload: KBox<BounceBuffer>) {
-        let sinks = &self.transport.handler().gpu_sinks;
-        sinks.fill(&self.transport, sink, payload);
-    }
-}
-
-/// Accepts a bulk request with the pages of `message`, or refuses it if there is none.
-fn answer(transport: &RgniInterface, ticket: Ticket, message: Option<LnetMsg>) {
-    let Some(message) = message else {
-        return transport.refuse(ticket);
-    };
-    let accepted = transport.accept(ticket, LndPayload::Message(message));
-    if let Err(Rejected {
-        error,
-        loan: LndPayload::Message(message),
-    }) = accepted
-    {
-        let health = match error {
-            ESTALE => LnetHealth::RemoteError,
-            _ => LnetHealth::LocalError,
-        };
-        message.fail(error, health);
-    }
 }
 
 /// The first address that is what the administrator asked for and has a verbs device, and the
 /// NUMA node of that device.
 fn choose<'a>(
-    setup: &Setup<'_, Nets>,
+    setup: &Setup<'_, RxPayload>,
     addresses: &'a InetList,
     net_name: &CStr,
 ) -> Result<(Inet<'a>, i32)> {
@@ -214,105 +127,4 @@ fn choose<'a>(
         pr_err!("{net_name}: needs {device} to exist, be up and have {address}\n");
         EADDRNOTAVAIL
     }))
-}
-
-/// Passes what the transport reports on to LNet.
-#[pin_data]
-pub(crate) struct Receiver {
-    ni: Ni<Nets>,
-    addressing: Addressing,
-    /// So many of a peer's messages may wait for LNet before the peer pauses.
-    peer_credits: u32,
-    #[pin]
-    gpu_sinks: gpu::Sinks,
-}
-
-impl Receiver {
-    /// Counts a message that waits for LNet against its sender.
-    fn hold(&self, transport: &RgniInterface, peer: u32) -> Option<Hold> {
-        match params::EAGER_CREDITS
-            .get()
-            .saturating_sub(rgni_lnet::held_messages())
-        {
-            0 => transport.hold(peer, 1, 0),
-            spare => transport.hold(peer, self.peer_credits, spare),
-        }
-    }
-
-    /// Pauses between tries to find memory for a message, since its sender counts it as delivered.
-    /// Like any other, the message waits for at most the time-out.
-    fn wait_for_memory(&self, since: Instant<Monotonic>) -> bool {
-        fsleep(Delta::from_millis(10));
-        since.elapsed() < Delta::from_secs(params::timeout().into()) && !self.ni.is_leaving()
-    }
-
-    fn notify(&self, peer: u32, up: bool) {
-        if let Some(nid) = self.addressing.nid_of(peer) {
-            self.ni.notify(nid, up);
-        }
-    }
-}
-
-impl Handler for Receiver {
-    type Loan = LndPayload;
-
-    fn receive(transport: &RgniInterface, message: rgni_client::Message<'_>) {
-        let this = transport.handler();
-        if let Some(tag) = this.gpu_sinks.tag_of(&message) {
-            if let Body::Bulk(ticket) = message.body {
-                answer(transport, ticket, this.gpu_sinks.take(tag));
-            }
-            return;
-        }
-        let hold = || this.hold(transport, message.peer);
-        let mut since = None;
-        let wait = || this.wait_for_memory(*since.get_or_insert_with(Instant::now));
-        let (loss, ticket) = match this.addressing.nid_of(message.peer) {
-            Some(from) => match this
-                .ni
-                .parse(from, message.header, message.body, hold, wait)
-            {
-                Ok(()) => return,
-                Err(unparsed) => (unparsed.loss, unparsed.ticket),
-            },
-            None => (
-                Loss::Malformed("a gni net is one subnet, and it comes from another"),
-                match message.body {
-                    Body::Bulk(ticket) => Some(ticket),
-                    Body::Immediate(_) => None,
-                },
-            ),
-        };
-        if let Some(ticket) = ticket {
-            transport.refuse(ticket);
-        }
-        crate::status::record(loss, Some(PeerName::Ip(message.peer)));
-    }
-
-    fn complete(transport: &RgniInterface, payload: LndPayload, end: Completion) {
-        match (payload, end.result) {
-            (LndPayload::Message(message), Ok(())) => message.succeed(end.len),
-            (LndPayload::Message(message), Err(error)) => {
-                message.fail(error, health::of(end.fate, end.local_fault, error));
-            }
-            (LndPayload::Source(_), Ok(())) => {}
-            (LndPayload::Source(source), Err(error)) => {
-                transport.handler().gpu_sinks.abandon(source.tag, error);
-            }
-        }
-    }
-
-    fn event(transport: &RgniInterface, event: Event) {
-        let this = transport.handler();
-        match event {
-            Event::PeerUp(peer) => this.notify(peer, true),
-            // The fault is this node's, so the peer may well be alive.
-            Event::PeerDown(_, Some(ENETDOWN | ENOBUFS)) => {}
-            Event::PeerDown(peer, _) => this.notify(peer, false),
-            Event::LinkUp => this.ni.set_link(true),
-            Event::LinkDown => this.ni.set_link(false),
-            // Sessions outlive these, so LNet need not know.
-            Event::Quiesced | Event::Resumed | Event::DeviceError(_) | Event::ResetDone => {}
-        }
-    }
 }

@@ -10,8 +10,12 @@ mod driver;
 mod gpu;
 mod health;
 mod interface;
+mod ioctl;
 mod nets;
 mod params;
+mod rails;
+mod receive;
+mod send;
 mod status;
 mod threads;
 
@@ -19,7 +23,7 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_base::thread::Thread;
 use rgni_base::{param, procfs, sysctl};
-use rgni_client::FaultHook;
+use rgni_client::{FaultHook, FaultSource};
 use rgni_lnet::{LndRegistration, NetType};
 
 use crate::controls::Controls;
@@ -31,6 +35,15 @@ module! {
     name: "kgnilnd",
     description: "LNet driver for gni and gip nets, over RDMA verbs",
     license: "GPL",
+}
+
+/// Makes a `fail_loc` of 0xf000 + N arm fault point N. Lustre sets those values aside for gnilnd.
+struct FailLoc;
+
+impl FaultSource for FailLoc {
+    fn hit(point: u32) -> bool {
+        rgni_lnet::fail_check(point.wrapping_add(0xf000))
+    }
 }
 
 /// The fields are dropped in this order.
@@ -50,7 +63,7 @@ impl kernel::Module for Kgnilnd {
         Ok(Self {
             _watcher: Nets::watch_for_removal(nets.clone())?,
             _parameters: params::PARAMETERS.watch(nets.clone())?,
-            _fail_loc: rgni_lnet::hook_fail_loc(),
+            _fail_loc: FaultHook::watch::<FailLoc>(rgni_lnet::fail_loc()),
             _controls: Controls::publish(nets.clone())?,
             _status: Status::publish(nets.clone())?,
             _gni: LndRegistration::new(NetType::Gni, nets.clone())?,

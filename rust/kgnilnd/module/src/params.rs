@@ -179,6 +179,11 @@ pub(crate) fn timeout() -> u16 {
     asked.clamp(SHORTEST_TIMEOUT, LONGEST_TIMEOUT)
 }
 
+/// The seconds that LNet is to allow for each attempt to send, which may wait out a quiesce.
+pub(crate) fn patience() -> u32 {
+    u32::from(timeout()).max(rgni_client::quiesce_limit())
+}
+
 /// What the parameters say now, with a limit on bulk in MiB/s or 0.
 pub(crate) fn settings(bulk_mib: u32) -> Settings {
     let (min_reconnect, reverse) = (MIN_RECONNECT_INTERVAL.get(), REVERSE_RDMA.get());

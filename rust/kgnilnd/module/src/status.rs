@@ -1,38 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The files in `/proc/kgnilnd`, and the count of messages that were lost on arrival.
+//! The files in `/proc/kgnilnd`.
 
 use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
 use kernel::seq_print;
-use kernel::sync::atomic::{Atomic, Relaxed};
+use kernel::sync::atomic::Relaxed;
 use kernel::sync::{new_mutex, Arc, Mutex};
-use rgni_base::limited;
 use rgni_base::procfs::{ProcDir, ProcFile};
 use rgni_client::Report;
 use rgni_control::PeerName;
-use rgni_lnet::Loss;
 
 use crate::nets::Nets;
-
-static DROPPED: Atomic<u64> = Atomic::new(0);
-
-/// Counts and logs a message that arrived in vain.
-pub(crate) fn record(loss: Loss, from: Option<PeerName>) {
-    DROPPED.add(1, Relaxed);
-    let reason = match loss {
-        Loss::Inactive | Loss::Rejected => return,
-        Loss::Malformed(reason) => reason,
-        Loss::NoMemory => "out of memory",
-    };
-    match from {
-        Some(peer) => limited!(pr_warn!(
-            "dropped a message from {}: {reason}\n",
-            format_args!("{peer}")
-        )),
-        None => limited!(pr_warn!("dropped a message: {reason}\n")),
-    }
-}
+use crate::receive::{DROPPED, HELD};
 
 #[pin_data]
 pub(crate) struct Status {
@@ -81,7 +61,7 @@ impl Status {
     }
 
     fn show_stats(&self, out: &SeqFile) {
-        let (held, dropped) = (rgni_lnet::held_messages(), DROPPED.load(Relaxed));
+        let (held, dropped) = (HELD.load(Relaxed), DROPPED.load(Relaxed));
         seq_print!(out, "lnd eager_held={held} dropped_on_arrival={dropped}\n");
         self.report(Report::Stats, out);
     }

@@ -11,24 +11,27 @@ use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{Arc, Completion};
 use kernel::time::{delay::fsleep, Delta};
 use kernel::types::ScopeGuard;
-use rgni_client::{Hold, PeerCommand, PeerInfo, Ticket};
 
 use crate::bindings::{self, lnet_msg, lnet_ni};
-use crate::ioctl;
-use crate::message::{LnetMsg, Outgoing};
+use crate::call::LndCall;
+use crate::ioctl::{self, Ioctl, IoctlData};
+use crate::message::{Arriving, Outgoing};
 use crate::ni::Claim;
 use crate::nid::{NetId, NetType};
-use crate::payload::BounceBuffer;
+use crate::releases::LndRecv;
 use crate::setup::{Setup, Tunables};
-use crate::slot::{self, Loss};
+use crate::slot::{self, LentBytes};
 
 /// A network driver. Its functions may sleep unless they say otherwise, and may overlap.
 pub trait Driver: Send + Sync + Sized + 'static {
     /// What the driver keeps for each interface. It owns the [`Ni`](crate::Ni).
     type Interface: Send + Sync;
 
+    /// What it keeps for a message until LNet asks for the payload.
+    type Private: Send + 'static;
+
     /// Adds an interface. LNet's API mutex is held, which [`Ni::parse`](crate::Ni::parse) can need.
-    fn start(&self, setup: Setup<'_, Self>) -> Result<Self::Interface>;
+    fn start(&self, setup: Setup<'_, Self::Private>) -> Result<Self::Interface>;
 
     /// Removes an interface, all of whose messages have ended.
     fn stop(&self, interface: Self::Interface);
@@ -36,23 +39,25 @@ pub trait Driver: Send + Sync + Sized + 'static {
     /// Starts to send a message.
     fn send(interface: &Self::Interface, message: Outgoing);
 
-    /// Answers a peer's bulk request with the pages of `message`, or refuses it if there is none.
-    fn transfer(interface: &Self::Interface, ticket: Ticket, message: Option<LnetMsg>);
+    /// Moves the bytes that [`Ni::parse`](crate::Ni::parse) still has. Without a `message`, LNet
+    /// discards them.
+    fn recv_lent(interface: &Self::Interface, bytes: LentBytes<'_>, message: Option<Arriving<'_>>);
 
-    /// Moves the payload of an immediate message into `sink`, which is a GPU's memory.
-    fn fill_device_memory(interface: &Self::Interface, sink: LnetMsg, payload: KBox<BounceBuffer>);
+    /// The same, for any other payload. `private` is `None` if the driver kept nothing.
+    fn recv(
+        interface: &Self::Interface,
+        private: Option<Self::Private>,
+        message: Option<Arriving<'_>>,
+    );
 
-    /// Takes back what [`Ni::parse`](crate::Ni::parse) got for a message that had to wait.
-    fn release(interface: &Self::Interface, hold: Hold);
-
-    /// Hears of an immediate message that LNet took, but whose payload will not reach it.
-    fn lost(loss: Loss);
-
-    /// The peers on a net, with the addresses of their NIDs.
-    fn peers(&self, net: NetId) -> impl Iterator<Item = PeerInfo>;
-
-    /// Acts on the peer whose NID has the given address, or on all peers of the net.
-    fn control(&self, net: NetId, peer: Option<u32>, command: PeerCommand) -> Result;
+    /// Carries out a command for `net`, on which the interface that was asked has `own_address`.
+    fn ioctl(
+        &self,
+        net: NetId,
+        own_address: Option<u32>,
+        command: Ioctl,
+        data: &mut IoctlData,
+    ) -> Result;
 
     /// The defaults for a new net.
     fn tunables() -> Tunables;
@@ -66,7 +71,7 @@ pub trait Driver: Send + Sync + Sized + 'static {
 
 /// An LND's entry in LNet, followed by what its callbacks need.
 #[repr(C)]
-pub(crate) struct LndTable<D> {
+struct LndTable<D> {
     lnd: bindings::lnet_lnd,
     kind: NetType,
     driver: Arc<D>,
@@ -159,19 +164,14 @@ impl<D: Driver> LndTable<D> {
         (table, NetId { kind, number })
     }
 
-    /// Runs `call`, during which the interface stays even if its last message ends.
-    ///
     /// # Safety
     ///
-    /// `ni` must be an interface of an `LndTable<D>` that has started, and be referenced on entry.
-    unsafe fn with_interface(ni: *mut lnet_ni, call: impl FnOnce(&D::Interface)) {
-        // SAFETY: `startup` stored the data. `shutdown` comes only after the last reference, and
-        // then waits for us to leave before it frees it.
-        unsafe {
-            let index = bindings::rgni_lnet_call_enter();
-            call(&(*(*ni).ni_data.cast::<Started<D>>()).interface);
-            bindings::rgni_lnet_call_leave(index);
-        }
+    /// `ni` must be an interface of an `LndTable<D>`. An [`LndCall`] must last for `'a`, and have
+    /// begun while the interface was active or referenced.
+    #[inline]
+    unsafe fn interface<'a>(ni: *mut lnet_ni) -> &'a D::Interface {
+        // SAFETY: `startup` stored the data, and `shutdown` frees it only after such calls.
+        unsafe { &(*(*ni).ni_data.cast::<Started<D>>()).interface }
     }
 
     /// # Safety
@@ -214,18 +214,24 @@ impl<D: Driver> LndTable<D> {
     ///
     /// Only LNet may call this, as the `lnd_shutdown` of a registered table.
     unsafe extern "C" fn shutdown(ni: *mut lnet_ni) {
+        // SAFETY: LNet lends us the interface.
+        let (table, _) = unsafe { Self::of(ni) };
         // The calls and threads that we wait for can need LNet's API mutex, and a `net add`
         // holds that while it waits for this one.
         // SAFETY: LNet calls us with it held. It guards only the table of LNDs, and our
         // reference to the module keeps us in that.
         unsafe { bindings::rgni_lnet_lnds_unlock() };
-        // SAFETY: `startup` stored the box, and no reference to the interface is left, so once the
-        // calls in progress have returned nothing else can reach it.
-        let (table, started) = unsafe {
-            bindings::rgni_lnet_calls_wait();
-            let started = KBox::from_raw((*ni).ni_data.cast::<Started<D>>());
-            (Self::of(ni).0, KBox::into_inner(started))
-        };
+        // LNet has waited for the interface's messages, but a parse that found it active may since
+        // have made another.
+        LndCall::wait_for_all();
+        // SAFETY: LNet lends us the interface.
+        while unsafe { bindings::rgni_lnet_ni_is_referenced(ni) } {
+            fsleep(Delta::from_millis(10));
+        }
+        LndCall::wait_for_all();
+        // SAFETY: `startup` stored the box. No reference and no call is left, and none can begin.
+        let started = unsafe { KBox::from_raw((*ni).ni_data.cast::<Started<D>>()) };
+        let started = KBox::into_inner(started);
         table.driver.stop(started.interface);
         started.released.wait_for_completion();
         drop(started.released);
@@ -252,7 +258,9 @@ impl<D: Driver> LndTable<D> {
             let (table, net) = Self::of(ni);
             (table, net, (*ni).ni_nid, &mut *data)
         };
-        let result = ioctl::handle(&*table.driver, net, net.address(nid), command, data);
+        let result = ioctl::run(command, data, |command, data| {
+            table.driver.ioctl(net, net.address(nid), command, data)
+        });
         result.err().map_or(0, Error::to_errno)
     }
 
@@ -268,32 +276,14 @@ impl<D: Driver> LndTable<D> {
         // SAFETY: This thread undoes it below.
         let flags = reclaiming.then(|| unsafe { bindings::rgni_lnet_noreclaim_save() });
         if let Some(message) = message.unless_simulated_failure() {
+            // The message can end, and the interface begin to go, before the driver returns.
+            let _call = LndCall::enter();
             // SAFETY: The message holds a reference to the interface.
-            unsafe { Self::with_interface(ni, |interface| D::send(interface, message)) };
+            D::send(unsafe { Self::interface(ni) }, message);
         }
         if let Some(flags) = flags {
             // SAFETY: The flags come from the call above.
             unsafe { bindings::rgni_lnet_noreclaim_restore(flags) };
-        }
-        0
-    }
-
-    /// # Safety
-    ///
-    /// Only LNet may call this, as the `lnd_recv` of a registered table.
-    pub(crate) unsafe extern "C" fn recv(
-        ni: *mut lnet_ni,
-        cookie: *mut c_void,
-        raw: *mut lnet_msg,
-        _delayed: c_int,
-        sink: *mut bindings::iov_iter,
-        _sent: c_uint,
-    ) -> c_int {
-        // SAFETY: The message or `Ni::parse` holds a reference to the interface. We return 0.
-        unsafe {
-            Self::with_interface(ni, |interface| {
-                slot::deliver::<D>(interface, cookie, raw, sink)
-            });
         }
         0
     }
@@ -327,6 +317,33 @@ impl<D: Driver> LndTable<D> {
         // An import ignores the time-out, but fails on a backup whose section is empty.
         // SAFETY: LNet lends us the reply that it is building.
         unsafe { bindings::rgni_lnet_put_timeout(reply, D::timeout()) }
+    }
+}
+
+impl<D: Driver> LndRecv for LndTable<D> {
+    unsafe extern "C" fn recv(
+        ni: *mut lnet_ni,
+        cookie: *mut c_void,
+        raw: *mut lnet_msg,
+        _delayed: c_int,
+        sink: *mut bindings::iov_iter,
+        _sent: c_uint,
+    ) -> c_int {
+        // SAFETY: The cookie comes from this interface's `Ni::parse`, and we return 0. The call is
+        // that of the parse, which found the interface active, or begins while a message holds it.
+        unsafe {
+            slot::claim::<D::Private>(cookie, |payload, direct_get| {
+                let (interface, message) = (
+                    Self::interface(ni),
+                    Arriving::from_raw(raw, sink, direct_get),
+                );
+                match payload {
+                    Ok(bytes) => D::recv_lent(interface, bytes, message),
+                    Err(private) => D::recv(interface, private, message),
+                }
+            });
+        }
+        0
     }
 }
 

@@ -7,8 +7,6 @@
 
 use core::mem::size_of;
 
-use rgni_client::{Body, Op};
-
 use crate::bindings;
 use crate::nid;
 
@@ -26,10 +24,16 @@ pub struct WireHeader {
 }
 
 impl WireHeader {
-    pub(crate) fn encode(header: &bindings::lnet_hdr) -> Self {
-        let mut bytes = [0; LONG];
-        let wire = bytes.as_mut_ptr();
-        let len = if header.dest_nid.nid_size == 0 && header.src_nid.nid_size == 0 {
+    /// Room for one. It is filled in place, since a move would cost as much again.
+    pub const EMPTY: Self = Self {
+        bytes: [0; LONG],
+        len: 0,
+    };
+
+    #[inline]
+    pub(crate) fn encode(&mut self, header: &bindings::lnet_hdr) {
+        let wire = self.bytes.as_mut_ptr();
+        self.len = if header.dest_nid.nid_size == 0 && header.src_nid.nid_size == 0 {
             // SAFETY: There is room for either form, and both are packed.
             unsafe { bindings::rgni_lnet_hdr_to_nid4(header, wire.cast()) };
             SHORT
@@ -38,10 +42,10 @@ impl WireHeader {
             unsafe { bindings::rgni_lnet_hdr_to_nid16(header, wire.cast()) };
             LONG
         };
-        Self { bytes, len }
     }
 
     /// What goes on the wire.
+    #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
@@ -49,35 +53,27 @@ impl WireHeader {
 
 /// What came with a header.
 #[derive(Clone, Copy)]
-pub(crate) enum BodyKind {
-    /// This many bytes.
-    Immediate(usize),
+pub enum RxBody<'a> {
+    /// These bytes.
+    Immediate(&'a [u8]),
     /// An offer of this many bytes.
     Put(u32),
-    /// Room for this many bytes.
+    /// Room for this many bytes, which makes it a direct GET.
     Get(u32),
 }
 
-impl BodyKind {
-    pub(crate) fn of(body: &Body<'_>) -> Self {
-        match body {
-            Body::Immediate(data) => Self::Immediate(data.len()),
-            Body::Bulk(ticket) => match ticket.op() {
-                Op::Put => Self::Put(ticket.size()),
-                Op::Get => Self::Get(ticket.size()),
-            },
-        }
-    }
-}
-
 /// Decodes a peer's header and checks what LNet takes on trust, or says what is wrong with it.
-pub(crate) fn decode(wire: &[u8], shape: BodyKind) -> Result<bindings::lnet_hdr, &'static str> {
-    let mut header = bindings::lnet_hdr::default();
+#[inline]
+pub(crate) fn decode(
+    wire: &[u8],
+    shape: RxBody<'_>,
+    header: &mut bindings::lnet_hdr,
+) -> Result<(), &'static str> {
     match wire.len() {
         // SAFETY: `wire` is as long as that form, which is packed.
-        SHORT => unsafe { bindings::rgni_lnet_hdr_from_nid4(&mut header, wire.as_ptr().cast()) },
+        SHORT => unsafe { bindings::rgni_lnet_hdr_from_nid4(header, wire.as_ptr().cast()) },
         // SAFETY: As above.
-        LONG => unsafe { bindings::rgni_lnet_hdr_from_nid16(&mut header, wire.as_ptr().cast()) },
+        LONG => unsafe { bindings::rgni_lnet_hdr_from_nid16(header, wire.as_ptr().cast()) },
         _ => return Err("its header has an unknown size"),
     }
     if !is_remote(header.dest_nid) || !is_remote(header.src_nid) {
@@ -85,24 +81,25 @@ pub(crate) fn decode(wire: &[u8], shape: BodyKind) -> Result<bindings::lnet_hdr,
     }
     let len = header.payload_length;
     let fits = match (header.type_, shape) {
-        (bindings::LNET_MSG_ACK | bindings::LNET_MSG_GET, BodyKind::Immediate(size)) => {
-            len == 0 && size == 0
+        (bindings::LNET_MSG_ACK | bindings::LNET_MSG_GET, RxBody::Immediate(data)) => {
+            len == 0 && data.is_empty()
         }
-        (bindings::LNET_MSG_PUT | bindings::LNET_MSG_REPLY, BodyKind::Immediate(size)) => {
-            len as usize == size
+        (bindings::LNET_MSG_PUT | bindings::LNET_MSG_REPLY, RxBody::Immediate(data)) => {
+            len as usize == data.len()
         }
-        (bindings::LNET_MSG_PUT | bindings::LNET_MSG_REPLY, BodyKind::Put(size)) => len == size,
-        (bindings::LNET_MSG_GET, BodyKind::Get(size)) => {
+        (bindings::LNET_MSG_PUT | bindings::LNET_MSG_REPLY, RxBody::Put(size)) => len == size,
+        (bindings::LNET_MSG_GET, RxBody::Get(size)) => {
             // SAFETY: The union is all integers, and all of it was decoded.
             len == 0 && u32::from_le(unsafe { header.msg.get.sink_length }) == size
         }
         _ => return Err("its type is unknown, or wrong for its payload"),
     };
-    fits.then_some(header)
+    fits.then_some(())
         .ok_or("its header and its payload differ in length")
 }
 
 /// Whether a NID can name an end of a message that crossed a network.
+#[inline]
 fn is_remote(nid: bindings::lnet_nid) -> bool {
     nid.nid_size <= LARGEST_NID && !nid::is_any(nid) && u32::from(nid.nid_type) != bindings::LOLND
 }
@@ -113,8 +110,8 @@ mod tests {
     use super::*;
     use crate::{NetId, NetType};
     use kernel::prelude::{Error, KVec, GFP_KERNEL};
-    use rgni_util::Random;
 
+    static ZEROES: [u8; 8] = [0; 8];
     const NET: NetId = NetId {
         kind: NetType::Gip,
         number: 1,
@@ -132,18 +129,33 @@ mod tests {
         }
     }
 
-    fn accepts(header: &bindings::lnet_hdr, shape: BodyKind) -> bool {
-        decode(WireHeader::encode(header).as_bytes(), shape).is_ok()
+    fn immediate(len: usize) -> RxBody<'static> {
+        RxBody::Immediate(&ZEROES[..len])
+    }
+
+    fn encoded(header: &bindings::lnet_hdr) -> WireHeader {
+        let mut wire = WireHeader::EMPTY;
+        wire.encode(header);
+        wire
+    }
+
+    fn decoded(wire: &[u8], shape: RxBody<'_>) -> Result<bindings::lnet_hdr, &'static str> {
+        let mut header = bindings::lnet_hdr::default();
+        decode(wire, shape, &mut header).map(|()| header)
+    }
+
+    fn accepts(header: &bindings::lnet_hdr, shape: RxBody<'_>) -> bool {
+        decoded(encoded(header).as_bytes(), shape).is_ok()
     }
 
     #[test]
     fn small_nids_take_the_short_form() {
-        let wire = WireHeader::encode(&header(bindings::LNET_MSG_PUT, 7));
+        let wire = encoded(&header(bindings::LNET_MSG_PUT, 7));
         let bytes = wire.as_bytes();
         assert_eq!(bytes.len(), 72);
         assert_eq!(bytes[..8], [2, 2, 0, 0xc0, 1, 0, 14, 0]);
         assert_eq!(bytes[24..32], [1, 0, 0, 0, 7, 0, 0, 0]);
-        let source = decode(bytes, BodyKind::Immediate(7)).map(|back| NET.address(back.src_nid));
+        let source = decoded(bytes, immediate(7)).map(|back| NET.address(back.src_nid));
         assert_eq!(source, Ok(Some(0xc000_0201)));
     }
 
@@ -152,19 +164,19 @@ mod tests {
         let mut sent = header(bindings::LNET_MSG_REPLY, 9);
         sent.src_nid.nid_size = LARGEST_NID;
         sent.src_nid.nid_addr = [1, 2, 3, 4];
-        let wire = WireHeader::encode(&sent);
+        let wire = encoded(&sent);
         assert_eq!(wire.as_bytes().len(), 96);
-        let source = decode(wire.as_bytes(), BodyKind::Put(9)).map(|back| back.src_nid.nid_addr);
+        let source = decoded(wire.as_bytes(), RxBody::Put(9)).map(|back| back.src_nid.nid_addr);
         assert_eq!(source, Ok([1, 2, 3, 4]));
     }
 
     #[test]
     fn other_sizes_are_refused() {
         let mut wire = [0; 128];
-        let good = WireHeader::encode(&header(bindings::LNET_MSG_ACK, 0));
+        let good = encoded(&header(bindings::LNET_MSG_ACK, 0));
         wire[..SHORT].copy_from_slice(good.as_bytes());
         for len in (0..=wire.len()).filter(|&len| len != LONG) {
-            let accepted = decode(&wire[..len], BodyKind::Immediate(0)).is_ok();
+            let accepted = decoded(&wire[..len], immediate(0)).is_ok();
             assert_eq!(accepted, len == SHORT);
         }
     }
@@ -174,53 +186,57 @@ mod tests {
         for (size, kind) in [(13, 14), (255, 14), (0, 255), (0, bindings::LOLND as u8)] {
             let mut bad = header(bindings::LNET_MSG_ACK, 0);
             (bad.src_nid.nid_size, bad.src_nid.nid_type) = (size, kind);
-            assert!(!accepts(&bad, BodyKind::Immediate(0)));
+            assert!(!accepts(&bad, immediate(0)));
             (bad.src_nid, bad.dest_nid) = (bad.dest_nid, bad.src_nid);
-            assert!(!accepts(&bad, BodyKind::Immediate(0)));
+            assert!(!accepts(&bad, immediate(0)));
         }
     }
 
     #[test]
     fn type_and_length_must_match_the_payload() {
         let put = header(bindings::LNET_MSG_PUT, 8);
-        assert!(accepts(&put, BodyKind::Put(8)));
-        for shape in [BodyKind::Immediate(7), BodyKind::Put(9), BodyKind::Get(8)] {
+        assert!(accepts(&put, RxBody::Put(8)));
+        for shape in [immediate(7), RxBody::Put(9), RxBody::Get(8)] {
             assert!(!accepts(&put, shape));
         }
         let mut get = header(bindings::LNET_MSG_GET, 0);
         get.msg.get.sink_length = 8u32.to_le();
-        assert!(accepts(&get, BodyKind::Get(8)) && accepts(&get, BodyKind::Immediate(0)));
-        for shape in [BodyKind::Immediate(8), BodyKind::Put(0), BodyKind::Get(9)] {
+        assert!(accepts(&get, RxBody::Get(8)) && accepts(&get, immediate(0)));
+        for shape in [immediate(8), RxBody::Put(0), RxBody::Get(9)] {
             assert!(!accepts(&get, shape));
         }
         let hello = header(bindings::LNET_MSG_HELLO, 0);
-        assert!(!accepts(&hello, BodyKind::Immediate(0)));
+        assert!(!accepts(&hello, immediate(0)));
     }
 
     #[test]
     fn fuzzed_headers_get_every_verdict_and_mean_the_same_when_passed_on() -> Result<(), Error> {
-        let (mut random, mut verdicts) = (Random::new(1), KVec::new());
+        let (mut state, mut verdicts) = (1u64, KVec::new());
+        let mut below = |bound: u64| {
+            state = state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
+            (state >> 32) % bound
+        };
         for _ in 0..20_000 {
-            let [len, size] = [(); 2].map(|()| random.below(2) as u32);
-            let mut sent = header(random.below(5) as u32, len);
-            sent.src_nid.nid_size = LARGEST_NID * random.below(2) as u8;
-            let mut wire = WireHeader::encode(&sent);
-            for _ in 0..random.below(8) {
-                wire.bytes[random.below(LONG as u64) as usize] = random.bits() as u8;
+            let [len, size] = [(); 2].map(|()| below(2) as u32);
+            let mut sent = header(below(5) as u32, len);
+            sent.src_nid.nid_size = LARGEST_NID * below(2) as u8;
+            let mut wire = encoded(&sent);
+            for _ in 0..below(8) {
+                wire.bytes[below(LONG as u64) as usize] = below(256) as u8;
             }
-            wire.len -= usize::from(random.below(50) == 0);
+            wire.len -= usize::from(below(50) == 0);
             let shapes = [
-                BodyKind::Immediate(size as usize),
-                BodyKind::Put(size),
-                BodyKind::Get(size),
+                immediate(size as usize),
+                RxBody::Put(size),
+                RxBody::Get(size),
             ];
-            let form = random.below(3) as usize;
+            let form = below(3) as usize;
 
-            let taken = decode(wire.as_bytes(), shapes[form]);
+            let taken = decoded(wire.as_bytes(), shapes[form]);
             if let Ok(taken) = &taken {
-                let passed_on = WireHeader::encode(taken);
-                let again = decode(passed_on.as_bytes(), shapes[form]);
-                assert!(again.is_ok_and(|it| WireHeader::encode(&it).bytes == passed_on.bytes));
+                let passed_on = encoded(taken);
+                let again = decoded(passed_on.as_bytes(), shapes[form]);
+                assert!(again.is_ok_and(|it| encoded(&it).bytes == passed_on.bytes));
                 assert!(taken.payload_length <= size);
             }
             let verdict = taken.map(|it| (it.type_, form));

@@ -3,76 +3,59 @@
 //! The peer and connection commands of `lctl`.
 
 use kernel::prelude::*;
-use rgni_client::{PeerCommand, PeerInfo, PeerState};
 
 use crate::bindings::{self, libcfs_ioctl_data};
-use crate::driver::Driver;
-use crate::nid::NetId;
 
-const ANY_NID: u64 = u64::MAX;
-/// In `ioc_flags`: `peer_list` shows "C".
-const CONNECTING: u32 = 1;
-/// In `ioc_flags`: `peer_list` shows "D".
-const UNCONNECTED: u32 = 1 << 16;
+/// An `IOC_LIBCFS_` command.
+#[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "they have Lustre's names")]
+pub enum Ioctl {
+    GetPeer,
+    GetConn,
+    RegisterMyNid,
+    AddPeer,
+    DelPeer,
+    CloseConnection,
+    PushConnection,
+}
 
-/// Carries out a command for `net`, on which the interface that was asked has `own_address`.
-pub(crate) fn handle<D: Driver>(
-    driver: &D,
-    net: NetId,
-    own_address: Option<u32>,
+/// The numbers of a `struct libcfs_ioctl_data`.
+#[expect(missing_docs, reason = "each command gives them its own meaning")]
+pub struct IoctlData {
+    pub nid: u64,
+    pub net: u32,
+    pub count: u32,
+    pub flags: u32,
+    pub u64s: [u64; 1],
+    pub u32s: [u32; 7],
+}
+
+/// Shows a command to `handler`, and keeps what that changes.
+pub(crate) fn run(
     command: u32,
-    data: &mut libcfs_ioctl_data,
+    raw: &mut libcfs_ioctl_data,
+    handler: impl FnOnce(Ioctl, &mut IoctlData) -> Result,
 ) -> Result {
     let command = match command {
-        bindings::RGNI_IOC_GET_PEER => {
-            let peer = driver.peers(net).nth(data.ioc_count as usize);
-            describe(net, &peer.ok_or(ENOENT)?, data);
-            return Ok(());
-        }
-        bindings::RGNI_IOC_GET_CONN => {
-            let mut connected = driver.peers(net).filter(has_session);
-            let peer = connected.nth(data.ioc_count as usize).ok_or(ENOENT)?;
-            data.ioc_nid = net.nid4(peer.address);
-            data.ioc_u32[0] = 0;
-            return Ok(());
-        }
-        bindings::RGNI_IOC_REGISTER_MYNID => {
-            let same = own_address.is_some_and(|own| net.nid4(own) == data.ioc_nid);
-            return if same { Ok(()) } else { Err(EINVAL) };
-        }
-        bindings::RGNI_IOC_ADD_PEER => PeerCommand::Add,
-        bindings::RGNI_IOC_DEL_PEER => PeerCommand::Delete,
-        bindings::RGNI_IOC_CLOSE_CONNECTION => PeerCommand::Disconnect,
-        bindings::RGNI_IOC_PUSH_CONNECTION => PeerCommand::ClearBackoff,
+        bindings::RGNI_IOC_GET_PEER => Ioctl::GetPeer,
+        bindings::RGNI_IOC_GET_CONN => Ioctl::GetConn,
+        bindings::RGNI_IOC_REGISTER_MYNID => Ioctl::RegisterMyNid,
+        bindings::RGNI_IOC_ADD_PEER => Ioctl::AddPeer,
+        bindings::RGNI_IOC_DEL_PEER => Ioctl::DelPeer,
+        bindings::RGNI_IOC_CLOSE_CONNECTION => Ioctl::CloseConnection,
+        bindings::RGNI_IOC_PUSH_CONNECTION => Ioctl::PushConnection,
         _ => return Err(EINVAL),
     };
-    let peer = match data.ioc_nid {
-        ANY_NID => None,
-        nid if nid == net.nid4(nid as u32) => Some(nid as u32),
-        _ => return Err(EINVAL),
+    let mut data = IoctlData {
+        nid: raw.ioc_nid,
+        net: raw.ioc_net,
+        count: raw.ioc_count,
+        flags: raw.ioc_flags,
+        u64s: raw.ioc_u64,
+        u32s: raw.ioc_u32,
     };
-    driver.control(net, peer, command)
-}
-
-fn has_session(peer: &PeerInfo) -> bool {
-    matches!(
-        peer.state,
-        PeerState::Connected | PeerState::Suspended | PeerState::Quiesced
-    )
-}
-
-fn describe(net: NetId, peer: &PeerInfo, data: &mut libcfs_ioctl_data) {
-    data.ioc_nid = net.nid4(peer.address);
-    data.ioc_net = 0;
-    data.ioc_count = peer.credits;
-    data.ioc_flags = match peer.state {
-        PeerState::Connected | PeerState::Quiesced => 0,
-        PeerState::Connecting | PeerState::Suspended => CONNECTING,
-        _ => UNCONNECTED,
-    };
-    data.ioc_u64[0] = peer.incarnation;
-    // CAST: lctl shows the low halves of the two counts.
-    let (sent, received) = (peer.sent as u32, peer.received as u32);
-    let (queued, unacknowledged) = (peer.queued, peer.unacknowledged);
-    data.ioc_u32 = [queued, unacknowledged, sent, received, peer.transfers, 0, 0];
+    handler(command, &mut data)?;
+    (raw.ioc_nid, raw.ioc_net, raw.ioc_count) = (data.nid, data.net, data.count);
+    (raw.ioc_flags, raw.ioc_u64, raw.ioc_u32) = (data.flags, data.u64s, data.u32s);
+    Ok(())
 }

@@ -2,16 +2,17 @@
 
 //! Messages that LNet has handed to the LND.
 
+use core::marker::PhantomData;
 use core::mem::ManuallyDrop;
 use core::ptr;
 
 use kernel::prelude::*;
-use rgni_client::{Access, FailFast, Loan, Pages};
+use rgni_base::loan::{Access, Loan, Pages};
 
 use crate::bindings;
 use crate::header::WireHeader;
 use crate::nid::NetId;
-use crate::route;
+use crate::route::TxRoute;
 
 /// Who is to blame for the end of a message, and whether LNet may send it again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +38,7 @@ pub enum LnetHealth {
 
 /// What happens to a message's pages.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
+enum Role {
     /// Its payload leaves.
     Source = 0,
     /// Its payload arrives.
@@ -67,15 +68,9 @@ pub struct LnetMsg {
 unsafe impl Send for LnetMsg {}
 
 impl LnetMsg {
-    /// # Safety
-    ///
-    /// The arguments must meet the type's invariants.
-    pub(crate) unsafe fn from_raw(raw: *mut bindings::lnet_msg, role: Role) -> Self {
-        Self { raw, role }
-    }
-
     /// The bytes that are to move. For a GET it is the most that may.
-    pub(crate) fn len(&self) -> u32 {
+    #[inline]
+    pub fn size(&self) -> u32 {
         // SAFETY: The message is ours, and an outgoing GET has a memory descriptor.
         unsafe {
             match self.role {
@@ -87,18 +82,27 @@ impl LnetMsg {
     }
 
     /// Whether the pages are a GPU's, which the CPU must not touch.
-    pub(crate) fn is_device_memory(&self) -> bool {
+    #[inline]
+    pub fn is_device_memory(&self) -> bool {
         // SAFETY: The message is ours.
         unsafe { bindings::rgni_lnet_msg_is_gpu(self.raw) }
     }
 
+    /// The way that LNet chose for it, unless it is arriving.
+    #[inline]
+    pub fn route(&self) -> Option<TxRoute<'_>> {
+        // SAFETY: The message is ours, and stays so while it is borrowed.
+        unsafe { TxRoute::of(self.raw) }
+    }
+
     /// Ends the message, of which `len` bytes moved.
+    #[inline]
     pub fn succeed(self, len: u32) {
         // LNet asserts that a reply fits its sink, and takes any other payload to be whole.
         let plausible = match self.role {
             Role::Source => true,
-            Role::Sink => len == self.len(),
-            Role::Fetch => len <= self.len(),
+            Role::Sink => len == self.size(),
+            Role::Fetch => len <= self.size(),
         };
         match plausible {
             true => self.finish(Ok(len), LnetHealth::Ok as u32),
@@ -106,11 +110,21 @@ impl LnetMsg {
         }
     }
 
-    /// Ends the message with an error.
+    /// Ends the message with an error. A direct GET ends for good, and so does its REPLY.
+    #[cold]
     pub fn fail(self, error: Error, health: LnetHealth) {
         self.finish(Err(error), health as u32);
     }
 
+    /// The same, for a message that LNet is going to send again. If LNet does not after all, the
+    /// owner of a direct GET hears of no REPLY.
+    pub fn give_back(mut self, error: Error, health: LnetHealth) {
+        // INVARIANT: The pages are not used again, so the role only decides how it ends.
+        self.role = Role::Source;
+        self.fail(error, health);
+    }
+
+    #[inline]
     fn finish(self, result: Result<u32>, health: u32) {
         let Self { raw, role } = *ManuallyDrop::new(self);
         let status = result.err().map_or(0, Error::to_errno);
@@ -140,9 +154,6 @@ unsafe fn finish_get(get: *mut bindings::lnet_msg, result: Result<u32>) {
     // SAFETY: The GET is ours until it is finalized, and so is the REPLY. It is not routed.
     unsafe {
         let health = (*get).msg_health_status;
-        if may_be_resent(get, health) {
-            return bindings::lnet_finalize(get, status);
-        }
         (*get).msg_no_resend = true;
         let ni = (*get).msg_txni;
         let reply = bindings::lnet_create_reply_msg(ni, get);
@@ -159,23 +170,6 @@ unsafe fn finish_get(get: *mut bindings::lnet_msg, result: Result<u32>) {
     }
 }
 
-/// # Safety
-///
-/// The caller must own `message`, which must be committed for sending.
-unsafe fn may_be_resent(message: *mut bindings::lnet_msg, health: u32) -> bool {
-    // SAFETY: By the caller's promise.
-    let spares = || unsafe { route::spares(message) };
-    match health {
-        bindings::LNET_MSG_STATUS_LOCAL_INTERRUPT
-        | bindings::LNET_MSG_STATUS_LOCAL_DROPPED
-        | bindings::LNET_MSG_STATUS_LOCAL_ABORTED
-        | bindings::LNET_MSG_STATUS_LOCAL_NO_ROUTE
-        | bindings::LNET_MSG_STATUS_LOCAL_TIMEOUT => spares().local,
-        bindings::LNET_MSG_STATUS_REMOTE_DROPPED => spares().remote,
-        _ => false,
-    }
-}
-
 impl Drop for LnetMsg {
     fn drop(&mut self) {
         Self { ..*self }.fail(EIO, LnetHealth::LocalError);
@@ -185,14 +179,16 @@ impl Drop for LnetMsg {
 // SAFETY: LNet keeps the pages and their array until the message is finalized, which takes the
 // `LnetMsg`. A token is its pointer and its role, so `from_token` rebuilds it.
 unsafe impl Loan for LnetMsg {
+    #[inline(always)]
     fn pages(&self, access: Access) -> Option<Pages<'_>> {
         if matches!(access, Access::Source) != (self.role == Role::Source) {
             return None;
         }
-        let len = self.len();
+        let len = self.size();
         if len == 0 {
             return Some(Pages::EMPTY);
         }
+        let device_memory = self.is_device_memory();
         // SAFETY: The message is ours. LNet has checked that its array covers `len` bytes from
         // the offset, and its own operations map the pages that it marks as a GPU's.
         unsafe {
@@ -207,19 +203,21 @@ unsafe impl Loan for LnetMsg {
                     (*self.raw).msg_offset,
                 ),
             };
-            let pages = Pages::from_raw(array, count, offset, len, self.is_device_memory());
-            Some(match self.is_device_memory() {
+            let pages = Pages::from_raw(array, count, offset, len, device_memory);
+            Some(match device_memory {
                 true => pages.mapped_by(&*bindings::rgni_lnet_gpu_dma_ops().cast()),
                 false => pages,
             })
         }
     }
 
+    #[inline]
     fn into_token(self) -> *mut c_void {
         let this = ManuallyDrop::new(self);
         this.raw.wrapping_byte_add(this.role as usize).cast()
     }
 
+    #[inline]
     unsafe fn from_token(token: *mut c_void) -> Self {
         let bits = token as usize & ROLE_BITS;
         // INVARIANT: These are the fields of an `LnetMsg` that `into_token` took apart.
@@ -245,12 +243,15 @@ impl Outgoing {
     /// # Safety
     ///
     /// `raw` must have come to `lnd_send`, which must return 0.
+    #[inline]
     pub(crate) unsafe fn from_raw(raw: *mut bindings::lnet_msg) -> Self {
-        // SAFETY: By the caller's promise it is ours to finalize, and its payload is to be read.
-        Self(unsafe { LnetMsg::from_raw(raw, Role::Source) })
+        // INVARIANT: By the caller's promise it is ours to finalize, and its payload is to be read.
+        let role = Role::Source;
+        Self(LnetMsg { raw, role })
     }
 
     /// Ends the message if one of LNet's fault rules says that it is to fail.
+    #[inline]
     pub(crate) fn unless_simulated_failure(self) -> Option<Self> {
         let mut health = bindings::LNET_MSG_STATUS_OK;
         // SAFETY: The message is ours, and is committed for sending.
@@ -262,29 +263,27 @@ impl Outgoing {
     }
 
     /// The address of the next hop on `net`, which may be a router.
+    #[inline]
     pub fn next_hop(&self, net: NetId) -> Option<u32> {
         // SAFETY: The message is ours.
         net.address(unsafe { (*self.0.raw).msg_target.nid })
     }
 
-    /// Its header, as the peer's [`Ni::parse`](crate::Ni::parse) takes it.
-    pub fn header(&self) -> WireHeader {
+    /// Fills in its header, as the peer's [`Ni::parse`](crate::Ni::parse) takes it.
+    #[inline]
+    pub fn encode_header(&self, to: &mut WireHeader) {
         // SAFETY: The message is ours, and nothing changes its header meanwhile.
-        WireHeader::encode(unsafe { &(*self.0.raw).msg_hdr })
+        to.encode(unsafe { &(*self.0.raw).msg_hdr });
     }
 
-    /// Whether its pages are a GPU's, which the CPU must not touch.
-    pub fn is_device_memory(&self) -> bool {
-        self.0.is_device_memory()
-    }
-
-    /// The faults around which LNet would send it again, were it to fail unsent.
-    pub fn spare_rails(&self) -> FailFast {
-        // SAFETY: The message is ours, and is committed for sending.
-        unsafe { route::spares(self.0.raw) }
+    /// The message.
+    #[inline]
+    pub fn message(&self) -> &LnetMsg {
+        &self.0
     }
 
     /// The size of the sink, if this is a GET whose target can fill it directly.
+    #[inline]
     pub fn direct_sink(&self) -> Option<u32> {
         let raw = self.0.raw;
         // SAFETY: The message is ours, and a GET that is not forwarded has a memory descriptor.
@@ -295,16 +294,78 @@ impl Outgoing {
     }
 
     /// The message with its payload as the source. A GET has none, and is answered by a REPLY.
+    #[inline]
     pub fn into_source(self) -> LnetMsg {
         self.0
     }
 
     /// The message with its [direct sink](Self::direct_sink). One that has none stays a source.
+    #[inline]
     pub fn into_sink(mut self) -> LnetMsg {
         if self.direct_sink().is_some() {
             // INVARIANT: It is a GET that involves no router.
             self.0.role = Role::Fetch;
         }
         self.0
+    }
+}
+
+/// A message whose payload LNet asks for. Dropping it fails it.
+///
+/// # Invariants
+///
+/// If the message is a sink, then for `'a` the iterator `sink` describes its pages, and stops at
+/// the wanted length.
+pub struct Arriving<'a> {
+    message: LnetMsg,
+    sink: *mut bindings::iov_iter,
+    _call: PhantomData<&'a ()>,
+}
+
+impl Arriving<'_> {
+    /// `None` if LNet discards the payload.
+    ///
+    /// # Safety
+    ///
+    /// The pointers must be those of a call of `lnd_recv` that outlives the result and returns 0.
+    /// `direct_get` must be what `lnet_parse` was told.
+    #[inline]
+    pub(crate) unsafe fn from_raw(
+        raw: *mut bindings::lnet_msg,
+        sink: *mut bindings::iov_iter,
+        direct_get: bool,
+    ) -> Option<Self> {
+        // INVARIANT: The message is ours to finalize. Its pages are a sink, unless it is the REPLY
+        // that LNet made of a direct GET.
+        let role = if direct_get { Role::Source } else { Role::Sink };
+        (!raw.is_null()).then(|| Self {
+            message: LnetMsg { raw, role },
+            sink,
+            _call: PhantomData,
+        })
+    }
+
+    /// Copies what LNet wants of `data`, and returns its length. `None` if the CPU must not write
+    /// the pages.
+    #[inline]
+    pub fn copy_from(&mut self, data: &[u8]) -> Option<u32> {
+        if self.message.size() == 0 {
+            return Some(0);
+        }
+        if self.message.role != Role::Sink || self.message.is_device_memory() {
+            return None;
+        }
+        // SAFETY: By the type's invariant.
+        let len = unsafe {
+            bindings::rgni_lnet_copy_to_iter(data.as_ptr().cast(), data.len(), self.sink)
+        };
+        // CAST: It is no more than the message's size.
+        Some(len as u32)
+    }
+
+    /// The message, whose pages are the sink of a PUT or the source of a direct GET.
+    #[inline]
+    pub fn into_message(self) -> LnetMsg {
+        self.message
     }
 }

@@ -2,45 +2,34 @@
 
 //! A network interface of LNet's.
 
-use core::marker::PhantomData;
+use core::ptr::addr_of_mut;
 
 use kernel::cpumask::Cpumask;
 use kernel::prelude::*;
+use kernel::sync::atomic::{Acquire, Atomic};
 use kernel::sync::{Arc, Completion};
 use kernel::time::{delay::fsleep, Delta};
-use kernel::types::NotThreadSafe;
 
 use crate::bindings;
+use crate::call::LndCall;
+use crate::header::{self, RxBody};
 use crate::nid::NetId;
 use crate::slot::Spares;
 
 /// How long a message that arrives early waits for LNet to finish adding the interface.
 const START_UP_MILLIS: u32 = 5000;
 
-/// One CPU partition's share of the spinlock over LNet's nets and peers.
-pub(crate) struct NetLock {
-    partition: c_int,
-    _local: NotThreadSafe,
-}
-
-impl NetLock {
-    /// # Safety
-    ///
-    /// LNet must have an interface of ours, so that its lock exists.
-    pub(crate) unsafe fn any() -> Self {
-        Self {
-            // SAFETY: By the caller's promise.
-            partition: unsafe { bindings::rgni_lnet_lock_current() },
-            _local: NotThreadSafe,
-        }
-    }
-}
-
-impl Drop for NetLock {
-    fn drop(&mut self) {
-        // SAFETY: This thread locked it.
-        unsafe { bindings::rgni_lnet_unlock(self.partition) };
-    }
+/// Why a message that arrived did not reach its buffer.
+#[derive(Clone, Copy, Debug)]
+pub enum Loss {
+    /// The peer broke the protocol in this way.
+    Malformed(&'static str),
+    /// LNet turned it down, and has logged why.
+    Rejected,
+    /// The interface is not in service.
+    Inactive,
+    /// There was no memory for it.
+    NoMemory,
 }
 
 /// Says, when dropped, that the driver can no longer reach an interface.
@@ -52,26 +41,27 @@ impl Drop for Claim {
     }
 }
 
-/// An interface of the driver `D`. Its shutdown waits until this is dropped.
+/// An interface of a driver whose [`Private`](crate::Driver::Private) is `P`.
+///
+/// Its shutdown waits until this is dropped.
 ///
 /// # Invariants
 ///
-/// `raw` is an interface of `D` on `net`, with its address and partitions set. LNet does not
-/// free it while `_claim` exists.
-pub struct Ni<D> {
+/// `raw` is an interface of such a driver on `net`, with its address and partitions set. LNet does
+/// not free it while `_claim` exists.
+pub struct Ni<P> {
     raw: *mut bindings::lnet_ni,
     net: NetId,
-    pub(crate) spares: Spares,
+    spares: Spares<P>,
     _claim: Claim,
-    _driver: PhantomData<fn() -> D>,
 }
 
 // SAFETY: LNet's functions may be called from any thread.
-unsafe impl<D> Send for Ni<D> {}
+unsafe impl<P: Send> Send for Ni<P> {}
 // SAFETY: They do their own locking.
-unsafe impl<D> Sync for Ni<D> {}
+unsafe impl<P: Send> Sync for Ni<P> {}
 
-impl<D> Ni<D> {
+impl<P> Ni<P> {
     /// # Safety
     ///
     /// The arguments must meet the type's invariants.
@@ -85,7 +75,6 @@ impl<D> Ni<D> {
             net,
             spares: Spares::new()?,
             _claim: claim,
-            _driver: PhantomData,
         })
     }
 
@@ -118,7 +107,7 @@ impl<D> Ni<D> {
         // Before it turns to its interfaces, an LNet that stops waits for its own pings.
         // SAFETY: It only reads a global.
         let stopping = unsafe { bindings::rgni_lnet_is_stopping() };
-        stopping || matches!(self.activate(), Err(bindings::LNET_NI_STATE_DELETING))
+        stopping || self.state() == bindings::LNET_NI_STATE_DELETING
     }
 
     /// Marks the interface as up or down.
@@ -135,9 +124,10 @@ impl<D> Ni<D> {
 
     /// Tells LNet that a peer came up, which restores its health, or went down.
     pub fn notify(&self, address: u32, up: bool) {
-        let Ok(_active) = self.activate() else {
+        let _call = LndCall::enter();
+        if self.state() != bindings::LNET_NI_STATE_ACTIVE {
             return;
-        };
+        }
         let mut nid = self.net.nid(address);
         // Down comes without a reset, which would end a router that has other rails too.
         // SAFETY: The interface is active, and the NID is on its net.
@@ -147,55 +137,84 @@ impl<D> Ni<D> {
         }
     }
 
-    /// Keeps the interface from being shut down, once LNet has finished adding it.
-    pub(crate) fn active(&self) -> Option<Active<'_>> {
-        for _ in 0..START_UP_MILLIS {
-            match self.activate() {
-                Err(bindings::LNET_NI_STATE_INIT) => fsleep(Delta::from_millis(1)),
-                other => return other.ok(),
+    /// Hands LNet a message from the peer with the given address on this net.
+    ///
+    /// It may sleep and call the driver, and the caller must have reclaim I/O disabled. LNet asks
+    /// for the payload once, through [`recv_lent`](crate::Driver::recv_lent) or
+    /// [`recv`](crate::Driver::recv).
+    ///
+    /// A bulk request takes `private`, which an error leaves in place. Immediate bytes that LNet
+    /// has not asked for yet go to `keep`, which must not call LNet. `wait_for_memory` runs when
+    /// that or an allocation has failed, and says whether to go on trying.
+    #[inline]
+    pub fn parse(
+        &self,
+        from: u32,
+        header: &[u8],
+        body: RxBody<'_>,
+        private: &mut Option<P>,
+        keep: impl FnMut(&[u8]) -> Option<P>,
+        mut wait_for_memory: impl FnMut() -> bool,
+    ) -> Result<(), Loss> {
+        let mut decoded = bindings::lnet_hdr::default();
+        header::decode(header, body, &mut decoded).map_err(Loss::Malformed)?;
+        let spare = self.spares.local();
+        let mut slot = loop {
+            match spare.take() {
+                Some(slot) => break slot,
+                None if wait_for_memory() => {}
+                None => return Err(Loss::NoMemory),
             }
+        };
+        let call = self.active().ok_or(Loss::Inactive)?;
+        let (lent, direct_get) = match body {
+            RxBody::Immediate(bytes) => (Some(bytes), false),
+            RxBody::Put(_) => (None, false),
+            RxBody::Get(_) => (None, true),
+        };
+        let mut from = self.net.nid(from);
+        // SAFETY: The interface is active and the header is checked. Only the `lnd_recv` of a
+        // driver with this `P` sees the cookie, and after an error LNet does not use it. The slot
+        // is dealt with as `offer` demands.
+        unsafe {
+            let cookie = slot.offer(lent, private, direct_get);
+            let status =
+                bindings::lnet_parse(self.raw, &mut decoded, &mut from, cookie, direct_get.into());
+            drop(call);
+            if status < 0 {
+                *private = slot.withdraw().or(private.take());
+                return Err(Loss::Rejected);
+            }
+            if !slot.was_claimed() {
+                return slot
+                    .leave(keep, wait_for_memory)
+                    .then_some(())
+                    .ok_or(Loss::NoMemory);
+            }
+        }
+        spare.put(slot);
+        Ok(())
+    }
+
+    /// Holds off `lnd_shutdown` if the interface is active, or once LNet has finished adding it.
+    #[inline]
+    fn active(&self) -> Option<LndCall> {
+        for _ in 0..START_UP_MILLIS {
+            let call = LndCall::enter();
+            match self.state() {
+                bindings::LNET_NI_STATE_ACTIVE => return Some(call),
+                bindings::LNET_NI_STATE_INIT => drop(call),
+                _ => break,
+            }
+            fsleep(Delta::from_millis(1));
         }
         None
     }
 
-    /// Takes a reference if the interface is active, and otherwise gives its state.
-    fn activate(&self) -> Result<Active<'_>, bindings::lnet_ni_state> {
-        // SAFETY: The interface is valid, and the lock guards its state and its references.
-        unsafe {
-            let lock = NetLock::any();
-            let state = (*self.raw).ni_state;
-            if state != bindings::LNET_NI_STATE_ACTIVE {
-                return Err(state);
-            }
-            bindings::rgni_lnet_ni_addref_locked(self.raw, lock.partition);
-            // INVARIANT: The reference was just taken.
-            Ok(Active {
-                raw: self.raw,
-                partition: lock.partition,
-                _ni: PhantomData,
-            })
-        }
-    }
-}
-
-/// A reference that holds off `lnd_shutdown`.
-///
-/// # Invariants
-///
-/// `raw` has finished its start-up, and we hold a reference to it in `partition`.
-pub(crate) struct Active<'a> {
-    pub(crate) raw: *mut bindings::lnet_ni,
-    partition: c_int,
-    _ni: PhantomData<&'a ()>,
-}
-
-impl Drop for Active<'_> {
-    fn drop(&mut self) {
-        // SAFETY: The reference is ours, and this partition's lock guards it.
-        unsafe {
-            bindings::rgni_lnet_lock(self.partition);
-            bindings::rgni_lnet_ni_decref_locked(self.raw, self.partition);
-            bindings::rgni_lnet_unlock(self.partition);
-        }
+    /// LNet changes it before `lnd_shutdown`, which waits for each [`LndCall`] that saw it active.
+    #[inline]
+    fn state(&self) -> bindings::lnet_ni_state {
+        // SAFETY: The interface is valid, and the kernel treats LNet's plain stores as atomic.
+        unsafe { Atomic::from_ptr(addr_of_mut!((*self.raw).ni_state)) }.load(Acquire)
     }
 }

@@ -41,6 +41,7 @@ impl NetId {
         Ok(CString::try_from(name)?)
     }
 
+    #[inline]
     pub(crate) fn nid(self, address: u32) -> bindings::lnet_nid {
         bindings::lnet_nid {
             nid_size: 0,
@@ -51,18 +52,20 @@ impl NetId {
     }
 
     /// The address in a NID of this net.
+    #[inline]
     pub(crate) fn address(self, nid: bindings::lnet_nid) -> Option<u32> {
         let ours = (nid.nid_type, u16::from_be(nid.nid_num)) == (self.kind as u8, self.number);
         (ours && nid.nid_size == 0).then_some(u32::from_be(nid.nid_addr[0]))
     }
 
-    /// Like [`Self::nid`], in the 64-bit form of the ioctls.
-    pub(crate) fn nid4(self, address: u32) -> u64 {
+    /// The NID with this address, in the 64-bit form of the ioctls.
+    pub fn nid4(self, address: u32) -> u64 {
         (u64::from(self.as_u32()) << 32) | u64::from(address)
     }
 }
 
 /// Whether a NID is the wildcard.
+#[inline]
 pub(crate) fn is_any(nid: bindings::lnet_nid) -> bool {
     nid.nid_type == u8::MAX
 }

@@ -5,7 +5,7 @@
 use kernel::alloc::flags::__GFP_NOWARN;
 use kernel::bindings::bio_vec;
 use kernel::prelude::*;
-use rgni_client::{Access, Loan, Pages};
+use rgni_base::loan::{Access, Loan, Pages};
 
 use crate::bindings;
 use crate::message::{LnetMsg, ROLE_BITS};
@@ -28,7 +28,8 @@ unsafe impl Send for BounceBuffer {}
 kernel::static_assert!(core::mem::align_of::<BounceBuffer>() > ROLE_BITS);
 
 impl BounceBuffer {
-    pub(crate) fn copy_of(data: &[u8]) -> Result<KBox<Self>> {
+    /// `EINVAL` if there are no bytes.
+    pub fn copy_of(data: &[u8]) -> Result<KBox<Self>> {
         let len = u32::try_from(data.len()).ok().filter(|&len| len > 0);
         let (len, mut bytes, mut entry) = (len.ok_or(EINVAL)?, KVec::new(), bio_vec::default());
         bytes.extend_from_slice(data, GFP_KERNEL | __GFP_NOWARN)?;
@@ -50,6 +51,7 @@ pub enum LndPayload {
 // SAFETY: A message is a `Loan` itself, and a source's token owns the box that holds its entry and
 // its bytes. No message's token has all of `ROLE_BITS` set, so `from_token` tells them apart.
 unsafe impl Loan for LndPayload {
+    #[inline(always)]
     fn pages(&self, access: Access) -> Option<Pages<'_>> {
         match self {
             Self::Message(message) => message.pages(access),
@@ -61,6 +63,7 @@ unsafe impl Loan for LndPayload {
         }
     }
 
+    #[inline]
     fn into_token(self) -> *mut c_void {
         match self {
             Self::Message(message) => message.into_token(),
@@ -68,6 +71,7 @@ unsafe impl Loan for LndPayload {
         }
     }
 
+    #[inline]
     unsafe fn from_token(token: *mut c_void) -> Self {
         // SAFETY: The caller passes what `into_token` made, once.
         unsafe {

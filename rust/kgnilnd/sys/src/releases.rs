@@ -5,11 +5,23 @@
 use kernel::prelude::*;
 
 use crate::bindings::{self, lnet_msg, lnet_ni};
-use crate::driver::{Driver, LndTable};
 
-impl<D: Driver> LndTable<D> {
+/// Has an `lnd_recv` of later releases.
+pub(crate) trait LndRecv {
+    /// # Safety
+    ///
+    /// Only LNet may call this, as the `lnd_recv` of a registered table.
+    unsafe extern "C" fn recv(
+        ni: *mut lnet_ni,
+        cookie: *mut c_void,
+        raw: *mut lnet_msg,
+        delayed: c_int,
+        sink: *mut bindings::iov_iter,
+        sent: c_uint,
+    ) -> c_int;
+
     /// An entry that has only the `lnd_recv` that this release calls for.
-    pub(crate) fn recv_only() -> bindings::lnet_lnd {
+    fn recv_only() -> bindings::lnet_lnd {
         bindings::lnet_lnd {
             #[cfg(lnet_has_recv_iter)]
             lnd_recv: Some(Self::recv),
@@ -93,5 +105,5 @@ pub(crate) unsafe fn start_time(message: *mut lnet_msg, _timeout: i64) -> i64 {
 pub(crate) unsafe fn start_time(_: *mut lnet_msg, timeout: i64) -> i64 {
     // SAFETY: It only reads the clock.
     let now = unsafe { kernel::bindings::ktime_get() };
-    now - timeout + crate::route::NANOS_PER_SECOND + 1
+    now - timeout + kernel::time::Delta::from_secs(1).as_nanos() + 1
 }

@@ -1,96 +1,121 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Whether LNet has a second way to deliver a message.
+//! The way that LNet chose for a message, and the others that it knows.
 
+use core::marker::PhantomData;
 use core::mem::offset_of;
-use core::ptr::{addr_of_mut, null_mut};
+use core::ptr::addr_of_mut;
 
-use rgni_client::FailFast;
+use kernel::time::Delta;
+use kernel::types::ScopeGuard;
 
-use crate::bindings::{self, list_head, lnet_msg, lnet_net, lnet_ni, lnet_peer_net, lnet_peer_ni};
-use crate::ni::NetLock;
-use crate::nid;
-use crate::releases;
+use crate::bindings::{self, list_head, lnet_msg, lnet_ni, lnet_peer_net, lnet_peer_ni};
+use crate::{nid, releases};
 
-pub(crate) const NANOS_PER_SECOND: i64 = 1_000_000_000;
-
-/// The faults after which LNet would resend `message`, and has a working way that avoids them.
-///
-/// After a local fault that takes another interface of ours, and after a remote one another of
-/// the peer's. The other end may stay the same.
-///
-/// # Safety
-///
-/// The caller must own `message`, which must be committed for sending.
-pub(crate) unsafe fn spares(message: *mut lnet_msg) -> FailFast {
-    let mut spares = FailFast::default();
-    // SAFETY: By the caller's promise. LNet's lock guards its nets and peers.
-    unsafe {
-        if !would_be_resent(message) {
-            return spares;
-        }
-        let (used_ni, used_peer_ni) = ((*message).msg_txni, (*message).msg_txpeer);
-        let _lock = NetLock::any();
-        let peer = (*(*used_peer_ni).lpni_peer_net).lpn_peer;
-        if (*peer).lp_state & bindings::RGNI_PEER_MULTI_RAIL == 0 {
-            return spares;
-        }
-        let peer_nets = addr_of_mut!((*peer).lp_peer_nets);
-        let peer_nis =
-            entries::<lnet_peer_net>(peer_nets, offset_of!(lnet_peer_net, lpn_peer_nets))
-                .flat_map(|net| {
-                    let peer_nis = addr_of_mut!((*net).lpn_peer_nis);
-                    entries::<lnet_peer_ni>(peer_nis, offset_of!(lnet_peer_ni, lpni_peer_nis))
-                })
-                .filter(|&peer_ni| (*peer_ni).lpni_ns_status != bindings::RGNI_NI_STATUS_DOWN);
-        for peer_ni in peer_nis {
-            let net = (*peer_ni).lpni_net;
-            spares.local |= has_working_ni(net, used_ni);
-            spares.remote |= peer_ni != used_peer_ni && has_working_ni(net, null_mut());
-        }
-    }
-    spares
+/// An interface of ours, and one of the next hop's on the same net.
+#[derive(Clone, Copy)]
+pub struct LnetPath {
+    /// Ours is the one that the message uses.
+    pub same_ni: bool,
+    /// The peer's is.
+    pub same_peer_ni: bool,
+    /// LNet takes both to be up.
+    pub up: bool,
 }
 
-/// Whether LNet would send `message` again, and be free to choose its interfaces.
+/// What LNet has decided for a message that it is sending.
 ///
-/// # Safety
+/// # Invariants
 ///
-/// As for [`spares`].
-unsafe fn would_be_resent(message: *mut lnet_msg) -> bool {
-    // SAFETY: By the caller's promise. The message keeps its interface, and that its LND.
-    unsafe {
-        if (*message).msg_no_resend
-            || (*message).msg_recovery
-            || !nid::is_any((*message).msg_src_nid_param)
-        {
-            return false;
-        }
-        let lnd = (*(*(*message).msg_txni).ni_net).net_lnd;
-        let timeout = (*lnd).lnd_get_timeout.map_or(0, |timeout| timeout());
-        let timeout = i64::from(timeout) * NANOS_PER_SECOND;
-        // LNet does not export its retry count, but gives a message one time-out for each attempt.
-        let start = releases::start_time(message, timeout);
-        let life = (*message).msg_deadline.wrapping_sub(start);
-        let attempts = i64::from((*message).msg_retry_count) + 2;
-        life >= timeout.saturating_mul(attempts)
-    }
+/// `raw` is an LND's to finalize for `'a`, and holds an interface at each end.
+pub struct TxRoute<'a> {
+    raw: *mut lnet_msg,
+    _message: PhantomData<&'a ()>,
 }
 
-/// # Safety
-///
-/// LNet's lock must be held, and `net` must be null or one of its nets.
-unsafe fn has_working_ni(net: *mut lnet_net, except: *mut lnet_ni) -> bool {
-    if net.is_null() {
-        return false;
+impl TxRoute<'_> {
+    /// `None` unless the message is committed for sending.
+    ///
+    /// # Safety
+    ///
+    /// The caller must own `raw` for the life of the result.
+    #[inline]
+    pub(crate) unsafe fn of(raw: *mut lnet_msg) -> Option<Self> {
+        // SAFETY: By the caller's promise.
+        let committed = unsafe { !(*raw).msg_txni.is_null() && !(*raw).msg_txpeer.is_null() };
+        let _message = PhantomData;
+        committed.then_some(Self { raw, _message })
     }
-    // SAFETY: By the caller's promise.
-    unsafe {
-        entries::<lnet_ni>(
-            addr_of_mut!((*net).net_ni_list),
-            offset_of!(lnet_ni, ni_netlist),
-        )
-        .any(|ni| ni != except && !bindings::rgni_lnet_ni_is_down(ni))
+
+    /// Whether LNet would not send it again, or would not choose its interfaces anew.
+    #[inline]
+    pub fn is_fixed(&self) -> bool {
+        let raw = self.raw;
+        // SAFETY: By the type's invariant.
+        unsafe {
+            (*raw).msg_no_resend || (*raw).msg_recovery || !nid::is_any((*raw).msg_src_nid_param)
+        }
+    }
+
+    /// Whether there is plainly no other path. It takes no lock, and `false` proves nothing.
+    #[inline]
+    pub fn is_only_path(&self) -> bool {
+        // SAFETY: By the type's invariant.
+        unsafe { bindings::rgni_lnet_msg_has_one_path(self.raw) }
+    }
+
+    /// How often LNet has sent it again.
+    pub fn retries(&self) -> i64 {
+        // SAFETY: By the type's invariant.
+        i64::from(unsafe { (*self.raw).msg_retry_count })
+    }
+
+    /// The time from its start to its deadline. Lustre 2.17 keeps no start, so there this is an
+    /// estimate from the LND's `timeout`.
+    pub fn lifetime(&self, timeout: Delta) -> Delta {
+        // SAFETY: By the type's invariant.
+        let nanos = unsafe {
+            let start = releases::start_time(self.raw, timeout.as_nanos());
+            (*self.raw).msg_deadline.wrapping_sub(start)
+        };
+        Delta::from_micros(nanos / 1000)
+    }
+
+    /// Shows `found` the paths to a multi-rail next hop, until it returns `true`.
+    ///
+    /// It runs under LNet's spinlock, so it must not sleep or call LNet.
+    pub fn find_path(&self, mut found: impl FnMut(LnetPath) -> bool) {
+        // SAFETY: By the type's invariant. LNet's lock guards its nets and peers, and this thread
+        // releases it.
+        unsafe {
+            let (used_ni, used_peer_ni) = ((*self.raw).msg_txni, (*self.raw).msg_txpeer);
+            let partition = bindings::rgni_lnet_lock_current();
+            let _lock = ScopeGuard::new(|| bindings::rgni_lnet_unlock(partition));
+            let peer = (*(*used_peer_ni).lpni_peer_net).lpn_peer;
+            if (*peer).lp_state & bindings::RGNI_PEER_MULTI_RAIL == 0 {
+                return;
+            }
+            let link = offset_of!(lnet_peer_net, lpn_peer_nets);
+            let peer_nets = entries::<lnet_peer_net>(addr_of_mut!((*peer).lp_peer_nets), link);
+            let peer_nis = peer_nets.flat_map(|net| {
+                let link = offset_of!(lnet_peer_ni, lpni_peer_nis);
+                entries::<lnet_peer_ni>(addr_of_mut!((*net).lpn_peer_nis), link)
+            });
+            for peer_ni in peer_nis.filter(|&it| !(*it).lpni_net.is_null()) {
+                let peer_up = (*peer_ni).lpni_ns_status != bindings::RGNI_NI_STATUS_DOWN;
+                let nis = addr_of_mut!((*(*peer_ni).lpni_net).net_ni_list);
+                for ni in entries::<lnet_ni>(nis, offset_of!(lnet_ni, ni_netlist)) {
+                    let path = LnetPath {
+                        same_ni: ni == used_ni,
+                        same_peer_ni: peer_ni == used_peer_ni,
+                        up: peer_up && !bindings::rgni_lnet_ni_is_down(ni),
+                    };
+                    if found(path) {
+                        return;
+                    }
+                }
+            }
+        }
     }
 }
 

@@ -97,20 +97,20 @@ impl Drop for InetList {
     }
 }
 
-/// What the administrator asked of a new interface of the driver `D`.
+/// What the administrator asked of a new interface, which becomes an [`Ni<P>`].
 ///
 /// # Invariants
 ///
-/// `raw` is an interface of `D` on `net`, and is inside `lnd_startup` for `'a`. LNet does not
+/// `raw` is on `net`, and is inside the `lnd_startup` of such a driver for `'a`. LNet does not
 /// free it while `claim` exists.
-pub struct Setup<'a, D> {
+pub struct Setup<'a, P> {
     raw: *mut bindings::lnet_ni,
     net: NetId,
     claim: Claim,
-    _call: PhantomData<&'a D>,
+    _call: PhantomData<&'a mut P>,
 }
 
-impl<D> Setup<'_, D> {
+impl<P> Setup<'_, P> {
     /// # Safety
     ///
     /// The arguments must meet the type's invariants.
@@ -177,7 +177,7 @@ impl<D> Setup<'_, D> {
     /// Gives the interface its device, the address of its NID, and its CPU partitions.
     ///
     /// Unless the administrator chose partitions, it gets those near `numa_node`.
-    pub fn bind(self, device: &CStr, address: u32, numa_node: i32) -> Result<Ni<D>> {
+    pub fn bind(self, device: &CStr, address: u32, numa_node: i32) -> Result<Ni<P>> {
         let raw = self.raw;
         // SAFETY: The interface is ours for now. LNet only reads the name that it is given.
         // After these steps the invariants of `Ni` hold.

@@ -1,319 +1,323 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! From the arrival of a message to LNet's call for its payload.
+//! What waits between `lnet_parse` and LNet's call for the payload, `lnd_recv`.
 //!
-//! That call nearly always comes from inside `lnet_parse`, and then an immediate payload is
-//! copied once and nothing is allocated. But it can come at any later time and on any thread. A
-//! payload that is still unclaimed when `lnet_parse` returns is therefore copied aside, and held
-//! against its sender until that call. While there is no memory for the copy, `parse` does not
-//! return, so the payload stays in its receive buffer.
+//! That call nearly always comes from inside `lnet_parse`. Then no other thread sees the slot, so
+//! nothing is locked, counted or allocated. But it can come at any later time and on any thread,
+//! and then the two sides meet under the slot's mutex.
 
-use core::{mem, ptr};
+use core::cell::UnsafeCell;
+use core::marker::PhantomData;
+use core::mem::ManuallyDrop;
+use core::ops::Deref;
+use core::ptr::NonNull;
 
-use kernel::alloc::{flags::__GFP_NOWARN, AllocError};
 use kernel::cpu::CpuId;
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Full, Relaxed};
-use kernel::sync::{new_mutex, Arc, Mutex};
-use rgni_client::{Body, Hold, Ticket};
+use kernel::sync::{new_mutex, Arc, Mutex, MutexGuard};
+use kernel::task::Task;
 
-use crate::bindings;
-use crate::driver::Driver;
-use crate::header::{self, BodyKind};
-use crate::message::{LnetHealth, LnetMsg, Role};
-use crate::ni::Ni;
-use crate::payload::BounceBuffer;
+use crate::call::LndCall;
 
-/// Why a message that arrived did not reach its buffer.
-#[derive(Clone, Copy, Debug)]
-pub enum Loss {
-    /// The peer broke the protocol in this way.
-    Malformed(&'static str),
-    /// LNet turned it down, and has logged why.
-    Rejected,
-    /// The interface is not in service.
-    Inactive,
-    /// There was no memory for it.
-    NoMemory,
+const NOBODY: usize = 0;
+
+#[inline]
+fn this_task() -> usize {
+    Task::current_raw() as usize
 }
 
-/// A message that LNet did not take.
-pub struct Unparsed {
-    /// The cause.
-    pub loss: Loss,
-    /// Its bulk request, which must be refused.
-    pub ticket: Option<Ticket>,
+struct SlotContents<P> {
+    lent: Option<NonNull<[u8]>>,
+    private: Option<P>,
+    direct_get: bool,
 }
 
-/// The number of [`Counted`]s.
-static HELD: Atomic<u32> = Atomic::new(0);
-
-/// How many immediate messages wait for LNet to find them a buffer, on all interfaces.
-pub fn held_messages() -> u32 {
-    HELD.load(Relaxed)
-}
-
-/// One immediate message that waits.
-struct Counted(());
-
-impl Counted {
-    fn new() -> Self {
-        HELD.add(1, Relaxed);
-        Self(())
-    }
-}
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        HELD.add(1u32.wrapping_neg(), Relaxed);
-    }
-}
-
-/// A payload that LNet has yet to ask for.
+/// What the cookie of a message points to.
 ///
 /// # Invariants
 ///
-/// The bytes of `Lent` are valid: [`Ni::parse`] replaces that variant before it returns.
-enum RxPayload {
-    Taken,
-    Lent(*const [u8]),
-    Copied {
-        data: KVVec<u8>,
-        hold: Option<Hold>,
-        _counted: Counted,
-    },
-    Lost,
-    Bulk(Ticket),
+/// `parser` names a task only while that is inside the `lnet_parse` that got the cookie, or while
+/// LNet has no cookie. Only that task writes it.
+///
+/// LNet gives a cookie back once. If it does so to the parser, that task has `contents` to itself.
+/// Otherwise `lock` guards them. The `lent` bytes are valid: the parser takes them back before
+/// they end.
+#[pin_data]
+struct RxSlot<P> {
+    parser: Atomic<usize>,
+    contents: UnsafeCell<SlotContents<P>>,
+    #[pin]
+    lock: Mutex<()>,
 }
 
-// SAFETY: Any thread may read the lent bytes while they are valid.
-unsafe impl Send for RxPayload {}
+/// A slot that the parser has not shared with another thread.
+///
+/// # Invariants
+///
+/// It owns two references of an `Arc`, so that one can go to LNet without being counted.
+pub(crate) struct OwnSlot<P>(NonNull<RxSlot<P>>);
 
-/// The cookie that `lnet_parse` takes and `lnd_recv` gets back, as an `Arc`.
-type Slot = Mutex<RxPayload>;
+impl<P> OwnSlot<P> {
+    /// Not inlined, since lockdep compares the address of the name, which each copy would have.
+    #[cold]
+    #[inline(never)]
+    fn new() -> Option<Self> {
+        let slot = pin_init!(RxSlot::<P> {
+            parser: Atomic::new(NOBODY),
+            contents: UnsafeCell::new(SlotContents {
+                lent: None,
+                private: None,
+                direct_get: false,
+            }),
+            lock <- new_mutex!(()),
+        });
+        let slot = Arc::pin_init(slot, GFP_KERNEL).ok()?;
+        // INVARIANT: These are the two references.
+        core::mem::forget(slot.clone());
+        NonNull::new(slot.into_raw().cast_mut()).map(Self)
+    }
 
-/// Not inlined, since lockdep compares the address of the name, which each crate would copy.
-#[inline(never)]
-fn new_slot() -> Option<Arc<Slot>> {
-    Arc::pin_init(new_mutex!(RxPayload::Taken), GFP_KERNEL).ok()
+    fn slot(&self) -> &RxSlot<P> {
+        // SAFETY: By the type's invariant.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// Fills the slot, and gives the cookie for one `lnet_parse` of this task.
+    ///
+    /// # Safety
+    ///
+    /// Right after that call must come [`Self::withdraw`] if it failed, and otherwise
+    /// [`Self::leave`] unless [`Self::was_claimed`]. `lent` must stay valid until those are done.
+    #[inline(always)]
+    pub(crate) unsafe fn offer(
+        &mut self,
+        lent: Option<&[u8]>,
+        private: &mut Option<P>,
+        direct_get: bool,
+    ) -> *mut c_void {
+        // SAFETY: LNet has no cookie yet.
+        let contents = unsafe { &mut *self.slot().contents.get() };
+        (contents.lent, contents.direct_get) = (lent.map(NonNull::from), direct_get);
+        if lent.is_none() {
+            contents.private = private.take();
+        }
+        self.slot().parser.store(this_task(), Relaxed);
+        self.0.as_ptr().cast()
+    }
+
+    /// Empties the slot.
+    ///
+    /// # Safety
+    ///
+    /// LNet must have turned the cookie down.
+    pub(crate) unsafe fn withdraw(&mut self) -> Option<P> {
+        // SAFETY: By the caller's promise nobody else reaches the slot.
+        let contents = unsafe { &mut *self.slot().contents.get() };
+        contents.lent = None;
+        contents.private.take()
+    }
+
+    /// Whether LNet gave the cookie back to this task, which makes the slot free for another.
+    #[inline]
+    pub(crate) fn was_claimed(&self) -> bool {
+        self.slot().parser.load(Relaxed) == NOBODY
+    }
+
+    /// Leaves the slot to a later call, and returns whether that will find the payload.
+    ///
+    /// # Safety
+    ///
+    /// LNet must have taken the cookie, and not given it back to this task.
+    #[cold]
+    pub(crate) unsafe fn leave(
+        self,
+        mut keep: impl FnMut(&[u8]) -> Option<P>,
+        mut wait: impl FnMut() -> bool,
+    ) -> bool {
+        // SAFETY: One of the two references is ours, and the cookie has the other.
+        let slot = unsafe { Arc::from_raw(ManuallyDrop::new(self).0.as_ptr()) };
+        slot.parser.store(NOBODY, Relaxed);
+        let mut last_try = false;
+        loop {
+            let guard = slot.lock.lock();
+            // SAFETY: The lock guards them now.
+            let contents = unsafe { &mut *slot.contents.get() };
+            let Some(lent) = contents.lent else {
+                return true;
+            };
+            // SAFETY: The bytes are valid until we return.
+            contents.private = keep(unsafe { lent.as_ref() });
+            if contents.private.is_some() || last_try {
+                contents.lent = None;
+                return contents.private.is_some();
+            }
+            // LNet may come for the lent bytes meanwhile.
+            drop(guard);
+            last_try = !wait();
+        }
+    }
+}
+
+impl<P> Drop for OwnSlot<P> {
+    #[cold]
+    fn drop(&mut self) {
+        for _ in 0..2 {
+            // SAFETY: By the type's invariant.
+            drop(unsafe { Arc::from_raw(self.0.as_ptr()) });
+        }
+    }
+}
+
+/// The payload that [`Ni::parse`](crate::Ni::parse) was given, which may be waiting for this to go.
+///
+/// Drop it before its message ends, since that can deliver another.
+pub struct LentBytes<'a> {
+    bytes: &'a [u8],
+    _guard: Option<MutexGuard<'a, ()>>,
+}
+
+impl Deref for LentBytes<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.bytes
+    }
+}
+
+/// Shows `deliver` the lent bytes or else the driver's value, and whether it is a direct GET.
+/// An [`LndCall`] is in progress meanwhile.
+///
+/// # Safety
+///
+/// LNet must be giving back a cookie of an `OwnSlot<P>`, whose parser held an [`LndCall`].
+#[inline(always)]
+pub(crate) unsafe fn claim<P>(
+    cookie: *mut c_void,
+    deliver: impl FnOnce(Result<LentBytes<'_>, Option<P>>, bool),
+) {
+    let raw = cookie.cast::<RxSlot<P>>();
+    // SAFETY: The cookie keeps the slot until `late` below is dropped, or its parser returns.
+    let slot = unsafe { &*raw };
+    let (_late, guard) = if slot.parser.load(Relaxed) == this_task() {
+        slot.parser.store(NOBODY, Relaxed);
+        (None, None)
+    } else {
+        // SAFETY: The parser will not find the slot claimed, so it leaves this reference to us.
+        let late = (unsafe { Arc::from_raw(raw) }, LndCall::enter());
+        (Some(late), Some(slot.lock.lock()))
+    };
+    // SAFETY: By the type's invariant, since we are the parser or hold the lock.
+    let contents = unsafe { &mut *slot.contents.get() };
+    let direct_get = contents.direct_get;
+    match contents.lent.take() {
+        Some(lent) => {
+            // SAFETY: The parser is further up our stack, or waits for the guard.
+            let (bytes, _guard) = (unsafe { lent.as_ref() }, guard);
+            deliver(Ok(LentBytes { bytes, _guard }), direct_get);
+        }
+        None => {
+            let private = contents.private.take();
+            drop(guard);
+            deliver(Err(private), direct_get);
+        }
+    }
 }
 
 /// Unused slots, about one for each CPU.
-///
+pub(crate) struct Spares<P>(KVec<Spare<P>>);
+
 /// # Invariants
 ///
-/// Each word is zero or owns an `Arc<Slot>` that holds [`RxPayload::Taken`].
-pub(crate) struct Spares(KVec<Spare>);
-
+/// The word is zero or an `OwnSlot<P>`, whose cookie LNet does not have.
 #[repr(align(64))]
-struct Spare(Atomic<usize>);
+pub(crate) struct Spare<P>(Atomic<usize>, PhantomData<fn(P) -> P>);
 
-impl Spares {
+impl<P> Spares<P> {
     const MOST: u32 = 256;
 
     pub(crate) fn new() -> Result<Self> {
-        let count = kernel::cpu::nr_cpu_ids().clamp(1, Self::MOST) as usize;
+        let count = kernel::cpu::nr_cpu_ids()
+            .min(Self::MOST)
+            .next_power_of_two() as usize;
         let mut spares = KVec::with_capacity(count, GFP_KERNEL)?;
         for _ in 0..count {
-            spares.push(Spare(Atomic::new(0)), GFP_KERNEL)?;
+            spares.push(Spare(Atomic::new(0), PhantomData), GFP_KERNEL)?;
         }
         Ok(Self(spares))
     }
 
     /// The one for this CPU. Moving to another CPU afterwards does no harm.
-    fn local(&self) -> &Spare {
-        let cpu = CpuId::current().as_u32() as usize;
-        // PANIC: There is at least one.
-        &self.0[cpu.checked_rem(self.0.len()).unwrap_or(0)]
+    #[inline]
+    pub(crate) fn local(&self) -> &Spare<P> {
+        // PANIC: Their number is a power of two.
+        &self.0[CpuId::current().as_u32() as usize & self.0.len().wrapping_sub(1)]
     }
 }
 
-impl Spare {
-    fn swap(&self, slot: Option<Arc<Slot>>) -> Option<Arc<Slot>> {
-        let new = slot.map_or(0, |slot| slot.into_raw() as usize);
-        let old = self.0.xchg(new, Full);
-        // SAFETY: By the invariant of `Spares`, and the exchange made it ours.
-        (old != 0).then(|| unsafe { Arc::from_raw(old as *const Slot) })
+impl<P> Spare<P> {
+    #[inline]
+    fn swap(&self, slot: Option<OwnSlot<P>>) -> Option<OwnSlot<P>> {
+        let new = slot.map_or(0, |slot| ManuallyDrop::new(slot).0.as_ptr() as usize);
+        // INVARIANT: The exchange makes the old one ours.
+        NonNull::new(self.0.xchg(new, Full) as *mut RxSlot<P>).map(OwnSlot)
+    }
+
+    /// `None` without memory.
+    #[inline]
+    pub(crate) fn take(&self) -> Option<OwnSlot<P>> {
+        self.swap(None).or_else(OwnSlot::new)
+    }
+
+    #[inline]
+    pub(crate) fn put(&self, slot: OwnSlot<P>) {
+        self.swap(Some(slot));
     }
 }
 
-impl Drop for Spare {
+impl<P> Drop for Spare<P> {
     fn drop(&mut self) {
         self.swap(None);
     }
 }
 
-impl<D: Driver> Ni<D> {
-    /// Hands LNet a message from the peer with the given address on this net.
+#[cfg(rgni_kunit)]
+#[kunit_tests(rgni_lnet_slot)]
+mod tests {
+    use super::*;
+
+    /// The first lent byte, or the driver's value.
     ///
-    /// It may sleep and call the driver. The caller must have reclaim I/O disabled. `hold` runs if
-    /// an immediate message has to wait, and its result comes back in [`Driver::release`].
-    /// `wait_for_memory` runs when an allocation has failed, and says whether to try again.
-    pub fn parse(
-        &self,
-        from: u32,
-        header: &[u8],
-        body: Body<'_>,
-        hold: impl Fn() -> Option<Hold>,
-        mut wait_for_memory: impl FnMut() -> bool,
-    ) -> Result<(), Unparsed> {
-        let shape = BodyKind::of(&body);
-        let payload = match body {
-            // INVARIANT: Each path below drops or replaces it.
-            Body::Immediate(data) => RxPayload::Lent(data),
-            Body::Bulk(ticket) => RxPayload::Bulk(ticket),
-        };
-        let mut header = match header::decode(header, shape) {
-            Ok(header) => header,
-            Err(reason) => return Err(payload.unparsed(Loss::Malformed(reason))),
-        };
-        let Some(active) = self.active() else {
-            return Err(payload.unparsed(Loss::Inactive));
-        };
-        let spare = self.spares.local();
-        let slot = loop {
-            match spare.swap(None).or_else(new_slot) {
-                Some(slot) => break slot,
-                None if wait_for_memory() => {}
-                None => return Err(payload.unparsed(Loss::NoMemory)),
-            }
-        };
-        *slot.lock() = payload;
+    /// # Safety
+    ///
+    /// As for [`claim`].
+    unsafe fn claimed(cookie: *mut c_void) -> Result<u8, Option<u8>> {
+        let mut found = Err(None);
+        // SAFETY: By the caller's promise.
+        unsafe { claim::<u8>(cookie, |payload, _| found = payload.map(|bytes| bytes[0])) };
+        found
+    }
 
-        let mut from = self.net().nid(from);
-        let cookie = slot.clone().into_raw();
-        let direct_get = c_int::from(matches!(shape, BodyKind::Get(_)));
-        // SAFETY: The interface is active and the header is checked. Only `deliver` sees the
-        // cookie.
-        let status = unsafe {
-            let cookie = cookie.cast_mut().cast();
-            bindings::lnet_parse(active.raw, &mut header, &mut from, cookie, direct_get)
-        };
+    #[test]
+    fn a_payload_is_lent_kept_or_lost() -> Result {
+        let new = || OwnSlot::<u8>::new().ok_or(ENOMEM);
+        let (mut first, mut second, mut third) = (new()?, new()?, new()?);
+        // SAFETY: Each cookie is claimed once, and its slot is left unless it was claimed.
+        unsafe {
+            let cookie = first.offer(Some(&[7]), &mut None, false);
+            assert!(claimed(cookie) == Ok(7) && first.was_claimed());
 
-        let mut payload = slot.lock();
-        if status < 0 {
-            // SAFETY: After an error LNet does not use the cookie.
-            drop(unsafe { Arc::from_raw(cookie) });
-            return Err(mem::replace(&mut *payload, RxPayload::Taken).unparsed(Loss::Rejected));
-        }
-        while payload.keep(&hold).is_err() {
-            // LNet may come for the lent bytes meanwhile.
-            drop(payload);
-            let again = wait_for_memory();
-            payload = slot.lock();
-            if !again && matches!(*payload, RxPayload::Lent(_)) {
-                *payload = RxPayload::Lost;
-                D::lost(Loss::NoMemory);
-            }
-        }
-        if matches!(*payload, RxPayload::Taken) {
-            drop(payload);
-            spare.swap(Some(slot));
+            let cookie = first.offer(Some(&[8]), &mut None, false);
+            assert!(!first.was_claimed() && first.leave(|bytes| Some(bytes[0]), || false));
+            assert!(claimed(cookie) == Err(Some(8)));
+
+            let cookie = second.offer(Some(&[9]), &mut None, false);
+            assert!(second.leave(|_| None, || claimed(cookie) == Ok(9)));
+
+            let cookie = third.offer(Some(&[10]), &mut None, false);
+            assert!(!third.leave(|_| None, || false) && claimed(cookie) == Err(None));
         }
         Ok(())
     }
-}
-
-impl RxPayload {
-    fn unparsed(self, loss: Loss) -> Unparsed {
-        let ticket = match self {
-            Self::Bulk(ticket) => Some(ticket),
-            _ => None,
-        };
-        Unparsed { loss, ticket }
-    }
-
-    /// Copies lent bytes.
-    fn keep(&mut self, hold: impl FnOnce() -> Option<Hold>) -> Result<(), AllocError> {
-        let Self::Lent(lent) = self else {
-            return Ok(());
-        };
-        // SAFETY: By the type's invariant.
-        let lent = unsafe { &**lent };
-        let mut data = KVVec::new();
-        data.extend_from_slice(lent, GFP_KERNEL | __GFP_NOWARN)?;
-        let _counted = Counted::new();
-        *self = Self::Copied {
-            data,
-            hold: hold(),
-            _counted,
-        };
-        Ok(())
-    }
-
-    fn bytes(&self) -> Option<&[u8]> {
-        match self {
-            // SAFETY: By the type's invariant.
-            Self::Lent(lent) => Some(unsafe { &**lent }),
-            Self::Copied { data, .. } => Some(data),
-            _ => None,
-        }
-    }
-}
-
-/// Moves the payload of `raw`, or discards it if that is null.
-///
-/// # Safety
-///
-/// The last three arguments must be those of a call of `lnd_recv`, which must return 0.
-pub(crate) unsafe fn deliver<D: Driver>(
-    interface: &D::Interface,
-    cookie: *mut c_void,
-    raw: *mut bindings::lnet_msg,
-    sink: *mut bindings::iov_iter,
-) {
-    // SAFETY: The cookie owns a reference, and LNet gives it back once.
-    let slot = unsafe { Arc::from_raw(cookie.cast::<Slot>()) };
-    // SAFETY: The message is ours to finalize. Its pages are a sink, unless it is the REPLY that
-    // LNet made of a direct GET, which is when the ticket is that of a GET.
-    let own = |role| (!raw.is_null()).then(|| unsafe { LnetMsg::from_raw(raw, role) });
-
-    // The lock keeps `parse` from returning while lent bytes are read.
-    let mut guard = slot.lock();
-    let payload = mem::replace(&mut *guard, RxPayload::Taken);
-    if let RxPayload::Bulk(ticket) = payload {
-        drop(guard);
-        let message = own(match ticket.op() {
-            rgni_client::Op::Put => Role::Sink,
-            rgni_client::Op::Get => Role::Source,
-        });
-        return D::transfer(interface, ticket, message);
-    }
-    let outcome = own(Role::Sink).map(|message| {
-        let moved = match payload.bytes() {
-            _ if message.len() == 0 => Ok(Moved::Bytes(0)),
-            None => Err(ENOMEM),
-            Some(data) if message.is_device_memory() => {
-                let wanted = data.get(..message.len() as usize).unwrap_or(data);
-                BounceBuffer::copy_of(wanted).map(Moved::Aside)
-            }
-            // SAFETY: The iterator describes the message's pages, and stops at the wanted length.
-            Some(data) => Ok(Moved::Bytes(unsafe {
-                bindings::rgni_lnet_copy_to_iter(ptr::from_ref(data).cast(), data.len(), sink)
-            } as u32)),
-        };
-        (message, moved)
-    });
-    // Ending a message can deliver another.
-    drop(guard);
-    if let RxPayload::Copied {
-        hold: Some(hold), ..
-    } = payload
-    {
-        D::release(interface, hold);
-    }
-    match outcome {
-        Some((message, Ok(Moved::Bytes(len)))) => message.succeed(len),
-        Some((message, Ok(Moved::Aside(copy)))) => D::fill_device_memory(interface, message, copy),
-        Some((message, Err(error))) => message.fail(error, LnetHealth::Ok),
-        None => {}
-    }
-}
-
-/// Where an immediate payload went.
-enum Moved {
-    /// Into its sink.
-    Bytes(u32),
-    /// Into a copy, since the CPU must not touch its sink.
-    Aside(KBox<BounceBuffer>),
 }
