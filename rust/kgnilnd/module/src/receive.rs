@@ -63,6 +63,7 @@ pub(crate) enum RxPayload {
 }
 
 /// Moves a payload for `message`, or discards it if there is none.
+#[inline(never)]
 pub(crate) fn deliver(
     transport: &RgniInterface,
     payload: Option<RxPayload>,
@@ -109,6 +110,7 @@ pub(crate) fn copy(
 }
 
 /// Accepts a bulk request with the pages of `message`, or refuses it if there is none.
+#[inline(never)]
 fn answer(transport: &RgniInterface, ticket: Ticket, message: Option<LnetMsg>) {
     let Some(message) = message else {
         return transport.refuse(ticket);
@@ -183,6 +185,7 @@ impl Receiver {
 
     /// Pauses between tries to find memory for a message, since its sender counts it as delivered.
     /// Like any other, the message waits for at most the time-out.
+    #[cold]
     fn wait_for_memory(&self, since: Instant<Monotonic>) -> bool {
         fsleep(Delta::from_millis(10));
         since.elapsed() < Delta::from_secs(params::timeout().into()) && !self.ni.is_leaving()
@@ -198,6 +201,7 @@ impl Receiver {
 impl Handler for Receiver {
     type Loan = LndPayload;
 
+    #[inline(always)]
     fn receive(transport: &RgniInterface, message: rgni_client::Message<'_>) {
         let this = transport.handler();
         if let Some(tag) = this.gpu_sinks.tag_of(&message) {
@@ -234,6 +238,7 @@ impl Handler for Receiver {
         }
     }
 
+    #[inline(always)]
     fn complete(transport: &RgniInterface, payload: LndPayload, end: Completion) {
         match (payload, end.result) {
             (LndPayload::Message(message), Ok(())) => message.succeed(end.len),

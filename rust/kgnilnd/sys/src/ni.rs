@@ -156,7 +156,8 @@ impl<P> Ni<P> {
         keep: impl FnMut(&[u8]) -> Option<P>,
         mut wait_for_memory: impl FnMut() -> bool,
     ) -> Result<(), Loss> {
-        let mut decoded = bindings::lnet_hdr::default();
+        // SAFETY: It has only integers. Unlike `default()`, this is inlined.
+        let mut decoded: bindings::lnet_hdr = unsafe { core::mem::zeroed() };
         header::decode(header, body, &mut decoded).map_err(Loss::Malformed)?;
         let spare = self.spares.local();
         let mut slot = loop {

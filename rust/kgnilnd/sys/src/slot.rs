@@ -211,18 +211,19 @@ pub(crate) unsafe fn claim<P>(
     // SAFETY: By the type's invariant, since we are the parser or hold the lock.
     let contents = unsafe { &mut *slot.contents.get() };
     let direct_get = contents.direct_get;
-    match contents.lent.take() {
+    let payload = match contents.lent.take() {
         Some(lent) => {
             // SAFETY: The parser is further up our stack, or waits for the guard.
             let (bytes, _guard) = (unsafe { lent.as_ref() }, guard);
-            deliver(Ok(LentBytes { bytes, _guard }), direct_get);
+            Ok(LentBytes { bytes, _guard })
         }
         None => {
             let private = contents.private.take();
             drop(guard);
-            deliver(Err(private), direct_get);
+            Err(private)
         }
-    }
+    };
+    deliver(payload, direct_get);
 }
 
 /// Unused slots, about one for each CPU.

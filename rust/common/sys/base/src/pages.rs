@@ -72,7 +72,7 @@ impl BvecRange {
     ///
     /// `entries` must be null or point at `count` entries. For the life of the result these must
     /// not change, and the bytes in the range must be valid and be reached through no reference.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(
         entries: *const bio_vec,
         count: u32,
@@ -84,36 +84,16 @@ impl BvecRange {
             return Ok(Self::EMPTY);
         }
         let first = NonNull::new(entries.cast_mut()).ok_or(EINVAL)?;
-        let mut missing = offset.checked_add(len).ok_or(EINVAL)?;
+        let end = offset.checked_add(len).ok_or(EINVAL)?;
         // SAFETY: By the caller's promise.
-        let mut rest = unsafe { slice::from_raw_parts(entries, count as usize) };
-        loop {
-            // Bulk is nearly all whole pages, which need the fewest tests.
-            let most = rest.len().min((missing / PAGE_SIZE) as usize);
-            let is_plain = |entry: &&bio_vec| is_whole_page(entry) && !entry.bv_page.is_null();
-            let whole = rest.iter().take(most).take_while(is_plain).count();
-            // CAST, OVERFLOW: They hold no more than is missing.
-            missing -= whole as u32 * PAGE_SIZE;
-            rest = rest.get(whole..).unwrap_or_default();
-            if missing == 0 {
-                break;
-            }
-            let entry;
-            (entry, rest) = rest.split_first().ok_or(EINVAL)?;
-            let has_page = !entry.bv_page.is_null() || entry.bv_len == 0;
-            if !has_page || entry.bv_offset.checked_add(entry.bv_len).is_none() {
-                return Err(EINVAL);
-            }
-            missing = missing.saturating_sub(entry.bv_len);
-            if missing == 0 {
-                break;
-            }
-        }
+        let count = match unsafe { slice::from_raw_parts(entries, count as usize) } {
+            [entry, ..] if entry.bv_len >= end && is_valid(entry) => 1,
+            entries => count_holding(entries, end).ok_or(EINVAL)?,
+        };
         // INVARIANT: So many entries were checked, and they hold the range.
         Ok(Self {
             entries: first,
-            // CAST, OVERFLOW: `rest` is a part of the entries.
-            count: count - rest.len() as u32,
+            count,
             offset,
             len,
             device_memory,
@@ -178,6 +158,31 @@ impl BvecRange {
         }
         Ok(())
     }
+}
+
+#[inline]
+fn is_valid(entry: &bio_vec) -> bool {
+    let has_page = !entry.bv_page.is_null() || entry.bv_len == 0;
+    has_page && entry.bv_offset.checked_add(entry.bv_len).is_some()
+}
+
+/// How many entries it takes to hold `missing` bytes, if those are all valid.
+#[inline(never)]
+fn count_holding(entries: &[bio_vec], mut missing: u32) -> Option<u32> {
+    let mut rest = entries;
+    while missing != 0 {
+        let (entry, after) = rest.split_first().filter(|it| is_valid(it.0))?;
+        missing = missing.saturating_sub(entry.bv_len);
+        // Bulk is nearly all whole pages, which need fewer tests.
+        let is_other = |entry: &bio_vec| !is_whole_page(entry) || entry.bv_page.is_null();
+        let wanted = after.get(..(missing / PAGE_SIZE) as usize).unwrap_or(after);
+        let whole = wanted.iter().position(is_other).unwrap_or(wanted.len());
+        // CAST, OVERFLOW: They hold no more than is missing.
+        missing -= whole as u32 * PAGE_SIZE;
+        rest = after.get(whole..)?;
+    }
+    // OVERFLOW: `rest` is a part of the entries.
+    (entries.len() - rest.len()).try_into().ok()
 }
 
 #[inline]

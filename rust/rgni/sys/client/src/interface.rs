@@ -109,7 +109,7 @@ impl<H: Handler> Interface<H> {
     }
 
     /// Like [`submit`](Self::submit), for a caller that has a way around only some faults.
-    #[inline]
+    #[inline(always)]
     pub fn submit_with(
         &self,
         request: &Request<'_>,

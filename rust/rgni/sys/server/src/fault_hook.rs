@@ -25,6 +25,7 @@ unsafe impl Sync for Hook {}
 pub(crate) static HOOK: Published<Hook> = Published::new();
 
 impl Hook {
+    #[inline]
     fn is_armed(&self) -> bool {
         // SAFETY: By the type's invariant. The kernel treats plain word-sized stores as atomic.
         unsafe { Atomic::from_ptr(self.armed.as_ptr()) }.load(Relaxed) != 0
@@ -32,6 +33,7 @@ impl Hook {
 }
 
 /// Whether a hook is set, and wants to be asked.
+#[inline]
 pub fn is_armed() -> bool {
     HOOK.read(Hook::is_armed).unwrap_or(false)
 }
