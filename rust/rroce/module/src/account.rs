@@ -33,7 +33,7 @@ pub(crate) struct Account {
     /// It is taken under that lock.
     #[pin]
     rings: Mutex<Rings>,
-    offers: Arc<Table<SharedMemory>>,
+    mmap_entries: Arc<Table<SharedMemory>>,
 }
 
 impl Account {
@@ -89,13 +89,13 @@ impl Drop for Charge {
 }
 
 /// Lets a process map a ring, until it is dropped.
-pub(crate) struct Offer {
+pub(crate) struct MmapEntry {
     pub(crate) memory: Arc<SharedMemory>,
     entry: Option<Entry<SharedMemory>>,
     charge: Charge,
 }
 
-impl Offer {
+impl MmapEntry {
     pub(crate) fn new(account: &Arc<Account>, size: usize) -> Result<Self> {
         let size = size.checked_next_multiple_of(PAGE_SIZE).ok_or(ENOMEM)?;
         let charge = Charge::new(account, size)?;
@@ -103,7 +103,7 @@ impl Offer {
         let mut rings = account.rings.lock();
         let offered = add!(rings.offered, 1);
         rings.withdrawn.reserve(offered, GFP_KERNEL)?;
-        let mut entry = Entry::reserve(&account.offers, Number::Next, GFP_KERNEL)?;
+        let mut entry = Entry::reserve(&account.mmap_entries, Number::Next, GFP_KERNEL)?;
         entry.publish(memory.clone(), GFP_KERNEL)?;
         rings.offered = offered;
         Ok(Self {
@@ -122,7 +122,7 @@ impl Offer {
     }
 }
 
-impl Drop for Offer {
+impl Drop for MmapEntry {
     fn drop(&mut self) {
         let mut rings = self.charge.account.rings.lock();
         self.entry = None;
@@ -147,7 +147,7 @@ impl Context {
         let account = try_pin_init!(Account {
             balance <- new_mutex!(balance),
             rings <- new_mutex!(Rings::default()),
-            offers: Table::new(1..=u32::MAX >> 1)?,
+            mmap_entries: Table::new(1..=u32::MAX >> 1)?,
         });
         Arc::pin_init(account, GFP_KERNEL).map(Self)
     }
@@ -159,7 +159,7 @@ impl rgni_provider::ContextOps for Context {
         let _rings = self.0.rings.lock();
         let memory = self
             .0
-            .offers
+            .mmap_entries
             .get(page.try_into()?, &rcu::read_lock())
             .cloned();
         map(&*memory.ok_or(EINVAL)?)

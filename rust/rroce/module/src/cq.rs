@@ -8,11 +8,11 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 use kernel::transmute::AsBytes;
 use rgni_base::{lock::IrqLock, new_irq_lock};
-use rgni_provider::{BhWork, CqHandlers, Cqe, Polled, Run, Runner};
-use rgni_roce::{abi, Completion, Overrun, Status};
+use rgni_provider::{BhWork, CqHandlers, Cqe, Run, Runner, WcArray};
+use rgni_roce::{abi, Completion, Overrun, WcStatus};
 use rgni_util::must;
 
-use crate::account::Offer;
+use crate::account::MmapEntry;
 use crate::device::{Caller, Device, LIMITS};
 use crate::fifo::Fifo;
 use crate::quota::Share;
@@ -25,14 +25,14 @@ enum CqeStore {
 }
 
 impl CqeStore {
-    fn new(size: u32, caller: Caller<'_, '_>) -> Result<(Self, Option<Offer>)> {
+    fn new(size: u32, caller: Caller<'_, '_>) -> Result<(Self, Option<MmapEntry>)> {
         require((1..=LIMITS.cqes).contains(&size), EINVAL)?;
         let Some(user) = caller else {
             return Ok((Self::Kernel(Fifo::new(size as usize)?), None));
         };
-        let (ring, offer) = Ring::offered(size, abi::COMPLETION, &user.context()?.0)?;
-        user.respond(AsBytes::as_bytes(&offer.location()))?;
-        Ok((Self::User(ring), Some(offer)))
+        let (ring, mmap_entry) = Ring::mappable(size, abi::COMPLETION, &user.context()?.0)?;
+        user.respond(AsBytes::as_bytes(&mmap_entry.location()))?;
+        Ok((Self::User(ring), Some(mmap_entry)))
     }
 
     /// As [`Ring::copy_step`].
@@ -59,7 +59,7 @@ enum Armed {
 struct CqState {
     store: CqeStore,
     /// The queue's owner takes it out, since dropping it sleeps.
-    offer: Option<Offer>,
+    mmap_entry: Option<MmapEntry>,
     armed: Armed,
     /// It has overflowed, and takes nothing more.
     broken: bool,
@@ -97,13 +97,13 @@ impl CqCore {
             };
             if !stored {
                 (state.broken, state.owes_overrun) = (true, true);
-                self.bh_work.pull();
+                self.bh_work.queue();
                 return Err(Overrun);
             }
-            let urgent = completion.solicited || completion.status != Status::Success;
+            let urgent = completion.solicited || completion.status != WcStatus::Success;
             if state.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
                 (state.armed, state.owes_notification) = (Armed::No, true);
-                self.bh_work.pull();
+                self.bh_work.queue();
             }
             Ok(())
         })
@@ -139,10 +139,10 @@ impl Cq {
         handlers: CqHandlers,
         caller: Caller<'_, '_>,
     ) -> Result<Self> {
-        let ((store, offer), bh_work) = (CqeStore::new(size, caller)?, BhWork::new()?);
+        let ((store, mmap_entry), bh_work) = (CqeStore::new(size, caller)?, BhWork::new()?);
         let state = CqState {
             store,
-            offer,
+            mmap_entry,
             armed: Armed::No,
             broken: false,
             owes_notification: false,
@@ -159,7 +159,7 @@ impl Cq {
 
 impl Drop for Cq {
     fn drop(&mut self) {
-        drop(self.core.state.with(|state| state.offer.take()));
+        drop(self.core.state.with(|state| state.mmap_entry.take()));
     }
 }
 
@@ -173,12 +173,12 @@ impl rgni_provider::CqOps<Device> for Cq {
 
     fn resize(&self, size: u32, caller: Caller<'_, '_>) -> Result {
         // Whichever store is left over is freed after the lock.
-        let ((mut store, mut offer), mut first) = (CqeStore::new(size, caller)?, None);
+        let ((mut store, mut mmap_entry), mut first) = (CqeStore::new(size, caller)?, None);
         let mut step = |state: &mut CqState| -> Result<bool> {
             let done = state.store.move_step(&mut store, &mut first)?;
             if done {
                 swap(&mut state.store, &mut store);
-                swap(&mut state.offer, &mut offer);
+                swap(&mut state.mmap_entry, &mut mmap_entry);
             }
             Ok(done)
         };
@@ -186,7 +186,7 @@ impl rgni_provider::CqOps<Device> for Cq {
         Ok(())
     }
 
-    fn poll(&self, to: &mut Polled<'_>) {
+    fn poll(&self, to: &mut WcArray<'_>) {
         self.core.state.with(|state| {
             if let CqeStore::Kernel(fifo) = &mut state.store {
                 while let Some(cqe) = to.has_room().then(|| fifo.pop()).flatten() {

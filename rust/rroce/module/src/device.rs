@@ -7,7 +7,7 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
 use rgni_provider::{
-    Backing, Capacity, CqHandlers, Entry, Interface, Limits, Number, Provider, QpOptions, QpParts,
+    Backing, CqHandlers, Entry, Interface, Limits, Number, Provider, QpInitAttr, QpParts, QueueCap,
     Runner, SrqHandlers, SrqOwner, User,
 };
 use rgni_roce::{Access, Path};
@@ -136,7 +136,7 @@ impl Provider for Device {
 
     fn ah(&self, pd: &Pd, path: Path, flags: Flags) -> Result<Ah> {
         let _share = self.ahs.take(pd.share.owner())?;
-        let mut entry = Entry::reserve(&self.port.routes, Number::Next, flags)?;
+        let mut entry = Entry::reserve(&self.port.ahs, Number::Next, flags)?;
         entry.publish(Arc::new(AddressVector { pd: pd.id, path }, flags)?, flags)?;
         Ok(Ah {
             entry,
@@ -153,7 +153,7 @@ impl Provider for Device {
     fn srq(
         &self,
         pd: &Pd,
-        capacity: Capacity,
+        capacity: QueueCap,
         handlers: SrqHandlers,
         owner: SrqOwner<'_, Self>,
     ) -> Result<Srq> {
@@ -164,7 +164,7 @@ impl Provider for Device {
     fn qp(
         &self,
         parts: QpParts<'_, Self>,
-        options: QpOptions,
+        options: QpInitAttr,
         caller: Caller<'_, '_>,
     ) -> Result<Qp> {
         let share = self.qps.take(owner(caller)?)?;

@@ -12,11 +12,11 @@ use rgni_roce::Heap;
 /// How many more packets the node may keep behind gaps. Only a loss leads here.
 static SPARES_LEFT: Atomic<i64> = Atomic::new(4096);
 
-pub(crate) enum Kernel {}
+pub(crate) enum KernelHeap {}
 
 pub(crate) struct Spare(KVec<u8>);
 
-impl Heap for Kernel {
+impl Heap for KernelHeap {
     type Array<T> = KVVec<T>;
     type Spare = Spare;
 
@@ -68,7 +68,7 @@ mod tests {
     #[test]
     fn spares_have_a_limit_and_come_back() -> Result {
         let (limit, mut spares) = (SPARES_LEFT.load(Relaxed), KVVec::new());
-        while let Some(spare) = Kernel::spare(1) {
+        while let Some(spare) = KernelHeap::spare(1) {
             spares.push(spare, GFP_KERNEL)?;
         }
         assert!(spares.len() as i64 == limit);

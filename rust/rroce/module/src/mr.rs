@@ -11,8 +11,8 @@ use kernel::sync::atomic::{Atomic, Full, Relaxed};
 use kernel::sync::{rcu, Arc};
 use rgni_provider::lock::BhLock;
 use rgni_provider::{
-    new_bh_lock, Backing, Entry, FastMr, KernelQp, Keyed, Number, PageList, PinnedMemory, Readers,
-    Revocable, Table, DMA_LKEY,
+    new_bh_lock, Backing, Entry, FastMr, KernelQp, Keyed, Number, PageList, PerCpuLocks,
+    PinnedMemory, Revocable, Table, DMA_LKEY,
 };
 use rgni_roce::{Access, Bind, Denied, MrRange, RemoteAddr};
 use rgni_util::must;
@@ -40,14 +40,14 @@ fn first_address(access: Access, address: u64) -> u64 {
 /// A process's MR. Many QPs may use it at once.
 struct Pinned {
     memory: Revocable<PinnedMemory>,
-    grant: MrRange,
+    range: MrRange,
     /// How many are bound to it.
     mws: Atomic<i64>,
 }
 
 /// Counts as one of its MR's MWs.
 struct Binding {
-    grant: MrRange,
+    range: MrRange,
     mr: Arc<Key>,
     /// Where the MW starts in the MR.
     offset: u64,
@@ -103,7 +103,7 @@ pub(crate) struct Keys<'a> {
 impl<'k> Keys<'k> {
     /// Where the bytes are to be found instead, if the key stands for a kernel client's own memory.
     #[inline]
-    pub(crate) fn lender(&self, key: u32, wanted: Access) -> Option<&'k KernelQp> {
+    pub(crate) fn kernel_memory(&self, key: u32, wanted: Access) -> Option<&'k KernelQp> {
         self.kernel
             .filter(|_| key == DMA_LKEY && !wanted.has_any(Access::REMOTE))
     }
@@ -122,17 +122,17 @@ impl<'k> Keys<'k> {
         length: usize,
         action: impl FnOnce(&PageList, u64) -> Result<R, Denied>,
     ) -> Result<R, Denied> {
-        let offset = |grant: &MrRange| grant.offset(at.key, wanted, at.address, length as u64);
+        let offset = |range: &MrRange| range.offset(at.key, wanted, at.address, length as u64);
         let rcu = rcu::read_lock();
         match &self.find(at.key, &rcu)?.target {
             Target::Pinned(mr) => {
-                let offset = offset(&mr.grant)?;
+                let offset = offset(&mr.range)?;
                 mr.memory
                     .with(|pages| action(pages, offset))
                     .ok_or(Denied)?
             }
             Target::Fast(mr) => mr
-                .with_pages(|grant, pages| action(pages, offset(grant)?))
+                .with_pages(|range, pages| action(pages, offset(range)?))
                 .ok_or(Denied)?,
             Target::Mw(mw) => mw.with(|mw| {
                 let binding = mw.binding.as_ref().ok_or(Denied)?;
@@ -141,7 +141,7 @@ impl<'k> Keys<'k> {
                     return Err(Denied);
                 }
                 let offset =
-                    must!(offset(&binding.grant)?.checked_add(binding.offset)).ok_or(Denied)?;
+                    must!(offset(&binding.range)?.checked_add(binding.offset)).ok_or(Denied)?;
                 // An MR outlives its MWs.
                 let done = binding
                     .mr
@@ -155,8 +155,8 @@ impl<'k> Keys<'k> {
     /// It takes the whole key, and for a bound MW the QP that it is bound to. An invalid key
     /// may be invalidated again, since the owner and the peer can both do so at once.
     pub(crate) fn invalidate(&self, key: u32, by_peer: bool) -> Result<(), Denied> {
-        let allows = |latest: u32, grant: Option<&MrRange>| {
-            let is_private = grant.is_some_and(|grant| !grant.access.has_any(Access::REMOTE));
+        let allows = |latest: u32, range: Option<&MrRange>| {
+            let is_private = range.is_some_and(|range| !range.access.has_any(Access::REMOTE));
             latest == key && !(by_peer && is_private)
         };
         let rcu = rcu::read_lock();
@@ -167,7 +167,7 @@ impl<'k> Keys<'k> {
                     let binding = mw.binding.as_ref();
                     let allowed = mw.type2
                         && binding.map_or(true, |binding| binding.qp == self.qp)
-                        && allows(mw.key?, binding.map(|binding| &binding.grant));
+                        && allows(mw.key?, binding.map(|binding| &binding.range));
                     allowed.then(|| mw.binding.take())
                 });
                 unbound.map(drop).ok_or(Denied)
@@ -176,22 +176,22 @@ impl<'k> Keys<'k> {
         }
     }
 
-    /// Has `open` give a fast MR what `grant` asks for.
+    /// Has `open` give a fast MR what `range` asks for.
     pub(crate) fn register(
         &self,
-        grant: &MrRange,
+        range: &MrRange,
         open: impl FnOnce(&FastMr, MrRange) -> Result<(), Denied>,
     ) -> Result<(), Denied> {
         let rcu = rcu::read_lock();
-        let Target::Fast(mr) = &self.find(grant.key, &rcu)?.target else {
+        let Target::Fast(mr) = &self.find(range.key, &rcu)?.target else {
             return Err(Denied);
         };
-        let start = first_address(grant.access, grant.start);
-        open(mr, MrRange { start, ..*grant })
+        let start = first_address(range.access, range.start);
+        open(mr, MrRange { start, ..*range })
     }
 
     fn binding(&self, bind: &Bind, key: u32, rcu: &rcu::Guard) -> Result<Binding, Denied> {
-        let (found, wanted) = (self.find(bind.mr, rcu)?, bind.grant);
+        let (found, wanted) = (self.find(bind.mr, rcu)?, bind.range);
         // Other pages may come under a fast MR's key, which the MW must not open.
         let mr = found.pinned().ok_or(Denied)?;
         let needed = if wanted.access.lets_peers_write() {
@@ -200,7 +200,7 @@ impl<'k> Keys<'k> {
             Access::BIND
         };
         let offset = mr
-            .grant
+            .range
             .offset(bind.mr, needed, wanted.start, wanted.length)?;
         let mut mws = mr.mws.load(Relaxed);
         loop {
@@ -213,7 +213,7 @@ impl<'k> Keys<'k> {
         }
         Ok(Binding {
             offset,
-            grant: MrRange {
+            range: MrRange {
                 key,
                 start: first_address(wanted.access, wanted.start),
                 access: Access(wanted.access.0 & !Access::FLUSH_PERSISTENT.0),
@@ -231,8 +231,8 @@ impl<'k> Keys<'k> {
         let Target::Mw(mw) = &self.find(bind.mw, &rcu)?.target else {
             return Err(Denied);
         };
-        let key = (bind.mw >> TAG_BITS << TAG_BITS) | u32::from(bind.grant.key as u8);
-        let mut binding = (bind.grant.length != 0)
+        let key = (bind.mw >> TAG_BITS << TAG_BITS) | u32::from(bind.range.key as u8);
+        let mut binding = (bind.range.length != 0)
             .then(|| self.binding(bind, key, &rcu))
             .transpose()?;
         mw.with(|mw| {
@@ -241,7 +241,7 @@ impl<'k> Keys<'k> {
                 true => mw.binding.is_none() && binding.is_some(),
                 false => {
                     (mw.binding.is_none() || latest == bind.mw)
-                        && !bind.grant.access.allows(Access::ZERO_BASED)
+                        && !bind.range.access.allows(Access::ZERO_BASED)
                 }
             };
             allowed.then_some(()).ok_or(Denied)?;
@@ -284,7 +284,7 @@ impl KeyHandle {
     pub(crate) fn mr(
         share: Share,
         table: &Arc<Table<Key>>,
-        readers: &Arc<Readers>,
+        readers: &Arc<PerCpuLocks>,
         pd: PdId,
         backing: Backing,
         access: Access,
@@ -293,7 +293,7 @@ impl KeyHandle {
             Ok(match backing {
                 Backing::Pinned(memory, address, length) => Target::Pinned(Pinned {
                     memory: Revocable::new(readers, memory),
-                    grant: MrRange {
+                    range: MrRange {
                         key,
                         access,
                         start: first_address(access, address),
@@ -359,7 +359,14 @@ mod tests {
     fn new_fast_mr(table: &Arc<Table<Key>>) -> Result<KeyHandle> {
         let (share, mr) = (Quota::new(1)?.take(None)?, FastMr::without_pages()?);
         let backing = Backing::Fast(mr.clone());
-        let handle = KeyHandle::mr(share, table, &Readers::new()?, PdId(1), backing, Access(0))?;
+        let handle = KeyHandle::mr(
+            share,
+            table,
+            &PerCpuLocks::new()?,
+            PdId(1),
+            backing,
+            Access(0),
+        )?;
         mr.name_for_test(handle.key());
         Ok(handle)
     }
@@ -381,7 +388,7 @@ mod tests {
             keys.open(RemoteAddr { address, key }, wanted, 8, |_, _| Ok(()))
                 .is_ok()
         };
-        let grant = MrRange {
+        let range = MrRange {
             key,
             access: Access::REMOTE_READ,
             start: 100,
@@ -390,8 +397,8 @@ mod tests {
 
         assert!(!opens(&keys, key, 100, Access::REMOTE_READ));
         assert!(
-            keys.register(&grant, FastMr::register_for_test).is_ok()
-                && keys.register(&grant, FastMr::register_for_test).is_err()
+            keys.register(&range, FastMr::register_for_test).is_ok()
+                && keys.register(&range, FastMr::register_for_test).is_err()
         );
         assert!(opens(&keys, key, 100, Access::REMOTE_READ));
         assert!(!opens(&keys, key, 101, Access::REMOTE_READ));
@@ -437,17 +444,17 @@ mod tests {
             match random.below(8) {
                 0 => {
                     let access = Access(access.0 ^ 0b1111);
-                    let grant = MrRange {
+                    let range = MrRange {
                         key,
                         access,
                         start,
                         length,
                     };
                     assert!(
-                        keys.register(&grant, FastMr::register_for_test).is_ok()
+                        keys.register(&range, FastMr::register_for_test).is_ok()
                             == (exists && model.is_none())
                     );
-                    model = model.or(exists.then_some(grant));
+                    model = model.or(exists.then_some(range));
                     latest = model.map_or(latest, |it| it.key);
                 }
                 1 => {

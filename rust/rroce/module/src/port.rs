@@ -8,15 +8,15 @@ use kernel::cpu::{nr_cpu_ids, CpuId};
 use kernel::prelude::*;
 use kernel::sync::{rcu, Arc};
 use rgni_provider::lock::BhLock;
-use rgni_provider::{new_bh_lock, Group, Interface, Readers, Receiver, Runner, Table};
+use rgni_provider::{new_bh_lock, Interface, McastGroup, PerCpuLocks, Receiver, Runner, Table};
 use rgni_roce::envelope::{self, Damage, Opened};
 use rgni_roce::packet::Header;
-use rgni_roce::{Arrival, Counter, Mtu, MULTICAST_QP};
+use rgni_roce::{Arrival, Counter, Mtu, MULTICAST_QPN};
 use rgni_util::must;
 
 use crate::device::{AddressVector, LIMITS};
 use crate::mr::{self, Key};
-use crate::qp::Core;
+use crate::qp::QpCore;
 use crate::quota::{Owner, Quota, Share};
 use crate::require;
 use crate::txq::Txq;
@@ -27,11 +27,11 @@ const FIRST_QP: u32 = 16;
 #[pin_data]
 pub(crate) struct Port {
     pub(crate) interface: Interface,
-    pub(crate) qps: Arc<Table<Core>>,
+    pub(crate) qps: Arc<Table<QpCore>>,
     pub(crate) keys: Arc<Table<Key>>,
-    pub(crate) routes: Arc<Table<AddressVector>>,
+    pub(crate) ahs: Arc<Table<AddressVector>>,
     /// For the pinned MRs among the keys.
-    pub(crate) readers: Arc<Readers>,
+    pub(crate) readers: Arc<PerCpuLocks>,
     txqs: KVec<Arc<Txq>>,
     first_txq: Arc<Txq>,
     memberships: Quota,
@@ -43,7 +43,7 @@ pub(crate) struct Port {
 impl Port {
     /// With the runners of its TX queues, which must end before it does.
     pub(crate) fn start(interface: Interface) -> Result<(Arc<Self>, KVec<Runner<Txq>>)> {
-        let qps = Table::new(FIRST_QP..=MULTICAST_QP - 1)?;
+        let qps = Table::new(FIRST_QP..=MULTICAST_QPN - 1)?;
         let (mut runners, mut txqs) = (KVec::new(), KVec::new());
         let first_txq = Txq::start(qps.clone())?;
         let fallback = first_txq.clone();
@@ -58,8 +58,8 @@ impl Port {
             interface,
             qps,
             keys: Table::new(mr::INDICES)?,
-            readers: Readers::new()?,
-            routes: Table::new(1..=0xff_ffff)?,
+            readers: PerCpuLocks::new()?,
+            ahs: Table::new(1..=0xff_ffff)?,
             txqs,
             first_txq: fallback,
             memberships: Quota::new(LIMITS.memberships)?,
@@ -111,7 +111,7 @@ impl Port {
             envelope::multicast_mac(envelope.destination),
             header.destination,
         ) {
-            (Some(_), MULTICAST_QP) => self.members.with(|members| {
+            (Some(_), MULTICAST_QPN) => self.members.with(|members| {
                 let members = members
                     .iter()
                     .filter(|(group, _)| *group == envelope.destination);
@@ -145,7 +145,7 @@ pub(crate) struct Membership {
     pub(crate) attachments: u32,
     qp: u32,
     port: Arc<Port>,
-    _joined: Group,
+    _joined: McastGroup,
     _share: Share,
 }
 
@@ -158,7 +158,7 @@ impl Membership {
     ) -> Result<Self> {
         require(envelope::multicast_mac(group).is_some(), EINVAL)?;
         let share = port.memberships.take(owner)?;
-        let joined = Group::join(port.interface, group)?;
+        let joined = McastGroup::join(port.interface, group)?;
         must!(port
             .members
             .with(|members| members.push_within_capacity((group, qp))))

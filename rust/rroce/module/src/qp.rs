@@ -5,7 +5,7 @@
 mod engine;
 mod host;
 
-pub(crate) use engine::Core;
+pub(crate) use engine::QpCore;
 
 use core::net::Ipv6Addr;
 
@@ -13,11 +13,11 @@ use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
 use kernel::transmute::AsBytes;
 use rgni_provider::{
-    Capacity, Entry, Modification, Number, Posted, QpOptions, QpParts, Runner, SendWrs,
+    Entry, Number, QpInitAttr, QpModify, QpParts, QueueCap, Runner, SendWr, SendWrs,
 };
-use rgni_roce::{abi, Attributes, Changes, QpInit, QpType, State, MANAGEMENT_QP, MAX_MESSAGE};
+use rgni_roce::{abi, Attributes, Changes, QpInit, QpType, State, GSI_QPN, MAX_MESSAGE};
 
-use crate::account::{Charge, Offer};
+use crate::account::{Charge, MmapEntry};
 use crate::device::{Caller, Device, LIMITS};
 use crate::params::{FAST_RECOVERY, WINDOW};
 use crate::port::{Membership, Port};
@@ -31,7 +31,7 @@ use rgni_util::{must, sub};
 const MAX_INLINE: u32 = 512;
 
 /// A QP's last packets, an acknowledgement among them, must arrive also once its runner is gone.
-struct LastDelivery(Arc<Core>);
+struct LastDelivery(Arc<QpCore>);
 
 impl Drop for LastDelivery {
     fn drop(&mut self) {
@@ -41,27 +41,27 @@ impl Drop for LastDelivery {
 
 pub(crate) struct Qp {
     memberships: Pin<KBox<Mutex<KVec<Membership>>>>,
-    entry: Entry<Core>,
-    core: Runner<Core>,
+    entry: Entry<QpCore>,
+    core: Runner<QpCore>,
     _last_delivery: LastDelivery,
-    options: QpOptions,
-    _offers: [Option<Offer>; 2],
+    options: QpInitAttr,
+    _mmap_entries: [Option<MmapEntry>; 2],
     /// For the engine's private copies of requests.
     _charge: Option<Charge>,
     share: Share,
 }
 
 fn own_receives(
-    wanted: Capacity,
+    wanted: QueueCap,
     share: &Share,
     parts: &QpParts<'_, Device>,
-) -> Result<(Receives, Option<Offer>)> {
+) -> Result<(Receives, Option<MmapEntry>)> {
     if let Some(kernel) = &parts.kernel {
         receives::resize(kernel.receives(), wanted)?;
         return Ok((Receives::Kernel(kernel.receives().clone()), None));
     }
-    let (ring, offer) = receives::offer(wanted, must!(share.owner()).ok_or(EINVAL)?)?;
-    Ok((Receives::User(ring), Some(offer)))
+    let (ring, mmap_entry) = receives::user_ring(wanted, must!(share.owner()).ok_or(EINVAL)?)?;
+    Ok((Receives::User(ring), Some(mmap_entry)))
 }
 
 impl Qp {
@@ -69,63 +69,66 @@ impl Qp {
         share: Share,
         port: &Arc<Port>,
         parts: QpParts<'_, Device>,
-        wanted: QpOptions,
+        wanted: QpInitAttr,
         caller: Caller<'_, '_>,
     ) -> Result<Self> {
-        let Capacity { depth, sges } = wanted.sends;
+        let QueueCap { depth, sges } = wanted.sends;
         require(
             depth <= LIMITS.requests && sges <= LIMITS.sges && wanted.inline <= MAX_INLINE,
             EINVAL,
         )?;
-        require(!wanted.management || caller.is_none(), EPERM)?;
+        require(!wanted.gsi || caller.is_none(), EPERM)?;
         // SGEs and inline data share their room.
         let sges = sges.max(wanted.inline.div_ceil(abi::SGE as u32)).max(1);
         // OVERFLOW: Here and below, the number of SGEs has been checked.
         let send_room = sges as usize * abi::SGE;
-        let (sends, send_offer) = match share.owner() {
-            Some(account) => Ring::offered(depth, abi::SEND_HEADER + send_room, account)
-                .map(|(ring, offer)| (ring, Some(offer)))?,
+        let (sends, send_mmap_entry) = match share.owner() {
+            Some(account) => Ring::mappable(depth, abi::SEND_HEADER + send_room, account)
+                .map(|(ring, mmap_entry)| (ring, Some(mmap_entry)))?,
             None => (Ring::new(depth, abi::SEND_HEADER + send_room)?, None),
         };
-        let mut options = QpOptions {
-            sends: Capacity {
+        let mut options = QpInitAttr {
+            sends: QueueCap {
                 depth: sends.capacity(),
                 sges,
             },
             inline: send_room as u32,
             ..wanted
         };
-        let (source, recv_sges, receive_offer) = match parts.srq {
+        let (source, recv_sges, receive_mmap_entry) = match parts.srq {
             Some(queue) => {
-                options.receives = Capacity::default();
+                options.receives = QueueCap::default();
                 let shared = queue.receives.clone();
                 (RecvSource::Shared(shared), queue.receives.sges, None)
             }
             None => {
-                let (queue, offer) = own_receives(wanted.receives, &share, &parts)?;
+                let (queue, mmap_entry) = own_receives(wanted.receives, &share, &parts)?;
                 options.receives.depth = queue.depth();
-                (RecvSource::Own(queue), wanted.receives.sges, offer)
+                (RecvSource::Own(queue), wanted.receives.sges, mmap_entry)
             }
         };
         if let Some(kernel) = &parts.kernel {
             kernel.allocate(options.sends, recv_sges)?;
         }
-        let offers = [receive_offer, send_offer];
+        let mmap_entries = [receive_mmap_entry, send_mmap_entry];
         if let Some(user) = caller {
-            let locations = offers
-                .each_ref()
-                .map(|offer| offer.as_ref().map(Offer::location).unwrap_or_default());
+            let locations = mmap_entries.each_ref().map(|mmap_entry| {
+                mmap_entry
+                    .as_ref()
+                    .map(MmapEntry::location)
+                    .unwrap_or_default()
+            });
             user.respond(AsBytes::as_bytes(&locations))?;
         }
 
         // With its peer's address and a PSN, the number is all that a forged packet needs.
-        let number = if wanted.management {
-            Number::Exactly(MANAGEMENT_QP)
+        let number = if wanted.gsi {
+            Number::Exactly(GSI_QPN)
         } else {
             Number::Random
         };
         let mut entry = Entry::reserve(&port.qps, number, GFP_KERNEL)?;
-        let shape = QpInit {
+        let init = QpInit {
             number: entry.number(),
             qp_type: wanted.qp_type,
             privileged: caller.is_none(),
@@ -149,7 +152,7 @@ impl Qp {
             kernel: parts.kernel,
         };
         let memberships = KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
-        let core = Core::start(shape, queues)?;
+        let core = QpCore::start(init, queues)?;
         let charge = share
             .owner()
             .map(|account| Charge::new(account, core.footprint()))
@@ -161,13 +164,13 @@ impl Qp {
             _last_delivery: LastDelivery(core.clone()),
             core,
             options,
-            _offers: offers,
+            _mmap_entries: mmap_entries,
             _charge: charge,
             share,
         })
     }
 
-    fn encode(&self, posted: &Posted<'_>, slot: &mut [u8]) -> Option<()> {
+    fn encode(&self, posted: &SendWr<'_>, slot: &mut [u8]) -> Option<()> {
         let (request, sges) = (posted.request(), posted.sges());
         let length = sges
             .iter()
@@ -176,8 +179,8 @@ impl Qp {
             && (!request.inline || request.operation.is_push());
         (suits && length <= MAX_MESSAGE).then_some(())?;
         abi::encode_send(slot, request, sges)?;
-        if self.options.qp_type == QpType::Datagram {
-            abi::encode_path(slot, &self.core.queues.path(request.destination.handle)?)?;
+        if self.options.qp_type == QpType::Ud {
+            abi::encode_path(slot, &self.core.queues.path(request.destination.ah)?)?;
         }
         if request.inline {
             posted.copy_inline(abi::inline_room(slot, length)?)?;
@@ -205,7 +208,7 @@ impl rgni_provider::QpOps for Qp {
         self.entry.number()
     }
 
-    fn options(&self) -> QpOptions {
+    fn options(&self) -> QpInitAttr {
         self.options
     }
 
@@ -213,18 +216,18 @@ impl rgni_provider::QpOps for Qp {
         self.core.query()
     }
 
-    fn modify(&self, modification: &Modification) -> Result {
-        let changes = &modification.changes;
+    fn modify(&self, modify: &QpModify) -> Result {
+        let changes = &modify.changes;
         require(
             changes.mtu.unwrap_or_default() <= self.core.queues.port.mtu(),
             EINVAL,
         )?;
         self.core
-            .modify(changes, |state| modification.is_allowed_from(state))
+            .modify(changes, |state| modify.is_allowed_from(state))
     }
 
-    fn ring(&self) -> Result {
-        self.core.ring()
+    fn doorbell(&self) -> Result {
+        self.core.doorbell()
     }
 
     fn post_sends(&self, chain: &mut SendWrs<'_>) -> Result {
@@ -245,14 +248,14 @@ impl rgni_provider::QpOps for Qp {
             require(posting.state != State::Reset, EINVAL)?;
             let result = chain.post();
             if posting.state == State::Error {
-                self.core.bh_work.pull();
+                self.core.bh_work.queue();
             }
             result
         })
     }
 
     fn attach(&self, group: Ipv6Addr) -> Result {
-        require(self.options.qp_type == QpType::Datagram, EINVAL)?;
+        require(self.options.qp_type == QpType::Ud, EINVAL)?;
         let mut memberships = self.memberships.lock();
         if let Some(membership) = memberships
             .iter_mut()

@@ -4,11 +4,11 @@
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
-use rgni_provider::{Capacity, KernelQp, RecvQueue};
+use rgni_provider::{KernelQp, QueueCap, RecvQueue};
 use rgni_roce::{abi, Sge};
 use rgni_util::must;
 
-use crate::account::{Account, Offer};
+use crate::account::{Account, MmapEntry};
 use crate::device::LIMITS;
 use crate::require;
 use crate::ring::{self, Ring};
@@ -18,7 +18,7 @@ pub(crate) enum Receives {
     Kernel(Arc<RecvQueue>),
 }
 
-fn check(capacity: Capacity) -> Result {
+fn check(capacity: QueueCap) -> Result {
     require(
         capacity.depth <= LIMITS.requests && capacity.sges <= LIMITS.sges,
         EINVAL,
@@ -26,20 +26,20 @@ fn check(capacity: Capacity) -> Result {
 }
 
 /// Gives a kernel client's queue the room that a ring would have.
-pub(crate) fn resize(queue: &RecvQueue, wanted: Capacity) -> Result {
+pub(crate) fn resize(queue: &RecvQueue, wanted: QueueCap) -> Result {
     check(wanted)?;
-    queue.resize(Capacity {
+    queue.resize(QueueCap {
         depth: ring::capacity_for(wanted.depth)?,
         ..wanted
     })
 }
 
 /// A ring for a process's receive requests.
-pub(crate) fn offer(wanted: Capacity, account: &Arc<Account>) -> Result<(Ring, Offer)> {
+pub(crate) fn user_ring(wanted: QueueCap, account: &Arc<Account>) -> Result<(Ring, MmapEntry)> {
     check(wanted)?;
     // OVERFLOW: Checked above.
     let item = abi::RECEIVE_HEADER + wanted.sges as usize * abi::SGE;
-    Ring::offered(wanted.depth, item, account)
+    Ring::mappable(wanted.depth, item, account)
 }
 
 impl Receives {

@@ -9,7 +9,7 @@ use rgni_provider::SharedMemory;
 use rgni_roce::abi;
 use rgni_util::{add, must};
 
-use crate::account::{Account, Offer};
+use crate::account::{Account, MmapEntry};
 use crate::device::LIMITS;
 use crate::require;
 
@@ -55,17 +55,20 @@ impl Ring {
         })
     }
 
-    /// One that a process pays for, and may map for as long as the offer lasts.
-    pub(crate) fn offered(
+    /// One that a process pays for, and may map for as long as the entry lasts.
+    pub(crate) fn mappable(
         depth: u32,
         item: usize,
         account: &Arc<Account>,
-    ) -> Result<(Self, Offer)> {
-        let mut offer = None;
+    ) -> Result<(Self, MmapEntry)> {
+        let mut mmap_entry = None;
         let ring = Self::build(depth, item, |size| {
-            Ok(offer.insert(Offer::new(account, size)?).memory.clone())
+            Ok(mmap_entry
+                .insert(MmapEntry::new(account, size)?)
+                .memory
+                .clone())
         })?;
-        Ok((ring, must!(offer).ok_or(EINVAL)?))
+        Ok((ring, must!(mmap_entry).ok_or(EINVAL)?))
     }
 
     fn build(

@@ -9,9 +9,9 @@ use kernel::sync::Arc;
 use kernel::transmute::AsBytes;
 use kernel::uaccess::{UserPtr, UserSlice};
 use rgni_base::{lock::IrqLock, new_irq_lock};
-use rgni_provider::{BhWork, Capacity, KernelQp, Run, Runner, SrqHandlers, SrqOwner, User};
+use rgni_provider::{BhWork, KernelQp, QueueCap, Run, Runner, SrqHandlers, SrqOwner, User};
 
-use crate::account::Offer;
+use crate::account::MmapEntry;
 use crate::device::{Caller, Device, PdId};
 use crate::quota::Share;
 use crate::receives::{self, Receives};
@@ -21,7 +21,7 @@ use crate::ring::{self, Ring};
 struct SrqState {
     queue: Receives,
     /// The queue's owner takes it out, since dropping it sleeps.
-    offer: Option<Offer>,
+    mmap_entry: Option<MmapEntry>,
     /// It reports once when it holds fewer than this.
     limit: u32,
 }
@@ -50,7 +50,7 @@ impl SrqCore {
             let taken = state.queue.take(kernel, to, suits)?;
             if taken && state.limit != 0 && state.queue.waiting() < state.limit {
                 state.limit = 0;
-                self.bh_work.pull();
+                self.bh_work.queue();
             }
             Some(taken)
         })
@@ -72,20 +72,20 @@ impl Srq {
     pub(crate) fn new(
         share: Share,
         pd: PdId,
-        capacity: Capacity,
+        capacity: QueueCap,
         handlers: SrqHandlers,
         owner: SrqOwner<'_, Device>,
     ) -> Result<Self> {
         require(capacity.depth != 0, EINVAL)?;
         let sges = capacity.sges.max(1);
-        let (capacity, bh_work) = (Capacity { sges, ..capacity }, BhWork::new()?);
-        let (queue, offer) = match owner {
+        let (capacity, bh_work) = (QueueCap { sges, ..capacity }, BhWork::new()?);
+        let (queue, mmap_entry) = match owner {
             SrqOwner::User(user) => {
-                let (ring, offer) = receives::offer(capacity, &user.context()?.0)?;
+                let (ring, mmap_entry) = receives::user_ring(capacity, &user.context()?.0)?;
                 // The queue's number, which follows, is only for XRC.
-                let [offset, size] = offer.location();
+                let [offset, size] = mmap_entry.location();
                 user.respond(AsBytes::as_bytes(&[offset, size, [0; 8]]))?;
-                (Receives::User(ring), Some(offer))
+                (Receives::User(ring), Some(mmap_entry))
             }
             SrqOwner::Kernel(queue) => {
                 receives::resize(&queue, capacity)?;
@@ -93,7 +93,7 @@ impl Srq {
             }
         };
         let receives = pin_init!(SrqCore {
-            state <- new_irq_lock!(SrqState { queue, offer, limit: 0 }),
+            state <- new_irq_lock!(SrqState { queue, mmap_entry, limit: 0 }),
             pd,
             sges,
             bh_work,
@@ -108,26 +108,26 @@ impl Srq {
 
     fn new_ring(
         &self,
-        capacity: Capacity,
+        capacity: QueueCap,
         user: &User<'_, Device>,
-    ) -> Result<(Ring, Option<Offer>)> {
-        let (ring, offer) = receives::offer(capacity, &user.context()?.0)?;
+    ) -> Result<(Ring, Option<MmapEntry>)> {
+        let (ring, mmap_entry) = receives::user_ring(capacity, &user.context()?.0)?;
         // This command has no response, so it says where one is to go.
         let mut address = [0; 8];
         user.read(&mut address)?;
         let (to, location) = (
             UserPtr::from_addr(u64::from_ne_bytes(address) as usize),
-            offer.location(),
+            mmap_entry.location(),
         );
         UserSlice::new(to, size_of_val(&location))
             .writer()
             .write_slice(AsBytes::as_bytes(&location))?;
-        Ok((ring, Some(offer)))
+        Ok((ring, Some(mmap_entry)))
     }
 
     fn resize(&self, depth: u32, caller: Caller<'_, '_>) -> Result {
         let (state, sges) = (&self.receives.state, self.receives.sges);
-        let capacity = Capacity { depth, sges };
+        let capacity = QueueCap { depth, sges };
         let Some(user) = caller else {
             let queue = state.with(|state| match &state.queue {
                 Receives::Kernel(queue) => Ok(queue.clone()),
@@ -136,7 +136,7 @@ impl Srq {
             return receives::resize(&queue, capacity);
         };
         // Whichever ring is left over is freed after the lock.
-        let ((mut ring, mut offer), mut first) = (self.new_ring(capacity, user)?, None);
+        let ((mut ring, mut mmap_entry), mut first) = (self.new_ring(capacity, user)?, None);
         let mut step = |state: &mut SrqState| -> Result<bool> {
             let Receives::User(old) = &mut state.queue else {
                 return Err(EINVAL);
@@ -144,7 +144,7 @@ impl Srq {
             let done = old.copy_step(&ring, &mut first)?;
             if done {
                 swap(old, &mut ring);
-                swap(&mut state.offer, &mut offer);
+                swap(&mut state.mmap_entry, &mut mmap_entry);
             }
             Ok(done)
         };
@@ -155,18 +155,18 @@ impl Srq {
 
 impl Drop for Srq {
     fn drop(&mut self) {
-        drop(self.receives.state.with(|state| state.offer.take()));
+        drop(self.receives.state.with(|state| state.mmap_entry.take()));
     }
 }
 
 impl rgni_provider::SrqOps<Device> for Srq {
-    fn query(&self) -> (Capacity, u32) {
+    fn query(&self) -> (QueueCap, u32) {
         let (depth, limit) = self
             .receives
             .state
             .with(|state| (state.queue.depth(), state.limit));
         (
-            Capacity {
+            QueueCap {
                 depth,
                 sges: self.receives.sges,
             },

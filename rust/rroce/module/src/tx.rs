@@ -49,7 +49,7 @@ impl Flow {
 }
 
 /// A flow's way out. It is looked up anew in each run, so a change of policy holds at once.
-struct Exit {
+struct Egress {
     flow: FlowKey,
     route: Option<Route>,
     /// Its packets count in the TX queue's backlog. Those that wait for a dead neighbour must not,
@@ -73,7 +73,7 @@ impl Sink for FrameSink<'_> {
         wanted: Access,
         length: usize,
     ) -> Result<(), Denied> {
-        match self.keys.lender(from.key, wanted) {
+        match self.keys.kernel_memory(from.key, wanted) {
             Some(kernel) => must!(kernel.read(from.address, length, &mut self.frame)).ok_or(Denied),
             None => self.keys.open(from, wanted, length, |pages, offset| {
                 pages.read(offset, length, &mut self.frame)
@@ -90,21 +90,21 @@ pub(crate) struct Tx<'a> {
     /// Only then can the QP recover a batch that is turned back, and slow down for a mark.
     reliable: bool,
     has_turn: bool,
-    exit: Option<Exit>,
-    /// Packets that wait for the end of the run, to leave by `exit`.
+    egress: Option<Egress>,
+    /// Packets that wait for the end of the run, to leave by `egress`.
     pending: Option<Batch>,
 }
 
 impl<'a> Tx<'a> {
     pub(crate) fn new(txq: &'a Txq, flow: &'a mut Flow, keys: Keys<'a>, qp_type: QpType) -> Self {
-        let reliable = qp_type == QpType::Reliable;
+        let reliable = qp_type == QpType::Rc;
         Self {
             txq,
             flow,
             keys,
             reliable,
             has_turn: !reliable,
-            exit: None,
+            egress: None,
             pending: None,
         }
     }
@@ -137,9 +137,9 @@ impl<'a> Tx<'a> {
     fn transmit(&mut self, batch: Batch) -> Sent {
         let (count, longest) = (batch.count(), &mut self.flow.longest_batch);
         let sender = *self.flow.sender.get_or_insert_with(CpuId::current);
-        let transmitted = must!(self.exit.as_ref()).and_then(|exit| {
-            let backlog = exit.charged.then_some(&self.txq.backlog);
-            Some(batch.send(exit.route.as_ref()?, sender, backlog))
+        let transmitted = must!(self.egress.as_ref()).and_then(|egress| {
+            let backlog = egress.charged.then_some(&self.txq.backlog);
+            Some(batch.send(egress.route.as_ref()?, sender, backlog))
         });
         match transmitted.unwrap_or(Transmitted::Refused) {
             Transmitted::Queued => {
@@ -188,8 +188,8 @@ impl<'a> Tx<'a> {
         Sent::Gone
     }
 
-    /// Makes `exit` the one for that path, and returns whether it takes batches.
-    fn find_exit(&mut self, path: &Path, source_port: u16) -> bool {
+    /// Makes `egress` the one for that path, and returns whether it takes batches.
+    fn find_egress(&mut self, path: &Path, source_port: u16) -> bool {
         let flow = FlowKey {
             source: path.source,
             destination: path.destination,
@@ -198,19 +198,19 @@ impl<'a> Tx<'a> {
             traffic_class: path.traffic_class & !envelope::ECN,
             flow_label: path.flow_label,
         };
-        let exit = match &mut self.exit {
-            Some(exit) if exit.flow == flow => exit,
+        let egress = match &mut self.egress {
+            Some(egress) if egress.flow == flow => egress,
             stale => {
                 let route = Route::find(&flow);
                 let charged = self.reliable && route.as_ref().is_some_and(Route::is_resolved);
-                stale.insert(Exit {
+                stale.insert(Egress {
                     flow,
                     route,
                     charged,
                 })
             }
         };
-        exit.route.as_ref().is_some_and(Route::takes_batches)
+        egress.route.as_ref().is_some_and(Route::takes_batches)
     }
 
     fn send_alone(&mut self, batch: Batch, path: &Path) -> Sent {
@@ -242,7 +242,7 @@ impl<'a> Tx<'a> {
             }
             None => {
                 let batch = Batch::new(frame)?;
-                if !(self.find_exit(path, port) && self.reliable) {
+                if !(self.find_egress(path, port) && self.reliable) {
                     return Some(self.send_alone(batch, path));
                 }
                 self.pending.insert(batch)

@@ -17,7 +17,7 @@ use rgni_util::{add, must};
 
 use crate::device::LIMITS;
 use crate::params::BACKLOG_KIB;
-use crate::qp::Core;
+use crate::qp::QpCore;
 
 /// In microseconds. A full TX queue looks again after half the time that it has been full, within
 /// these bounds. After the last it gives a turn anyway, so that every wait ends.
@@ -28,7 +28,7 @@ const TURNS_IN_A_RUN: usize = 4;
 
 /// The numbers of QPs, first in and first out.
 #[derive(Default)]
-struct Line {
+struct WaitList {
     /// The next is at the end.
     front: KVec<u32>,
     back: KVec<u32>,
@@ -38,7 +38,7 @@ struct Line {
     backlog: usize,
 }
 
-impl Line {
+impl WaitList {
     fn is_empty(&self) -> bool {
         self.front.is_empty() && self.back.is_empty()
     }
@@ -74,17 +74,17 @@ pub(crate) struct Txq {
     counters: [Atomic<u64>; Counter::NAMES.len()],
     pub(crate) backlog: Backlog,
     #[pin]
-    line: BhLock<Line>,
-    qps: Arc<Table<Core>>,
+    waiting: BhLock<WaitList>,
+    qps: Arc<Table<QpCore>>,
     bh_work: Arc<BhWork<Self>>,
 }
 
 impl Txq {
-    pub(crate) fn start(qps: Arc<Table<Core>>) -> Result<Runner<Self>> {
+    pub(crate) fn start(qps: Arc<Table<QpCore>>) -> Result<Runner<Self>> {
         let txq = try_pin_init!(Self {
             counters: core::array::from_fn(|_| Atomic::new(0)),
             backlog: Backlog::new()?,
-            line <- new_bh_lock!(Line::default()),
+            waiting <- new_bh_lock!(WaitList::default()),
             qps,
             bh_work: BhWork::new()?,
         });
@@ -108,17 +108,18 @@ impl Txq {
         limit != 0 && self.backlog.bytes() >> 10 >= limit
     }
 
-    /// Whether the QP may send now. If not, it gets [`Core::take_turn`] later.
+    /// Whether the QP may send now. If not, it gets [`QpCore::take_turn`] later.
     pub(crate) fn admits(&self, qp: u32) -> bool {
-        self.line.with(|line| {
-            let was_empty = line.is_empty();
-            if (was_empty && !self.is_full()) || !line.push(qp) {
+        self.waiting.with(|waiting| {
+            let was_empty = waiting.is_empty();
+            if (was_empty && !self.is_full()) || !waiting.push(qp) {
                 return true;
             }
             if was_empty {
-                line.last_turn = now_us();
-                line.last_drain = line.last_turn;
-                self.bh_work.pull_at(add!(line.last_turn, SHORTEST_PAUSE));
+                waiting.last_turn = now_us();
+                waiting.last_drain = waiting.last_turn;
+                self.bh_work
+                    .queue_at(add!(waiting.last_turn, SHORTEST_PAUSE));
             }
             self.add(Counter::Deferred, 1);
             false
@@ -126,16 +127,16 @@ impl Txq {
     }
 
     fn next_turn(&self) -> Option<u32> {
-        self.line.with(|line| {
+        self.waiting.with(|waiting| {
             let now = now_us();
-            if line.is_empty() || !self.is_full() {
-                line.last_drain = now;
-            } else if let Some(pause) = line.pause(self.backlog.bytes(), now) {
-                self.bh_work.pull_at(add!(now, pause));
+            if waiting.is_empty() || !self.is_full() {
+                waiting.last_drain = now;
+            } else if let Some(pause) = waiting.pause(self.backlog.bytes(), now) {
+                self.bh_work.queue_at(add!(now, pause));
                 return None;
             }
-            line.last_turn = now;
-            line.pop()
+            waiting.last_turn = now;
+            waiting.pop()
         })
     }
 }
@@ -150,7 +151,7 @@ impl Run for Txq {
                 qp.take_turn();
             }
         }
-        self.bh_work.pull();
+        self.bh_work.queue();
     }
 }
 
@@ -161,19 +162,19 @@ mod tests {
 
     #[test]
     fn the_line_keeps_its_order_while_it_moves() {
-        let mut line = Line::default();
-        assert!(line.push(0) && line.push(1));
-        assert!((0..9).all(|qp| line.pop() == Some(qp) && line.push(qp + 2)));
-        assert!(line.pop() == Some(9) && line.pop() == Some(10) && line.is_empty());
+        let mut waiting = WaitList::default();
+        assert!(waiting.push(0) && waiting.push(1));
+        assert!((0..9).all(|qp| waiting.pop() == Some(qp) && waiting.push(qp + 2)));
+        assert!(waiting.pop() == Some(9) && waiting.pop() == Some(10) && waiting.is_empty());
     }
 
     #[test]
     fn a_stuck_device_releases_the_whole_line_and_a_slow_one_does_not() {
-        let mut line = Line::default();
-        assert!(line.pause(900, 1).is_some() && line.pause(900, PATIENCE).is_none());
-        line.last_turn = PATIENCE;
-        assert!(line.pause(990, PATIENCE + 1).is_none());
-        assert!(line.pause(980, PATIENCE + 2).is_some());
-        assert!(line.pause(970, 2 * PATIENCE).is_none());
+        let mut waiting = WaitList::default();
+        assert!(waiting.pause(900, 1).is_some() && waiting.pause(900, PATIENCE).is_none());
+        waiting.last_turn = PATIENCE;
+        assert!(waiting.pause(990, PATIENCE + 1).is_none());
+        assert!(waiting.pause(980, PATIENCE + 2).is_some());
+        assert!(waiting.pause(970, 2 * PATIENCE).is_none());
     }
 }

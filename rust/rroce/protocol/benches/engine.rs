@@ -83,7 +83,7 @@ fn measure(name: &str, operation: Operation, length: u32, mtu: Mtu) {
         End::new(
             QpInit {
                 window: 128,
-                ..shape(number, QpType::Reliable)
+                ..init(number, QpType::Rc)
             },
             Psn::new(0),
         )
@@ -111,7 +111,7 @@ fn measure(name: &str, operation: Operation, length: u32, mtu: Mtu) {
             .machine()
             .completions
             .drain(..)
-            .all(|done| done.status == Status::Success));
+            .all(|done| done.status == WcStatus::Success));
         far.machine().completions.clear();
         messages += DEPTH;
     }

@@ -7,7 +7,7 @@
 use crate::cursor::{get, put, set, take};
 use crate::{
     Access, Atomic, Bind, Completion, Destination, Extra, MrRange, Operation, Path, RemoteAddr,
-    Request, Sge, Status, MAX_MESSAGE,
+    Request, Sge, WcStatus, MAX_MESSAGE,
 };
 use rgni_util::{add, must};
 
@@ -104,7 +104,7 @@ pub(crate) fn recv_sges(slot: &[u8]) -> Option<&[u8]> {
 fn decode_operation(slot: &[u8], privileged: bool) -> Option<Operation> {
     let address = long(slot, 24)?;
     let remote = |key_at| word(slot, key_at).map(|key| RemoteAddr { address, key });
-    let grant = || {
+    let range = || {
         Some(MrRange {
             start: address,
             length: long(slot, 32)?,
@@ -137,10 +137,10 @@ fn decode_operation(slot: &[u8], privileged: bool) -> Option<Operation> {
         opcode::BIND => Operation::Bind(Bind {
             mr: word(slot, 40)?,
             mw: word(slot, 44)?,
-            grant: grant()?,
+            range: range()?,
         }),
         opcode::READ_INVALIDATE if privileged => Operation::ReadAndInvalidate(remote(32)?),
-        opcode::REGISTER if privileged => Operation::Register(grant()?),
+        opcode::REGISTER if privileged => Operation::Register(range()?),
         _ => return None,
     })
 }
@@ -154,8 +154,8 @@ pub(crate) fn decode(slot: &[u8], privileged: bool) -> Option<Request> {
         operation,
         destination: Destination {
             qp: word(slot, 24)?,
-            queue_key: word(slot, 28)?,
-            handle: word(slot, 36)?,
+            qkey: word(slot, 28)?,
+            ah: word(slot, 36)?,
         },
         fence: flags & 1 != 0,
         signalled: flags & 2 != 0,
@@ -178,10 +178,10 @@ pub(crate) fn send_data<'a>(slot: &'a [u8], request: &Request) -> Option<&'a [u8
 }
 
 /// The bytes that a request with this [`send_data`] moves.
-pub(crate) fn length(request: &Request, data: &[u8]) -> Result<u32, Status> {
+pub(crate) fn length(request: &Request, data: &[u8]) -> Result<u32, WcStatus> {
     let length = match request.operation {
         Operation::AtomicWrite(_) => 8,
-        Operation::Atomic(..) if total(data) != 8 => return Err(Status::LocalLength),
+        Operation::Atomic(..) if total(data) != 8 => return Err(WcStatus::LocalLength),
         Operation::Atomic(..) => 8,
         _ if request.inline => data.len() as u64,
         _ => total(data),
@@ -189,7 +189,7 @@ pub(crate) fn length(request: &Request, data: &[u8]) -> Result<u32, Status> {
     let fitting = u32::try_from(length)
         .ok()
         .filter(|length| *length <= MAX_MESSAGE);
-    fitting.ok_or(Status::LocalLength)
+    fitting.ok_or(WcStatus::LocalLength)
 }
 
 fn encode_sges(slot: &mut [u8], count_at: usize, start: usize, list: &[Sge]) -> Option<()> {
@@ -214,18 +214,18 @@ fn encode_operation(slot: &mut [u8], request: &Request) -> Option<u32> {
         set_long(slot, 24, remote.address)?;
         set_word(slot, key_at, remote.key)
     }
-    fn grant(slot: &mut [u8], grant: MrRange) -> Option<()> {
-        set_long(slot, 24, grant.start)?;
-        set_long(slot, 32, grant.length)?;
-        set_word(slot, 48, grant.key)?;
-        set_word(slot, 52, grant.access.0)
+    fn range(slot: &mut [u8], range: MrRange) -> Option<()> {
+        set_long(slot, 24, range.start)?;
+        set_long(slot, 32, range.length)?;
+        set_word(slot, 48, range.key)?;
+        set_word(slot, 52, range.access.0)
     }
 
     match request.operation {
         Operation::Send(extra) => {
             set_word(slot, 24, request.destination.qp)?;
-            set_word(slot, 28, request.destination.queue_key)?;
-            set_word(slot, 36, request.destination.handle)?;
+            set_word(slot, 28, request.destination.qkey)?;
+            set_word(slot, 36, request.destination.ah)?;
             match extra {
                 Extra::None => Some(opcode::SEND),
                 Extra::Immediate(bytes) => {
@@ -268,9 +268,9 @@ fn encode_operation(slot: &mut [u8], request: &Request) -> Option<u32> {
         Operation::Bind(bind) => {
             set_word(slot, 40, bind.mr)?;
             set_word(slot, 44, bind.mw)?;
-            grant(slot, bind.grant).and(Some(opcode::BIND))
+            range(slot, bind.range).and(Some(opcode::BIND))
         }
-        Operation::Register(mr) => grant(slot, mr).and(Some(opcode::REGISTER)),
+        Operation::Register(mr) => range(slot, mr).and(Some(opcode::REGISTER)),
     }
 }
 
@@ -317,8 +317,8 @@ pub(crate) fn decode_path(slot: &[u8]) -> Option<Path> {
         hop_limit: u8::from_ne_bytes(take(bytes)?),
         traffic_class: u8::from_ne_bytes(take(bytes)?),
         flow_label: u32::from_ne_bytes(take(bytes)?),
-        source_index: 0,
-        level: 0,
+        sgid_index: 0,
+        sl: 0,
     })
 }
 

@@ -2,7 +2,7 @@
 
 //! What a QP is made with, and what can be changed later.
 
-use crate::{Access, Psn, MAX_READS, MULTICAST_QP};
+use crate::{Access, Psn, MAX_RD_ATOMIC, MULTICAST_QPN};
 use core::net::Ipv6Addr;
 use rgni_util::{add, must};
 
@@ -10,11 +10,11 @@ use rgni_util::{add, must};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QpType {
     /// RC.
-    Reliable,
+    Rc,
     /// UC.
-    Unreliable,
+    Uc,
     /// UD, and QP1.
-    Datagram,
+    Ud,
 }
 
 /// What is fixed when a QP is made.
@@ -147,9 +147,9 @@ pub struct Path {
     /// The next hop as the RDMA core resolved it, which is only reported back.
     pub mac: [u8; 6],
     /// The place of `source` in the GID table.
-    pub source_index: u8,
+    pub sgid_index: u8,
     /// The service level, which is only reported back.
-    pub level: u8,
+    pub sl: u8,
     /// Or the TTL.
     pub hop_limit: u8,
     /// Or the TOS.
@@ -183,18 +183,18 @@ macro_rules! attributes {
 attributes! {
     state: State, "The state.";
     access: Access, "What the peer may do.";
-    queue_key: u32, "The Q_Key that datagrams must bear.";
+    qkey: u32, "The Q_Key that datagrams must bear.";
     path: Option<Path>, "The way to the peer.";
     mtu: Mtu, "The path's MTU.";
-    peer: u32, "The peer's queue pair.";
-    receive_psn: Psn, "The next number to arrive.";
-    send_psn: Psn, "The next number to use.";
+    dest_qpn: u32, "The peer's queue pair.";
+    rq_psn: Psn, "The next number to arrive.";
+    sq_psn: Psn, "The next number to use.";
     timeout: u8, "The wait for an answer is 4.096 µs times two to this; 0 is no limit.";
-    retries: u8, "Time-outs in a row that are survived.";
-    rnr_retries: u8, "The same for a peer without receives; 7 is no limit.";
-    rnr_timer: u8, "The code for how long the peer waits when we have no receive.";
-    reads: u8, "Our reads and atomics in flight.";
-    peer_reads: u8, "The peer's.";
+    retry_cnt: u8, "Time-outs in a row that are survived.";
+    rnr_retry: u8, "The same for a peer without receives; 7 is no limit.";
+    min_rnr_timer: u8, "The code for how long the peer waits when we have no receive.";
+    max_rd_atomic: u8, "Our reads and atomics in flight.";
+    max_dest_rd_atomic: u8, "The peer's.";
     report_drain: bool, "The end of a drain raises an event.";
 }
 
@@ -203,11 +203,11 @@ impl Changes {
     pub fn are_in_range(&self) -> bool {
         let within = |value: Option<u8>, most: u8| value.unwrap_or(0) <= most;
         within(self.timeout, 31)
-            && within(self.rnr_timer, 31)
-            && within(self.retries, 7)
-            && within(self.rnr_retries, 7)
-            && within(self.reads, MAX_READS)
-            && within(self.peer_reads, MAX_READS)
-            && self.peer.unwrap_or(0) <= MULTICAST_QP
+            && within(self.min_rnr_timer, 31)
+            && within(self.retry_cnt, 7)
+            && within(self.rnr_retry, 7)
+            && within(self.max_rd_atomic, MAX_RD_ATOMIC)
+            && within(self.max_dest_rd_atomic, MAX_RD_ATOMIC)
+            && self.dest_qpn.unwrap_or(0) <= MULTICAST_QPN
     }
 }

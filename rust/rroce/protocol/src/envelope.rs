@@ -267,8 +267,8 @@ impl<'a> Opened<'a> {
     /// What a datagram's receiver finds before the payload.
     pub fn prefix(&self) -> Prefix {
         let mut prefix = [0; IPV6];
-        let qps = prefix.iter_mut().rev().zip(self.ip.iter().rev());
-        qps.for_each(|(to, from)| *to = *from);
+        let pairs = prefix.iter_mut().rev().zip(self.ip.iter().rev());
+        pairs.for_each(|(to, from)| *to = *from);
         prefix
     }
 }

@@ -103,10 +103,10 @@ pub trait Host {
     /// Binds a window.
     fn bind(&self, bind: &Bind) -> Result<(), Denied>;
     /// Makes a fast-registration MR valid, for the request with `ahead` others before it.
-    fn register(&self, ahead: u32, grant: &MrRange) -> Result<(), Denied>;
+    fn register(&self, ahead: u32, range: &MrRange) -> Result<(), Denied>;
 
     /// What an AH stands for.
-    fn path(&self, handle: u32) -> Option<Path>;
+    fn path(&self, ah: u32) -> Option<Path>;
     /// The port's MTU, which limits datagrams.
     fn mtu(&self) -> Mtu;
     /// Notes an event, to be delivered once the QP is unlocked.

@@ -38,7 +38,8 @@ pub use host::{Atomic, Event, Heap, Host, Overrun, Sent, Sink, Transmit};
 pub use psn::Psn;
 pub use qp::{Arrival, QpEngine};
 pub use work::{
-    Bind, Completion, Destination, Extra, Kind, Operation, RemoteAddr, Request, Sge, Source, Status,
+    Bind, Completion, Destination, Extra, Operation, RemoteAddr, Request, Sge, Source, WcOpcode,
+    WcStatus,
 };
 
 /// The UDP port of RoCEv2.
@@ -46,10 +47,10 @@ pub const PORT: u16 = 4791;
 /// The most bytes in a message.
 pub const MAX_MESSAGE: u32 = 1 << 31;
 /// The most reads and atomics that a QP has in flight, each way.
-pub const MAX_READS: u8 = 128;
+pub const MAX_RD_ATOMIC: u8 = 128;
 /// The QP that management datagrams go to.
-pub const MANAGEMENT_QP: u32 = 1;
+pub const GSI_QPN: u32 = 1;
 /// The destination QP of multicast.
-pub const MULTICAST_QP: u32 = 0xff_ffff;
+pub const MULTICAST_QPN: u32 = 0xff_ffff;
 /// The only partition: the default one, with full membership.
-pub const PARTITION_KEY: u16 = 0xffff;
+pub const DEFAULT_PKEY: u16 = 0xffff;

@@ -3,7 +3,7 @@
 //! The transport headers: the BTH, and those that its opcode calls for.
 
 use crate::cursor::{put, take, Room};
-use crate::{Atomic, Bytes, Extra, Psn, QpType, RemoteAddr, MULTICAST_QP};
+use crate::{Atomic, Bytes, Extra, Psn, QpType, RemoteAddr, MULTICAST_QPN};
 use rgni_util::add;
 
 const BTH: usize = 12;
@@ -114,7 +114,7 @@ pub enum Body {
         messages: u32,
     },
     Datagram {
-        queue_key: u32,
+        qkey: u32,
         source: u32,
         immediate: Option<[u8; 4]>,
     },
@@ -161,7 +161,7 @@ fn take_range(bytes: &mut &[u8]) -> Option<Range> {
 
 fn take_aeth(bytes: &mut &[u8]) -> Option<(Syndrome, u32)> {
     let word = take_u32(bytes)?;
-    Some((Syndrome::parse((word >> 24) as u8)?, word & MULTICAST_QP))
+    Some((Syndrome::parse((word >> 24) as u8)?, word & MULTICAST_QPN))
 }
 
 /// The AETH of a response that carries a result, which can only be an ACK.
@@ -204,12 +204,12 @@ impl Body {
     #[inline]
     fn parse(qp_type: QpType, code: u8, bytes: &mut &[u8]) -> Option<Self> {
         Some(match (qp_type, code) {
-            (QpType::Datagram, 4 | 5) => Self::Datagram {
-                queue_key: take_u32(bytes)?,
-                source: take_u32(bytes)? & MULTICAST_QP,
+            (QpType::Ud, 4 | 5) => Self::Datagram {
+                qkey: take_u32(bytes)?,
+                source: take_u32(bytes)? & MULTICAST_QPN,
                 immediate: take_if(code == 5, || take(bytes))?,
             },
-            (QpType::Datagram, _) => return None,
+            (QpType::Ud, _) => return None,
             (_, 0..=5) => {
                 let (place, immediate) = place_of(code);
                 let extra =
@@ -224,7 +224,7 @@ impl Body {
                     immediate: take_if(immediate, || take(bytes))?,
                 }
             }
-            (QpType::Unreliable, _) => return None,
+            (QpType::Uc, _) => return None,
             (_, 0x0c) => Self::Read(take_range(bytes)?),
             (_, 0x0d..=0x10) => Self::ReadResponse {
                 place: Place {
@@ -319,7 +319,7 @@ impl Body {
             put(room, range.length.to_be_bytes())
         }
         fn aeth(room: &mut Room<'_>, syndrome: Syndrome, messages: u32) -> Option<()> {
-            let word = (u32::from(syndrome.byte()) << 24) | messages & MULTICAST_QP;
+            let word = (u32::from(syndrome.byte()) << 24) | messages & MULTICAST_QPN;
             put(room, word.to_be_bytes())
         }
 
@@ -362,11 +362,11 @@ impl Body {
                 put(room, original.to_be_bytes())
             }
             Self::Datagram {
-                queue_key,
+                qkey,
                 source,
                 immediate,
             } => {
-                put(room, queue_key.to_be_bytes())?;
+                put(room, qkey.to_be_bytes())?;
                 put(room, source.to_be_bytes())?;
                 immediate.map_or(Some(()), |bytes| put(room, bytes))
             }
@@ -397,14 +397,14 @@ impl Header {
         let mut bytes = all.first;
         let [opcode, flags] = take(&mut bytes)?;
         let qp_type = match opcode >> 5 {
-            _ if opcode == CONGESTION_NOTIFICATION => QpType::Reliable,
-            0 => QpType::Reliable,
-            1 => QpType::Unreliable,
-            3 => QpType::Datagram,
+            _ if opcode == CONGESTION_NOTIFICATION => QpType::Rc,
+            0 => QpType::Rc,
+            1 => QpType::Uc,
+            3 => QpType::Ud,
             _ => return None,
         };
         let partition = u16::from_be_bytes(take(&mut bytes)?);
-        let destination = take_u32(&mut bytes)? & MULTICAST_QP;
+        let destination = take_u32(&mut bytes)? & MULTICAST_QPN;
         let sequence = take_u32(&mut bytes)?;
         let header = Self {
             qp_type,
@@ -440,9 +440,9 @@ impl Header {
     #[inline]
     pub fn emit<'a>(&self, payload: usize, mut room: &'a mut [u8]) -> Option<&'a mut [u8]> {
         let base = match self.qp_type {
-            QpType::Reliable => 0x00,
-            QpType::Unreliable => 0x20,
-            QpType::Datagram => 0x60,
+            QpType::Rc => 0x00,
+            QpType::Uc => 0x20,
+            QpType::Ud => 0x60,
         };
         let pad = (payload.wrapping_neg() & 3) as u8;
         // With no alternate path, a QP is always in the migrated state.
@@ -452,7 +452,7 @@ impl Header {
         let backward_mark = u32::from(matches!(self.body, Body::Congestion)) << 30;
         put(
             &mut room,
-            (backward_mark | self.destination & MULTICAST_QP).to_be_bytes(),
+            (backward_mark | self.destination & MULTICAST_QPN).to_be_bytes(),
         )?;
         put(
             &mut room,

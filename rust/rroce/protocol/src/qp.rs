@@ -15,7 +15,7 @@ use crate::envelope::Opened;
 use crate::packet::{Body, Header};
 use crate::{
     Attributes, Bytes, Changes, Completion, Counter, Event, Heap, Host, QpInit, QpType, State,
-    Transmit, PARTITION_KEY,
+    Transmit, DEFAULT_PKEY,
 };
 use requester::Requester;
 use responder::Responder;
@@ -41,7 +41,7 @@ pub struct Arrival<'a> {
 /// What both halves see of the QP during one call.
 struct QpContext<'a, H> {
     host: &'a H,
-    shape: &'a QpInit,
+    init: &'a QpInit,
     attributes: &'a mut Attributes,
     now: Instant,
 }
@@ -55,7 +55,7 @@ impl<H: Host> QpContext<'_, H> {
     }
 
     fn is_reliable(&self) -> bool {
-        self.shape.qp_type == QpType::Reliable
+        self.init.qp_type == QpType::Rc
     }
 }
 
@@ -64,7 +64,7 @@ impl<H: Host> QpContext<'_, H> {
 /// Only [`QpEngine::run`] sends. So the owner can take a whole batch of packets in first, and
 /// one acknowledgement answers them all.
 pub struct QpEngine<M: Heap> {
-    shape: QpInit,
+    init: QpInit,
     attributes: Attributes,
     requester: Requester<M>,
     responder: Responder<M>,
@@ -76,12 +76,12 @@ pub struct QpEngine<M: Heap> {
 
 impl<M: Heap> QpEngine<M> {
     /// A QP in the reset state, if there is memory for it.
-    pub fn new(shape: QpInit) -> Option<Self> {
+    pub fn new(init: QpInit) -> Option<Self> {
         Some(Self {
-            shape,
+            init,
             attributes: Attributes::default(),
-            requester: Requester::new(&shape)?,
-            responder: Responder::new(&shape)?,
+            requester: Requester::new(&init)?,
+            responder: Responder::new(&init)?,
             pressure: Pressure::default(),
             established: false,
             left_srq: false,
@@ -102,8 +102,8 @@ impl<M: Heap> QpEngine<M> {
     /// Its settings, with the sequence numbers as they are now.
     pub fn attributes(&self) -> Attributes {
         Attributes {
-            send_psn: self.requester.next_psn(),
-            receive_psn: self.responder.expected(),
+            sq_psn: self.requester.next_psn(),
+            rq_psn: self.responder.expected(),
             ..self.attributes
         }
     }
@@ -117,36 +117,36 @@ impl<M: Heap> QpEngine<M> {
     ///
     /// A reset forgets all work, so the owner must empty the queues with it.
     pub fn modify(&mut self, changes: &Changes, host: &impl Host) {
-        let (shape, attributes, now) = (&self.shape, &mut self.attributes, Instant(0));
+        let (init, attributes, now) = (&self.init, &mut self.attributes, Instant(0));
         let mut context = QpContext {
             host,
-            shape,
+            init,
             attributes,
             now,
         };
         if changes.state == Some(State::Reset) {
             // The request belongs to the queue, whose other users would miss its buffer.
-            if shape.uses_srq {
+            if init.uses_srq {
                 self.responder.flush(&mut context);
             }
             self.attributes = Attributes::default();
-            self.requester.reset(shape);
+            self.requester.reset(init);
             self.responder.reset();
             (self.established, self.left_srq) = (false, false);
             return;
         }
         if context.attributes.state == State::SendError {
             // What was posted in that state must not be sent after it.
-            self.requester.flush(&mut context, shape.send_depth);
+            self.requester.flush(&mut context, init.send_depth);
         }
         self.attributes.apply(changes);
         if changes.timeout.is_some() {
             self.requester.retime();
         }
-        if let Some(psn) = changes.send_psn {
+        if let Some(psn) = changes.sq_psn {
             self.requester.start(psn);
         }
-        if let Some(psn) = changes.receive_psn {
+        if let Some(psn) = changes.rq_psn {
             self.responder.start(psn);
         }
     }
@@ -158,30 +158,30 @@ impl<M: Heap> QpEngine<M> {
             .path
             .is_some_and(|path| ends == (path.source, path.destination));
         self.state().receives()
-            && arrival.header.qp_type == self.shape.qp_type
-            && (self.shape.qp_type == QpType::Datagram || from_peer)
+            && arrival.header.qp_type == self.init.qp_type
+            && (self.init.qp_type == QpType::Ud || from_peer)
     }
 
     /// Takes a packet in. Returns whether `run` has work because of it.
     pub fn receive(&mut self, arrival: &Arrival<'_>, host: &impl Host, now: Instant) -> bool {
         // A limited member may talk to a full one.
-        if arrival.header.partition | 0x8000 != PARTITION_KEY {
-            host.count(Counter::BadPartition);
+        if arrival.header.partition | 0x8000 != DEFAULT_PKEY {
+            host.count(Counter::BadPkey);
             return false;
         }
         if !self.admits(arrival) {
             host.count(Counter::Misdirected);
             return false;
         }
-        let connected = self.shape.qp_type != QpType::Datagram;
+        let connected = self.init.qp_type != QpType::Ud;
         if connected && self.state() == State::ReadyToReceive && !self.established {
             self.established = true;
             host.raise(Event::Established);
         }
-        let (shape, attributes) = (&self.shape, &mut self.attributes);
+        let (init, attributes) = (&self.init, &mut self.attributes);
         let mut context = QpContext {
             host,
-            shape,
+            init,
             attributes,
             now,
         };
@@ -214,10 +214,10 @@ impl<M: Heap> QpEngine<M> {
     /// Sends what is due, and completes what is finished. Returns when it must run again at the
     /// latest; that is in the past if it has more to do now.
     pub fn run(&mut self, host: &impl Host, link: &mut impl Transmit, now: Instant) -> Instant {
-        let (shape, attributes) = (&self.shape, &mut self.attributes);
+        let (init, attributes) = (&self.init, &mut self.attributes);
         let context = &mut QpContext {
             host,
-            shape,
+            init,
             attributes,
             now,
         };
@@ -245,7 +245,7 @@ impl<M: Heap> QpEngine<M> {
             State::SendError if !self.requester.flush(context, BUDGET) => return Instant(0),
             State::Error => {
                 let flushed = self.requester.flush(context, BUDGET) & self.responder.flush(context);
-                if shape.uses_srq && !core::mem::replace(&mut self.left_srq, true) {
+                if init.uses_srq && !core::mem::replace(&mut self.left_srq, true) {
                     host.raise(Event::LastReceive);
                 }
                 return if flushed { Instant::NEVER } else { Instant(0) };
@@ -262,11 +262,11 @@ impl<M: Heap> QpEngine<M> {
 
     /// Sends the acknowledgement that is still owed, before the QP stops.
     pub fn settle(&mut self, host: &impl Host, link: &mut impl Transmit, now: Instant) {
-        let (shape, attributes) = (&self.shape, &mut self.attributes);
+        let (init, attributes) = (&self.init, &mut self.attributes);
         if attributes.state.receives() {
             let context = &mut QpContext {
                 host,
-                shape,
+                init,
                 attributes,
                 now,
             };

@@ -54,7 +54,7 @@ pub struct Bind {
     /// The MR's key.
     pub mr: u32,
     /// The MW's new key and rights, and its range in the MR's addresses.
-    pub grant: MrRange,
+    pub range: MrRange,
 }
 
 /// What a send request does.
@@ -91,18 +91,18 @@ pub enum Operation {
 
 impl Operation {
     /// How it shows in a completion.
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> WcOpcode {
         match self {
-            Self::Send(_) => Kind::Send,
-            Self::Write(..) => Kind::Write,
-            Self::Read(_) | Self::ReadAndInvalidate(_) => Kind::Read,
-            Self::Atomic(_, crate::Atomic::CompareSwap { .. }) => Kind::CompareSwap,
-            Self::Atomic(..) => Kind::FetchAdd,
-            Self::AtomicWrite(_) => Kind::AtomicWrite,
-            Self::Flush { .. } => Kind::Flush,
-            Self::Invalidate(_) => Kind::Invalidate,
-            Self::Bind(_) => Kind::Bind,
-            Self::Register(_) => Kind::Register,
+            Self::Send(_) => WcOpcode::Send,
+            Self::Write(..) => WcOpcode::Write,
+            Self::Read(_) | Self::ReadAndInvalidate(_) => WcOpcode::Read,
+            Self::Atomic(_, crate::Atomic::CompareSwap { .. }) => WcOpcode::CompareSwap,
+            Self::Atomic(..) => WcOpcode::FetchAdd,
+            Self::AtomicWrite(_) => WcOpcode::AtomicWrite,
+            Self::Flush { .. } => WcOpcode::Flush,
+            Self::Invalidate(_) => WcOpcode::Invalidate,
+            Self::Bind(_) => WcOpcode::Bind,
+            Self::Register(_) => WcOpcode::Register,
         }
     }
 
@@ -110,9 +110,9 @@ impl Operation {
     pub fn suits(&self, qp_type: QpType) -> bool {
         match self {
             Self::Send(Extra::None | Extra::Immediate(_)) => true,
-            Self::Write(..) => qp_type != QpType::Datagram,
-            _ if self.is_local() => qp_type != QpType::Datagram,
-            _ => qp_type == QpType::Reliable,
+            Self::Write(..) => qp_type != QpType::Ud,
+            _ if self.is_local() => qp_type != QpType::Ud,
+            _ => qp_type == QpType::Rc,
         }
     }
 
@@ -151,11 +151,11 @@ impl Operation {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Destination {
     /// The number of an AH.
-    pub handle: u32,
+    pub ah: u32,
     /// The QP there.
     pub qp: u32,
     /// Its Q_Key. With the top bit set, the sender's own is used.
-    pub queue_key: u32,
+    pub qkey: u32,
 }
 
 /// A send request, without its SGEs or inline data.
@@ -179,7 +179,7 @@ pub struct Request {
 
 /// How a request ended, with the numbers of `ibv_wc_status`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
+pub enum WcStatus {
     /// It was done.
     Success = 0,
     /// It was too long, or its buffer too short.
@@ -209,7 +209,7 @@ pub enum Status {
 /// What has completed, with the numbers of `ibv_wc_opcode`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub enum Kind {
+pub enum WcOpcode {
     Send = 0,
     Write = 1,
     Read = 2,
@@ -225,7 +225,7 @@ pub enum Kind {
     ReceiveWriteImmediate = 129,
 }
 
-impl Kind {
+impl WcOpcode {
     /// Whether it belongs to the receive queue.
     #[inline]
     pub fn is_receive(self) -> bool {
@@ -250,9 +250,9 @@ pub struct Completion {
     /// The caller's name for the request.
     pub id: u64,
     /// How it ended.
-    pub status: Status,
+    pub status: WcStatus,
     /// What it was.
-    pub kind: Kind,
+    pub kind: WcOpcode,
     /// The bytes that it moved.
     pub length: u32,
     /// What came with the message.
@@ -266,7 +266,7 @@ pub struct Completion {
 impl Completion {
     /// One with no more than this to say.
     #[inline]
-    pub fn new(id: u64, status: Status, kind: Kind, length: u32) -> Self {
+    pub fn new(id: u64, status: WcStatus, kind: WcOpcode, length: u32) -> Self {
         Self {
             id,
             status,

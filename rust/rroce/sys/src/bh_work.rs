@@ -61,13 +61,13 @@ impl<T: Run> BhWork<T> {
 
     /// Has the target run soon.
     #[inline]
-    pub fn pull(&self) {
+    pub fn queue(&self) {
         // SAFETY: It is initialised, and stays enabled only until `Runner::drop` has waited for it.
         unsafe { bindings::rgni_queue_bh_work(self.work.get()) }
     }
 
     /// Has the target run at that microsecond of the monotonic clock, instead of any set before.
-    pub fn pull_at(&self, micros: u64) {
+    pub fn queue_at(&self, micros: u64) {
         let nanos = i64::try_from(micros.saturating_mul(1000)).unwrap_or(i64::MAX);
         // SAFETY: It is initialised, and `drop` cancels it.
         unsafe { bindings::rgni_hrtimer_start(self.timer.get(), nanos) }
@@ -75,9 +75,9 @@ impl<T: Run> BhWork<T> {
 
     /// # Safety
     ///
-    /// Only as the function of a trigger's work.
+    /// Only as the function of a `BhWork`'s work.
     unsafe extern "C" fn on_work(work: *mut bindings::work_struct) {
-        // SAFETY: It is the field of a trigger, which its runner keeps until this has returned.
+        // SAFETY: It is the field of a `BhWork`, which its runner keeps until this has returned.
         let this = unsafe { &*container_of!(Opaque::cast_from(work), Self, work) };
         // SAFETY: The work was enabled, so the runner holds the target likewise.
         unsafe { &*(this.target.load(Acquire) as *const T) }.run();
@@ -85,10 +85,10 @@ impl<T: Run> BhWork<T> {
 
     /// # Safety
     ///
-    /// Only as the function of a trigger's timer.
+    /// Only as the function of a `BhWork`'s timer.
     unsafe extern "C" fn on_timer(timer: *mut bindings::hrtimer) -> bindings::hrtimer_restart {
-        // SAFETY: It is the field of a trigger, whose `drop` waits for this.
-        unsafe { &*container_of!(Opaque::cast_from(timer), Self, timer) }.pull();
+        // SAFETY: It is the field of a `BhWork`, whose `drop` waits for this.
+        unsafe { &*container_of!(Opaque::cast_from(timer), Self, timer) }.queue();
         bindings::HRTIMER_NORESTART
     }
 }
@@ -96,19 +96,19 @@ impl<T: Run> BhWork<T> {
 #[pinned_drop]
 impl<T: Run> PinnedDrop for BhWork<T> {
     fn drop(self: Pin<&mut Self>) {
-        // SAFETY: It is initialised, and its callback never drops a trigger.
+        // SAFETY: It is initialised, and its callback never drops a `BhWork`.
         unsafe { bindings::hrtimer_cancel(self.timer.get()) };
     }
 }
 
-/// Owns a target, and lets its trigger set it off. Dropping it sleeps until a run has ended.
+/// Owns a target, and lets its `BhWork` set it off. Dropping it sleeps until a run has ended.
 pub struct Runner<T: Run> {
     bh_work: Arc<BhWork<T>>,
     target: Arc<T>,
 }
 
 impl<T: Run> Runner<T> {
-    /// Fails if the trigger has had a runner before.
+    /// Fails if the `BhWork` has had a runner before.
     pub fn new(bh_work: Arc<BhWork<T>>, target: Arc<T>) -> Result<Self> {
         let address = Arc::as_ptr(&target) as usize;
         bh_work

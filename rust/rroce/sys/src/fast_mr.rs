@@ -15,11 +15,11 @@ type Opener = (usize, u32);
 
 /// # Invariants
 ///
-/// `open` is reached only while there is a `grant`, and `mapped` is only ever copied to it.
+/// `open` is reached only while there is a `range`, and `mapped` is only ever copied to it.
 struct FastMrState {
     /// The latest, also while it is invalid. `None` before and after the MR's life.
     key: Option<u32>,
-    grant: Option<(MrRange, Opener)>,
+    range: Option<(MrRange, Opener)>,
     open: PageList,
     /// A client may map the next pages while the last are still open.
     mapped: PageList,
@@ -39,7 +39,7 @@ impl FastMr {
     pub(crate) fn new(pd: *mut bindings::ib_pd, pages: u32) -> Result<Arc<Self>> {
         let state = FastMrState {
             key: None,
-            grant: None,
+            range: None,
             open: PageList::new(pages as usize)?,
             mapped: PageList::new(pages as usize)?,
         };
@@ -54,18 +54,18 @@ impl FastMr {
     #[inline]
     pub fn with_pages<R>(&self, action: impl FnOnce(&MrRange, &PageList) -> R) -> Option<R> {
         self.state
-            .with(|state| Some(action(&state.grant.as_ref()?.0, &state.open)))
+            .with(|state| Some(action(&state.range.as_ref()?.0, &state.open)))
     }
 
-    /// Makes it invalid if `allows` agrees, which gets its key, and its grant if it is valid.
+    /// Makes it invalid if `allows` agrees, which gets its key, and its range if it is valid.
     pub fn invalidate(
         &self,
         allows: impl FnOnce(u32, Option<&MrRange>) -> bool,
     ) -> Result<(), Denied> {
         self.state.with(|state| {
-            let grant = state.grant.as_ref().map(|(grant, _)| grant);
-            let allowed = allows(state.key.ok_or(Denied)?, grant);
-            allowed.then(|| state.grant = None).ok_or(Denied)
+            let range = state.range.as_ref().map(|(range, _)| range);
+            let allowed = allows(state.key.ok_or(Denied)?, range);
+            allowed.then(|| state.range = None).ok_or(Denied)
         })
     }
 
@@ -73,26 +73,26 @@ impl FastMr {
         self.state.with(|state| collect(&mut state.mapped))
     }
 
-    pub(crate) fn register(&self, pd: usize, grant: MrRange, by: Opener) -> Result<(), Denied> {
+    pub(crate) fn register(&self, pd: usize, range: MrRange, by: Opener) -> Result<(), Denied> {
         self.state.with(|state| {
-            let is_named = state.key.is_some_and(|key| key >> 8 == grant.key >> 8);
-            if pd != self.pd || !is_named || state.grant.is_some() {
+            let is_named = state.key.is_some_and(|key| key >> 8 == range.key >> 8);
+            if pd != self.pd || !is_named || state.range.is_some() {
                 return Err(Denied);
             }
-            // SAFETY: The client lends what it has mapped for as long as the grant lasts.
+            // SAFETY: The client lends what it has mapped for as long as the key is valid.
             let copied = unsafe { state.open.copy_from(&state.mapped) };
             must!(copied).map_err(|_| Denied)?;
-            (state.key, state.grant) = (Some(grant.key), Some((grant, by)));
+            (state.key, state.range) = (Some(range.key), Some((range, by)));
             Ok(())
         })
     }
 
-    /// Ends the grant of that key, unless `spares` wants to keep what that request opened.
+    /// Makes that key invalid, unless `spares` wants to keep what that request opened.
     pub(crate) fn close(&self, pd: usize, key: u32, spares: impl FnOnce(Opener) -> bool) {
         self.state.with(|state| {
-            let ends = |(grant, by): (MrRange, Opener)| grant.key == key && !spares(by);
-            if pd == self.pd && state.grant.is_some_and(ends) {
-                state.grant = None;
+            let ends = |(range, by): (MrRange, Opener)| range.key == key && !spares(by);
+            if pd == self.pd && state.range.is_some_and(ends) {
+                state.range = None;
             }
         });
     }
@@ -113,8 +113,8 @@ impl FastMr {
     }
 
     /// As a posted request would.
-    pub fn register_for_test(&self, grant: MrRange) -> Result<(), Denied> {
-        self.register(0, grant, (0, 0))
+    pub fn register_for_test(&self, range: MrRange) -> Result<(), Denied> {
+        self.register(0, range, (0, 0))
     }
 }
 
@@ -137,6 +137,6 @@ impl Drop for Deregistration {
     fn drop(&mut self) {
         self.mr
             .state
-            .with(|state| (state.key, state.grant) = (None, None));
+            .with(|state| (state.key, state.range) = (None, None));
     }
 }

@@ -14,7 +14,7 @@ use rgni_util::must;
 
 use crate::memory::copy_in_order;
 use crate::wqe::{alias, Effect, Wqe, WqeList, DMA_LKEY};
-use crate::{bindings, Capacity, FastMr, Frame, QpHandlers, RecvQueue, Table};
+use crate::{bindings, FastMr, Frame, QpHandlers, QueueCap, RecvQueue, Table};
 
 /// A completion of a request that was posted, on its way to the client.
 pub struct Cqe {
@@ -79,11 +79,11 @@ impl KernelQp {
     }
 
     /// Makes room for its sends, and for one receive of so many SGEs. It forgets what it has.
-    pub fn allocate(&self, sends: Capacity, sges: u32) -> Result {
+    pub fn allocate(&self, sends: QueueCap, sges: u32) -> Result {
         let mut new = PostedWqes {
             sends: WqeList::new(sends)?,
             retired: None,
-            receive: WqeList::new(Capacity { depth: 1, sges })?,
+            receive: WqeList::new(QueueCap { depth: 1, sges })?,
             aliases: KVVec::with_capacity(sends.sges as usize, GFP_KERNEL)?,
         };
         self.posted.with(|posted| core::mem::swap(posted, &mut new));
@@ -112,14 +112,14 @@ impl KernelQp {
     /// # Safety
     ///
     /// The client is posting it to this QP, and is told of success if this returns that.
-    pub(crate) unsafe fn lend(
+    pub(crate) unsafe fn record(
         &self,
         request: &Request,
         sges: &[Sge],
         accept: impl FnOnce(&[Sge]) -> Result,
     ) -> Result {
         let effect = match (request.operation, sges.first()) {
-            (Operation::Register(grant), _) => Effect::Register(grant.key),
+            (Operation::Register(range), _) => Effect::Register(range.key),
             (Operation::Invalidate(key), _) => Effect::Invalidate(key),
             (Operation::ReadAndInvalidate(_), Some(first)) => Effect::Invalidate(first.key),
             _ => Effect::None,
@@ -183,14 +183,14 @@ impl KernelQp {
     }
 
     /// Opens `mr` for the request with `ahead` others before it, if that asks for it. Only once.
-    pub fn register(&self, ahead: u32, mr: &FastMr, grant: MrRange) -> Result<(), Denied> {
+    pub fn register(&self, ahead: u32, mr: &FastMr, range: MrRange) -> Result<(), Denied> {
         self.posted.with(|PostedWqes { sends, .. }| {
             let asked = sends.get(ahead).map(|(wqe, _)| wqe.effect);
-            if asked != Some(Effect::Register(grant.key)) {
+            if asked != Some(Effect::Register(range.key)) {
                 return Err(Denied);
             }
             sends.set_effect(ahead, Effect::None);
-            mr.register(self.pd, grant, (self.address(), sends.serial(ahead)))
+            mr.register(self.pd, range, (self.address(), sends.serial(ahead)))
         })
     }
 
@@ -265,7 +265,7 @@ mod tests {
     use super::*;
     use crate::fast_mr::Deregistration;
     use crate::handlers::Attachment;
-    use rgni_roce::{Access, Kind, RemoteAddr, Status};
+    use rgni_roce::{Access, RemoteAddr, WcOpcode, WcStatus};
 
     const KEY: u32 = 0x177;
 
@@ -274,7 +274,7 @@ mod tests {
         // SAFETY: A null object is never used.
         let handlers = unsafe { Attachment::new(core::ptr::null_mut()) }?.0.clone();
         let qp = KernelQp::new(pd, &Default::default(), None, fast_mrs, handlers)?;
-        qp.allocate(Capacity { depth: 3, sges: 1 }, 1)?;
+        qp.allocate(QueueCap { depth: 3, sges: 1 }, 1)?;
         Ok(qp)
     }
 
@@ -304,7 +304,7 @@ mod tests {
             Ok(())
         };
         // SAFETY: By the requirements.
-        unsafe { qp.lend(&request, &[sge], accept) }?;
+        unsafe { qp.record(&request, &[sge], accept) }?;
         Ok(alias)
     }
 
@@ -312,7 +312,7 @@ mod tests {
     fn a_buffer_is_out_of_reach_before_its_completion_exists() -> Result {
         let (qp, mut source, mut sink) = (start(Table::new(1..=9)?)?, [1], [0]);
         let mut frame = Frame::with_capacity(8).ok_or(ENOMEM)?;
-        let forged = Completion::new(0xbad, Status::Success, Kind::Send, 0);
+        let forged = Completion::new(0xbad, WcStatus::Success, WcOpcode::Send, 0);
         // SAFETY: Neither is touched before the QP is cleared.
         let (from, to) = unsafe {
             (
@@ -338,22 +338,22 @@ mod tests {
         let (table, mr) = (Table::new(1..=9)?, FastMr::new(core::ptr::null_mut(), 1)?);
         let (owner, qp) = (Deregistration::new(&table, mr.clone(), KEY)?, start(table)?);
         let is_open = || mr.with_pages(|_, _| ()).is_some();
-        let grant = MrRange {
+        let range = MrRange {
             key: KEY,
             access: Access(0),
             start: 0,
             length: 0,
         };
-        let (register, invalidate) = (Operation::Register(grant), Operation::Invalidate(KEY));
-        assert!(qp.register(0, &mr, grant).is_err());
+        let (register, invalidate) = (Operation::Register(range), Operation::Invalidate(KEY));
+        assert!(qp.register(0, &mr, range).is_err());
         for operation in [register, invalidate, register] {
             // SAFETY: There are no bytes.
             unsafe { post(&qp, operation, &mut []) }?;
         }
-        assert!(qp.register(1, &mr, grant).is_err() && qp.register(0, &mr, grant).is_ok());
+        assert!(qp.register(1, &mr, range).is_err() && qp.register(0, &mr, range).is_ok());
         assert!(qp.retire_send().is_some() && is_open());
         assert!(qp.retire_send().is_some() && !is_open());
-        assert!(qp.register(0, &mr, grant).is_ok() && is_open());
+        assert!(qp.register(0, &mr, range).is_ok() && is_open());
         drop(owner);
         assert!(!is_open());
         Ok(())

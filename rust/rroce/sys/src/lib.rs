@@ -31,13 +31,14 @@ pub use kernel_qp::{Cqe, KernelQp};
 pub use locked_memory::LockedMemory;
 pub use memory::{PageList, PinnedMemory};
 pub use net::{
-    crc32, filters_loopback, Backlog, Batch, FlowKey, Frame, Group, Interface, Route, Transmitted,
+    crc32, filters_loopback, Backlog, Batch, FlowKey, Frame, Interface, McastGroup, Route,
+    Transmitted,
 };
-pub use ops::{Modification, Polled, Posted, RecvWrs, SendWrs, User};
+pub use ops::{QpModify, RecvWrs, SendWr, SendWrs, User, WcArray};
 pub use provider::*;
 pub use recv_queue::RecvQueue;
 pub use registration::Registration;
-pub use revocable::{Readers, Revocable};
+pub use revocable::{PerCpuLocks, Revocable};
 pub use shared::SharedMemory;
 pub use table::{Entry, Number, Table};
 pub use trace::trace_recovery;

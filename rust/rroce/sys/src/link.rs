@@ -19,7 +19,7 @@ use crate::{registration, Entry, FastMr, Interface, Number, Provider, Table, DMA
 // The state lies behind the core's part, so the two sides must agree on its size.
 kernel::static_assert!(size_of::<ib_device>() == bindings::RGNI_SIZEOF_IB_DEVICE);
 
-pub(crate) struct Link<P: Provider> {
+pub(crate) struct DeviceState<P: Provider> {
     _receiver: Entry<P::Receiver>,
     pub(crate) provider: P,
     pub(crate) counters: KVec<bindings::rdma_stat_desc>,
@@ -32,7 +32,7 @@ pub(crate) struct Link<P: Provider> {
 /// # Safety
 ///
 /// `device` is one of `P`, and is not released during `'a`.
-pub(crate) unsafe fn of<'a, P: Provider>(device: *mut ib_device) -> &'a Link<P> {
+pub(crate) unsafe fn of<'a, P: Provider>(device: *mut ib_device) -> &'a DeviceState<P> {
     // SAFETY: `add` installed it, and `release` takes it only after the removal.
     unsafe { Object::state(device) }
 }
@@ -115,11 +115,11 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
         // SAFETY: The device is new and ours, with room for the state. `release` is among its
         // operations from when it has that state, and registration takes it over if it succeeds.
         unsafe {
-            let device = bindings::rgni_ib_alloc_device(Object::<ib_device, Link<P>>::SIZE);
+            let device = bindings::rgni_ib_alloc_device(Object::<ib_device, DeviceState<P>>::SIZE);
             (!device.is_null()).then_some(()).ok_or(ENOMEM)?;
             Object::install(
                 device,
-                Link {
+                DeviceState {
                     _receiver: receiver,
                     provider,
                     counters,
@@ -159,5 +159,5 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
 /// Only as the `dealloc_driver` of a device of `P`.
 unsafe extern "C" fn release<P: Provider>(device: *mut ib_device) {
     // SAFETY: The core calls this once, when all the device's objects and users are gone.
-    unsafe { Object::<_, Link<P>>::destroy(device) }
+    unsafe { Object::<_, DeviceState<P>>::destroy(device) }
 }

@@ -156,9 +156,9 @@ impl PageList {
     }
 }
 
-struct Pin(NonNull<bindings::ib_umem>);
+struct Umem(NonNull<bindings::ib_umem>);
 
-impl Drop for Pin {
+impl Drop for Umem {
     fn drop(&mut self) {
         // SAFETY: It is from `ib_umem_get`, and the list of its pages goes with it.
         unsafe { bindings::ib_umem_release(self.0.as_ptr()) }
@@ -168,7 +168,7 @@ impl Drop for Pin {
 /// A process's pages, pinned and charged to its limit of locked memory. Dropping it sleeps.
 pub struct PinnedMemory {
     pages: PageList,
-    _pin: Pin,
+    _pin: Umem,
     /// Unpinning reads the device, so this goes last.
     _device: ARef<Device>,
 }
@@ -192,7 +192,7 @@ impl PinnedMemory {
         let umem = from_err_ptr(unsafe {
             bindings::rgni_umem_get(device, start as usize, length as usize, access)
         })?;
-        let pin = Pin(NonNull::new(umem).ok_or(EINVAL)?);
+        let pin = Umem(NonNull::new(umem).ok_or(EINVAL)?);
         // SAFETY: It is ours, and nothing changes it.
         let umem = unsafe { pin.0.as_ref() };
         let offset = start % PAGE_SIZE as u64;

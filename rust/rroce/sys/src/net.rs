@@ -16,7 +16,7 @@ pub use frame::Frame;
 pub use interface::Interface;
 pub(crate) use interface::NetDevice;
 pub use route::{filters_loopback, FlowKey, Route};
-pub use socket::Group;
+pub use socket::McastGroup;
 pub(crate) use socket::Socket;
 
 use crate::bindings;

@@ -18,10 +18,10 @@ mod qp;
 mod srq;
 mod user;
 
-pub use cq::Polled;
+pub use cq::WcArray;
 
-pub use post::{Posted, RecvWrs, SendWrs};
-pub use qp::Modification;
+pub use post::{RecvWrs, SendWr, SendWrs};
+pub use qp::QpModify;
 pub use user::User;
 
 use kernel::prelude::*;
@@ -80,29 +80,36 @@ type PdObject<P> = Object<ib_pd, <P as Provider>::Pd>;
 type AhObject<P> = Object<ib_ah, <P as Provider>::Ah>;
 type MwObject<P> = Object<ib_mw, <P as Provider>::Mw>;
 type CqObject<P> = Object<ib_cq, (Attachment<ib_cq>, <P as Provider>::Cq)>;
-type SrqObject<P> = Object<ib_srq, (Attachment<ib_srq>, <P as Provider>::Srq, Option<SrqLoans>)>;
+type SrqObject<P> = Object<
+    ib_srq,
+    (
+        Attachment<ib_srq>,
+        <P as Provider>::Srq,
+        Option<RecvQueueGuard>,
+    ),
+>;
 /// The third says whether it is alive, and stays readable until the core frees the allocation.
 type QpContents<P> = (
     Attachment<ib_qp>,
     <P as Provider>::Qp,
     bool,
-    Option<QpLoans>,
+    Option<KernelQpGuard>,
 );
 type QpObject<P> = Object<ib_qp, QpContents<P>>;
 
 /// Takes a kernel client's requests from the provider when their QP is destroyed.
-struct QpLoans(Arc<KernelQp>);
+struct KernelQpGuard(Arc<KernelQp>);
 
-impl Drop for QpLoans {
+impl Drop for KernelQpGuard {
     fn drop(&mut self) {
         self.0.clear();
     }
 }
 
 /// The same for an SRQ.
-struct SrqLoans(Arc<RecvQueue>);
+struct RecvQueueGuard(Arc<RecvQueue>);
 
-impl Drop for SrqLoans {
+impl Drop for RecvQueueGuard {
     fn drop(&mut self) {
         self.0.clear();
     }

@@ -13,8 +13,8 @@ use kernel::sync::Arc;
 use rgni_roce::{Access, Attributes, Path, QpType};
 
 use crate::{
-    CqHandlers, FastMr, Interface, KernelQp, Modification, PinnedMemory, Polled, QpHandlers,
-    RecvQueue, RecvWrs, SendWrs, SharedMemory, SrqHandlers, User,
+    CqHandlers, FastMr, Interface, KernelQp, PinnedMemory, QpHandlers, QpModify, RecvQueue,
+    RecvWrs, SendWrs, SharedMemory, SrqHandlers, User, WcArray,
 };
 
 /// The most of each thing that a device has.
@@ -39,7 +39,7 @@ pub struct Limits {
 
 /// The size of a send or a receive queue.
 #[derive(Clone, Copy, Default)]
-pub struct Capacity {
+pub struct QueueCap {
     /// Requests.
     pub depth: u32,
     /// SGEs in each.
@@ -48,17 +48,17 @@ pub struct Capacity {
 
 /// What a QP is asked to be, and later is.
 #[derive(Clone, Copy)]
-pub struct QpOptions {
+pub struct QpInitAttr {
     /// Its type.
     pub qp_type: QpType,
     /// It is QP1.
-    pub management: bool,
+    pub gsi: bool,
     /// Every request completes visibly.
     pub signal_all: bool,
     /// Its send queue.
-    pub sends: Capacity,
+    pub sends: QueueCap,
     /// Its receive queue.
-    pub receives: Capacity,
+    pub receives: QueueCap,
     /// The most bytes in an inline request.
     pub inline: u32,
 }
@@ -145,7 +145,7 @@ pub trait Provider: Sized + Send + Sync + 'static {
     fn srq(
         &self,
         pd: &Self::Pd,
-        capacity: Capacity,
+        capacity: QueueCap,
         handlers: SrqHandlers,
         owner: SrqOwner<'_, Self>,
     ) -> Result<Self::Srq>;
@@ -153,7 +153,7 @@ pub trait Provider: Sized + Send + Sync + 'static {
     fn qp(
         &self,
         parts: QpParts<'_, Self>,
-        options: QpOptions,
+        options: QpInitAttr,
         user: Option<&User<'_, Self>>,
     ) -> Result<Self::Qp>;
     /// Makes an MR.
@@ -193,7 +193,7 @@ pub trait CqOps<P: Provider>: Send + Sync {
     /// Changes its size, and keeps its content.
     fn resize(&self, size: u32, user: Option<&User<'_, P>>) -> Result;
     /// Moves completions out, in order. In any context.
-    fn poll(&self, to: &mut Polled<'_>);
+    fn poll(&self, to: &mut WcArray<'_>);
     /// Asks for one notification, and returns whether it holds a completion. In any context.
     fn arm(&self, solicited_only: bool) -> bool;
 }
@@ -201,7 +201,7 @@ pub trait CqOps<P: Provider>: Send + Sync {
 /// An SRQ.
 pub trait SrqOps<P: Provider>: Send + Sync {
     /// Its size, and the level below which it reports.
-    fn query(&self) -> (Capacity, u32);
+    fn query(&self) -> (QueueCap, u32);
     /// Changes its depth, its limit or both.
     fn modify(&self, depth: Option<u32>, limit: Option<u32>, user: Option<&User<'_, P>>) -> Result;
 }
@@ -211,13 +211,13 @@ pub trait QpOps: Send + Sync {
     /// Its number.
     fn number(&self) -> u32;
     /// What it is.
-    fn options(&self) -> QpOptions;
+    fn options(&self) -> QpInitAttr;
     /// Its settings, and whether it is still draining.
     fn query(&self) -> (Attributes, bool);
     /// Changes its settings.
-    fn modify(&self, modification: &Modification) -> Result;
+    fn modify(&self, modify: &QpModify) -> Result;
     /// A process has added to the send queue.
-    fn ring(&self) -> Result;
+    fn doorbell(&self) -> Result;
     /// Queues a kernel client's requests, up to the first that fails. In any context.
     fn post_sends(&self, chain: &mut SendWrs<'_>) -> Result;
     /// Likewise.

@@ -8,7 +8,7 @@ use rgni_base::{lock::IrqLock, new_irq_lock};
 use rgni_util::must;
 
 use crate::wqe::WqeList;
-use crate::Capacity;
+use crate::QueueCap;
 
 /// Receives that are posted and not yet taken. It is emptied before its owner is told of its end.
 #[pin_data]
@@ -25,7 +25,7 @@ impl RecvQueue {
     }
 
     /// Gives it that size, if what it holds fits.
-    pub fn resize(&self, capacity: Capacity) -> Result {
+    pub fn resize(&self, capacity: QueueCap) -> Result {
         // Whichever list is left over is freed after the lock.
         let mut new = WqeList::new(capacity)?;
         self.list.with(|old| {

@@ -25,9 +25,9 @@ struct PerCpuLock {
 }
 
 /// A lock for each CPU, which serves any number of values.
-pub struct Readers(KVec<Pin<KBox<PerCpuLock>>>);
+pub struct PerCpuLocks(KVec<Pin<KBox<PerCpuLock>>>);
 
-impl Readers {
+impl PerCpuLocks {
     /// Makes the locks.
     pub fn new() -> Result<Arc<Self>> {
         let mut percpu_locks = KVec::new();
@@ -46,7 +46,7 @@ impl Readers {
 /// `value` is read only under one of the readers' locks, after `live` was found to be 1 there. It
 /// is written only by the one who cleared `live`, after it has passed through every lock.
 pub struct Revocable<T> {
-    readers: Arc<Readers>,
+    readers: Arc<PerCpuLocks>,
     live: Atomic<u32>,
     value: UnsafeCell<Option<T>>,
 }
@@ -56,7 +56,7 @@ unsafe impl<T: Send + Sync> Sync for Revocable<T> {}
 
 impl<T> Revocable<T> {
     /// One that can be used.
-    pub fn new(readers: &Arc<Readers>, value: T) -> Self {
+    pub fn new(readers: &Arc<PerCpuLocks>, value: T) -> Self {
         Self {
             readers: readers.clone(),
             live: Atomic::new(1),
@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn a_value_is_taken_once_and_then_gone() -> Result {
-        let value = Revocable::new(&Readers::new()?, 7);
+        let value = Revocable::new(&PerCpuLocks::new()?, 7);
         assert!(value.with(|value| *value) == Some(7));
         assert!(value.revoke() == Some(7) && value.revoke().is_none());
         assert!(value.with(|value| *value).is_none());

@@ -7,7 +7,7 @@ use kernel::prelude::*;
 use rgni_roce::Sge;
 use rgni_util::{add, must, sub};
 
-use crate::Capacity;
+use crate::QueueCap;
 
 /// The lkey that makes an SGE's address a kernel address. No MR has its index.
 pub const DMA_LKEY: u32 = 0xffff_ff00;
@@ -42,7 +42,7 @@ pub(crate) struct WqeList {
     /// A power of two of them, each with its number of SGEs.
     wqes: KVVec<(Wqe, u8)>,
     sges: KVVec<Sge>,
-    capacity: Capacity,
+    capacity: QueueCap,
     /// The serial number of the oldest.
     oldest: u32,
     len: u32,
@@ -62,7 +62,7 @@ fn within(sge: &Sge, offset: u64, length: usize) -> Option<*mut c_void> {
 }
 
 impl WqeList {
-    pub(crate) fn new(capacity: Capacity) -> Result<Self> {
+    pub(crate) fn new(capacity: QueueCap) -> Result<Self> {
         if capacity.depth > SERIAL_MASK / 2 || capacity.sges > u8::MAX.into() {
             return Err(EINVAL);
         }
@@ -78,7 +78,7 @@ impl WqeList {
         })
     }
 
-    pub(crate) fn capacity(&self) -> Capacity {
+    pub(crate) fn capacity(&self) -> QueueCap {
         self.capacity
     }
 
@@ -189,7 +189,7 @@ mod tests {
 
     #[test]
     fn only_the_bytes_of_unfinished_requests_are_found() -> Result {
-        let mut list = WqeList::new(Capacity { depth: 3, sges: 2 })?;
+        let mut list = WqeList::new(QueueCap { depth: 3, sges: 2 })?;
         let buffer = [0u8; 8];
         let address = buffer.as_ptr() as u64;
         let sges = [7, DMA_LKEY].map(|key| Sge {

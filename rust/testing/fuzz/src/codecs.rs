@@ -27,7 +27,7 @@ pub(crate) fn seed(random: &mut Random) -> Vec<u8> {
     let mut noise = Vec::from_iter((0..128).map(|_| random.bits() as u8));
     let bytes = match format {
         0 => {
-            let qp_type = random.pick(&[QpType::Reliable, QpType::Unreliable, QpType::Datagram]);
+            let qp_type = random.pick(&[QpType::Rc, QpType::Uc, QpType::Ud]);
             let header = any_header(&mut Input::new(&noise), qp_type);
             let transport = transport_bytes(&header, random.below(9) as usize);
             wrap(&path(2, 3, random.chance(50)), &transport, |_| ())

@@ -69,7 +69,7 @@ fn any_init(input: &mut Input<'_>, number: u32, qp_type: QpType) -> QpInit {
 impl Qps {
     fn new(input: &mut Input<'_>, hostile: bool) -> Self {
         use QpType::*;
-        let qp_type = input.pick(&[Reliable, Reliable, Reliable, Reliable, Unreliable, Datagram]);
+        let qp_type = input.pick(&[Rc, Rc, Rc, Rc, Uc, Ud]);
         let agreed = modify::Agreed {
             ipv6: input.one_in(4),
             mtu: Mtu::new(input.pick(&[1, 1, 1, 3, 5])).unwrap(),

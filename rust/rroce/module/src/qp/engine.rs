@@ -3,7 +3,7 @@
 //! Who runs a QP's engine, and when.
 //!
 //! A poster sends from its own call, and the receive softirq places data. Acknowledgements wait
-//! for the trigger, which runs after that softirq's batch. No thread is woken on the way.
+//! for the softirq work, which runs after that softirq's batch. No thread is woken on the way.
 
 use core::cell::Cell;
 
@@ -15,8 +15,8 @@ use rgni_provider::{new_bh_lock, BhWork, Receiver, Run, Runner};
 use rgni_roce::{abi, Arrival, Attributes, Changes, Heap, QpEngine, QpInit, QpType, State};
 use rgni_util::{add, Instant, Span};
 
-use super::host::{Events, Queues, RecvSource, View};
-use crate::heap::Kernel;
+use super::host::{Events, QpHost, Queues, RecvSource};
+use crate::heap::KernelHeap;
 use crate::params::CORK;
 use crate::receives::Receives;
 use crate::require;
@@ -28,12 +28,12 @@ const SHORTEST_LOOK: Span = Span::millis(1);
 const LONGEST_LOOK: Span = Span::millis(500);
 
 struct Engine {
-    /// Apart, since each step of making a `Core` has a copy of its fields on the stack.
-    qp: KBox<QpEngine<Kernel>>,
+    /// Apart, since each step of making a `QpCore` has a copy of its fields on the stack.
+    qp: KBox<QpEngine<KernelHeap>>,
     events: Cell<Events>,
     qp_type: QpType,
     flow: Flow,
-    /// When the trigger's timer fires. It is only ever brought forward, which is seldom needed.
+    /// When the work's timer fires. It is only ever brought forward, which is seldom needed.
     alarm: Instant,
     /// When the state last changed, or a receive was last found in the error state.
     quiet_since: Instant,
@@ -48,7 +48,7 @@ pub(super) struct Posting {
 
 /// The part of a QP that packets and timers reach.
 #[pin_data]
-pub(crate) struct Core {
+pub(crate) struct QpCore {
     #[pin]
     engine: BhLock<Engine>,
     #[pin]
@@ -62,41 +62,41 @@ fn now() -> Instant {
 }
 
 #[inline(never)]
-fn new_qp(shape: QpInit) -> Result<KBox<QpEngine<Kernel>>> {
-    Ok(KBox::new(QpEngine::new(shape).ok_or(ENOMEM)?, GFP_KERNEL)?)
+fn new_qp(init: QpInit) -> Result<KBox<QpEngine<KernelHeap>>> {
+    Ok(KBox::new(QpEngine::new(init).ok_or(ENOMEM)?, GFP_KERNEL)?)
 }
 
 /// Sends what was just posted, unless a stream of requests can share the next doorbell.
 fn run_posted(
-    qp: &mut QpEngine<Kernel>,
-    view: &View<'_>,
+    qp: &mut QpEngine<KernelHeap>,
+    host: &QpHost<'_>,
     tx: &mut Tx<'_>,
     now: Instant,
 ) -> Instant {
     match CORK.get() {
         cork @ 1.. if qp.awaits_answer(cork) => Instant::NEVER,
-        _ => qp.run(view, tx, now),
+        _ => qp.run(host, tx, now),
     }
 }
 
-impl Core {
-    pub(super) fn start(shape: QpInit, queues: Queues) -> Result<Runner<Self>> {
+impl QpCore {
+    pub(super) fn start(init: QpInit, queues: Queues) -> Result<Runner<Self>> {
         let engine = Engine {
-            qp: new_qp(shape)?,
+            qp: new_qp(init)?,
             events: Cell::default(),
-            qp_type: shape.qp_type,
+            qp_type: init.qp_type,
             flow: Flow::new(),
             alarm: Instant::NEVER,
             quiet_since: Instant(0),
         };
-        let slot = if shape.privileged {
-            add!(abi::SEND_HEADER, shape.send_room)
+        let slot = if init.privileged {
+            add!(abi::SEND_HEADER, init.send_room)
         } else {
             0
         };
         let posting = Posting {
             state: State::Reset,
-            slot: Kernel::array(slot, 0).ok_or(ENOMEM)?,
+            slot: KernelHeap::array(slot, 0).ok_or(ENOMEM)?,
         };
         let bh_work = BhWork::new()?;
         let core = pin_init!(Self {
@@ -112,7 +112,7 @@ impl Core {
     /// Runs `action` under the lock. It returns when the engine must next run.
     fn enter(
         &self,
-        action: impl FnOnce(&mut QpEngine<Kernel>, &View<'_>, &mut Tx<'_>, Instant) -> Instant,
+        action: impl FnOnce(&mut QpEngine<KernelHeap>, &QpHost<'_>, &mut Tx<'_>, Instant) -> Instant,
     ) {
         self.engine.with(|engine| {
             let (queues, now, before) = (&self.queues, now(), engine.qp.state());
@@ -122,7 +122,7 @@ impl Core {
             {
                 engine.quiet_since = now;
             }
-            let view = View {
+            let host = QpHost {
                 queues,
                 events: &engine.events,
             };
@@ -132,7 +132,7 @@ impl Core {
                 queues.keys(),
                 engine.qp_type,
             );
-            let mut next = action(&mut engine.qp, &view, &mut tx, now);
+            let mut next = action(&mut engine.qp, &host, &mut tx, now);
             tx.finish();
             drop(tx);
 
@@ -151,10 +151,10 @@ impl Core {
             }
             if changed || next <= now || engine.events.get().any() || !engine.flow.looped.is_empty()
             {
-                self.bh_work.pull();
+                self.bh_work.queue();
             } else if next != Instant::NEVER && (next < engine.alarm || engine.alarm <= now) {
                 engine.alarm = next;
-                self.bh_work.pull_at(next.0);
+                self.bh_work.queue_at(next.0);
             }
         });
     }
@@ -172,14 +172,14 @@ impl Core {
     /// The bytes that it takes, without its rings.
     pub(super) fn footprint(&self) -> usize {
         add!(
-            size_of::<(Self, QpEngine<Kernel>)>(),
+            size_of::<(Self, QpEngine<KernelHeap>)>(),
             self.engine.with(|engine| engine.qp.footprint())
         )
     }
 
     pub(crate) fn receive(&self, arrival: &Arrival<'_>) {
-        self.enter(|qp, view, _, now| {
-            if qp.receive(arrival, view, now) {
+        self.enter(|qp, host, _, now| {
+            if qp.receive(arrival, host, now) {
                 now
             } else {
                 Instant::NEVER
@@ -192,15 +192,15 @@ impl Core {
         if interrupts_are_on() {
             self.enter(run_posted);
         } else {
-            self.bh_work.pull();
+            self.bh_work.queue();
         }
     }
 
     /// A TX queue's answer to a QP that it did not admit.
     pub(crate) fn take_turn(&self) {
-        self.enter(|qp, view, tx, now| {
+        self.enter(|qp, host, tx, now| {
             tx.grant_turn();
-            qp.run(view, tx, now)
+            qp.run(host, tx, now)
         });
     }
 
@@ -218,15 +218,15 @@ impl Core {
         }
     }
 
-    pub(super) fn ring(&self) -> Result {
+    pub(super) fn doorbell(&self) -> Result {
         let mut result = Ok(());
-        self.enter(|qp, view, tx, now| {
+        self.enter(|qp, host, tx, now| {
             result = require(qp.state().takes_sends(), EINVAL);
             // The process is told that they failed, so they must not be sent later.
             if result.is_err() {
                 self.queues.sends.clear();
             }
-            run_posted(qp, view, tx, now)
+            run_posted(qp, host, tx, now)
         });
         result
     }
@@ -242,18 +242,18 @@ impl Core {
         is_allowed_from: impl FnOnce(State) -> bool,
     ) -> Result {
         let mut result = Ok(());
-        self.enter(|qp, view, tx, now| {
+        self.enter(|qp, host, tx, now| {
             // First, since a NAK that was owed stops the QP.
-            qp.settle(view, tx, now);
+            qp.settle(host, tx, now);
             tx.finish();
             result = require(is_allowed_from(qp.state()), EINVAL);
             if result.is_ok() {
-                qp.modify(changes, view);
+                qp.modify(changes, host);
                 if changes.state == Some(State::Reset) {
                     self.empty_queues();
                 }
             }
-            qp.run(view, tx, now)
+            qp.run(host, tx, now)
         });
         result
     }
@@ -270,12 +270,12 @@ impl Core {
     }
 }
 
-impl Run for Core {
+impl Run for QpCore {
     fn run(&self) {
         let (mut events, mut looped) = (Events::default(), Looped::new());
-        self.enter(|qp, view, tx, now| {
-            let next = qp.run(view, tx, now);
-            (events, looped) = (view.events.take(), tx.take_looped());
+        self.enter(|qp, host, tx, now| {
+            let next = qp.run(host, tx, now);
+            (events, looped) = (host.events.take(), tx.take_looped());
             next
         });
         self.deliver(looped);

@@ -50,9 +50,9 @@ impl Queues {
     }
 
     /// What an AH of the QP's PD stands for.
-    pub(super) fn path(&self, handle: u32) -> Option<Path> {
+    pub(super) fn path(&self, ah: u32) -> Option<Path> {
         let rcu = rcu::read_lock();
-        let route = self.port.routes.get(handle, &rcu)?;
+        let route = self.port.ahs.get(ah, &rcu)?;
         (route.pd == self.pd).then_some(route.path)
     }
 }
@@ -82,12 +82,12 @@ impl Events {
     }
 }
 
-pub(super) struct View<'a> {
+pub(super) struct QpHost<'a> {
     pub(super) queues: &'a Queues,
     pub(super) events: &'a Cell<Events>,
 }
 
-impl View<'_> {
+impl QpHost<'_> {
     #[inline]
     fn keys(&self) -> Keys<'_> {
         self.queues.keys()
@@ -101,7 +101,7 @@ fn write(keys: &Keys<'_>, to: RemoteAddr, wanted: Access, from: &[u8]) -> Result
     })
 }
 
-impl Host for View<'_> {
+impl Host for QpHost<'_> {
     fn peek_send(&self, ahead: u32, to: &mut [u8]) -> bool {
         self.queues.sends.peek(ahead, to)
     }
@@ -142,21 +142,21 @@ impl Host for View<'_> {
             key: range.key,
         };
         let keys = self.keys();
-        match keys.lender(at.key, wanted) {
+        match keys.kernel_memory(at.key, wanted) {
             Some(_) => Ok(()),
             None => keys.open(at, wanted, range.length as usize, |_, _| Ok(())),
         }
     }
 
     fn write(&self, to: RemoteAddr, wanted: Access, from: &[u8]) -> Result<(), Denied> {
-        match self.keys().lender(to.key, wanted) {
+        match self.keys().kernel_memory(to.key, wanted) {
             Some(kernel) => must!(kernel.write(to.address, from)).ok_or(Denied),
             None => write(&self.keys(), to, wanted, from),
         }
     }
 
     fn write_received(&self, to: RemoteAddr, from: &[u8]) -> Result<(), Denied> {
-        if let Some(kernel) = self.keys().lender(to.key, Access::LOCAL_WRITE) {
+        if let Some(kernel) = self.keys().kernel_memory(to.key, Access::LOCAL_WRITE) {
             return must!(kernel.write_received(to.address, from)).ok_or(Denied);
         }
         let pd = match &self.queues.source {
@@ -184,14 +184,14 @@ impl Host for View<'_> {
         self.keys().bind(bind)
     }
 
-    fn register(&self, ahead: u32, grant: &MrRange) -> Result<(), Denied> {
+    fn register(&self, ahead: u32, range: &MrRange) -> Result<(), Denied> {
         let kernel = must!(self.queues.kernel.as_ref()).ok_or(Denied)?;
         self.keys()
-            .register(grant, |mr, grant| kernel.register(ahead, mr, grant))
+            .register(range, |mr, range| kernel.register(ahead, mr, range))
     }
 
-    fn path(&self, handle: u32) -> Option<Path> {
-        self.queues.path(handle)
+    fn path(&self, ah: u32) -> Option<Path> {
+        self.queues.path(ah)
     }
 
     fn mtu(&self) -> Mtu {

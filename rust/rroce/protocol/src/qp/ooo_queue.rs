@@ -26,10 +26,10 @@ impl<M: Heap> Kept<M> {
 }
 
 impl<M: Heap> OooQueue<M> {
-    pub(super) fn new(shape: &QpInit) -> Option<Self> {
-        let keeps = shape.fast_recovery && shape.qp_type == QpType::Reliable;
+    pub(super) fn new(init: &QpInit) -> Option<Self> {
+        let keeps = init.fast_recovery && init.qp_type == QpType::Rc;
         let capacity = if keeps {
-            shape.window.checked_next_power_of_two()?
+            init.window.checked_next_power_of_two()?
         } else {
             0
         };

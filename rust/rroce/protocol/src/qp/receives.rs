@@ -3,7 +3,7 @@
 //! The private copy of the receive request that is being filled.
 
 use super::{scatter, QpContext, BUDGET};
-use crate::{abi, Bytes, Completion, Heap, Host, Kind, QpInit, Status, MAX_MESSAGE};
+use crate::{abi, Bytes, Completion, Heap, Host, QpInit, WcOpcode, WcStatus, MAX_MESSAGE};
 use rgni_util::add;
 
 pub(super) struct Receive<M: Heap> {
@@ -12,16 +12,16 @@ pub(super) struct Receive<M: Heap> {
 }
 
 /// The SGEs of a request, if they have room for `length` bytes from `offset`.
-fn room(slot: &[u8], offset: u32, length: usize) -> Result<&[u8], Status> {
-    let list = abi::recv_sges(slot).ok_or(Status::LocalOperation)?;
+fn room(slot: &[u8], offset: u32, length: usize) -> Result<&[u8], WcStatus> {
+    let list = abi::recv_sges(slot).ok_or(WcStatus::LocalOperation)?;
     let end = add!(u64::from(offset), length as u64);
     let fits = end <= abi::total(list).min(MAX_MESSAGE.into());
-    fits.then_some(list).ok_or(Status::LocalLength)
+    fits.then_some(list).ok_or(WcStatus::LocalLength)
 }
 
 impl<M: Heap> Receive<M> {
-    pub(super) fn new(shape: &QpInit) -> Option<Self> {
-        let slot = M::array(abi::RECEIVE_HEADER.checked_add(shape.receive_room)?, 0)?;
+    pub(super) fn new(init: &QpInit) -> Option<Self> {
+        let slot = M::array(abi::RECEIVE_HEADER.checked_add(init.receive_room)?, 0)?;
         Some(Self { slot, held: false })
     }
 
@@ -48,7 +48,7 @@ impl<M: Heap> Receive<M> {
         length: usize,
         least: usize,
     ) -> Option<bool> {
-        let holds = |slot: &[u8], length| room(slot, 0, length) != Err(Status::LocalLength);
+        let holds = |slot: &[u8], length| room(slot, 0, length) != Err(WcStatus::LocalLength);
         let suits = |slot: &[u8]| holds(slot, length) || !holds(slot, least);
         self.held = self.held || host.take_receive(&mut self.slot, suits)?;
         Some(self.held)
@@ -59,27 +59,27 @@ impl<M: Heap> Receive<M> {
         host: &impl Host,
         offset: u32,
         bytes: Bytes<'_>,
-    ) -> Result<(), Status> {
+    ) -> Result<(), WcStatus> {
         let list = room(&self.slot, offset, bytes.len())?;
         scatter::scatter(list, offset, bytes, |to, from| {
             host.write_received(to, from)
         })
-        .map_err(|_| Status::LocalProtection)
+        .map_err(|_| WcStatus::LocalProtection)
     }
 
     /// Gives the request up, and returns its completion.
-    pub(super) fn end(&mut self, status: Status, length: u32) -> Completion {
+    pub(super) fn end(&mut self, status: WcStatus, length: u32) -> Completion {
         self.held = false;
-        Completion::new(abi::id(&self.slot), status, Kind::Receive, length)
+        Completion::new(abi::id(&self.slot), status, WcOpcode::Receive, length)
     }
 
     /// Flushes some requests, and returns whether that was all. An SRQ keeps its own.
     pub(super) fn flush(&mut self, context: &mut QpContext<'_, impl Host>) -> bool {
         for _ in 0..BUDGET {
-            if !self.held && (context.shape.uses_srq || !self.claim(context.host)) {
+            if !self.held && (context.init.uses_srq || !self.claim(context.host)) {
                 return true;
             }
-            context.complete(&self.end(Status::Flushed, 0));
+            context.complete(&self.end(WcStatus::Flushed, 0));
         }
         false
     }

@@ -11,7 +11,7 @@ use super::ooo_queue::OooQueue;
 use super::send_wqes::SendWqes;
 use super::tx_budget::TxBudget;
 use super::QpContext;
-use crate::{Completion, Counter, Heap, Host, Psn, QpInit, State, Status, Transmit};
+use crate::{Completion, Counter, Heap, Host, Psn, QpInit, State, Transmit, WcStatus};
 use congestion::Congestion;
 use recovery::Recovery;
 use rgni_util::{add, must, Instant, Span};
@@ -55,11 +55,11 @@ pub(super) struct Requester<M: Heap> {
 }
 
 impl<M: Heap> Requester<M> {
-    pub(super) fn new(shape: &QpInit) -> Option<Self> {
+    pub(super) fn new(init: &QpInit) -> Option<Self> {
         Some(Self {
-            wqes: SendWqes::new(shape)?,
-            ooo: OooQueue::new(shape)?,
-            congestion: Congestion::new(shape.window),
+            wqes: SendWqes::new(init)?,
+            ooo: OooQueue::new(init)?,
+            congestion: Congestion::new(init.window),
             at: Progress::default(),
         })
     }
@@ -68,8 +68,8 @@ impl<M: Heap> Requester<M> {
         add!(self.wqes.footprint(), self.ooo.footprint())
     }
 
-    pub(super) fn reset(&mut self, shape: &QpInit) {
-        self.congestion = Congestion::new(shape.window);
+    pub(super) fn reset(&mut self, init: &QpInit) {
+        self.congestion = Congestion::new(init.window);
         self.wqes.clear();
         self.start(Psn::default());
     }
@@ -150,9 +150,9 @@ impl<M: Heap> Requester<M> {
             return;
         }
         context.host.count(Counter::Timeout);
-        if self.at.timeouts >= context.attributes.retries {
+        if self.at.timeouts >= context.attributes.retry_cnt {
             context.host.count(Counter::RetriesExceeded);
-            return self.fail(context, Status::RetriesExceeded);
+            return self.fail(context, WcStatus::RetriesExceeded);
         }
         self.at.timeouts = add!(self.at.timeouts, 1);
         self.congestion.lost(self.in_flight());
@@ -174,7 +174,7 @@ impl<M: Heap> Requester<M> {
     }
 
     /// Ends the oldest WQE. Its slot is freed first, for a program that posts when it polls.
-    fn finish(&mut self, context: &mut QpContext<'_, impl Host>, status: Status) {
+    fn finish(&mut self, context: &mut QpContext<'_, impl Host>, status: WcStatus) {
         let Some(wqe) = must!(self.wqes.pop()) else {
             return;
         };
@@ -182,14 +182,14 @@ impl<M: Heap> Requester<M> {
         self.at.cursor = self.at.cursor.saturating_sub(1);
         context.host.retire_send();
         let request = &wqe.request;
-        if request.signalled || context.shape.signal_all || status != Status::Success {
+        if request.signalled || context.init.signal_all || status != WcStatus::Success {
             let kind = request.operation.kind();
             context.complete(&Completion::new(request.id, status, kind, wqe.length));
         }
     }
 
     /// Ends the oldest WQE with an error, which stops the send queue.
-    fn fail(&mut self, context: &mut QpContext<'_, impl Host>, status: Status) {
+    fn fail(&mut self, context: &mut QpContext<'_, impl Host>, status: WcStatus) {
         // The state comes first, for a program that asks for it when it polls.
         let stopped = if context.is_reliable() {
             State::Error
@@ -206,7 +206,7 @@ impl<M: Heap> Requester<M> {
             let answered = wqe.packets != 0 && wqe.end() == self.at.unacknowledged;
             match wqe.failure {
                 Some(status) => self.fail(context, status),
-                None if answered || wqe.executed => self.finish(context, Status::Success),
+                None if answered || wqe.executed => self.finish(context, WcStatus::Success),
                 None => return,
             }
         }
@@ -219,7 +219,7 @@ impl<M: Heap> Requester<M> {
             if self.is_idle() && self.wqes.fetch(context, self.at.unsent, 0).is_none() {
                 return true;
             }
-            self.finish(context, Status::Flushed);
+            self.finish(context, WcStatus::Flushed);
         }
         false
     }

@@ -5,7 +5,7 @@
 use super::tx_budget::{TxBudget, Unsent};
 use super::QpContext;
 use crate::packet::{Body, Place, Range};
-use crate::{Access, Heap, Host, Path, Psn, QpInit, QpType, Transmit, MAX_READS};
+use crate::{Access, Heap, Host, Path, Psn, QpInit, QpType, Transmit, MAX_RD_ATOMIC};
 use rgni_util::{add, must, sub};
 
 #[derive(Clone, Copy)]
@@ -45,9 +45,9 @@ pub(super) struct Resources<M: Heap> {
 }
 
 impl<M: Heap> Resources<M> {
-    pub(super) fn new(shape: &QpInit) -> Option<Self> {
-        let capacity = if shape.qp_type == QpType::Reliable {
-            MAX_READS.into()
+    pub(super) fn new(init: &QpInit) -> Option<Self> {
+        let capacity = if init.qp_type == QpType::Rc {
+            MAX_RD_ATOMIC.into()
         } else {
             0
         };
@@ -83,12 +83,13 @@ impl<M: Heap> Resources<M> {
     fn record(&mut self, number: u64) -> Option<&mut Record> {
         must!(self
             .records
-            .get_mut(number.checked_rem(MAX_READS.into())? as usize))
+            .get_mut(number.checked_rem(MAX_RD_ATOMIC.into())? as usize))
     }
 
     /// Whether a new record would not replace one that was never answered.
     pub(super) fn has_room(&mut self) -> bool {
-        self.made < MAX_READS.into() || self.record(self.made).is_some_and(|oldest| oldest.answered)
+        self.made < MAX_RD_ATOMIC.into()
+            || self.record(self.made).is_some_and(|oldest| oldest.answered)
     }
 
     pub(super) fn push(&mut self, reply: Reply, first: Psn, packets: u32, messages: u32) {
@@ -105,13 +106,15 @@ impl<M: Heap> Resources<M> {
                 answered,
             };
             self.made = add!(self.made, 1);
-            self.sending = self.sending.max(self.made.saturating_sub(MAX_READS.into()));
+            self.sending = self
+                .sending
+                .max(self.made.saturating_sub(MAX_RD_ATOMIC.into()));
         }
     }
 
     /// Sends up to `packets` responses again, from `psn` on, if their request is remembered.
     pub(super) fn repeat(&mut self, psn: Psn, packets: u32) {
-        for number in (self.made.saturating_sub(MAX_READS.into())..self.made).rev() {
+        for number in (self.made.saturating_sub(MAX_RD_ATOMIC.into())..self.made).rev() {
             let Some(record) = self.record(number) else {
                 return;
             };

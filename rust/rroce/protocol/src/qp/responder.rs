@@ -11,7 +11,7 @@ use super::resources::Resources;
 use super::tx_budget::{TxBudget, Unsent};
 use super::{Arrival, QpContext};
 use crate::packet::{Body, Range, Syndrome};
-use crate::{Counter, Event, Heap, Host, Psn, QpInit, QpType, State, Status, Transmit};
+use crate::{Counter, Event, Heap, Host, Psn, QpInit, QpType, State, Transmit, WcStatus};
 use rgni_util::{add, must, Instant, Span};
 
 /// The least time between two congestion notifications, as adapters have it.
@@ -38,7 +38,7 @@ enum Refusal {
     Invalid,
     Access,
     /// The receive request was at fault, and ends so.
-    Local(Status),
+    Local(WcStatus),
 }
 
 #[derive(Default)]
@@ -69,11 +69,11 @@ pub(super) struct Responder<M: Heap> {
 }
 
 impl<M: Heap> Responder<M> {
-    pub(super) fn new(shape: &QpInit) -> Option<Self> {
+    pub(super) fn new(init: &QpInit) -> Option<Self> {
         Some(Self {
-            receive: Receive::new(shape)?,
-            resources: Resources::new(shape)?,
-            ooo: OooQueue::new(shape)?,
+            receive: Receive::new(init)?,
+            resources: Resources::new(init)?,
+            ooo: OooQueue::new(init)?,
             at: Incoming::default(),
         })
     }
@@ -86,7 +86,7 @@ impl<M: Heap> Responder<M> {
     }
 
     pub(super) fn reset(&mut self) {
-        self.receive.end(Status::Flushed, 0);
+        self.receive.end(WcStatus::Flushed, 0);
         self.start(Psn::default());
     }
 
@@ -136,11 +136,11 @@ impl<M: Heap> Responder<M> {
         context: &mut QpContext<'_, impl Host>,
         arrival: &Arrival<'_>,
     ) {
-        match context.shape.qp_type {
-            QpType::Reliable if self.at.failure.is_some() => {}
-            QpType::Reliable => self.receive_reliable(context, arrival),
-            QpType::Unreliable => self.receive_unreliable(context, arrival),
-            QpType::Datagram => self.receive_datagram(context, arrival),
+        match context.init.qp_type {
+            QpType::Rc if self.at.failure.is_some() => {}
+            QpType::Rc => self.receive_reliable(context, arrival),
+            QpType::Uc => self.receive_unreliable(context, arrival),
+            QpType::Ud => self.receive_datagram(context, arrival),
         }
     }
 
@@ -172,7 +172,7 @@ impl<M: Heap> Responder<M> {
                     (self.at.silent, self.at.nak_owed) = (false, gap.then_some(Syndrome::Gap))
                 }
                 Err(Refusal::NoReceive) => {
-                    self.at.nak_owed = Some(Syndrome::NotReady(context.attributes.rnr_timer));
+                    self.at.nak_owed = Some(Syndrome::NotReady(context.attributes.min_rnr_timer));
                 }
                 Err(refusal) => self.at.failure = Some((refusal, self.at.expected)),
             }
@@ -238,7 +238,7 @@ impl<M: Heap> Responder<M> {
             Refusal::Local(status) => context.complete(&self.receive.end(status, 0)),
             Refusal::Access => context.host.raise(Event::AccessViolation),
             _ if self.receive.is_held() => {
-                context.complete(&self.receive.end(Status::InvalidRequest, 0))
+                context.complete(&self.receive.end(WcStatus::InvalidRequest, 0))
             }
             _ => context.host.raise(Event::InvalidRequest),
         }
@@ -275,7 +275,7 @@ impl<M: Heap> Responder<M> {
         let at = &mut self.at;
         let (syndrome, psn) = match (at.failure, at.nak_owed, at.latest_push) {
             (Some((Refusal::Access, psn)), ..) => (Syndrome::AccessViolation, psn),
-            (Some((Refusal::Invalid | Refusal::Local(Status::LocalLength), psn)), ..) => {
+            (Some((Refusal::Invalid | Refusal::Local(WcStatus::LocalLength), psn)), ..) => {
                 (Syndrome::InvalidRequest, psn)
             }
             (Some((_, psn)), ..) => (Syndrome::Failed, psn),

@@ -4,7 +4,7 @@
 
 use super::{scatter, QpContext};
 use crate::{
-    abi, Destination, Extra, Heap, Host, Operation, Psn, QpInit, QpType, Request, State, Status,
+    abi, Destination, Extra, Heap, Host, Operation, Psn, QpInit, QpType, Request, State, WcStatus,
 };
 use rgni_util::{add, must, sub};
 
@@ -24,13 +24,13 @@ pub(super) struct SendWqe {
     /// A local operation has been carried out.
     pub(super) executed: bool,
     /// It fails so once all before it have completed.
-    pub(super) failure: Option<Status>,
+    pub(super) failure: Option<WcStatus>,
     /// The size of its [`abi::send_data`].
     data: u16,
 }
 
 impl SendWqe {
-    fn failed(id: u64, first: Psn, status: Status) -> Self {
+    fn failed(id: u64, first: Psn, status: WcStatus) -> Self {
         let request = Request {
             id,
             operation: Operation::Send(Extra::None),
@@ -53,8 +53,8 @@ impl SendWqe {
     }
 
     fn new(context: &QpContext<'_, impl Host>, slot: &[u8], first: Psn) -> Self {
-        let mut wqe = Self::failed(abi::id(slot), first, Status::LocalOperation);
-        if let Some(request) = abi::decode(slot, context.shape.privileged) {
+        let mut wqe = Self::failed(abi::id(slot), first, WcStatus::LocalOperation);
+        if let Some(request) = abi::decode(slot, context.init.privileged) {
             wqe.request = request;
             // One that is only flushed is not worth the checks.
             if context.attributes.state == State::ReadyToSend {
@@ -64,25 +64,25 @@ impl SendWqe {
         wqe
     }
 
-    fn measure(&mut self, context: &QpContext<'_, impl Host>, slot: &[u8]) -> Result<(), Status> {
-        let (request, qp_type) = (&self.request, context.shape.qp_type);
+    fn measure(&mut self, context: &QpContext<'_, impl Host>, slot: &[u8]) -> Result<(), WcStatus> {
+        let (request, qp_type) = (&self.request, context.init.qp_type);
         let operation = request.operation;
         let data = abi::send_data(slot, request).filter(|_| operation.suits(qp_type));
-        let data = data.ok_or(Status::LocalOperation)?;
-        self.data = must!(u16::try_from(data.len())).map_err(|_| Status::LocalOperation)?;
+        let data = data.ok_or(WcStatus::LocalOperation)?;
+        self.data = must!(u16::try_from(data.len())).map_err(|_| WcStatus::LocalOperation)?;
         self.length = abi::length(request, data)?;
         let packets = match qp_type {
-            QpType::Datagram if self.length > context.host.mtu().bytes() => {
-                return Err(Status::LocalLength)
+            QpType::Ud if self.length > context.host.mtu().bytes() => {
+                return Err(WcStatus::LocalLength)
             }
-            QpType::Datagram => 1,
+            QpType::Ud => 1,
             _ if operation.is_local() => 0,
             _ => context.attributes.mtu.packets(self.length),
         };
         // A bad key must show before the peer has acted on any of the request.
         if self.has_sges() && (packets > 1 || operation.is_pull()) {
             let checked = scatter::check(context.host, data, operation.local_access());
-            checked.map_err(|_| Status::LocalProtection)?;
+            checked.map_err(|_| WcStatus::LocalProtection)?;
         }
         self.packets = packets;
         Ok(())
@@ -114,16 +114,16 @@ pub(super) struct SendWqes<M: Heap> {
 }
 
 impl<M: Heap> SendWqes<M> {
-    pub(super) fn new(shape: &QpInit) -> Option<Self> {
-        let capacity = match shape.qp_type {
-            QpType::Reliable => shape.send_depth.clamp(1, MAX_BEGUN).next_power_of_two() as usize,
+    pub(super) fn new(init: &QpInit) -> Option<Self> {
+        let capacity = match init.qp_type {
+            QpType::Rc => init.send_depth.clamp(1, MAX_BEGUN).next_power_of_two() as usize,
             _ => 1,
         };
-        let slot_size = abi::SEND_HEADER.checked_add(shape.send_room)?;
+        let slot_size = abi::SEND_HEADER.checked_add(init.send_room)?;
         Some(Self {
             wqes: M::array(
                 capacity,
-                SendWqe::failed(0, Psn::default(), Status::Flushed),
+                SendWqe::failed(0, Psn::default(), WcStatus::Flushed),
             )?,
             slots: M::array(capacity.checked_mul(slot_size)?, 0)?,
             slot_size,

@@ -4,7 +4,7 @@
 
 use super::{QpContext, BUDGET};
 use crate::packet::{Body, Header};
-use crate::{Counter, Denied, Host, Path, Psn, Sent, Sink, Transmit, PARTITION_KEY};
+use crate::{Counter, Denied, Host, Path, Psn, Sent, Sink, Transmit, DEFAULT_PKEY};
 use rgni_util::{Instant, Span};
 
 const PAUSE: Span = Span(200);
@@ -108,10 +108,10 @@ impl<H> QpContext<'_, H> {
     /// The header of a packet to the connected peer.
     pub(super) fn header(&self, psn: Psn, body: Body) -> Header {
         Header {
-            qp_type: self.shape.qp_type,
+            qp_type: self.init.qp_type,
             solicited: false,
-            partition: PARTITION_KEY,
-            destination: self.attributes.peer,
+            partition: DEFAULT_PKEY,
+            destination: self.attributes.dest_qpn,
             wants_ack: false,
             psn,
             body,

@@ -9,13 +9,13 @@ use rgni_roce::*;
 use rgni_sim::{for_seeds, Dice};
 use rgni_util::{Instant, Random};
 
-const QP_TYPES: [QpType; 3] = [QpType::Reliable, QpType::Unreliable, QpType::Datagram];
+const QP_TYPES: [QpType; 3] = [QpType::Rc, QpType::Uc, QpType::Ud];
 
 fn header(body: Body) -> Header {
     Header {
-        qp_type: QpType::Reliable,
+        qp_type: QpType::Rc,
         solicited: false,
-        partition: PARTITION_KEY,
+        partition: DEFAULT_PKEY,
         destination: 2,
         wants_ack: true,
         psn: Psn::new(100),
@@ -25,7 +25,7 @@ fn header(body: Body) -> Header {
 
 /// Whether the packet changes memory.
 fn lands(from: u8, header: &Header, payload: &[u8]) -> bool {
-    let mut end = End::new(shape(2, QpType::Reliable), Psn::new(100));
+    let mut end = End::new(init(2, QpType::Rc), Psn::new(100));
     let before = end.machine().memory.clone();
     end.deliver(
         &wrap(&path(from, 2), &transport(header, payload)),
@@ -68,7 +68,7 @@ fn only_the_peer_in_the_partition_is_served() {
     assert!(!lands(
         1,
         &Header {
-            qp_type: QpType::Unreliable,
+            qp_type: QpType::Uc,
             ..write
         },
         &[0; 4]
@@ -94,7 +94,7 @@ fn only_the_peer_in_the_partition_is_served() {
 #[test]
 fn a_packet_after_a_gap_is_kept_only_if_it_fits_the_path() {
     for (length, kept) in [(MTU, true), (MTU + 4, false)] {
-        let mut end = End::new(shape(2, QpType::Reliable), Psn::new(100));
+        let mut end = End::new(init(2, QpType::Rc), Psn::new(100));
         let range = Some(Range {
             remote: remote(0),
             length,
@@ -129,19 +129,19 @@ fn a_program_cannot_register_memory_through_its_queue() {
     let mut end = End::new(
         QpInit {
             privileged: false,
-            ..shape(1, QpType::Reliable)
+            ..init(1, QpType::Rc)
         },
         Psn::new(0),
     );
-    let grant = MrRange {
+    let range = MrRange {
         key: 0x9900,
         access: Access::REMOTE,
         start: 0,
         length: u64::MAX,
     };
-    end.post(request(0, Operation::Register(grant)), &[]);
+    end.post(request(0, Operation::Register(range)), &[]);
     end.run(Instant(1));
-    assert_eq!(end.outcomes(), [(0, Status::LocalOperation)]);
+    assert_eq!(end.outcomes(), [(0, WcStatus::LocalOperation)]);
 }
 
 fn spoil(dice: &mut Random, bytes: &mut [u8], reach: usize) {

@@ -16,8 +16,8 @@ pub(crate) const GUARD: usize = 64;
 pub(crate) const BASE: u64 = 0x7000_0000;
 pub(crate) const KEY: u32 = 0x1234;
 pub(crate) const READ_ONLY_KEY: u32 = 0x2234;
-pub(crate) const QUEUE_KEY: u32 = 0x1111;
-pub(crate) const HANDLE: u32 = 7;
+pub(crate) const QKEY: u32 = 0x1111;
+pub(crate) const AH: u32 = 7;
 pub(crate) const DEPTH: u32 = 32;
 pub(crate) const ROOM: usize = 4 * abi::SGE;
 pub(crate) const WINDOW: u32 = 16;
@@ -48,8 +48,8 @@ pub(crate) fn path(from: u8, to: u8) -> Path {
         destination: address(to),
         interface: 1,
         mac: [0; 6],
-        source_index: 0,
-        level: 0,
+        sgid_index: 0,
+        sl: 0,
         hop_limit: 64,
         traffic_class: 0,
         flow_label: 0,
@@ -76,9 +76,9 @@ pub(crate) fn request(id: u64, operation: Operation) -> Request {
         id,
         operation,
         destination: Destination {
-            handle: HANDLE,
+            ah: AH,
             qp: 2,
-            queue_key: QUEUE_KEY,
+            qkey: QKEY,
         },
         fence: false,
         signalled: true,
@@ -139,7 +139,7 @@ impl Heap for StdHeap {
 
 pub(crate) struct Machine {
     pub(crate) memory: Vec<u8>,
-    pub(crate) grants: Vec<MrRange>,
+    pub(crate) ranges: Vec<MrRange>,
     pub(crate) sends: VecDeque<Vec<u8>>,
     pub(crate) receives: VecDeque<Vec<u8>>,
     pub(crate) completions: Vec<Completion>,
@@ -155,12 +155,12 @@ impl Machine {
     }
 
     fn open(&mut self, at: RemoteAddr, wanted: Access, length: usize) -> Result<&mut [u8], Denied> {
-        let grant = self
-            .grants
+        let range = self
+            .ranges
             .iter()
-            .find(|grant| grant.key >> 8 == at.key >> 8)
+            .find(|range| range.key >> 8 == at.key >> 8)
             .ok_or(Denied)?;
-        let offset = grant.offset(at.key, wanted, at.address, length as u64)?;
+        let offset = range.offset(at.key, wanted, at.address, length as u64)?;
         Ok(self.bytes(offset as u32, length as u32))
     }
 }
@@ -227,11 +227,11 @@ impl Host for SimHost {
     }
 
     fn invalidate(&self, key: u32, _: bool) -> Result<(), Denied> {
-        let grants = &mut self.0.borrow_mut().grants;
-        grants.remove(
-            grants
+        let ranges = &mut self.0.borrow_mut().ranges;
+        ranges.remove(
+            ranges
                 .iter()
-                .position(|grant| grant.key == key)
+                .position(|range| range.key == key)
                 .ok_or(Denied)?,
         );
         Ok(())
@@ -241,14 +241,14 @@ impl Host for SimHost {
         Err(Denied)
     }
 
-    fn register(&self, _: u32, grant: &MrRange) -> Result<(), Denied> {
-        let grants = &mut self.0.borrow_mut().grants;
-        let free = grants.iter().all(|other| other.key >> 8 != grant.key >> 8);
-        free.then(|| grants.push(*grant)).ok_or(Denied)
+    fn register(&self, _: u32, range: &MrRange) -> Result<(), Denied> {
+        let ranges = &mut self.0.borrow_mut().ranges;
+        let free = ranges.iter().all(|other| other.key >> 8 != range.key >> 8);
+        free.then(|| ranges.push(*range)).ok_or(Denied)
     }
 
-    fn path(&self, handle: u32) -> Option<Path> {
-        (handle == HANDLE).then(|| self.0.borrow().path)
+    fn path(&self, ah: u32) -> Option<Path> {
+        (ah == AH).then(|| self.0.borrow().path)
     }
 
     fn mtu(&self) -> Mtu {
@@ -325,11 +325,11 @@ pub(crate) struct End {
     pub(crate) host: SimHost,
 }
 
-pub(crate) fn shape(number: u32, qp_type: QpType) -> QpInit {
+pub(crate) fn init(number: u32, qp_type: QpType) -> QpInit {
     QpInit {
         number,
         qp_type,
-        privileged: qp_type != QpType::Datagram,
+        privileged: qp_type != QpType::Ud,
         signal_all: false,
         uses_srq: false,
         send_depth: DEPTH,
@@ -342,11 +342,11 @@ pub(crate) fn shape(number: u32, qp_type: QpType) -> QpInit {
 
 impl End {
     /// QP 1 on host 1, or QP 2 on host 2, ready to send to the other.
-    pub(crate) fn new(shape: QpInit, psn: Psn) -> Self {
-        let path = path(shape.number as u8, 3 - shape.number as u8);
+    pub(crate) fn new(init: QpInit, psn: Psn) -> Self {
+        let path = path(init.number as u8, 3 - init.number as u8);
         let all = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
         let all = all | Access::REMOTE_ATOMIC | Access::FLUSH_GLOBAL;
-        let grant = |key, access| MrRange {
+        let range = |key, access| MrRange {
             key,
             access,
             start: BASE,
@@ -354,9 +354,9 @@ impl End {
         };
         let machine = Machine {
             memory: (0..MEMORY)
-                .map(|index| (index % 251 + shape.number as usize) as u8)
+                .map(|index| (index % 251 + init.number as usize) as u8)
                 .collect(),
-            grants: vec![grant(KEY, all), grant(READ_ONLY_KEY, Access::LOCAL_READ)],
+            ranges: vec![range(KEY, all), range(READ_ONLY_KEY, Access::LOCAL_READ)],
             sends: VecDeque::new(),
             receives: VecDeque::new(),
             completions: Vec::new(),
@@ -366,7 +366,7 @@ impl End {
             path,
         };
         let mut end = Self {
-            qp: QpEngine::new(shape).unwrap(),
+            qp: QpEngine::new(init).unwrap(),
             outbox: Outbox::default(),
             deadline: Instant::NEVER,
             host: SimHost(RefCell::new(machine)),
@@ -374,17 +374,17 @@ impl End {
         end.modify(Changes {
             state: Some(State::ReadyToSend),
             access: Some(all),
-            queue_key: Some(QUEUE_KEY),
+            qkey: Some(QKEY),
             path: Some(Some(path)),
-            peer: Some(3 - shape.number),
-            receive_psn: Some(psn),
-            send_psn: Some(psn),
+            dest_qpn: Some(3 - init.number),
+            rq_psn: Some(psn),
+            sq_psn: Some(psn),
             timeout: Some(12),
-            retries: Some(7),
-            rnr_retries: Some(7),
-            rnr_timer: Some(12),
-            reads: Some(4),
-            peer_reads: Some(4),
+            retry_cnt: Some(7),
+            rnr_retry: Some(7),
+            min_rnr_timer: Some(12),
+            max_rd_atomic: Some(4),
+            max_dest_rd_atomic: Some(4),
             ..Changes::default()
         });
         end
@@ -478,7 +478,7 @@ impl End {
     }
 
     /// The id and status of each completion.
-    pub(crate) fn outcomes(&mut self) -> Vec<(u64, Status)> {
+    pub(crate) fn outcomes(&mut self) -> Vec<(u64, WcStatus)> {
         self.machine()
             .completions
             .iter()

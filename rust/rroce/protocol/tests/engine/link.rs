@@ -2,7 +2,7 @@
 
 //! Two ends, and the link between them.
 
-use crate::end::{header_of, shape, End};
+use crate::end::{header_of, init, End};
 use rgni_roce::packet::{Body, Header, Syndrome};
 use rgni_roce::{Psn, QpInit, QpType};
 use rgni_sim::Dice;
@@ -34,25 +34,21 @@ pub(crate) struct Wire {
 
 impl Wire {
     pub(crate) fn new(qp_type: QpType) -> Self {
-        Self::between(
-            [1, 2].map(|number| shape(number, qp_type)),
-            Psn::new(100),
-            0,
-        )
+        Self::between([1, 2].map(|number| init(number, qp_type)), Psn::new(100), 0)
     }
 
     /// Each end recovers fast for three seeds in four.
     pub(crate) fn seeded(qp_type: QpType, psn: Psn, seed: u64) -> Self {
-        let shape = |number| QpInit {
+        let init = |number| QpInit {
             fast_recovery: (seed >> (2 * number - 2)) % 4 != 0,
-            ..shape(number, qp_type)
+            ..init(number, qp_type)
         };
-        Self::between([1, 2].map(shape), psn, seed)
+        Self::between([1, 2].map(init), psn, seed)
     }
 
     pub(crate) fn between(shapes: [QpInit; 2], psn: Psn, seed: u64) -> Self {
         Self {
-            ends: shapes.map(|shape| End::new(shape, psn)),
+            ends: shapes.map(|init| End::new(init, psn)),
             doomed: Default::default(),
             faults: Faults::default(),
             now: Instant(1),

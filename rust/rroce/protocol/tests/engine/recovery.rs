@@ -13,9 +13,9 @@ const PACKETS: u32 = 100;
 fn transfer(operation: Operation, keeps: bool, doomed: [&[usize]; 2]) -> Wire {
     let far = QpInit {
         fast_recovery: keeps,
-        ..shape(2, QpType::Reliable)
+        ..init(2, QpType::Rc)
     };
-    let mut wire = Wire::between([shape(1, QpType::Reliable), far], Psn::new(0xff_fff0), 0);
+    let mut wire = Wire::between([init(1, QpType::Rc), far], Psn::new(0xff_fff0), 0);
     wire.doomed = doomed.map(Vec::from);
     wire.ends[0].modify(Changes {
         timeout: Some(17),
@@ -24,7 +24,7 @@ fn transfer(operation: Operation, keeps: bool, doomed: [&[usize]; 2]) -> Wire {
     wire.ends[0].post(request(0, operation), &[sge(0, PACKETS * MTU)]);
     wire.settle();
     let [near, far] = &mut wire.ends;
-    assert_eq!(near.outcomes(), [(0, Status::Success)]);
+    assert_eq!(near.outcomes(), [(0, WcStatus::Success)]);
     assert!(near.machine().bytes(0, PACKETS * MTU) == far.machine().bytes(0, PACKETS * MTU));
     assert_eq!(near.counted(Counter::Timeout), 0);
     wire
@@ -75,14 +75,14 @@ fn no_one_or_two_losses_wait_for_the_time_out() {
 
 #[test]
 fn what_was_kept_for_a_dead_peer_is_given_up() {
-    let mut wire = Wire::new(QpType::Reliable);
+    let mut wire = Wire::new(QpType::Rc);
     wire.doomed[0] = [0].into_iter().chain(2..100).collect();
     wire.ends[0].post(
         request(0, Operation::Write(remote(0), None)),
         &[sge(0, 2 * MTU)],
     );
     wire.settle();
-    assert_eq!(wire.ends[0].outcomes(), [(0, Status::RetriesExceeded)]);
+    assert_eq!(wire.ends[0].outcomes(), [(0, WcStatus::RetriesExceeded)]);
     assert_eq!(wire.now.0 / Span::secs(1).0, 1);
 }
 
@@ -92,7 +92,7 @@ fn marks_slow_a_transfer_down_until_they_end() {
         Operation::Write(remote(0), None),
         Operation::Read(remote(0)),
     ] {
-        let mut wire = Wire::new(QpType::Reliable);
+        let mut wire = Wire::new(QpType::Rc);
         let mut duration = |mark| {
             wire.faults.mark = mark;
             wire.ends[0].machine().completions.clear();
@@ -112,7 +112,7 @@ fn marks_slow_a_transfer_down_until_they_end() {
 
 #[test]
 fn a_request_that_is_held_back_leaves_with_the_next_answer() {
-    let mut wire = Wire::new(QpType::Reliable);
+    let mut wire = Wire::new(QpType::Rc);
     let write = |id| request(id, Operation::Write(remote(0), None));
     (0..2).for_each(|id| wire.ends[0].post(write(id), &[]));
     assert!(!wire.ends[0].qp.awaits_answer(1) && wire.step());
@@ -128,7 +128,7 @@ fn a_request_that_is_held_back_leaves_with_the_next_answer() {
 /// A requester whose window has shrunk may not get as far as the read again.
 #[test]
 fn a_repeated_write_is_acknowledged_although_a_read_followed_it() {
-    let mut wire = Wire::new(QpType::Reliable);
+    let mut wire = Wire::new(QpType::Rc);
     let [near, far] = &mut wire.ends;
     let operations = [
         Operation::Write(remote(0), None),

@@ -72,12 +72,12 @@ impl Model {
         match operation {
             Operation::Send(extra) => {
                 self.copy(near, offset, length);
-                received = Some((Kind::Receive, extra));
+                received = Some((WcOpcode::Receive, extra));
             }
             Operation::Write(_, immediate) => {
                 self.copy(near, offset, length);
-                received =
-                    immediate.map(|bytes| (Kind::ReceiveWriteImmediate, Extra::Immediate(bytes)));
+                received = immediate
+                    .map(|bytes| (WcOpcode::ReceiveWriteImmediate, Extra::Immediate(bytes)));
             }
             Operation::Read(_) => self.copy(far, offset, length),
             Operation::Atomic(..) => {
@@ -97,7 +97,7 @@ impl Model {
         if let Some((kind, extra)) = received {
             self.receives[far].push(Completion {
                 extra,
-                ..Completion::new(id, Status::Success, kind, length)
+                ..Completion::new(id, WcStatus::Success, kind, length)
             });
             self.unposted[far].insert(0, (id, split(dice, offset, LOT)));
         }
@@ -110,7 +110,7 @@ impl Model {
         if request.signalled {
             self.sends[near].push(Completion::new(
                 id,
-                Status::Success,
+                WcStatus::Success,
                 operation.kind(),
                 length,
             ));
@@ -128,7 +128,7 @@ fn exchange(seed: u64, faults: Faults) -> Wire {
     let mut dice = Random::new(seed);
     // Most runs cross the wrap.
     let psn = Psn::new(0u32.wrapping_sub(dice.within(0..=100)));
-    let mut wire = Wire::seeded(QpType::Reliable, psn, seed);
+    let mut wire = Wire::seeded(QpType::Rc, psn, seed);
     wire.faults = faults;
     let mut model = Model {
         memory: [0, 1].map(|end| wire.ends[end].machine().memory.clone()),
@@ -257,7 +257,7 @@ fn many_more_bad_links() {
 fn an_unreliable_message_arrives_whole_or_not_at_all() {
     let mut lost = 0;
     for_seeds(0..100, |seed| {
-        let mut wire = Wire::seeded(QpType::Unreliable, Psn::new(0xff_fff0), seed);
+        let mut wire = Wire::seeded(QpType::Uc, Psn::new(0xff_fff0), seed);
         wire.faults = BAD;
         for index in 0..REQUESTS {
             let send = Operation::Send(Extra::Immediate(index.to_le_bytes()));
@@ -272,14 +272,14 @@ fn an_unreliable_message_arrives_whole_or_not_at_all() {
         assert!(near
             .outcomes()
             .into_iter()
-            .eq((0..REQUESTS).map(|id| (id.into(), Status::Success))));
+            .eq((0..REQUESTS).map(|id| (id.into(), WcStatus::Success))));
         for (slot, done) in (0..).zip(far.machine().completions.clone()) {
             let Extra::Immediate(index) = done.extra else {
                 panic!("{done:?}")
             };
             assert_eq!(
                 (done.id, done.status, done.length),
-                (slot.into(), Status::Success, 3 * MTU + 1)
+                (slot.into(), WcStatus::Success, 3 * MTU + 1)
             );
             let sent = near
                 .machine()

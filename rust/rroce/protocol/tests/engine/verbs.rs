@@ -22,8 +22,12 @@ const READ: Operation = Operation::Read(RemoteAddr {
 });
 
 /// Posts a request between two good ones, and returns the wire and the request's status.
-fn between_two(operation: Operation, list: &[Sge], prepare: impl Fn(&mut Wire)) -> (Wire, Status) {
-    let mut wire = Wire::new(QpType::Reliable);
+fn between_two(
+    operation: Operation,
+    list: &[Sge],
+    prepare: impl Fn(&mut Wire),
+) -> (Wire, WcStatus) {
+    let mut wire = Wire::new(QpType::Rc);
     prepare(&mut wire);
     let before = wire.ends[1].machine().memory.clone();
     wire.ends[0].post(request(0, WRITE), &[]);
@@ -46,9 +50,9 @@ fn between_two(operation: Operation, list: &[Sge], prepare: impl Fn(&mut Wire)) 
     assert_eq!(
         outcomes,
         [
-            (0, Status::Success),
+            (0, WcStatus::Success),
             (1, outcomes[1].1),
-            (2, Status::Flushed)
+            (2, WcStatus::Flushed)
         ]
     );
     assert_eq!(wire.ends[0].qp.state(), State::Error);
@@ -78,7 +82,7 @@ fn a_bad_local_key_fails_before_the_peer_acts() {
             ];
             assert_eq!(
                 between_two(operation, &list, |_| ()).1,
-                Status::LocalProtection
+                WcStatus::LocalProtection
             );
         }
     }
@@ -86,7 +90,10 @@ fn a_bad_local_key_fails_before_the_peer_acts() {
         key: READ_ONLY_KEY,
         ..sge(0, 8)
     }];
-    assert_eq!(between_two(READ, &list, |_| ()).1, Status::LocalProtection);
+    assert_eq!(
+        between_two(READ, &list, |_| ()).1,
+        WcStatus::LocalProtection
+    );
 }
 
 #[test]
@@ -129,7 +136,7 @@ fn a_bad_remote_key_range_or_right_touches_nothing() {
                 length
             };
             let (mut wire, status) = between_two(operation, &[sge(0, length)], |_| ());
-            assert_eq!(status, Status::RemoteAccess, "{operation:?}");
+            assert_eq!(status, WcStatus::RemoteAccess, "{operation:?}");
             assert_eq!(wire.ends[1].machine().events, [Event::AccessViolation]);
             assert_eq!(wire.ends[1].qp.state(), State::Error);
         }
@@ -140,12 +147,12 @@ fn a_bad_remote_key_range_or_right_touches_nothing() {
 fn each_status_has_its_cause() {
     let list = [sge(0, 8)];
     let huge = [sge(0, MAX_MESSAGE), sge(0, 1)];
-    assert_eq!(between_two(SEND, &huge, |_| ()).1, Status::LocalLength);
+    assert_eq!(between_two(SEND, &huge, |_| ()).1, WcStatus::LocalLength);
     assert_eq!(
         between_two(Operation::Invalidate(1), &[], |_| ()).1,
-        Status::LocalOperation
+        WcStatus::LocalOperation
     );
-    let grant = MrRange {
+    let range = MrRange {
         key: 0,
         access: Access(0),
         start: 0,
@@ -154,11 +161,14 @@ fn each_status_has_its_cause() {
     let bind = Operation::Bind(Bind {
         mw: 0,
         mr: 0,
-        grant,
+        range,
     });
-    assert_eq!(between_two(bind, &[], |_| ()).1, Status::Bind);
+    assert_eq!(between_two(bind, &[], |_| ()).1, WcStatus::Bind);
     let askew = Operation::Atomic(remote(1), Atomic::FetchAdd(1));
-    assert_eq!(between_two(askew, &list, |_| ()).1, Status::InvalidRequest);
+    assert_eq!(
+        between_two(askew, &list, |_| ()).1,
+        WcStatus::InvalidRequest
+    );
 
     let write_only = Changes {
         access: Some(Access::REMOTE_WRITE),
@@ -166,7 +176,7 @@ fn each_status_has_its_cause() {
     };
     assert_eq!(
         between_two(READ, &list, |wire| wire.ends[1].modify(write_only)).1,
-        Status::InvalidRequest
+        WcStatus::InvalidRequest
     );
 
     let (mut wire, status) = between_two(SEND, &list, |wire| {
@@ -174,7 +184,7 @@ fn each_status_has_its_cause() {
     });
     assert_eq!(
         (status, wire.ends[1].outcomes()),
-        (Status::InvalidRequest, vec![(9, Status::LocalLength)])
+        (WcStatus::InvalidRequest, vec![(9, WcStatus::LocalLength)])
     );
     let locked = [Sge {
         key: READ_ONLY_KEY,
@@ -183,12 +193,15 @@ fn each_status_has_its_cause() {
     let (mut wire, status) = between_two(SEND, &list, |wire| wire.ends[1].post_receive(9, &locked));
     assert_eq!(
         (status, wire.ends[1].outcomes()),
-        (Status::RemoteOperation, vec![(9, Status::LocalProtection)])
+        (
+            WcStatus::RemoteOperation,
+            vec![(9, WcStatus::LocalProtection)]
+        )
     );
 
     let patient = Changes {
-        rnr_retries: Some(2),
-        rnr_timer: Some(0),
+        rnr_retry: Some(2),
+        min_rnr_timer: Some(0),
         ..Changes::default()
     };
     let (mut wire, status) = between_two(SEND, &list, |wire| {
@@ -196,7 +209,7 @@ fn each_status_has_its_cause() {
     });
     assert_eq!(
         (status, wire.ends[0].counted(Counter::RnrNak)),
-        (Status::RnrRetriesExceeded, 3)
+        (WcStatus::RnrRetriesExceeded, 3)
     );
     assert_eq!(wire.now.0 / 655_360, 2);
 }
@@ -204,14 +217,14 @@ fn each_status_has_its_cause() {
 #[test]
 fn an_atomic_has_eight_bytes_or_changes_nothing() {
     for length in [0, 7, 8, 9, 16] {
-        let mut wire = Wire::new(QpType::Reliable);
+        let mut wire = Wire::new(QpType::Rc);
         let before = wire.ends[1].machine().memory.clone();
         let add = Operation::Atomic(remote(0), Atomic::FetchAdd(1));
         wire.ends[0].post(request(0, add), &[sge(0, length)]);
         wire.settle();
         let status = match length {
-            8 => Status::Success,
-            _ => Status::LocalLength,
+            8 => WcStatus::Success,
+            _ => WcStatus::LocalLength,
         };
         assert_eq!(wire.ends[0].outcomes(), [(0, status)]);
         assert_eq!(wire.ends[1].machine().memory != before, length == 8);
@@ -220,7 +233,7 @@ fn an_atomic_has_eight_bytes_or_changes_nothing() {
 
 #[test]
 fn seven_retries_are_seven() {
-    let mut wire = Wire::new(QpType::Reliable);
+    let mut wire = Wire::new(QpType::Rc);
     wire.faults.loss = 100;
     wire.ends[0].modify(Changes {
         timeout: Some(14),
@@ -231,7 +244,7 @@ fn seven_retries_are_seven() {
     let sent = wire.log[0].len() as u64 - wire.ends[0].counted(Counter::Probe);
     assert_eq!(
         (wire.ends[0].outcomes(), sent),
-        (vec![(0, Status::RetriesExceeded)], 8)
+        (vec![(0, WcStatus::RetriesExceeded)], 8)
     );
     assert_eq!(wire.now.since(Instant(1)), Span(8 * 67_108));
 }
@@ -239,8 +252,8 @@ fn seven_retries_are_seven() {
 #[test]
 fn a_link_that_stays_busy_ends_every_wait() {
     for (qp_type, status) in [
-        (QpType::Reliable, Status::RetriesExceeded),
-        (QpType::Datagram, Status::Success),
+        (QpType::Rc, WcStatus::RetriesExceeded),
+        (QpType::Ud, WcStatus::Success),
     ] {
         let mut wire = Wire::new(qp_type);
         wire.faults.busy = 100;
@@ -253,7 +266,7 @@ fn a_link_that_stays_busy_ends_every_wait() {
 #[test]
 fn the_window_the_read_limit_and_a_fence_hold_packets_back() {
     let sent = |requests: &[(Request, u32)]| {
-        let mut wire = Wire::new(QpType::Reliable);
+        let mut wire = Wire::new(QpType::Rc);
         requests
             .iter()
             .for_each(|(request, length)| wire.ends[0].post(*request, &[sge(0, *length)]));
@@ -273,7 +286,7 @@ fn the_window_the_read_limit_and_a_fence_hold_packets_back() {
 
 #[test]
 fn a_key_outlives_the_retransmissions_that_need_it() {
-    let mut wire = Wire::new(QpType::Reliable);
+    let mut wire = Wire::new(QpType::Rc);
     wire.ends[0].post(request(0, WRITE), &[sge(0, 8)]);
     wire.ends[0].post(request(1, Operation::Invalidate(KEY)), &[]);
     wire.faults.loss = 100;
@@ -282,14 +295,14 @@ fn a_key_outlives_the_retransmissions_that_need_it() {
     wire.settle();
     assert_eq!(
         wire.ends[0].outcomes(),
-        [(0, Status::Success), (1, Status::Success)]
+        [(0, WcStatus::Success), (1, WcStatus::Success)]
     );
-    assert_eq!(wire.ends[0].machine().grants.len(), 1);
+    assert_eq!(wire.ends[0].machine().ranges.len(), 1);
 }
 
 #[test]
 fn a_send_can_invalidate_a_key() {
-    let mut wire = Wire::new(QpType::Reliable);
+    let mut wire = Wire::new(QpType::Rc);
     let extra = Extra::Invalidate(READ_ONLY_KEY);
     wire.ends[1].post_receive(0, &[sge(0, 2 * MTU)]);
     wire.ends[0].post(
@@ -308,12 +321,12 @@ fn a_send_can_invalidate_a_key() {
         ),
         (extra, true)
     );
-    assert_eq!(machine.grants.len(), 1);
+    assert_eq!(machine.ranges.len(), 1);
 }
 
 #[test]
 fn a_drain_finishes_what_was_begun_and_holds_the_rest() {
-    let mut wire = Wire::new(QpType::Reliable);
+    let mut wire = Wire::new(QpType::Rc);
     wire.ends[0].post(request(0, WRITE), &[sge(0, 40 * MTU)]);
     wire.ends[0].post(request(1, WRITE), &[]);
     wire.step();
@@ -324,7 +337,7 @@ fn a_drain_finishes_what_was_begun_and_holds_the_rest() {
     });
     assert!(wire.ends[0].qp.is_draining());
     wire.settle();
-    assert_eq!(wire.ends[0].outcomes(), [(0, Status::Success)]);
+    assert_eq!(wire.ends[0].outcomes(), [(0, WcStatus::Success)]);
     assert_eq!(wire.ends[0].machine().events, [Event::Drained]);
     wire.ends[0].enter(State::ReadyToSend);
     wire.settle();
@@ -338,7 +351,7 @@ fn a_time_out_that_is_set_in_a_drain_holds_for_what_is_in_flight() {
         timeout: Some(timeout),
         ..Changes::default()
     };
-    let mut wire = Wire::new(QpType::Reliable);
+    let mut wire = Wire::new(QpType::Rc);
     wire.ends[1].enter(State::Reset);
     wire.ends[0].modify(with_timeout(State::ReadyToSend, 0));
     wire.ends[0].post(request(0, WRITE), &[]);
@@ -346,17 +359,17 @@ fn a_time_out_that_is_set_in_a_drain_holds_for_what_is_in_flight() {
     assert_eq!(wire.ends[0].outcomes(), []);
     wire.ends[0].modify(with_timeout(State::SendDrain, 14));
     wire.settle();
-    assert_eq!(wire.ends[0].outcomes(), [(0, Status::RetriesExceeded)]);
+    assert_eq!(wire.ends[0].outcomes(), [(0, WcStatus::RetriesExceeded)]);
 }
 
 #[test]
 fn the_error_state_flushes_own_queues_and_leaves_a_shared_one() {
     for uses_srq in [false, true] {
-        let mut wire = Wire::new(QpType::Reliable);
+        let mut wire = Wire::new(QpType::Rc);
         wire.ends[0] = End::new(
             QpInit {
                 uses_srq,
-                ..shape(1, QpType::Reliable)
+                ..init(1, QpType::Rc)
             },
             Psn::new(100),
         );
@@ -368,10 +381,10 @@ fn the_error_state_flushes_own_queues_and_leaves_a_shared_one() {
         assert!(machine
             .completions
             .iter()
-            .all(|done| done.status == Status::Flushed));
+            .all(|done| done.status == WcStatus::Flushed));
         assert_eq!(
             (machine.completions[0].id, machine.completions[0].kind),
-            (200, Kind::Read)
+            (200, WcOpcode::Read)
         );
         let (flushed, events) = if uses_srq {
             (1, vec![Event::LastReceive])
@@ -387,7 +400,7 @@ fn the_error_state_flushes_own_queues_and_leaves_a_shared_one() {
 
 #[test]
 fn a_full_completion_queue_stops_the_pair() {
-    let mut wire = Wire::new(QpType::Reliable);
+    let mut wire = Wire::new(QpType::Rc);
     wire.ends[0].machine().completion_limit = 1;
     (0..3).for_each(|id| wire.ends[0].post(request(id, WRITE), &[]));
     wire.settle();
@@ -397,10 +410,10 @@ fn a_full_completion_queue_stops_the_pair() {
 
 #[test]
 fn a_datagram_needs_its_key_and_room_for_its_prefix() {
-    let mut wire = Wire::new(QpType::Datagram);
-    let keyed = |queue_key| Request {
+    let mut wire = Wire::new(QpType::Ud);
+    let keyed = |qkey| Request {
         destination: Destination {
-            queue_key,
+            qkey,
             ..request(0, SEND).destination
         },
         ..request(0, SEND)
@@ -408,20 +421,23 @@ fn a_datagram_needs_its_key_and_room_for_its_prefix() {
     for (id, room) in [(1, 140), (2, 141)] {
         wire.ends[1].post_receive(id, &[sge(0, room)]);
     }
-    wire.ends[0].post(keyed(QUEUE_KEY), &[sge(0, 101)]);
+    wire.ends[0].post(keyed(QKEY), &[sge(0, 101)]);
     wire.settle();
     assert_eq!(wire.ends[1].counted(Counter::InvalidRequest), 1);
     // A queue may be shared, so the request must not even be held.
     assert_eq!(wire.ends[1].machine().receives.len(), 2);
-    for queue_key in [QUEUE_KEY + 1, QUEUE_KEY, 1 << 31, QUEUE_KEY] {
-        wire.ends[0].post(keyed(queue_key), &[sge(0, 100)]);
+    for qkey in [QKEY + 1, QKEY, 1 << 31, QKEY] {
+        wire.ends[0].post(keyed(qkey), &[sge(0, 100)]);
     }
     wire.settle();
     let far = &mut wire.ends[1];
-    assert_eq!(far.outcomes(), [(1, Status::Success), (2, Status::Success)]);
+    assert_eq!(
+        far.outcomes(),
+        [(1, WcStatus::Success), (2, WcStatus::Success)]
+    );
     assert_eq!(
         (
-            far.counted(Counter::BadQueueKey),
+            far.counted(Counter::BadQkey),
             far.counted(Counter::NoReceive)
         ),
         (1, 1)
@@ -433,10 +449,10 @@ fn a_datagram_needs_its_key_and_room_for_its_prefix() {
 
     // No datagram fits this one, so it must not stay in the way.
     far.post_receive(3, &[sge(0, 39)]);
-    wire.ends[0].post(keyed(QUEUE_KEY), &[sge(0, 1)]);
+    wire.ends[0].post(keyed(QKEY), &[sge(0, 1)]);
     wire.settle();
     let last = wire.ends[1].outcomes().pop();
-    assert_eq!(last, Some((3, Status::LocalLength)));
+    assert_eq!(last, Some((3, WcStatus::LocalLength)));
 }
 
 #[test]
@@ -446,11 +462,11 @@ fn a_failed_datagram_stops_only_the_send_queue() {
         ..request(0, SEND)
     };
     for (bad, length, status) in [
-        (request(0, SEND), MTU + 1, Status::LocalLength),
-        (request(0, READ), 1, Status::LocalOperation),
-        (stray, 1, Status::LocalOperation),
+        (request(0, SEND), MTU + 1, WcStatus::LocalLength),
+        (request(0, READ), 1, WcStatus::LocalOperation),
+        (stray, 1, WcStatus::LocalOperation),
     ] {
-        let mut wire = Wire::new(QpType::Datagram);
+        let mut wire = Wire::new(QpType::Ud);
         wire.ends[0].post(bad, &[sge(0, length)]);
         wire.ends[0].post(request(1, SEND), &[]);
         wire.settle();
@@ -460,7 +476,7 @@ fn a_failed_datagram_stops_only_the_send_queue() {
         wire.settle();
         assert_eq!(
             wire.ends[0].outcomes(),
-            [(0, status), (1, Status::Flushed), (2, Status::Success)]
+            [(0, status), (1, WcStatus::Flushed), (2, WcStatus::Success)]
         );
     }
 }
@@ -468,7 +484,7 @@ fn a_failed_datagram_stops_only_the_send_queue() {
 #[test]
 fn a_response_of_the_wrong_size_is_not_placed() {
     for size in [7, 9] {
-        let mut wire = Wire::new(QpType::Reliable);
+        let mut wire = Wire::new(QpType::Rc);
         wire.faults.loss = 100;
         wire.ends[0].post(request(0, READ), &[sge(0, 8)]);
         wire.step();
@@ -483,7 +499,7 @@ fn a_response_of_the_wrong_size_is_not_placed() {
             &wrap(&path(2, 1), &transport(&response, &vec![0; size])),
             wire.now,
         );
-        assert_eq!(near.outcomes(), [(0, Status::BadResponse)]);
+        assert_eq!(near.outcomes(), [(0, WcStatus::BadResponse)]);
         assert!(near.machine().memory == before);
     }
 }
@@ -499,10 +515,10 @@ fn a_flush_of_a_whole_region_needs_no_address_but_the_pairs_leave() {
         length: 0,
         selector: 0x11,
     };
-    let mut wire = Wire::new(QpType::Reliable);
+    let mut wire = Wire::new(QpType::Rc);
     wire.ends[0].post(request(0, flush), &[]);
     wire.settle();
-    assert_eq!(wire.ends[0].outcomes(), [(0, Status::Success)]);
+    assert_eq!(wire.ends[0].outcomes(), [(0, WcStatus::Success)]);
 
     let write_only = Changes {
         access: Some(Access::REMOTE_WRITE),
@@ -510,7 +526,7 @@ fn a_flush_of_a_whole_region_needs_no_address_but_the_pairs_leave() {
     };
     assert_eq!(
         between_two(flush, &[], |wire| wire.ends[1].modify(write_only)).1,
-        Status::InvalidRequest
+        WcStatus::InvalidRequest
     );
 }
 
@@ -519,5 +535,5 @@ fn a_failed_receive_completes_once_whatever_state_follows() {
     let (mut wire, _) = between_two(SEND, &[sge(0, 8)], |wire| wire.ends[1].post_receive(9, &[]));
     wire.ends[1].enter(State::ReadyToSend);
     wire.settle();
-    assert_eq!(wire.ends[1].outcomes(), [(9, Status::LocalLength)]);
+    assert_eq!(wire.ends[1].outcomes(), [(9, WcStatus::LocalLength)]);
 }

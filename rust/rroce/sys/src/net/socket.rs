@@ -66,12 +66,12 @@ impl Drop for Socket {
 }
 
 /// Keeps a network device in a multicast group. Dropping it sleeps.
-pub struct Group(*mut bindings::socket);
+pub struct McastGroup(*mut bindings::socket);
 
 // SAFETY: Any thread may release it.
-unsafe impl Send for Group {}
+unsafe impl Send for McastGroup {}
 
-impl Group {
+impl McastGroup {
     /// Joins the group with that GID.
     pub fn join(interface: Interface, group: Ipv6Addr) -> Result<Self> {
         // An `ip_mreqn` or an `ipv6_mreq`, which unlike `group_req` are the same for 32-bit
@@ -114,7 +114,7 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for McastGroup {
     fn drop(&mut self) {
         // SAFETY: It is ours.
         unsafe { bindings::sock_release(self.0) }

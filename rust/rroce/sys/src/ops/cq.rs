@@ -16,14 +16,14 @@ use crate::handlers::Attachment;
 use crate::{CqOps, Cqe, Provider};
 
 /// The array that a kernel client polls into.
-pub struct Polled<'a> {
+pub struct WcArray<'a> {
     room: &'a mut [MaybeUninit<ib_wc>],
     count: usize,
     /// The address of the CQ.
     cq: usize,
 }
 
-impl Polled<'_> {
+impl WcArray<'_> {
     /// Whether it can take another.
     #[inline]
     pub fn has_room(&self) -> bool {
@@ -70,7 +70,7 @@ impl Polled<'_> {
 }
 
 // The engine's numbers are the kernel's.
-kernel::static_assert!(rgni_roce::Kind::Register as u32 == bindings::IB_WC_REG_MR);
+kernel::static_assert!(rgni_roce::WcOpcode::Register as u32 == bindings::IB_WC_REG_MR);
 
 pub(super) unsafe extern "C" fn create<P: Provider>(
     queue: *mut ib_cq,
@@ -124,13 +124,13 @@ pub(super) unsafe extern "C" fn poll<P: Provider>(
             slice::from_raw_parts_mut(to.cast(), most as usize),
         )
     };
-    let mut polled = Polled {
+    let mut wcs = WcArray {
         room,
         count: 0,
         cq: queue as usize,
     };
-    state.poll(&mut polled);
-    polled.count as c_int
+    state.poll(&mut wcs);
+    wcs.count as c_int
 }
 
 pub(super) unsafe extern "C" fn arm<P: Provider>(

@@ -5,7 +5,7 @@
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
 use kernel::types::ScopeGuard;
-use rgni_roce::{Mtu, MAX_MESSAGE, MAX_READS, PARTITION_KEY};
+use rgni_roce::{Mtu, DEFAULT_PKEY, MAX_MESSAGE, MAX_RD_ATOMIC};
 
 use super::{provider, require, status};
 use crate::bindings::{self, ib_device, ib_udata, rdma_hw_stats};
@@ -27,7 +27,7 @@ pub(super) unsafe extern "C" fn query<P: Provider>(
     fn int<T: TryFrom<u32> + Default>(limit: u32) -> T {
         T::try_from(limit.min(c_int::MAX as u32)).unwrap_or_default()
     }
-    let (limits, reads) = (P::LIMITS, u32::from(MAX_READS));
+    let (limits, reads) = (P::LIMITS, u32::from(MAX_RD_ATOMIC));
     let attributes = bindings::ib_device_attr {
         // SAFETY: By the core's contract.
         sys_image_guid: unsafe { (*device).node_guid },
@@ -130,7 +130,7 @@ pub(super) unsafe extern "C" fn partition_key(
     to: *mut u16,
 ) -> c_int {
     // SAFETY: By the core's contract.
-    status(|| require(index == 0, EINVAL).map(|()| unsafe { to.write(PARTITION_KEY) }))
+    status(|| require(index == 0, EINVAL).map(|()| unsafe { to.write(DEFAULT_PKEY) }))
 }
 
 pub(super) unsafe extern "C" fn describe_counters<P: Provider>(

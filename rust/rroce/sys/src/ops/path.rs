@@ -50,8 +50,8 @@ pub(super) unsafe fn from_vector(vector: &rdma_ah_attr) -> Result<Path> {
         destination,
         interface: device.and_then(NetDevice::interface).ok_or(ENETUNREACH)?.0,
         mac: rgni_roce::envelope::multicast_mac(destination).unwrap_or(mac),
-        source_index: route.sgid_index,
-        level: vector.sl,
+        sgid_index: route.sgid_index,
+        sl: vector.sl,
         hop_limit: route.hop_limit,
         traffic_class: route.traffic_class,
         flow_label: route.flow_label,
@@ -65,12 +65,12 @@ pub(super) fn to_vector(path: &Path) -> rdma_ah_attr {
                 raw: path.destination.octets(),
             },
             flow_label: path.flow_label,
-            sgid_index: path.source_index,
+            sgid_index: path.sgid_index,
             hop_limit: path.hop_limit,
             traffic_class: path.traffic_class,
             ..Default::default()
         },
-        sl: path.level,
+        sl: path.sl,
         port_num: 1,
         ah_flags: bindings::IB_AH_GRH as u8,
         type_: bindings::RDMA_AH_ATTR_TYPE_ROCE,
@@ -81,7 +81,7 @@ pub(super) fn to_vector(path: &Path) -> rdma_ah_attr {
 }
 
 pub(super) unsafe extern "C" fn create_ah<P: Provider>(
-    handle: *mut ib_ah,
+    ah: *mut ib_ah,
     wanted: *mut bindings::rdma_ah_init_attr,
     udata: *mut bindings::ib_udata,
 ) -> c_int {
@@ -90,23 +90,23 @@ pub(super) unsafe extern "C" fn create_ah<P: Provider>(
         let may_sleep = (*wanted).flags & bindings::RDMA_CREATE_AH_SLEEPABLE != 0;
         let flags = if may_sleep { GFP_KERNEL } else { GFP_ATOMIC };
         let (pd, path) = (
-            PdObject::<P>::state((*handle).pd),
+            PdObject::<P>::state((*ah).pd),
             from_vector(&*(*wanted).ah_attr)?,
         );
-        let made = provider::<P>((*handle).device).ah(pd, path, flags)?;
+        let made = provider::<P>((*ah).device).ah(pd, path, flags)?;
         if let Some(user) = User::<P>::new(udata) {
             user.respond(AsBytes::as_bytes(&[made.number(), 0]))?;
         }
-        AhObject::<P>::install(handle, made);
+        AhObject::<P>::install(ah, made);
         Ok(())
     })
 }
 
 pub(super) unsafe extern "C" fn query_ah<P: Provider>(
-    handle: *mut ib_ah,
+    ah: *mut ib_ah,
     to: *mut rdma_ah_attr,
 ) -> c_int {
     // SAFETY: By the core's contract.
-    unsafe { to.write(to_vector(&AhObject::<P>::state(handle).path())) };
+    unsafe { to.write(to_vector(&AhObject::<P>::state(ah).path())) };
     0
 }

@@ -77,12 +77,12 @@ pub(super) unsafe extern "C" fn receives<P: Provider>(
 ) -> c_int {
     // SAFETY: By the core's contract.
     unsafe {
-        let (_, state, _, Some(loans)) = QpObject::<P>::state(qp) else {
+        let (_, state, _, Some(kernel)) = QpObject::<P>::state(qp) else {
             return outcome(Err(EINVAL), next, failed);
         };
         let mut chain = RecvWrs {
             next,
-            queue: loans.0.receives(),
+            queue: kernel.0.receives(),
         };
         let result =
             require((*qp).srq.is_null(), EINVAL).and_then(|()| state.post_receives(&mut chain));
@@ -97,12 +97,12 @@ pub(super) unsafe extern "C" fn uses_srq<P: Provider>(
 ) -> c_int {
     // SAFETY: By the core's contract.
     unsafe {
-        let Some(loans) = &SrqObject::<P>::state(queue).2 else {
+        let Some(kernel) = &SrqObject::<P>::state(queue).2 else {
             return outcome(Err(EINVAL), next, failed);
         };
         let mut chain = RecvWrs {
             next,
-            queue: &loans.0,
+            queue: &kernel.0,
         };
         outcome(chain.post(), chain.next, failed)
     }
@@ -113,12 +113,12 @@ pub(super) unsafe extern "C" fn uses_srq<P: Provider>(
 /// # Invariants
 ///
 /// If it is inline, its SGEs are kernel addresses that are readable for `'a`.
-pub struct Posted<'a> {
+pub struct SendWr<'a> {
     request: Request,
     sges: &'a [Sge],
 }
 
-impl Posted<'_> {
+impl SendWr<'_> {
     /// What it asks for.
     pub fn request(&self) -> &Request {
         &self.request
@@ -152,7 +152,7 @@ impl Posted<'_> {
 pub struct SendWrs<'a> {
     next: *const ib_send_wr,
     qp: &'a KernelQp,
-    handle: Option<unsafe fn(*const bindings::ib_ah) -> u32>,
+    ah: Option<unsafe fn(*const bindings::ib_ah) -> u32>,
 }
 
 /// # Safety
@@ -212,19 +212,19 @@ impl<'a> SendWrs<'a> {
     /// # Safety
     ///
     /// `posted` is in the chain.
-    unsafe fn convert(&self, posted: *const ib_send_wr) -> Result<Posted<'a>> {
+    unsafe fn convert(&self, posted: *const ib_send_wr) -> Result<SendWr<'a>> {
         // SAFETY: By the invariants. A datagram QP's sends are `ib_ud_wr`.
         unsafe {
             let operation = operation(posted)?;
             let mut destination = Destination::default();
-            if let (Some(number), Operation::Send(_)) = (self.handle, operation) {
+            if let (Some(number), Operation::Send(_)) = (self.ah, operation) {
                 let datagram = &*posted.cast::<bindings::ib_ud_wr>();
                 require(!datagram.ah.is_null(), EINVAL)?;
-                let (qp, queue_key) = (datagram.remote_qpn, datagram.remote_qkey);
+                let (qp, qkey) = (datagram.remote_qpn, datagram.remote_qkey);
                 destination = Destination {
-                    handle: number(datagram.ah),
+                    ah: number(datagram.ah),
                     qp,
-                    queue_key,
+                    qkey,
                 };
             }
             let has = |flag| (*posted).send_flags & flag != 0;
@@ -237,7 +237,7 @@ impl<'a> SendWrs<'a> {
                 solicited: has(bindings::IB_SEND_SOLICITED),
                 inline: has(bindings::IB_SEND_INLINE),
             };
-            Ok(Posted {
+            Ok(SendWr {
                 request,
                 sges: sges((*posted).sg_list, (*posted).num_sge)?,
             })
@@ -246,14 +246,14 @@ impl<'a> SendWrs<'a> {
 
     /// Queues each request that `accept` takes, up to the first that fails. That runs under the
     /// lock of the [`KernelQp`].
-    pub fn post_each(&mut self, mut accept: impl FnMut(&Posted<'_>) -> Result) -> Result {
+    pub fn post_each(&mut self, mut accept: impl FnMut(&SendWr<'_>) -> Result) -> Result {
         while !self.next.is_null() {
             // SAFETY: By the invariants. The status of the post follows from `next`.
             unsafe {
-                let (after, Posted { request, sges }) =
+                let (after, SendWr { request, sges }) =
                     ((*self.next).next, self.convert(self.next)?);
                 self.qp
-                    .lend(&request, sges, |sges| accept(&Posted { request, sges }))?;
+                    .record(&request, sges, |sges| accept(&SendWr { request, sges }))?;
                 self.next = after;
             }
         }
@@ -264,9 +264,9 @@ impl<'a> SendWrs<'a> {
 /// # Safety
 ///
 /// `handle` is a live one of a device of `P`.
-unsafe fn ah_number<P: Provider>(handle: *const bindings::ib_ah) -> u32 {
+unsafe fn ah_number<P: Provider>(ah: *const bindings::ib_ah) -> u32 {
     // SAFETY: By the requirements.
-    unsafe { AhObject::<P>::state(handle) }.number()
+    unsafe { AhObject::<P>::state(ah) }.number()
 }
 
 pub(super) unsafe extern "C" fn sends<P: Provider>(
@@ -275,18 +275,18 @@ pub(super) unsafe extern "C" fn sends<P: Provider>(
     failed: *mut *const ib_send_wr,
 ) -> c_int {
     // SAFETY: By the core's contract.
-    let ((_, state, _, loans), kind) = unsafe { (QpObject::<P>::state(qp), (*qp).qp_type) };
-    let Some(loans) = loans else {
+    let ((_, state, _, kernel), kind) = unsafe { (QpObject::<P>::state(qp), (*qp).qp_type) };
+    let Some(kernel) = kernel else {
         // A process could pass requests in the command, with addresses that nothing has checked.
-        let result = require(first.is_null(), EINVAL).and_then(|()| state.ring());
+        let result = require(first.is_null(), EINVAL).and_then(|()| state.doorbell());
         // SAFETY: By the core's contract.
         return status(|| result.inspect_err(|_| unsafe { failed.write(first) }));
     };
     let datagrams = matches!(kind, bindings::IB_QPT_UD | bindings::IB_QPT_GSI);
     let mut chain = SendWrs {
         next: first,
-        qp: &loans.0,
-        handle: datagrams.then_some(ah_number::<P> as unsafe fn(_) -> _),
+        qp: &kernel.0,
+        ah: datagrams.then_some(ah_number::<P> as unsafe fn(_) -> _),
     };
     let result = state.post_sends(&mut chain);
     // SAFETY: By the core's contract.

@@ -7,32 +7,32 @@ use rgni_base::errno::EOPNOTSUPP;
 use rgni_roce::{Access, Changes, Mtu, Psn, QpType, State};
 
 use super::{
-    path, require, status, CqObject, PdObject, QpContents, QpLoans, QpObject, SrqObject, User,
+    path, require, status, CqObject, KernelQpGuard, PdObject, QpContents, QpObject, SrqObject, User,
 };
 use crate::bindings::{self, ib_qp, ib_qp_attr, ib_qp_init_attr, ib_udata};
 use crate::handlers::Attachment;
-use crate::{link, Capacity, KernelQp, Provider, QpOps, QpOptions, QpParts};
+use crate::{link, KernelQp, Provider, QpInitAttr, QpOps, QpParts, QueueCap};
 
-fn options(wanted: &ib_qp_init_attr) -> Result<QpOptions> {
+fn options(wanted: &ib_qp_init_attr) -> Result<QpInitAttr> {
     require(
         wanted.create_flags == 0 && wanted.rwq_ind_tbl.is_null(),
         EOPNOTSUPP,
     )?;
     let cap = &wanted.cap;
-    Ok(QpOptions {
+    Ok(QpInitAttr {
         qp_type: match wanted.qp_type {
-            bindings::IB_QPT_RC => QpType::Reliable,
-            bindings::IB_QPT_UC => QpType::Unreliable,
-            bindings::IB_QPT_UD | bindings::IB_QPT_GSI => QpType::Datagram,
+            bindings::IB_QPT_RC => QpType::Rc,
+            bindings::IB_QPT_UC => QpType::Uc,
+            bindings::IB_QPT_UD | bindings::IB_QPT_GSI => QpType::Ud,
             _ => return Err(EOPNOTSUPP),
         },
-        management: wanted.qp_type == bindings::IB_QPT_GSI,
+        gsi: wanted.qp_type == bindings::IB_QPT_GSI,
         signal_all: wanted.sq_sig_type == bindings::IB_SIGNAL_ALL_WR,
-        sends: Capacity {
+        sends: QueueCap {
             depth: cap.max_send_wr,
             sges: cap.max_send_sge,
         },
-        receives: Capacity {
+        receives: QueueCap {
             depth: cap.max_recv_wr,
             sges: cap.max_recv_sge,
         },
@@ -40,7 +40,7 @@ fn options(wanted: &ib_qp_init_attr) -> Result<QpOptions> {
     })
 }
 
-fn describe(options: &QpOptions, cap: &mut bindings::ib_qp_cap) {
+fn describe(options: &QpInitAttr, cap: &mut bindings::ib_qp_cap) {
     (cap.max_send_wr, cap.max_send_sge) = (options.sends.depth, options.sends.sges);
     (cap.max_recv_wr, cap.max_recv_sge) = (options.receives.depth, options.receives.sges);
     cap.max_inline_data = options.inline;
@@ -62,37 +62,38 @@ pub(super) unsafe extern "C" fn create<P: Provider>(
         let attachment = Attachment::new(qp)?;
         let (link, user) = (link::of::<P>((*qp).device), User::new(udata));
         let srq = (!wanted.srq.is_null()).then(|| SrqObject::<P>::state(wanted.srq));
-        let loans = || {
-            let shared = srq.map(|srq| srq.2.as_ref().map(|loans| loans.0.clone()).ok_or(EINVAL));
+        let kernel = || {
+            let shared = srq.map(|srq| srq.2.as_ref().map(|kernel| kernel.0.clone()).ok_or(EINVAL));
             let (fast_mrs, handlers) = (link.fast_mrs.clone(), attachment.0.clone());
-            KernelQp::new((*qp).pd, wanted, shared.transpose()?, fast_mrs, handlers).map(QpLoans)
+            KernelQp::new((*qp).pd, wanted, shared.transpose()?, fast_mrs, handlers)
+                .map(KernelQpGuard)
         };
-        let loans = user.is_none().then(loans).transpose()?;
+        let kernel = user.is_none().then(kernel).transpose()?;
         let parts = QpParts {
             pd: PdObject::<P>::state((*qp).pd),
             send_cq: &CqObject::<P>::state(wanted.send_cq).1,
             recv_cq: &CqObject::<P>::state(wanted.recv_cq).1,
             srq: srq.map(|srq| &srq.1),
-            kernel: loans.as_ref().map(|loans| loans.0.clone()),
+            kernel: kernel.as_ref().map(|kernel| kernel.0.clone()),
             handlers: attachment.0.clone(),
         };
         let made = link.provider.qp(parts, options, user.as_ref())?;
         (*qp).qp_num = made.number();
         describe(&made.options(), &mut wanted.cap);
-        QpObject::<P>::install(qp, (attachment, made, true, loans));
+        QpObject::<P>::install(qp, (attachment, made, true, kernel));
         Ok(())
     })
 }
 
 /// A request to change a QP.
-pub struct Modification {
+pub struct QpModify {
     /// What is to change. Each value is in its range.
     pub changes: Changes,
     kind: bindings::ib_qp_type,
     mask: u32,
 }
 
-impl Modification {
+impl QpModify {
     /// Whether a QP in that state may make this transition, with just these attributes.
     pub fn is_allowed_from(&self, state: State) -> bool {
         let next = self.changes.state.unwrap_or(state);
@@ -125,16 +126,17 @@ unsafe fn changes(wanted: &ib_qp_attr, mask: u32) -> Result<Changes> {
             .transpose()?,
         path: has(bindings::IB_QP_AV).then(path).transpose()?,
         access: has(bindings::IB_QP_ACCESS_FLAGS).then_some(Access(wanted.qp_access_flags as u32)),
-        queue_key: has(bindings::IB_QP_QKEY).then_some(wanted.qkey),
-        peer: has(bindings::IB_QP_DEST_QPN).then_some(wanted.dest_qp_num),
-        receive_psn: has(bindings::IB_QP_RQ_PSN).then_some(Psn::new(wanted.rq_psn)),
-        send_psn: has(bindings::IB_QP_SQ_PSN).then_some(Psn::new(wanted.sq_psn)),
+        qkey: has(bindings::IB_QP_QKEY).then_some(wanted.qkey),
+        dest_qpn: has(bindings::IB_QP_DEST_QPN).then_some(wanted.dest_qp_num),
+        rq_psn: has(bindings::IB_QP_RQ_PSN).then_some(Psn::new(wanted.rq_psn)),
+        sq_psn: has(bindings::IB_QP_SQ_PSN).then_some(Psn::new(wanted.sq_psn)),
         timeout: has(bindings::IB_QP_TIMEOUT).then_some(wanted.timeout),
-        retries: has(bindings::IB_QP_RETRY_CNT).then_some(wanted.retry_cnt),
-        rnr_retries: has(bindings::IB_QP_RNR_RETRY).then_some(wanted.rnr_retry),
-        rnr_timer: has(bindings::IB_QP_MIN_RNR_TIMER).then_some(wanted.min_rnr_timer),
-        reads: has(bindings::IB_QP_MAX_QP_RD_ATOMIC).then_some(wanted.max_rd_atomic),
-        peer_reads: has(bindings::IB_QP_MAX_DEST_RD_ATOMIC).then_some(wanted.max_dest_rd_atomic),
+        retry_cnt: has(bindings::IB_QP_RETRY_CNT).then_some(wanted.retry_cnt),
+        rnr_retry: has(bindings::IB_QP_RNR_RETRY).then_some(wanted.rnr_retry),
+        min_rnr_timer: has(bindings::IB_QP_MIN_RNR_TIMER).then_some(wanted.min_rnr_timer),
+        max_rd_atomic: has(bindings::IB_QP_MAX_QP_RD_ATOMIC).then_some(wanted.max_rd_atomic),
+        max_dest_rd_atomic: has(bindings::IB_QP_MAX_DEST_RD_ATOMIC)
+            .then_some(wanted.max_dest_rd_atomic),
         report_drain: has(bindings::IB_QP_EN_SQD_ASYNC_NOTIFY)
             .then_some(wanted.en_sqd_async_notify != 0),
     };
@@ -150,15 +152,15 @@ pub(super) unsafe extern "C" fn modify<P: Provider>(
     // SAFETY: By the core's contract.
     status(|| unsafe {
         let (kind, mask) = ((*qp).qp_type, mask as u32);
-        let modification = Modification {
+        let modify = QpModify {
             changes: changes(&*wanted, mask)?,
             kind,
             mask,
         };
-        let (_, state, _, loans) = QpObject::<P>::state(qp);
-        state.modify(&modification)?;
-        if let (Some(loans), Some(State::Reset)) = (loans, modification.changes.state) {
-            loans.0.clear();
+        let (_, state, _, kernel) = QpObject::<P>::state(qp);
+        state.modify(&modify)?;
+        if let (Some(kernel), Some(State::Reset)) = (kernel, modify.changes.state) {
+            kernel.0.clear();
         }
         Ok(())
     })
@@ -183,21 +185,21 @@ pub(super) unsafe extern "C" fn query<P: Provider>(
         qp_state: now.state as u32,
         cur_qp_state: now.state as u32,
         path_mtu: now.mtu.code(),
-        qkey: now.queue_key,
-        rq_psn: now.receive_psn.get(),
-        sq_psn: now.send_psn.get(),
-        dest_qp_num: now.peer,
+        qkey: now.qkey,
+        rq_psn: now.rq_psn.get(),
+        sq_psn: now.sq_psn.get(),
+        dest_qp_num: now.dest_qpn,
         qp_access_flags: now.access.0 as c_int,
         ah_attr: now.path.as_ref().map(path::to_vector).unwrap_or_default(),
         en_sqd_async_notify: now.report_drain.into(),
         sq_draining: draining.into(),
-        max_rd_atomic: now.reads,
-        max_dest_rd_atomic: now.peer_reads,
-        min_rnr_timer: now.rnr_timer,
+        max_rd_atomic: now.max_rd_atomic,
+        max_dest_rd_atomic: now.max_dest_rd_atomic,
+        min_rnr_timer: now.min_rnr_timer,
         port_num: 1,
         timeout: now.timeout,
-        retry_cnt: now.retries,
-        rnr_retry: now.rnr_retries,
+        retry_cnt: now.retry_cnt,
+        rnr_retry: now.rnr_retry,
         ..Default::default()
     };
     describe(&options, &mut attributes.cap);

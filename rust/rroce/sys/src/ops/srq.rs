@@ -5,12 +5,12 @@
 use kernel::prelude::*;
 use rgni_base::errno::EOPNOTSUPP;
 
-use super::{provider, require, status, PdObject, SrqLoans, SrqObject, User};
+use super::{provider, require, status, PdObject, RecvQueueGuard, SrqObject, User};
 use crate::bindings::{self, ib_srq, ib_srq_attr, ib_udata};
 use crate::handlers::Attachment;
-use crate::{Capacity, Provider, RecvQueue, SrqOps, SrqOwner};
+use crate::{Provider, QueueCap, RecvQueue, SrqOps, SrqOwner};
 
-fn describe((capacity, srq_limit): (Capacity, u32)) -> ib_srq_attr {
+fn describe((capacity, srq_limit): (QueueCap, u32)) -> ib_srq_attr {
     ib_srq_attr {
         max_wr: capacity.depth,
         max_sge: capacity.sges,
@@ -26,21 +26,21 @@ pub(super) unsafe extern "C" fn create<P: Provider>(
     // SAFETY: By the core's contract. The attachment ends with the queue, or here.
     status(|| unsafe {
         require((*wanted).srq_type == bindings::IB_SRQT_BASIC, EOPNOTSUPP)?;
-        let capacity = Capacity {
+        let capacity = QueueCap {
             depth: (*wanted).attr.max_wr,
             sges: (*wanted).attr.max_sge,
         };
         let (pd, attachment) = (PdObject::<P>::state((*queue).pd), Attachment::new(queue)?);
-        let (owner, loans) = match User::new(udata) {
+        let (owner, kernel) = match User::new(udata) {
             Some(user) => (SrqOwner::User(user), None),
             None => {
                 let queue = RecvQueue::new()?;
-                (SrqOwner::Kernel(queue.clone()), Some(SrqLoans(queue)))
+                (SrqOwner::Kernel(queue.clone()), Some(RecvQueueGuard(queue)))
             }
         };
         let made = provider::<P>((*queue).device).srq(pd, capacity, attachment.0.clone(), owner)?;
         (*wanted).attr = describe(made.query());
-        SrqObject::<P>::install(queue, (attachment, made, loans));
+        SrqObject::<P>::install(queue, (attachment, made, kernel));
         Ok(())
     })
 }

@@ -20,7 +20,7 @@ const RUNS_TO_FLUSH: usize = 8;
 pub(super) struct End {
     qp: QpEngine<CountedHeap>,
     host: CheckedHost,
-    pub(super) shape: QpInit,
+    pub(super) init: QpInit,
     pub(super) agreed: Agreed,
     pub(super) hostile: bool,
     pub(super) deadline: Instant,
@@ -88,11 +88,11 @@ impl Transmit for TxBudget<'_> {
 }
 
 impl End {
-    pub(super) fn new(shape: QpInit, agreed: Agreed, hostile: bool) -> Self {
+    pub(super) fn new(init: QpInit, agreed: Agreed, hostile: bool) -> Self {
         Self {
-            qp: QpEngine::new(shape).expect("there is memory"),
-            host: CheckedHost(RefCell::new(Machine::new(shape, agreed.ipv6))),
-            shape,
+            qp: QpEngine::new(init).expect("there is memory"),
+            host: CheckedHost(RefCell::new(Machine::new(init, agreed.ipv6))),
+            init,
             agreed,
             hostile,
             deadline: Instant::NEVER,
@@ -122,8 +122,8 @@ impl End {
     ) {
         let before = self.sent.len();
         let mut tx = TxBudget {
-            mtu: match self.shape.qp_type {
-                QpType::Datagram => Mtu::MAX,
+            mtu: match self.init.qp_type {
+                QpType::Ud => Mtu::MAX,
                 _ => self.attributes().mtu,
             },
             host: &self.host,
@@ -234,7 +234,7 @@ impl End {
     pub(super) fn assert_nothing_is_stuck(&self) {
         let (attributes, machine) = (self.attributes(), self.machine());
         let patient = attributes.timeout == 0;
-        if machine.scribbled || (self.shape.qp_type == QpType::Reliable && patient) {
+        if machine.scribbled || (self.init.qp_type == QpType::Rc && patient) {
             return;
         }
         assert!(!self.qp.is_draining(), "a drain never ends");
@@ -252,7 +252,7 @@ impl End {
         (0..RUNS_TO_FLUSH).for_each(|_| self.run_if_due(now));
         assert_eq!(self.deadline, Instant::NEVER, "a flush never ends");
         let machine = self.machine();
-        let left = if self.shape.uses_srq {
+        let left = if self.init.uses_srq {
             machine.receives.waiting()
         } else {
             0

@@ -3,12 +3,12 @@
 //! Packets that the peer never sent, with sequence numbers that are about right.
 
 use super::end::End;
-use super::host::{MW_KEY, QUEUE_KEY};
+use super::host::{MW_KEY, QKEY};
 use super::requests::{any_length, any_remote};
 use super::wire::{mark_if, path, transport_bytes, wrap};
 use crate::Input;
 use rgni_roce::packet::{Body, Header, Place, Range, Syndrome};
-use rgni_roce::{envelope, Atomic, Extra, Psn, QpType, PARTITION_KEY};
+use rgni_roce::{envelope, Atomic, Extra, Psn, QpType, DEFAULT_PKEY};
 
 fn any_range(input: &mut Input<'_>) -> Range {
     Range {
@@ -21,9 +21,9 @@ fn any_body(input: &mut Input<'_>, qp_type: QpType) -> Body {
     use Syndrome::*;
     let [first, last, immediate, invalidate] = input.flags();
     let (place, immediate, messages) = (Place { first, last }, immediate.then_some([3; 4]), 0);
-    match input.below(if qp_type == QpType::Unreliable { 4 } else { 18 }) {
-        _ if qp_type == QpType::Datagram => Body::Datagram {
-            queue_key: input.near(QUEUE_KEY) as u32,
+    match input.below(if qp_type == QpType::Uc { 4 } else { 18 }) {
+        _ if qp_type == QpType::Ud => Body::Datagram {
+            qkey: input.near(QKEY) as u32,
             source: 9,
             immediate,
         },
@@ -73,7 +73,7 @@ pub(crate) fn any_header(input: &mut Input<'_>, qp_type: QpType) -> Header {
     Header {
         qp_type,
         solicited,
-        partition: input.near(PARTITION_KEY) as u16,
+        partition: input.near(DEFAULT_PKEY) as u16,
         destination: 2,
         wants_ack,
         psn: Psn::default(),
@@ -82,11 +82,11 @@ pub(crate) fn any_header(input: &mut Input<'_>, qp_type: QpType) -> Header {
 }
 
 fn made_up(input: &mut Input<'_>, to: &End) -> Vec<u8> {
-    let (mut header, attributes) = (any_header(input, to.shape.qp_type), to.attributes());
+    let (mut header, attributes) = (any_header(input, to.init.qp_type), to.attributes());
     let distance: i32 = input.pick(&[0, 0, 0, 0, 1, 1, 2, 3, 4, 7, 15, 16, -1, -1, -2, -5]);
     let psn = match header.body.is_response() {
-        true => attributes.send_psn.previous().plus(-distance as u32),
-        false => attributes.receive_psn.plus(distance as u32),
+        true => attributes.sq_psn.previous().plus(-distance as u32),
+        false => attributes.rq_psn.plus(distance as u32),
     };
     header.psn = Psn::new(input.near(psn.get()) as u32);
     let mtu = attributes.mtu.bytes();
@@ -107,7 +107,7 @@ fn made_up(input: &mut Input<'_>, to: &End) -> Vec<u8> {
 }
 
 pub(super) fn packet(input: &mut Input<'_>, to: &End, peer: &End) -> Vec<u8> {
-    let mut path = path(peer.shape.number, to.shape.number, to.agreed.ipv6);
+    let mut path = path(peer.init.number, to.init.number, to.agreed.ipv6);
     let (model, damage) = (input.below(4 * peer.sent.len().min(8)), input.below(16));
     let real =
         (peer.sent.get(model)).and_then(|it| it.get(envelope::size_before(&path)..it.len() - 4));

@@ -6,8 +6,10 @@
 //! that are asked, and that local memory belongs to a request that has not completed.
 
 use super::wire;
-use rgni_roce::{abi, Access, Bind, Completion, Counter, Denied, Event, Heap, Host, Kind, MrRange};
-use rgni_roce::{Mtu, Overrun, Path, QpInit, RemoteAddr, Sge, Status};
+use rgni_roce::{
+    abi, Access, Bind, Completion, Counter, Denied, Event, Heap, Host, MrRange, WcOpcode,
+};
+use rgni_roce::{Mtu, Overrun, Path, QpInit, RemoteAddr, Sge, WcStatus};
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
@@ -21,8 +23,8 @@ pub(super) const MW_KEY: u32 = 0x200;
 pub(super) const READ_ONLY_KEY: u32 = 0x300;
 /// It gives a peer no right.
 pub(super) const PRIVATE_KEY: u32 = 0x400;
-pub(super) const HANDLE: u32 = 7;
-pub(super) const QUEUE_KEY: u32 = 0x1111;
+pub(super) const AH: u32 = 7;
+pub(super) const QKEY: u32 = 0x1111;
 pub(super) const ALL_RIGHTS: Access = Access(Access::REMOTE.0 | Access::LOCAL_WRITE.0);
 
 const SPARE_LIMIT: usize = 40;
@@ -139,7 +141,7 @@ pub(super) struct Posted {
 }
 
 pub(super) struct Machine {
-    pub(super) shape: QpInit,
+    pub(super) init: QpInit,
     pub(super) ipv6: bool,
     pub(super) sends: Ring,
     pub(super) receives: Ring,
@@ -151,12 +153,12 @@ pub(super) struct Machine {
     retired: Option<Posted>,
     pub(super) peer_rights: Access,
     pub(super) cq_is_full: bool,
-    grants: Vec<MrRange>,
+    ranges: Vec<MrRange>,
 }
 
 impl Machine {
-    pub(super) fn new(shape: QpInit, ipv6: bool) -> Self {
-        let grant = |(key, access)| MrRange {
+    pub(super) fn new(init: QpInit, ipv6: bool) -> Self {
+        let range = |(key, access)| MrRange {
             key,
             access,
             start: BASE,
@@ -169,9 +171,9 @@ impl Machine {
             (PRIVATE_KEY, Access::LOCAL_WRITE),
         ];
         Self {
-            shape,
+            init,
             ipv6,
-            sends: Ring::new(shape.send_depth, abi::SEND_HEADER + ROOM),
+            sends: Ring::new(init.send_depth, abi::SEND_HEADER + ROOM),
             receives: Ring::new(127, abi::RECEIVE_HEADER + ROOM),
             scribbled: false,
             posted_sends: VecDeque::new(),
@@ -179,18 +181,18 @@ impl Machine {
             retired: None,
             peer_rights: Access::default(),
             cq_is_full: false,
-            grants: keys.map(grant).into(),
+            ranges: keys.map(range).into(),
         }
     }
 
     pub(super) fn path(&self) -> Path {
-        wire::path(self.shape.number, self.shape.number ^ 1, self.ipv6)
+        wire::path(self.init.number, self.init.number ^ 1, self.ipv6)
     }
 
     pub(super) fn empty_queues(&mut self) {
         self.sends.consumed = self.sends.produced;
         self.posted_sends.clear();
-        if !self.shape.uses_srq {
+        if !self.init.uses_srq {
             self.receives.consumed = self.receives.produced;
             self.posted_receives.clear();
         }
@@ -202,8 +204,8 @@ impl Machine {
     }
 
     fn allows(&self, at: RemoteAddr, wanted: Access, len: usize) -> Result<(), Denied> {
-        let grant = self.grants.iter().find(|grant| grant.key == at.key);
-        (grant
+        let range = self.ranges.iter().find(|range| range.key == at.key);
+        (range
             .ok_or(Denied)?
             .offset(at.key, wanted, at.address, len as u64))
         .map(drop)
@@ -248,7 +250,7 @@ impl Machine {
         let posted = posted.expect("a completion without a request");
         assert_eq!(posted.id, done.id, "a completion out of order");
         let room: u64 = posted.sges.iter().map(|it| u64::from(it.length)).sum();
-        let filled = done.kind == Kind::Receive && done.status == Status::Success;
+        let filled = done.kind == WcOpcode::Receive && done.status == WcStatus::Success;
         assert!(!filled || u64::from(done.length) <= room, "{done:?}");
     }
 }
@@ -280,7 +282,7 @@ impl Host for CheckedHost {
         if !machine.scribbled {
             machine.check_completion(completion);
         }
-        let slot = abi::encode_completion(completion, machine.shape.number);
+        let slot = abi::encode_completion(completion, machine.init.number);
         assert_eq!(abi::id(&slot), completion.id);
         (!machine.cq_is_full).then_some(()).ok_or(Overrun)
     }
@@ -311,34 +313,34 @@ impl Host for CheckedHost {
     }
 
     fn invalidate(&self, key: u32, _: bool) -> Result<(), Denied> {
-        let grants = &mut self.0.borrow_mut().grants;
-        let found = grants.iter().position(|grant| grant.key == key);
-        grants.remove(found.filter(|_| key == MW_KEY).ok_or(Denied)?);
+        let ranges = &mut self.0.borrow_mut().ranges;
+        let found = ranges.iter().position(|range| range.key == key);
+        ranges.remove(found.filter(|_| key == MW_KEY).ok_or(Denied)?);
         Ok(())
     }
 
     fn bind(&self, bind: &Bind) -> Result<(), Denied> {
-        let grants = &mut self.0.borrow_mut().grants;
-        if bind.grant.key != MW_KEY || bind.grant.length > MR.into() {
+        let ranges = &mut self.0.borrow_mut().ranges;
+        if bind.range.key != MW_KEY || bind.range.length > MR.into() {
             return Err(Denied);
         }
-        grants.retain(|grant| grant.key != MW_KEY);
-        grants.push(bind.grant);
+        ranges.retain(|range| range.key != MW_KEY);
+        ranges.push(bind.range);
         Ok(())
     }
 
-    fn register(&self, _: u32, &grant: &MrRange) -> Result<(), Denied> {
-        let privileged = self.0.borrow().shape.privileged;
+    fn register(&self, _: u32, &range: &MrRange) -> Result<(), Denied> {
+        let privileged = self.0.borrow().init.privileged;
         assert!(privileged, "a process has registered memory");
         self.bind(&Bind {
-            mw: grant.key,
+            mw: range.key,
             mr: KEY,
-            grant,
+            range,
         })
     }
 
-    fn path(&self, handle: u32) -> Option<Path> {
-        (handle == HANDLE).then(|| self.0.borrow().path())
+    fn path(&self, ah: u32) -> Option<Path> {
+        (ah == AH).then(|| self.0.borrow().path())
     }
 
     fn mtu(&self) -> Mtu {

@@ -3,7 +3,7 @@
 //! The changes of attributes that the RDMA core lets through.
 
 use super::end::End;
-use super::host::{ALL_RIGHTS, QUEUE_KEY};
+use super::host::{ALL_RIGHTS, QKEY};
 use crate::Input;
 use rgni_roce::{Access, Changes, Mtu, Psn, QpType, State};
 
@@ -29,8 +29,8 @@ fn any_of(input: &mut Input<'_>, usual: &[u8]) -> Option<u8> {
 
 fn responder_settings(input: &mut Input<'_>) -> Changes {
     Changes {
-        rnr_timer: any_of(input, &[12, 1, 0]),
-        peer_reads: any_of(input, &[4, 1, 128]),
+        min_rnr_timer: any_of(input, &[12, 1, 0]),
+        max_dest_rd_atomic: any_of(input, &[4, 1, 128]),
         ..Changes::default()
     }
 }
@@ -38,39 +38,39 @@ fn responder_settings(input: &mut Input<'_>) -> Changes {
 fn with_requester_settings(input: &mut Input<'_>, changes: Changes) -> Changes {
     Changes {
         timeout: any_of(input, &[12, 14]),
-        retries: any_of(input, &[7, 2]),
-        rnr_retries: any_of(input, &[7, 2]),
-        reads: any_of(input, &[4, 1, 128]),
+        retry_cnt: any_of(input, &[7, 2]),
+        rnr_retry: any_of(input, &[7, 2]),
+        max_rd_atomic: any_of(input, &[4, 1, 128]),
         ..changes
     }
 }
 
 /// The next step towards sending.
 pub(super) fn next_state(input: &mut Input<'_>, end: &End) -> Changes {
-    let (agreed, qp_type) = (end.agreed, end.shape.qp_type);
+    let (agreed, qp_type) = (end.agreed, end.init.qp_type);
     let (state, changes) = match end.state() {
         State::Reset => {
             let changes = Changes {
                 access: any_rights(input),
-                queue_key: Some(QUEUE_KEY),
+                qkey: Some(QKEY),
                 ..Changes::default()
             };
             (State::Init, changes)
         }
-        State::Init if qp_type == QpType::Datagram => (State::ReadyToReceive, Changes::default()),
+        State::Init if qp_type == QpType::Ud => (State::ReadyToReceive, Changes::default()),
         State::Init => {
             let changes = Changes {
                 path: Some(Some(end.machine().path())),
                 mtu: Mtu::new(input.near(agreed.mtu.code()) as u32).or(Some(agreed.mtu)),
-                peer: Some(end.shape.number ^ 1),
-                receive_psn: Some(Psn::new(input.near(agreed.psn.get()) as u32)),
+                dest_qpn: Some(end.init.number ^ 1),
+                rq_psn: Some(Psn::new(input.near(agreed.psn.get()) as u32)),
                 ..responder_settings(input)
             };
             (State::ReadyToReceive, changes)
         }
         State::ReadyToReceive => {
             let changes = Changes {
-                send_psn: Some(agreed.psn),
+                sq_psn: Some(agreed.psn),
                 ..Changes::default()
             };
             (State::ReadyToSend, with_requester_settings(input, changes))
@@ -96,8 +96,8 @@ pub(super) fn any_allowed(input: &mut Input<'_>, end: &End) -> Changes {
         },
         (8..=13, State::ReadyToSend) => Changes {
             access: any_rights(input),
-            queue_key: Some(input.near(QUEUE_KEY) as u32),
-            rnr_timer: any_of(input, &[12, 1]),
+            qkey: Some(input.near(QKEY) as u32),
+            min_rnr_timer: any_of(input, &[12, 1]),
             ..Changes::default()
         },
         (0..=4, State::SendDrain) => {

@@ -3,7 +3,7 @@
 //! What a process puts in its queues.
 
 use super::end::End;
-use super::host::{Posted, ALL_RIGHTS, BASE, HANDLE, KEY, MR, QUEUE_KEY, ROOM};
+use super::host::{Posted, AH, ALL_RIGHTS, BASE, KEY, MR, QKEY, ROOM};
 use super::host::{MW_KEY, PRIVATE_KEY, READ_ONLY_KEY};
 use crate::Input;
 use rgni_roce::{abi, Atomic, Bind, Destination, Extra, MrRange, Operation, RemoteAddr, Request};
@@ -43,16 +43,16 @@ fn any_sges(input: &mut Input<'_>, id: u64) -> Vec<Sge> {
 
 fn any_operation(input: &mut Input<'_>, qp_type: QpType) -> Operation {
     let there = any_remote(input);
-    let grant = MrRange {
+    let range = MrRange {
         key: input.near(MW_KEY) as u32,
         access: ALL_RIGHTS,
         start: BASE,
         length: MR.into(),
     };
     let suitable = match qp_type {
-        QpType::Datagram => 3,
-        QpType::Unreliable => 9,
-        QpType::Reliable => 20,
+        QpType::Ud => 3,
+        QpType::Uc => 9,
+        QpType::Rc => 20,
     };
     let choices = if input.one_in(16) { 20 } else { suitable };
     match input.below(choices) {
@@ -60,14 +60,14 @@ fn any_operation(input: &mut Input<'_>, qp_type: QpType) -> Operation {
         2 => Operation::Send(Extra::Immediate([1; 4])),
         3 | 4 => Operation::Write(there, None),
         5 => Operation::Write(there, Some([2; 4])),
-        6 => Operation::Invalidate(grant.key),
+        6 => Operation::Invalidate(range.key),
         7 => Operation::Bind(Bind {
             mw: MW_KEY,
             mr: KEY,
-            grant,
+            range,
         }),
-        8 => Operation::Register(grant),
-        9 => Operation::Send(Extra::Invalidate(grant.key)),
+        8 => Operation::Register(range),
+        9 => Operation::Send(Extra::Invalidate(range.key)),
         10 => Operation::ReadAndInvalidate(there),
         11 => Operation::Atomic(there, Atomic::FetchAdd(1)),
         12 => {
@@ -89,11 +89,11 @@ pub(super) fn post_send(input: &mut Input<'_>, end: &mut End) {
     let [unsignalled, solicited, a, b, c, d, e] = input.flags();
     let request = Request {
         id: end.last_id,
-        operation: any_operation(input, end.shape.qp_type),
+        operation: any_operation(input, end.init.qp_type),
         destination: Destination {
-            handle: input.near(HANDLE) as u32,
-            qp: end.shape.number ^ 1,
-            queue_key: input.pick(&[QUEUE_KEY, QUEUE_KEY, 1 << 31, 0]),
+            ah: input.near(AH) as u32,
+            qp: end.init.number ^ 1,
+            qkey: input.pick(&[QKEY, QKEY, 1 << 31, 0]),
         },
         fence: a && b,
         signalled: !unsignalled,
@@ -107,7 +107,7 @@ pub(super) fn post_send(input: &mut Input<'_>, end: &mut End) {
         // A length that does not fit stays in the slot all the same.
         abi::inline_room(&mut slot, input.below(ROOM + 4) as u32);
     }
-    if end.shape.privileged {
+    if end.init.privileged {
         abi::encode_path(&mut slot, &machine.path()).expect("it fits");
     }
     if end.hostile && input.one_in(8) {
@@ -118,7 +118,7 @@ pub(super) fn post_send(input: &mut Input<'_>, end: &mut End) {
         machine.posted_sends.push_back(Posted {
             id: request.id,
             sges,
-            signalled: request.signalled || end.shape.signal_all,
+            signalled: request.signalled || end.init.signal_all,
             is_sink: !request.operation.is_push(),
         });
     }

@@ -82,7 +82,7 @@ impl<M: Heap> Requester<M> {
     /// Starts the wait for the next probe.
     pub(super) fn await_answer(&mut self, context: &QpContext<'_, impl Host>) {
         let probes = self.at.recovery.probes;
-        let waits = context.shape.fast_recovery && probes < PROBES && self.in_flight() != 0;
+        let waits = context.init.fast_recovery && probes < PROBES && self.in_flight() != 0;
         self.at.recovery.probe_at = waits.then(|| {
             let extra = if self.oldest_is_push() {
                 0
@@ -133,7 +133,7 @@ impl<M: Heap> Requester<M> {
             if !self.repair_read() {
                 self.rewind();
             }
-        } else if context.shape.fast_recovery && self.at.recovery.distrust == 0 {
+        } else if context.init.fast_recovery && self.at.recovery.distrust == 0 {
             // A gap right after the last is part of a burst, of unknown length.
             self.repair(
                 latest.map_or(1, |repair| repair.packets.saturating_mul(2)),

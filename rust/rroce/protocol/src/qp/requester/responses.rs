@@ -6,7 +6,7 @@ use super::{is_sending, Requester};
 use crate::packet::{Body, Syndrome};
 use crate::qp::ooo_queue::Kept;
 use crate::qp::{scatter, Arrival, QpContext};
-use crate::{abi, Access, Bytes, Counter, Heap, Host, Operation, Psn, Status};
+use crate::{abi, Access, Bytes, Counter, Heap, Host, Operation, Psn, WcStatus};
 use rgni_util::{add, must, sub, Span};
 
 const UNLIMITED_RNR_RETRIES: u8 = 7;
@@ -91,15 +91,15 @@ impl<M: Heap> Requester<M> {
             Body::Acknowledge {
                 syndrome: Syndrome::InvalidRequest,
                 ..
-            } => Status::InvalidRequest,
+            } => WcStatus::InvalidRequest,
             Body::Acknowledge {
                 syndrome: Syndrome::AccessViolation,
                 ..
-            } => Status::RemoteAccess,
+            } => WcStatus::RemoteAccess,
             Body::Acknowledge {
                 syndrome: Syndrome::Failed,
                 ..
-            } => Status::RemoteOperation,
+            } => WcStatus::RemoteOperation,
             // The response to a read or an atomic before it was lost.
             body if behind => {
                 if !body.is_control() {
@@ -128,7 +128,7 @@ impl<M: Heap> Requester<M> {
                 .get(0)
                 .is_some_and(|wqe| !psn.is_behind(wqe.end()))
         {
-            self.finish(context, Status::Flushed);
+            self.finish(context, WcStatus::Flushed);
         }
         self.fail(context, fatal);
     }
@@ -170,10 +170,10 @@ impl<M: Heap> Requester<M> {
             return;
         }
         context.host.count(Counter::RnrNak);
-        let retries = context.attributes.rnr_retries;
+        let retries = context.attributes.rnr_retry;
         if retries != UNLIMITED_RNR_RETRIES && self.at.not_ready >= retries {
             context.host.count(Counter::RetriesExceeded);
-            return self.fail(context, Status::RnrRetriesExceeded);
+            return self.fail(context, WcStatus::RnrRetriesExceeded);
         }
         let at = &mut self.at;
         at.not_ready = at.not_ready.saturating_add(1);
@@ -191,8 +191,8 @@ impl<M: Heap> Requester<M> {
         context: &mut QpContext<'_, impl Host>,
         body: &Body,
         payload: Bytes<'_>,
-    ) -> Result<(), Status> {
-        let wqe = *must!(self.wqes.get(0)).ok_or(Status::BadResponse)?;
+    ) -> Result<(), WcStatus> {
+        let wqe = *must!(self.wqes.get(0)).ok_or(WcStatus::BadResponse)?;
         let (host, mtu, list) = (context.host, context.attributes.mtu, self.wqes.data(0));
         let index = self.at.unacknowledged.since(wqe.first);
         let offset = mtu.span(index);
@@ -213,15 +213,15 @@ impl<M: Heap> Requester<M> {
                     Operation::AtomicWrite(_) | Operation::Flush { .. },
                     Body::ReadResponse { .. },
                 ) if payload.is_empty() => Ok(()),
-                _ => return Err(Status::BadResponse),
+                _ => return Err(WcStatus::BadResponse),
             };
-        placed.map_err(|_| Status::LocalProtection)?;
+        placed.map_err(|_| WcStatus::LocalProtection)?;
 
         let last = add!(index, 1) == wqe.packets;
         if last && matches!(wqe.request.operation, Operation::ReadAndInvalidate(_)) {
-            let key = abi::sges(list).next().ok_or(Status::LocalOperation)?.key;
+            let key = abi::sges(list).next().ok_or(WcStatus::LocalOperation)?.key;
             host.invalidate(key, false)
-                .map_err(|_| Status::LocalOperation)?;
+                .map_err(|_| WcStatus::LocalOperation)?;
         }
         if wqe.rest_of_stride(index) == 1 {
             // After a rewind the request no longer counts.

@@ -8,7 +8,7 @@ use crate::qp::send_wqes::SendWqe;
 use crate::qp::tx_budget::{TxBudget, Unsent};
 use crate::qp::{scatter, QpContext};
 use crate::{
-    abi, Counter, Denied, Extra, Heap, Host, Operation, QpType, Sink, State, Status, Transmit,
+    abi, Counter, Denied, Extra, Heap, Host, Operation, QpType, Sink, State, Transmit, WcStatus,
 };
 use rgni_util::{add, bug, must, sub};
 
@@ -45,7 +45,7 @@ impl WqePacket {
         };
         let (mut length, mut packets) = (0, 1);
         let body = match request.operation {
-            Operation::Send(extra) if context.shape.qp_type == QpType::Datagram => {
+            Operation::Send(extra) if context.init.qp_type == QpType::Ud => {
                 length = left;
                 datagram(context, wqe, extra)
             }
@@ -90,7 +90,7 @@ impl WqePacket {
         );
         header.solicited = request.solicited && place.last && wakes;
         header.wants_ack = place.last || request.operation.is_pull();
-        if context.shape.qp_type == QpType::Datagram {
+        if context.init.qp_type == QpType::Ud {
             header.destination = request.destination.qp;
         }
         Some(Self {
@@ -103,8 +103,8 @@ impl WqePacket {
 }
 
 fn datagram<H>(context: &QpContext<'_, H>, wqe: &SendWqe, extra: Extra) -> Body {
-    let queue_key = match wqe.request.destination.queue_key {
-        key if key & OWN_QUEUE_KEY != 0 => context.attributes.queue_key,
+    let qkey = match wqe.request.destination.qkey {
+        key if key & OWN_QUEUE_KEY != 0 => context.attributes.qkey,
         key => key,
     };
     let immediate = match extra {
@@ -112,8 +112,8 @@ fn datagram<H>(context: &QpContext<'_, H>, wqe: &SendWqe, extra: Extra) -> Body 
         _ => None,
     };
     Body::Datagram {
-        queue_key,
-        source: context.shape.number,
+        qkey,
+        source: context.init.number,
         immediate,
     }
 }
@@ -157,7 +157,7 @@ impl<M: Heap> Requester<M> {
         context: &QpContext<'_, impl Host>,
         tx: &mut TxBudget<'_, impl Transmit>,
         wqe: &SendWqe,
-    ) -> Option<Result<(), Status>> {
+    ) -> Option<Result<(), WcStatus>> {
         tx.spend().ok()?;
         // A retransmission passes over it.
         if !wqe.executed {
@@ -165,16 +165,18 @@ impl<M: Heap> Requester<M> {
             let (result, status) = match wqe.request.operation {
                 _ if fence && self.at.cursor != 0 => return None,
                 Operation::Invalidate(key) if self.is_in_use(key) => return None,
-                Operation::Register(grant) if self.is_in_use(grant.key) => return None,
-                Operation::Invalidate(key) => (host.invalidate(key, false), Status::LocalOperation),
-                Operation::Register(grant) => (
-                    host.register(self.at.cursor, &grant),
-                    Status::LocalOperation,
+                Operation::Register(range) if self.is_in_use(range.key) => return None,
+                Operation::Invalidate(key) => {
+                    (host.invalidate(key, false), WcStatus::LocalOperation)
+                }
+                Operation::Register(range) => (
+                    host.register(self.at.cursor, &range),
+                    WcStatus::LocalOperation,
                 ),
-                Operation::Bind(bind) => (host.bind(&bind), Status::Bind),
+                Operation::Bind(bind) => (host.bind(&bind), WcStatus::Bind),
                 _ => {
                     bug!("a local operation has no handler");
-                    (Err(Denied), Status::LocalOperation)
+                    (Err(Denied), WcStatus::LocalOperation)
                 }
             };
             if result.is_err() {
@@ -205,11 +207,11 @@ impl<M: Heap> Requester<M> {
             let rest = must!(data.get(piece.offset as usize..)).ok_or(Denied)?;
             to.append(must!(rest.get(..piece.length as usize)).ok_or(Denied)?)
         };
-        let path = match context.shape.qp_type {
-            QpType::Datagram if context.shape.privileged => {
+        let path = match context.init.qp_type {
+            QpType::Ud if context.init.privileged => {
                 must!(abi::decode_path(self.wqes.slot(place)))
             }
-            QpType::Datagram => context.host.path(wqe.request.destination.handle),
+            QpType::Ud => context.host.path(wqe.request.destination.ah),
             _ => must!(context.attributes.path),
         };
         tx.send(
@@ -226,17 +228,17 @@ impl<M: Heap> Requester<M> {
         context: &QpContext<'_, impl Host>,
         tx: &mut TxBudget<'_, impl Transmit>,
         wqe: &SendWqe,
-    ) -> Option<Result<(), Status>> {
+    ) -> Option<Result<(), WcStatus>> {
         let (at, pull) = (&self.at, wqe.request.operation.is_pull());
         let (psn, index) = (at.next, at.next.since(wqe.first));
         let Some(mut piece) = must!(WqePacket::new(context, wqe, index, u32::MAX)) else {
-            return Some(Err(Status::LocalOperation));
+            return Some(Err(WcStatus::LocalOperation));
         };
         let (end, window) = (psn.plus(piece.packets), self.congestion.window());
         let in_flight = end.since(at.unacknowledged);
         let fenced = wqe.request.fence && index == 0 && at.pulls != 0;
         // Else a QP that may have no reads in flight would wait for ever.
-        let crowded = pull && at.pulls >= context.attributes.reads.max(1).into();
+        let crowded = pull && at.pulls >= context.attributes.max_rd_atomic.max(1).into();
         // A window that has shrunk must not stop it where no answer is due.
         let answer_is_due = psn != at.unacknowledged && at.unasked == 0;
         if fenced || crowded || (in_flight > window && answer_is_due) {
@@ -249,8 +251,8 @@ impl<M: Heap> Requester<M> {
         match self.emit(context, tx, at.cursor, &piece) {
             Ok(()) => {}
             Err(Unsent::Later) => return None,
-            Err(Unsent::Denied) => return Some(Err(Status::LocalProtection)),
-            Err(Unsent::NoPath) => return Some(Err(Status::LocalOperation)),
+            Err(Unsent::Denied) => return Some(Err(WcStatus::LocalProtection)),
+            Err(Unsent::NoPath) => return Some(Err(WcStatus::LocalOperation)),
         }
 
         let at = &mut self.at;

@@ -6,7 +6,7 @@ use super::{Refusal, Responder};
 use crate::envelope::Prefix;
 use crate::packet::Body;
 use crate::qp::{Arrival, QpContext};
-use crate::{Completion, Counter, Extra, Heap, Host, Mtu, Source, Status};
+use crate::{Completion, Counter, Extra, Heap, Host, Mtu, Source, WcStatus};
 use rgni_util::{add, bug};
 
 const PREFIX: u32 = core::mem::size_of::<Prefix>() as u32;
@@ -19,15 +19,15 @@ impl<M: Heap> Responder<M> {
     ) {
         let (host, payload) = (context.host, arrival.payload);
         let Body::Datagram {
-            queue_key,
+            qkey,
             source,
             immediate,
         } = arrival.header.body
         else {
             return bug!("a packet of another service was admitted");
         };
-        if queue_key != context.attributes.queue_key {
-            return host.count(Counter::BadQueueKey);
+        if qkey != context.attributes.qkey {
+            return host.count(Counter::BadQkey);
         }
         if payload.len() > Mtu::MAX.bytes() as usize {
             return host.count(Counter::InvalidRequest);
@@ -56,7 +56,7 @@ impl<M: Heap> Responder<M> {
                 vlan: arrival.vlan,
             }),
             solicited: arrival.header.solicited,
-            ..self.receive.end(Status::Success, length)
+            ..self.receive.end(WcStatus::Success, length)
         });
     }
 }

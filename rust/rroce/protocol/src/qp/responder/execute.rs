@@ -7,7 +7,7 @@ use crate::packet::{Body, Place, Range};
 use crate::qp::resources::Reply;
 use crate::qp::{Arrival, QpContext};
 use crate::{
-    Access, Completion, Counter, Denied, Extra, Heap, Host, Kind, RemoteAddr, Sge, Status,
+    Access, Completion, Counter, Denied, Extra, Heap, Host, RemoteAddr, Sge, WcOpcode, WcStatus,
     MAX_MESSAGE,
 };
 use rgni_util::{add, must};
@@ -108,7 +108,7 @@ impl<M: Heap> Responder<M> {
         let ended = matches!(message, Message::None);
         at.messages = at.messages.wrapping_add(ended.into());
         (at.message, at.latest_push, at.expected) = (message, Some(header.psn), header.psn.plus(1));
-        at.ack_owed |= header.qp_type == crate::QpType::Reliable && (header.wants_ack || ended);
+        at.ack_owed |= header.qp_type == crate::QpType::Rc && (header.wants_ack || ended);
     }
 
     fn send(
@@ -141,7 +141,7 @@ impl<M: Heap> Responder<M> {
         context.complete(&Completion {
             extra,
             solicited: arrival.header.solicited,
-            ..self.receive.end(Status::Success, received)
+            ..self.receive.end(WcStatus::Success, received)
         });
         Ok(())
     }
@@ -195,10 +195,10 @@ impl<M: Heap> Responder<M> {
         );
         if let Some(bytes) = immediate {
             context.complete(&Completion {
-                kind: Kind::ReceiveWriteImmediate,
+                kind: WcOpcode::ReceiveWriteImmediate,
                 extra: Extra::Immediate(bytes),
                 solicited: arrival.header.solicited,
-                ..self.receive.end(Status::Success, length)
+                ..self.receive.end(WcStatus::Success, length)
             });
         }
         Ok(())
@@ -208,7 +208,9 @@ impl<M: Heap> Responder<M> {
     fn pull(&mut self, context: &QpContext<'_, impl Host>, arrival: &Arrival<'_>) -> Executed {
         let between_messages = matches!(self.at.message, Message::None);
         require(
-            between_messages && context.attributes.peer_reads != 0 && self.resources.has_room(),
+            between_messages
+                && context.attributes.max_dest_rd_atomic != 0
+                && self.resources.has_room(),
         )?;
         let mut packets = 1;
         let reply = match (arrival.header.body, arrival.payload.len()) {
