@@ -8,45 +8,78 @@ use kernel::alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_NOWARN};
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use rgni_roce::Heap;
+use rgni_util::{Storage, Unaccepted};
 
 /// How many more packets the node may keep behind gaps. Only a loss leads here.
-static SPARES_LEFT: Atomic<i64> = Atomic::new(4096);
+static COPIES_LEFT: Atomic<i64> = Atomic::new(4096);
 
 pub(crate) enum KernelHeap {}
 
-pub(crate) struct Spare(KVec<u8>);
-
 impl Heap for KernelHeap {
-    type Array<T> = KVVec<T>;
-    type Spare = Spare;
+    type Vec<T> = AccountedVec<T>;
+    type PacketCopy = PacketCopy;
 
-    fn array<T: Clone>(len: usize, value: T) -> Option<KVVec<T>> {
-        KVVec::from_elem(value, len, GFP_KERNEL_ACCOUNT | __GFP_NOWARN).ok()
-    }
-
-    fn vacancies<T>(len: usize) -> Option<KVVec<Option<T>>> {
-        let mut array = KVVec::with_capacity(len, GFP_KERNEL_ACCOUNT | __GFP_NOWARN).ok()?;
-        (0..len)
-            .try_for_each(|_| array.push_within_capacity(None))
-            .ok()?;
-        Some(array)
-    }
-
-    fn spare(len: usize) -> Option<Spare> {
-        let mut spare = Spare(KVec::new());
-        (SPARES_LEFT.fetch_add(-1, Relaxed) > 0).then_some(())?;
-        spare.0 = KVec::from_elem(0, len, GFP_NOWAIT | __GFP_NOWARN).ok()?;
-        Some(spare)
+    fn packet_copy(len: usize) -> Option<PacketCopy> {
+        let mut copy = PacketCopy(KVec::new());
+        (COPIES_LEFT.fetch_add(-1, Relaxed) > 0).then_some(())?;
+        copy.0 = KVec::from_elem(0, len, GFP_NOWAIT | __GFP_NOWARN).ok()?;
+        Some(copy)
     }
 }
 
-impl Drop for Spare {
+/// An array that is charged to the memory cgroup of whoever makes the QP.
+pub(crate) struct AccountedVec<T>(KVVec<T>);
+
+impl<T> Storage<T> for AccountedVec<T> {
+    fn reserve(&mut self, additional: usize) -> rgni_util::Result {
+        let reserved = self
+            .0
+            .reserve(additional, GFP_KERNEL_ACCOUNT | __GFP_NOWARN);
+        reserved.map_err(|_| rgni_util::Error::NoMemory)
+    }
+
+    fn push(&mut self, value: T) -> Result<(), Unaccepted<T>> {
+        // If this fails there is no room, which the push reports.
+        let _ = self.reserve(1);
+        let pushed = self.0.push_within_capacity(value);
+        pushed.map_err(|full| Unaccepted(rgni_util::Error::NoMemory, full.0))
+    }
+
+    fn pop(&mut self) -> Option<T> {
+        self.0.pop()
+    }
+}
+
+impl<T> Default for AccountedVec<T> {
+    fn default() -> Self {
+        Self(KVVec::new())
+    }
+}
+
+impl<T> Deref for AccountedVec<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for AccountedVec<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.0
+    }
+}
+
+/// Counts against the node's limit until it is dropped.
+pub(crate) struct PacketCopy(KVec<u8>);
+
+impl Drop for PacketCopy {
     fn drop(&mut self) {
-        SPARES_LEFT.add(1, Relaxed);
+        COPIES_LEFT.add(1, Relaxed);
     }
 }
 
-impl Deref for Spare {
+impl Deref for PacketCopy {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -54,7 +87,7 @@ impl Deref for Spare {
     }
 }
 
-impl DerefMut for Spare {
+impl DerefMut for PacketCopy {
     fn deref_mut(&mut self) -> &mut [u8] {
         &mut self.0
     }
@@ -66,14 +99,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn spares_have_a_limit_and_come_back() -> Result {
-        let (limit, mut spares) = (SPARES_LEFT.load(Relaxed), KVVec::new());
-        while let Some(spare) = KernelHeap::spare(1) {
-            spares.push(spare, GFP_KERNEL)?;
+    fn copies_have_a_limit_and_come_back() -> Result {
+        let (limit, mut copies) = (COPIES_LEFT.load(Relaxed), KVVec::new());
+        while let Some(copy) = KernelHeap::packet_copy(1) {
+            copies.push(copy, GFP_KERNEL)?;
         }
-        assert!(spares.len() as i64 == limit);
-        drop(spares);
-        assert!(SPARES_LEFT.load(Relaxed) == limit);
+        assert!(copies.len() as i64 == limit);
+        drop(copies);
+        assert!(COPIES_LEFT.load(Relaxed) == limit);
         Ok(())
     }
 }

@@ -5,23 +5,17 @@
 use crate::packet::Header;
 use crate::{Access, Bind, Completion, Counter, Denied, MrRange, Mtu, Path, RemoteAddr, Sge};
 use core::ops::DerefMut;
+use rgni_util::Storage;
 
-/// Where a QP's storage comes from. Its arrays are taken when it is made.
+/// Where a QP's memory comes from.
 pub trait Heap {
-    /// An array whose length is fixed.
-    type Array<T>: DerefMut<Target = [T]>;
+    /// Its arrays, which it fills when it is made and never grows.
+    type Vec<T>: Storage<T>;
+    /// Room for a packet that came after a gap.
+    type PacketCopy: DerefMut<Target = [u8]>;
 
-    /// `len` copies of `value`, if there is memory for them.
-    fn array<T: Clone>(len: usize, value: T) -> Option<Self::Array<T>>;
-
-    /// An array of `len` times `None`, likewise.
-    fn vacancies<T>(len: usize) -> Option<Self::Array<Option<T>>>;
-
-    /// Bytes that a QP can do without.
-    type Spare: DerefMut<Target = [u8]>;
-
-    /// `len` of them, if that takes no wait and there are not too many already.
-    fn spare(len: usize) -> Option<Self::Spare>;
+    /// Room for `len` bytes, if that takes no wait and there are not too many copies already.
+    fn packet_copy(len: usize) -> Option<Self::PacketCopy>;
 }
 
 /// An indivisible change to eight aligned bytes.

@@ -42,7 +42,7 @@ fn play(input: &mut Input<'_>, hostile: bool) {
     qps.come_to_rest();
     qps.ends.iter_mut().for_each(|end| end.close(qps.now));
     drop(qps);
-    assert_eq!(host::spares_in_use(), 0, "a kept packet has leaked");
+    assert_eq!(host::copies_in_use(), 0, "a kept packet has leaked");
 }
 
 struct Qps {

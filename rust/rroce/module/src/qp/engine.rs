@@ -7,12 +7,13 @@
 
 use core::cell::Cell;
 
+use kernel::alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_NOWARN};
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_base::{lock::IrqLock, new_irq_lock};
 use rgni_provider::lock::{interrupts_are_on, BhLock};
 use rgni_provider::{new_bh_lock, BhWork, Receiver, Run, Runner};
-use rgni_roce::{abi, Arrival, Attributes, Changes, Heap, QpEngine, QpInit, QpType, State};
+use rgni_roce::{abi, Arrival, Attributes, Changes, QpEngine, QpInit, QpType, State};
 use rgni_util::{add, Instant, Span};
 
 use super::host::{Events, QpHost, Queues, RecvSource};
@@ -96,7 +97,7 @@ impl QpCore {
         };
         let posting = Posting {
             state: State::Reset,
-            slot: KernelHeap::array(slot, 0).ok_or(ENOMEM)?,
+            slot: KVVec::from_elem(0, slot, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?,
         };
         let bh_work = BhWork::new()?;
         let core = pin_init!(Self {

@@ -5,19 +5,19 @@
 use super::{Arrival, QpContext};
 use crate::packet::Header;
 use crate::{Bytes, Heap, Host, Psn, QpInit, QpType};
-use rgni_util::{add, must, sub, Instant, Span};
+use rgni_util::{add, must, sub, Instant, Span, Storage};
 
 /// A peer that has not filled the gap by then may never, and others need the memory.
 const LIFETIME: Span = Span::secs(1);
 
 pub(super) struct OooQueue<M: Heap> {
-    slots: M::Array<Option<(Psn, M::Spare)>>,
+    slots: M::Vec<Option<(Psn, M::PacketCopy)>>,
     count: u32,
     expires: Instant,
 }
 
 /// A packet that has been taken out again.
-pub(super) struct Kept<M: Heap>(M::Spare);
+pub(super) struct Kept<M: Heap>(M::PacketCopy);
 
 impl<M: Heap> Kept<M> {
     pub(super) fn parse(&self) -> Option<(Header, Bytes<'_>)> {
@@ -34,7 +34,7 @@ impl<M: Heap> OooQueue<M> {
             0
         };
         Some(Self {
-            slots: M::vacancies(capacity as usize)?,
+            slots: Storage::filled(capacity as usize, || None).ok()?,
             count: 0,
             expires: Instant::NEVER,
         })
@@ -48,7 +48,7 @@ impl<M: Heap> OooQueue<M> {
         self.count == 0
     }
 
-    fn slot(&mut self, psn: Psn) -> Option<&mut Option<(Psn, M::Spare)>> {
+    fn slot(&mut self, psn: Psn) -> Option<&mut Option<(Psn, M::PacketCopy)>> {
         let mask = self.slots.len().wrapping_sub(1);
         must!(self.slots.get_mut(psn.get() as usize & mask))
     }
@@ -64,7 +64,7 @@ impl<M: Heap> OooQueue<M> {
         let (header, payload) = (&arrival.header, arrival.payload);
         let fits = payload.len() <= context.attributes.mtu.bytes() as usize;
         (fits && (header.psn.since(due) as usize) < self.slots.len()).then_some(())?;
-        let mut copy = M::spare(header.size(payload.len()))?;
+        let mut copy = M::packet_copy(header.size(payload.len()))?;
         must!(payload.copy_to(0, must!(header.emit(payload.len(), &mut copy))?))?;
         if self.is_empty() {
             self.expires = context.now.after(LIFETIME);

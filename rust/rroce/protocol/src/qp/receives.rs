@@ -4,10 +4,10 @@
 
 use super::{scatter, QpContext, BUDGET};
 use crate::{abi, Bytes, Completion, Heap, Host, QpInit, WcOpcode, WcStatus, MAX_MESSAGE};
-use rgni_util::add;
+use rgni_util::{add, Storage};
 
 pub(super) struct Receive<M: Heap> {
-    slot: M::Array<u8>,
+    slot: M::Vec<u8>,
     held: bool,
 }
 
@@ -21,7 +21,8 @@ fn room(slot: &[u8], offset: u32, length: usize) -> Result<&[u8], WcStatus> {
 
 impl<M: Heap> Receive<M> {
     pub(super) fn new(init: &QpInit) -> Option<Self> {
-        let slot = M::array(abi::RECEIVE_HEADER.checked_add(init.receive_room)?, 0)?;
+        let size = abi::RECEIVE_HEADER.checked_add(init.receive_room)?;
+        let slot = Storage::filled(size, || 0).ok()?;
         Some(Self { slot, held: false })
     }
 

@@ -6,7 +6,7 @@ use super::tx_budget::{TxBudget, Unsent};
 use super::QpContext;
 use crate::packet::{Body, Place, Range};
 use crate::{Access, Heap, Host, Path, Psn, QpInit, QpType, Transmit, MAX_RD_ATOMIC};
-use rgni_util::{add, must, sub};
+use rgni_util::{add, must, sub, Storage};
 
 #[derive(Clone, Copy)]
 pub(super) enum Reply {
@@ -37,7 +37,7 @@ struct Record {
 }
 
 pub(super) struct Resources<M: Heap> {
-    records: M::Array<Record>,
+    records: M::Vec<Record>,
     /// The number of records ever made.
     made: u64,
     /// None before this one has anything to send.
@@ -62,7 +62,7 @@ impl<M: Heap> Resources<M> {
             answered: true,
         };
         Some(Self {
-            records: M::array(capacity, unused)?,
+            records: Storage::filled(capacity, || unused).ok()?,
             made: 0,
             sending: 0,
         })

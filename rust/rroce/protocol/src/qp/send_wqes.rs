@@ -6,7 +6,7 @@ use super::{scatter, QpContext};
 use crate::{
     abi, Destination, Extra, Heap, Host, Operation, Psn, QpInit, QpType, Request, State, WcStatus,
 };
-use rgni_util::{add, must, sub};
+use rgni_util::{add, must, sub, Storage};
 
 /// The most requests of a reliable QP that are begun and unfinished.
 const MAX_BEGUN: u32 = 128;
@@ -106,8 +106,8 @@ impl SendWqe {
 
 /// A queue of [`SendWqe`], in step with the start of the send queue.
 pub(super) struct SendWqes<M: Heap> {
-    wqes: M::Array<SendWqe>,
-    slots: M::Array<u8>,
+    wqes: M::Vec<SendWqe>,
+    slots: M::Vec<u8>,
     slot_size: usize,
     oldest: usize,
     len: u32,
@@ -120,12 +120,10 @@ impl<M: Heap> SendWqes<M> {
             _ => 1,
         };
         let slot_size = abi::SEND_HEADER.checked_add(init.send_room)?;
+        let unused = || SendWqe::failed(0, Psn::default(), WcStatus::Flushed);
         Some(Self {
-            wqes: M::array(
-                capacity,
-                SendWqe::failed(0, Psn::default(), WcStatus::Flushed),
-            )?,
-            slots: M::array(capacity.checked_mul(slot_size)?, 0)?,
+            wqes: Storage::filled(capacity, unused).ok()?,
+            slots: Storage::filled(capacity.checked_mul(slot_size)?, || 0).ok()?,
             slot_size,
             oldest: 0,
             len: 0,

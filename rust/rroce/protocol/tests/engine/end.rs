@@ -5,7 +5,8 @@
 use rgni_roce::envelope::{self, Opened};
 use rgni_roce::packet::Header;
 use rgni_roce::*;
-use rgni_util::Instant;
+use rgni_sim::Sim;
+use rgni_util::{Instant, Platform};
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::net::Ipv4Addr;
@@ -120,20 +121,11 @@ pub(crate) fn header_of(packet: &[u8]) -> Header {
 pub(crate) enum StdHeap {}
 
 impl Heap for StdHeap {
-    type Array<T> = Vec<T>;
+    type Vec<T> = <Sim as Platform>::Vec<T>;
+    type PacketCopy = Vec<u8>;
 
-    fn array<T: Clone>(len: usize, value: T) -> Option<Vec<T>> {
-        Some(vec![value; len])
-    }
-
-    fn vacancies<T>(len: usize) -> Option<Vec<Option<T>>> {
-        Some((0..len).map(|_| None).collect())
-    }
-
-    type Spare = Vec<u8>;
-
-    fn spare(len: usize) -> Option<Vec<u8>> {
-        Self::array(len, 0xee)
+    fn packet_copy(len: usize) -> Option<Vec<u8>> {
+        Some(vec![0xee; len])
     }
 }
 

@@ -10,6 +10,8 @@ use rgni_roce::{
     abi, Access, Bind, Completion, Counter, Denied, Event, Heap, Host, MrRange, WcOpcode,
 };
 use rgni_roce::{Mtu, Overrun, Path, QpInit, RemoteAddr, Sge, WcStatus};
+use rgni_sim::Sim;
+use rgni_util::Platform;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
@@ -27,19 +29,19 @@ pub(super) const AH: u32 = 7;
 pub(super) const QKEY: u32 = 0x1111;
 pub(super) const ALL_RIGHTS: Access = Access(Access::REMOTE.0 | Access::LOCAL_WRITE.0);
 
-const SPARE_LIMIT: usize = 40;
+const COPY_LIMIT: usize = 40;
 
 thread_local! {
-    static SPARES: Cell<usize> = const { Cell::new(0) };
+    static COPIES: Cell<usize> = const { Cell::new(0) };
 }
 
-pub(super) fn spares_in_use() -> usize {
-    SPARES.get()
+pub(super) fn copies_in_use() -> usize {
+    COPIES.get()
 }
 
-pub(super) struct Spare(Vec<u8>);
+pub(super) struct PacketCopy(Vec<u8>);
 
-impl Deref for Spare {
+impl Deref for PacketCopy {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -47,36 +49,28 @@ impl Deref for Spare {
     }
 }
 
-impl DerefMut for Spare {
+impl DerefMut for PacketCopy {
     fn deref_mut(&mut self) -> &mut [u8] {
         &mut self.0
     }
 }
 
-impl Drop for Spare {
+impl Drop for PacketCopy {
     fn drop(&mut self) {
-        SPARES.set(SPARES.get() - 1);
+        COPIES.set(COPIES.get() - 1);
     }
 }
 
 pub(super) enum CountedHeap {}
 
 impl Heap for CountedHeap {
-    type Array<T> = Vec<T>;
-    type Spare = Spare;
+    type Vec<T> = <Sim as Platform>::Vec<T>;
+    type PacketCopy = PacketCopy;
 
-    fn array<T: Clone>(len: usize, value: T) -> Option<Vec<T>> {
-        Some(vec![value; len])
-    }
-
-    fn vacancies<T>(len: usize) -> Option<Vec<Option<T>>> {
-        Some(Vec::from_iter((0..len).map(|_| None)))
-    }
-
-    fn spare(len: usize) -> Option<Spare> {
-        (SPARES.get() < SPARE_LIMIT).then(|| {
-            SPARES.set(SPARES.get() + 1);
-            Spare(vec![0; len])
+    fn packet_copy(len: usize) -> Option<PacketCopy> {
+        (COPIES.get() < COPY_LIMIT).then(|| {
+            COPIES.set(COPIES.get() + 1);
+            PacketCopy(vec![0; len])
         })
     }
 }
