@@ -18,31 +18,6 @@ pub trait Heap {
     fn packet_copy(len: usize) -> Option<Self::PacketCopy>;
 }
 
-/// An indivisible change to eight aligned bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Atomic {
-    /// Replaces them if they are as expected.
-    CompareSwap {
-        /// What they must be.
-        compare: u64,
-        /// What they become.
-        swap: u64,
-    },
-    /// Adds to them, and wraps.
-    FetchAdd(u64),
-}
-
-impl Atomic {
-    /// What it makes of `old`.
-    pub fn apply(self, old: u64) -> u64 {
-        match self {
-            Self::CompareSwap { compare, swap } if old == compare => swap,
-            Self::CompareSwap { .. } => old,
-            Self::FetchAdd(addend) => old.wrapping_add(addend),
-        }
-    }
-}
-
 /// An asynchronous event of a QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {

@@ -21,6 +21,7 @@ pub mod abi;
 mod access;
 mod attributes;
 mod bytes;
+mod constants;
 mod counter;
 mod cursor;
 pub mod envelope;
@@ -33,24 +34,12 @@ mod work;
 pub use access::{Access, Denied, MrRange};
 pub use attributes::{Attributes, Changes, Mtu, Path, QpInit, QpType, State};
 pub use bytes::Bytes;
+pub use constants::{DEFAULT_PKEY, GSI_QPN, MAX_MESSAGE, MAX_RD_ATOMIC, MULTICAST_QPN, PORT};
 pub use counter::Counter;
-pub use host::{Atomic, Event, Heap, Host, Overrun, Sent, Sink, Transmit};
+pub use host::{Event, Heap, Host, Overrun, Sent, Sink, Transmit};
 pub use psn::Psn;
 pub use qp::{Arrival, QpEngine};
 pub use work::{
-    Bind, Completion, Destination, Extra, Operation, RemoteAddr, Request, Sge, Source, WcOpcode,
-    WcStatus,
+    Atomic, Bind, Completion, Destination, Extra, Operation, RemoteAddr, Request, Sge, Source,
+    WcOpcode, WcStatus,
 };
-
-/// The UDP port of RoCEv2.
-pub const PORT: u16 = 4791;
-/// The most bytes in a message.
-pub const MAX_MESSAGE: u32 = 1 << 31;
-/// The most reads and atomics that a QP has in flight, each way.
-pub const MAX_RD_ATOMIC: u8 = 128;
-/// The QP that management datagrams go to.
-pub const GSI_QPN: u32 = 1;
-/// The destination QP of multicast.
-pub const MULTICAST_QPN: u32 = 0xff_ffff;
-/// The only partition: the default one, with full membership.
-pub const DEFAULT_PKEY: u16 = 0xffff;

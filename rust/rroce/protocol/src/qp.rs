@@ -2,6 +2,7 @@
 
 //! A QP: its state machine, over a requester and a responder.
 
+mod context;
 mod ooo_queue;
 mod receives;
 mod requester;
@@ -11,53 +12,17 @@ mod scatter;
 mod send_wqes;
 mod tx_budget;
 
-use crate::envelope::Opened;
-use crate::packet::{Body, Header};
+pub use context::Arrival;
+
+use crate::packet::Body;
 use crate::{
-    Attributes, Bytes, Changes, Completion, Counter, Event, Heap, Host, QpInit, QpType, State,
-    Transmit, DEFAULT_PKEY,
+    Attributes, Changes, Counter, Event, Heap, Host, QpInit, QpType, State, Transmit, DEFAULT_PKEY,
 };
+use context::{QpContext, BUDGET};
 use requester::Requester;
 use responder::Responder;
 use rgni_util::{add, Instant};
 use tx_budget::{Pressure, TxBudget};
-
-/// The most packets, and the most requests, that one call of [`QpEngine::run`] handles.
-const BUDGET: u32 = 64;
-
-/// A packet that has passed the checks which need no QP.
-#[derive(Clone, Copy, Debug)]
-pub struct Arrival<'a> {
-    /// Its envelope.
-    pub envelope: Opened<'a>,
-    /// The VLAN that it came on.
-    pub vlan: Option<u16>,
-    /// Its transport headers.
-    pub header: Header,
-    /// Its payload, without the padding.
-    pub payload: Bytes<'a>,
-}
-
-/// What both halves see of the QP during one call.
-struct QpContext<'a, H> {
-    host: &'a H,
-    init: &'a QpInit,
-    attributes: &'a mut Attributes,
-    now: Instant,
-}
-
-impl<H: Host> QpContext<'_, H> {
-    fn complete(&mut self, completion: &Completion) {
-        if self.host.complete(completion).is_err() && self.attributes.state != State::Error {
-            self.host.raise(Event::Fatal);
-            self.attributes.state = State::Error;
-        }
-    }
-
-    fn is_reliable(&self) -> bool {
-        self.init.qp_type == QpType::Rc
-    }
-}
 
 /// One QP of any type.
 ///

@@ -57,6 +57,31 @@ pub struct Bind {
     pub range: MrRange,
 }
 
+/// An indivisible change to eight aligned bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomic {
+    /// Replaces them if they are as expected.
+    CompareSwap {
+        /// What they must be.
+        compare: u64,
+        /// What they become.
+        swap: u64,
+    },
+    /// Adds to them, and wraps.
+    FetchAdd(u64),
+}
+
+impl Atomic {
+    /// What it makes of `old`.
+    pub fn apply(self, old: u64) -> u64 {
+        match self {
+            Self::CompareSwap { compare, swap } if old == compare => swap,
+            Self::CompareSwap { .. } => old,
+            Self::FetchAdd(addend) => old.wrapping_add(addend),
+        }
+    }
+}
+
 /// What a send request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -69,7 +94,7 @@ pub enum Operation {
     /// Reads, and then invalidates the key of the first SGE.
     ReadAndInvalidate(RemoteAddr),
     /// Changes eight bytes, and returns what they were.
-    Atomic(RemoteAddr, crate::Atomic),
+    Atomic(RemoteAddr, Atomic),
     /// Writes eight bytes at once.
     AtomicWrite(RemoteAddr),
     /// Waits until earlier writes have reached their place.
@@ -96,7 +121,7 @@ impl Operation {
             Self::Send(_) => WcOpcode::Send,
             Self::Write(..) => WcOpcode::Write,
             Self::Read(_) | Self::ReadAndInvalidate(_) => WcOpcode::Read,
-            Self::Atomic(_, crate::Atomic::CompareSwap { .. }) => WcOpcode::CompareSwap,
+            Self::Atomic(_, Atomic::CompareSwap { .. }) => WcOpcode::CompareSwap,
             Self::Atomic(..) => WcOpcode::FetchAdd,
             Self::AtomicWrite(_) => WcOpcode::AtomicWrite,
             Self::Flush { .. } => WcOpcode::Flush,

@@ -2,7 +2,7 @@
 
 //! Copies of the packets that came after a gap, so that only the gap has to be sent again.
 
-use super::{Arrival, QpContext};
+use super::context::{Arrival, QpContext};
 use crate::packet::Header;
 use crate::{Bytes, Heap, Host, Psn, QpInit, QpType};
 use rgni_util::{add, must, sub, Instant, Span, Storage};

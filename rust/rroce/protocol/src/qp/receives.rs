@@ -2,7 +2,8 @@
 
 //! The private copy of the receive request that is being filled.
 
-use super::{scatter, QpContext, BUDGET};
+use super::context::{QpContext, BUDGET};
+use super::scatter;
 use crate::{abi, Bytes, Completion, Heap, Host, QpInit, WcOpcode, WcStatus, MAX_MESSAGE};
 use rgni_util::{add, Storage};
 

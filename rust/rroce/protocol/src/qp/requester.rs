@@ -4,16 +4,17 @@
 
 mod congestion;
 mod recovery;
+mod repair;
 mod responses;
 mod transmit;
 
+use super::context::QpContext;
 use super::ooo_queue::OooQueue;
 use super::send_wqes::SendWqes;
 use super::tx_budget::TxBudget;
-use super::QpContext;
 use crate::{Completion, Counter, Heap, Host, Psn, QpInit, State, Transmit, WcStatus};
 use congestion::Congestion;
-use recovery::Recovery;
+use repair::Recovery;
 use rgni_util::{add, must, Instant, Span};
 
 /// Shorter time-outs count as this one, 17 ms, since software answers later than an adapter.

@@ -2,8 +2,8 @@
 
 //! The responder's record of the latest reads and atomics, and the sending of their responses.
 
+use super::context::QpContext;
 use super::tx_budget::{TxBudget, Unsent};
-use super::QpContext;
 use crate::packet::{Body, Place, Range};
 use crate::{Access, Heap, Host, Path, Psn, QpInit, QpType, Transmit, MAX_RD_ATOMIC};
 use rgni_util::{add, must, sub, Storage};

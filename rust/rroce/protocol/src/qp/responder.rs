@@ -5,11 +5,11 @@
 mod datagram;
 mod execute;
 
+use super::context::{Arrival, QpContext};
 use super::ooo_queue::{Kept, OooQueue};
 use super::receives::Receive;
 use super::resources::Resources;
 use super::tx_budget::{TxBudget, Unsent};
-use super::{Arrival, QpContext};
 use crate::packet::{Body, Range, Syndrome};
 use crate::{Counter, Event, Heap, Host, Psn, QpInit, QpType, State, Transmit, WcStatus};
 use rgni_util::{add, must, Instant, Span};

@@ -2,7 +2,8 @@
 
 //! Private copies of the send requests that have been begun.
 
-use super::{scatter, QpContext};
+use super::context::QpContext;
+use super::scatter;
 use crate::{
     abi, Destination, Extra, Heap, Host, Operation, Psn, QpInit, QpType, Request, State, WcStatus,
 };

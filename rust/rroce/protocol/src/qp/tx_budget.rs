@@ -2,7 +2,7 @@
 
 //! The link, with a budget for one run and a pause when it is busy.
 
-use super::{QpContext, BUDGET};
+use super::context::{QpContext, BUDGET};
 use crate::packet::{Body, Header};
 use crate::{Counter, Denied, Host, Path, Psn, Sent, Sink, Transmit, DEFAULT_PKEY};
 use rgni_util::{Instant, Span};

@@ -6,12 +6,13 @@
 //! it. A duplicate is always allowed, though. So the gap alone is sent first, and the answer
 //! shows whether the peer has kept the rest.
 
+use super::repair::Repair;
 use super::transmit::WqePacket;
 use super::Requester;
+use crate::qp::context::QpContext;
 use crate::qp::tx_budget::{TxBudget, Unsent};
-use crate::qp::QpContext;
 use crate::{Counter, Heap, Host, Psn, Transmit};
-use rgni_util::{add, must, Instant, Span};
+use rgni_util::{add, must, Span};
 
 /// Each waits twice as long as the last. After them, only the time-out is left.
 const PROBES: u8 = 5;
@@ -19,51 +20,6 @@ const PROBES: u8 = 5;
 const READ_PATIENCE_SHIFT: u8 = 2;
 /// After a peer has dropped what followed a gap, so many gaps are recovered by going back.
 const GAPS_OF_DISTRUST: u8 = 32;
-
-/// Packets that are sent again out of turn.
-#[derive(Clone, Copy)]
-struct Repair {
-    next: Psn,
-    end: Psn,
-    packets: u32,
-}
-
-#[derive(Default)]
-pub(super) struct Recovery {
-    /// The latest, until the peer has answered beyond it.
-    repair: Option<Repair>,
-    /// A NAK caused it, so the peer had seen a later packet.
-    reported: bool,
-    distrust: u8,
-    probe_at: Option<Instant>,
-    probes: u8,
-    /// The newest packet is to be sent again too, so that a lost tail draws a NAK.
-    owes_tail: bool,
-}
-
-impl Recovery {
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        self.probe_at
-    }
-
-    /// All is sent again anyway.
-    pub(super) fn cancel(&mut self) {
-        (self.repair, self.owes_tail) = (None, false);
-    }
-
-    /// The peer has answered all before `due`.
-    pub(super) fn advance(&mut self, due: Psn) {
-        (self.probes, self.probe_at) = (0, None);
-        self.repair = self.repair.filter(|repair| !repair.end.is_behind(due));
-        if let Some(repair) = self
-            .repair
-            .as_mut()
-            .filter(|repair| repair.next.is_behind(due))
-        {
-            repair.next = due;
-        }
-    }
-}
 
 impl<M: Heap> Requester<M> {
     fn oldest_is_push(&self) -> bool {

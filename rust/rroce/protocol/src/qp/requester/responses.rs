@@ -4,8 +4,9 @@
 
 use super::{is_sending, Requester};
 use crate::packet::{Body, Syndrome};
+use crate::qp::context::{Arrival, QpContext};
 use crate::qp::ooo_queue::Kept;
-use crate::qp::{scatter, Arrival, QpContext};
+use crate::qp::scatter;
 use crate::{abi, Access, Bytes, Counter, Heap, Host, Operation, Psn, WcStatus};
 use rgni_util::{add, must, sub, Span};
 

@@ -4,9 +4,10 @@
 
 use super::Requester;
 use crate::packet::{Body, Header, Place, Range};
+use crate::qp::context::QpContext;
+use crate::qp::scatter;
 use crate::qp::send_wqes::SendWqe;
 use crate::qp::tx_budget::{TxBudget, Unsent};
-use crate::qp::{scatter, QpContext};
 use crate::{
     abi, Counter, Denied, Extra, Heap, Host, Operation, QpType, Sink, State, Transmit, WcStatus,
 };

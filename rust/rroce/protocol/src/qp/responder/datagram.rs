@@ -5,7 +5,7 @@
 use super::{Refusal, Responder};
 use crate::envelope::Prefix;
 use crate::packet::Body;
-use crate::qp::{Arrival, QpContext};
+use crate::qp::context::{Arrival, QpContext};
 use crate::{Completion, Counter, Extra, Heap, Host, Mtu, Source, WcStatus};
 use rgni_util::{add, bug};
 

@@ -4,8 +4,8 @@
 
 use super::{Message, Refusal, Responder};
 use crate::packet::{Body, Place, Range};
+use crate::qp::context::{Arrival, QpContext};
 use crate::qp::resources::Reply;
-use crate::qp::{Arrival, QpContext};
 use crate::{
     Access, Completion, Counter, Denied, Extra, Heap, Host, RemoteAddr, Sge, WcOpcode, WcStatus,
     MAX_MESSAGE,
