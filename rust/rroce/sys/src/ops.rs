@@ -9,10 +9,11 @@
 // That contract is the safety section of each.
 #![allow(clippy::missing_safety_doc)]
 
+mod ah;
 mod cq;
 mod device;
 mod mr;
-mod path;
+
 mod post;
 mod qp;
 mod srq;
@@ -194,9 +195,9 @@ pub(crate) unsafe fn install<P: Provider>(
             dealloc_mw: Some(mr::destroy_mw::<P>),
 
             size_ib_ah: AhObject::<P>::SIZE,
-            create_ah: Some(path::create_ah::<P>),
-            create_user_ah: Some(path::create_ah::<P>),
-            query_ah: Some(path::query_ah::<P>),
+            create_ah: Some(ah::create_ah::<P>),
+            create_user_ah: Some(ah::create_ah::<P>),
+            query_ah: Some(ah::query_ah::<P>),
             destroy_ah: Some(AhObject::<P>::end_with::<u32>),
 
             size_ib_cq: CqObject::<P>::SIZE,

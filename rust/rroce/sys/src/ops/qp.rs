@@ -7,7 +7,7 @@ use rgni_base::errno::EOPNOTSUPP;
 use rgni_roce::{Access, Changes, Mtu, Psn, QpType, State};
 
 use super::{
-    path, require, status, CqObject, KernelQpGuard, PdObject, QpContents, QpObject, SrqObject, User,
+    ah, require, status, CqObject, KernelQpGuard, PdObject, QpContents, QpObject, SrqObject, User,
 };
 use crate::bindings::{self, ib_qp, ib_qp_attr, ib_qp_init_attr, ib_udata};
 use crate::handlers::Attachment;
@@ -116,7 +116,7 @@ unsafe fn changes(wanted: &ib_qp_attr, mask: u32) -> Result<Changes> {
     )?;
     require(!has(bindings::IB_QP_PORT) || wanted.port_num == 1, EINVAL)?;
     // SAFETY: By the requirements, since it is only called with that bit.
-    let path = || unsafe { path::from_vector(&wanted.ah_attr) }.map(Some);
+    let path = || unsafe { ah::from_vector(&wanted.ah_attr) }.map(Some);
     let changes = Changes {
         state: has(bindings::IB_QP_STATE)
             .then(|| State::new(wanted.qp_state).ok_or(EINVAL))
@@ -190,7 +190,7 @@ pub(super) unsafe extern "C" fn query<P: Provider>(
         sq_psn: now.sq_psn.get(),
         dest_qp_num: now.dest_qpn,
         qp_access_flags: now.access.0 as c_int,
-        ah_attr: now.path.as_ref().map(path::to_vector).unwrap_or_default(),
+        ah_attr: now.path.as_ref().map(ah::to_vector).unwrap_or_default(),
         en_sqd_async_notify: now.report_drain.into(),
         sq_draining: draining.into(),
         max_rd_atomic: now.max_rd_atomic,
@@ -232,7 +232,7 @@ pub(super) unsafe extern "C" fn attach<P: Provider>(
     _: u16,
 ) -> c_int {
     // SAFETY: By the core's contract.
-    status(|| unsafe { QpObject::<P>::state(qp).1.attach(path::address(&*group)) })
+    status(|| unsafe { QpObject::<P>::state(qp).1.attach(ah::address(&*group)) })
 }
 
 pub(super) unsafe extern "C" fn detach<P: Provider>(
@@ -241,7 +241,7 @@ pub(super) unsafe extern "C" fn detach<P: Provider>(
     _: u16,
 ) -> c_int {
     // SAFETY: By the core's contract.
-    status(|| unsafe { QpObject::<P>::state(qp).1.detach(path::address(&*group)) })
+    status(|| unsafe { QpObject::<P>::state(qp).1.detach(ah::address(&*group)) })
 }
 
 pub(super) unsafe extern "C" fn destroy<P: Provider>(qp: *mut ib_qp, _: *mut ib_udata) -> c_int {
