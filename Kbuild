@@ -63,8 +63,7 @@ $(call crate,kgnilnd,rust/kgnilnd/module,rgni_base rgni_client rgni_control rgni
 
 # rdma_rroce.ko
 $(call crate,rgni_roce,rust/rroce/protocol,rgni_util)
-$(call crate,rgni_provider,rust/rroce/sys,rgni_base rgni_roce rgni_util, \
-	bindings.h events.c helpers.c,$(provider-cflags))
+$(call crate,rgni_provider,rust/rroce/sys,rgni_base,bindings.h events.c helpers.c,$(provider-cflags))
 $(call crate,rdma_rroce,rust/rroce/module,rgni_base rgni_provider rgni_roce rgni_util)
 
 rroce := $(and $(CONFIG_NET_UDP_TUNNEL),$(CONFIG_INFINIBAND_USER_MEM),$(CONFIG_INFINIBAND_VIRT_DMA),rdma_rroce)

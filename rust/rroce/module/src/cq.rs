@@ -12,8 +12,8 @@ use rgni_provider::{BhWork, CqHandlers, Cqe, Run, Runner, WcArray};
 use rgni_roce::{abi, Completion, Overrun, WcStatus};
 use rgni_util::must;
 
-use crate::account::MmapEntry;
-use crate::device::{Caller, Device, LIMITS};
+use crate::account::{Context, MmapEntry};
+use crate::device::{Caller, LIMITS};
 use crate::fifo::Fifo;
 use crate::quota::Share;
 use crate::require;
@@ -26,7 +26,7 @@ enum CqeStore {
 
 impl CqeStore {
     fn new(size: u32, caller: Caller<'_, '_>) -> Result<(Self, Option<MmapEntry>)> {
-        require((1..=LIMITS.cqes).contains(&size), EINVAL)?;
+        require((1..=LIMITS.max_cqe).contains(&size), EINVAL)?;
         let Some(user) = caller else {
             return Ok((Self::Kernel(Fifo::new(size as usize)?), None));
         };
@@ -163,7 +163,7 @@ impl Drop for Cq {
     }
 }
 
-impl rgni_provider::CqOps<Device> for Cq {
+impl rgni_provider::CqOps<Context> for Cq {
     fn capacity(&self) -> u32 {
         self.core.state.with(|state| match &state.store {
             CqeStore::User(ring) => ring.capacity(),

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod account;
+mod convert;
 mod cq;
 mod device;
 mod fifo;

@@ -11,12 +11,13 @@ use kernel::sync::atomic::{Atomic, Full, Relaxed};
 use kernel::sync::{rcu, Arc};
 use rgni_provider::lock::BhLock;
 use rgni_provider::{
-    new_bh_lock, Backing, Entry, FastMr, KernelQp, Keyed, Number, PageList, PerCpuLocks,
+    new_bh_lock, Backing, Entry, FastMr, FastReg, KernelQp, Keyed, Number, PageList, PerCpuLocks,
     PinnedMemory, Revocable, Table, DMA_LKEY,
 };
 use rgni_roce::{Access, Bind, Denied, MrRange, RemoteAddr};
 use rgni_util::must;
 
+use crate::convert;
 use crate::device::PdId;
 use crate::quota::Share;
 
@@ -120,7 +121,7 @@ impl<'k> Keys<'k> {
         at: RemoteAddr,
         wanted: Access,
         length: usize,
-        action: impl FnOnce(&PageList, u64) -> Result<R, Denied>,
+        action: impl FnOnce(&PageList, u64) -> Option<R>,
     ) -> Result<R, Denied> {
         let offset = |range: &MrRange| range.offset(at.key, wanted, at.address, length as u64);
         let rcu = rcu::read_lock();
@@ -129,11 +130,13 @@ impl<'k> Keys<'k> {
                 let offset = offset(&mr.range)?;
                 mr.memory
                     .with(|pages| action(pages, offset))
-                    .ok_or(Denied)?
+                    .flatten()
+                    .ok_or(Denied)
             }
             Target::Fast(mr) => mr
-                .with_pages(|range, pages| action(pages, offset(range)?))
-                .ok_or(Denied)?,
+                .with_pages(|reg, pages| action(pages, offset(&convert::mr_range(reg)).ok()?))
+                .flatten()
+                .ok_or(Denied),
             Target::Mw(mw) => mw.with(|mw| {
                 let binding = mw.binding.as_ref().ok_or(Denied)?;
                 let is_ours = !mw.type2 || binding.qp == self.qp;
@@ -147,7 +150,7 @@ impl<'k> Keys<'k> {
                     .mr
                     .pinned()
                     .and_then(|mr| mr.memory.with(|pages| action(pages, offset)));
-                must!(done).ok_or(Denied)?
+                must!(done).flatten().ok_or(Denied)
             }),
         }
     }
@@ -155,19 +158,21 @@ impl<'k> Keys<'k> {
     /// It takes the whole key, and for a bound MW the QP that it is bound to. An invalid key
     /// may be invalidated again, since the owner and the peer can both do so at once.
     pub(crate) fn invalidate(&self, key: u32, by_peer: bool) -> Result<(), Denied> {
-        let allows = |latest: u32, range: Option<&MrRange>| {
-            let is_private = range.is_some_and(|range| !range.access.has_any(Access::REMOTE));
+        let allows = |latest: u32, access: Option<Access>| {
+            let is_private = access.is_some_and(|access| !access.has_any(Access::REMOTE));
             latest == key && !(by_peer && is_private)
         };
         let rcu = rcu::read_lock();
         match &self.find(key, &rcu)?.target {
-            Target::Fast(mr) => mr.invalidate(allows),
+            Target::Fast(mr) => mr
+                .invalidate(|latest, reg| allows(latest, reg.map(|reg| Access(reg.access))))
+                .ok_or(Denied),
             Target::Mw(mw) => {
                 let unbound = mw.with(|mw| {
                     let binding = mw.binding.as_ref();
                     let allowed = mw.type2
                         && binding.map_or(true, |binding| binding.qp == self.qp)
-                        && allows(mw.key?, binding.map(|binding| &binding.range));
+                        && allows(mw.key?, binding.map(|binding| binding.range.access));
                     allowed.then(|| mw.binding.take())
                 });
                 unbound.map(drop).ok_or(Denied)
@@ -180,14 +185,14 @@ impl<'k> Keys<'k> {
     pub(crate) fn register(
         &self,
         range: &MrRange,
-        open: impl FnOnce(&FastMr, MrRange) -> Result<(), Denied>,
+        open: impl FnOnce(&FastMr, FastReg) -> Option<()>,
     ) -> Result<(), Denied> {
         let rcu = rcu::read_lock();
         let Target::Fast(mr) = &self.find(range.key, &rcu)?.target else {
             return Err(Denied);
         };
         let start = first_address(range.access, range.start);
-        open(mr, MrRange { start, ..*range })
+        open(mr, convert::fast_reg(MrRange { start, ..*range })).ok_or(Denied)
     }
 
     fn binding(&self, bind: &Bind, key: u32, rcu: &rcu::Guard) -> Result<Binding, Denied> {
@@ -385,7 +390,7 @@ mod tests {
             },
         );
         let opens = |keys: &Keys<'_>, key, address, wanted| {
-            keys.open(RemoteAddr { address, key }, wanted, 8, |_, _| Ok(()))
+            keys.open(RemoteAddr { address, key }, wanted, 8, |_, _| Some(()))
                 .is_ok()
         };
         let range = MrRange {
@@ -476,7 +481,7 @@ mod tests {
                         key,
                     };
                     assert!(
-                        keys.open(at, access, length as usize, |_, _| Ok(()))
+                        keys.open(at, access, length as usize, |_, _| Some(()))
                             .is_ok()
                             == allowed
                     );

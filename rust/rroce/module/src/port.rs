@@ -62,8 +62,8 @@ impl Port {
             ahs: Table::new(1..=0xff_ffff)?,
             txqs,
             first_txq: fallback,
-            memberships: Quota::new(LIMITS.memberships)?,
-            members <- new_bh_lock!(KVec::with_capacity(2 * LIMITS.memberships as usize, GFP_KERNEL)?),
+            memberships: Quota::new(LIMITS.max_mcast_qp_attach)?,
+            members <- new_bh_lock!(KVec::with_capacity(2 * LIMITS.max_mcast_qp_attach as usize, GFP_KERNEL)?),
         });
         Ok((Arc::pin_init(port, GFP_KERNEL)?, runners))
     }
@@ -125,6 +125,8 @@ impl Port {
 }
 
 impl Receiver for Port {
+    const HEADERS: u32 = envelope::LONGEST_HEADERS as u32;
+
     fn receive(&self, head: &mut [u8], rest: &[&[u8]], vlan: Option<u16>) {
         self.count(Counter::ReceivedPackets);
         if let Err(why) = self.dispatch(head, rest, vlan) {

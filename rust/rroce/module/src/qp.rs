@@ -13,18 +13,21 @@ use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
 use kernel::transmute::AsBytes;
 use rgni_provider::{
-    Entry, Number, QpInitAttr, QpModify, QpParts, QueueCap, Runner, SendWr, SendWrs,
+    Entry, IbQpType, Number, QpAttr, QpInitAttr, QpModify, QpParts, QueueCap, Runner, SendWr,
+    SendWrs,
 };
-use rgni_roce::{abi, Attributes, Changes, QpInit, QpType, State, GSI_QPN, MAX_MESSAGE};
+use rgni_roce::{abi, Changes, QpInit, QpType, State, GSI_QPN};
 
 use crate::account::{Charge, MmapEntry};
-use crate::device::{Caller, Device, LIMITS};
+use crate::cq::Cq;
+use crate::device::{Caller, Pd, LIMITS};
 use crate::params::{FAST_RECOVERY, WINDOW};
 use crate::port::{Membership, Port};
 use crate::quota::Share;
 use crate::receives::{self, Receives};
-use crate::require;
 use crate::ring::Ring;
+use crate::srq::Srq;
+use crate::{convert, require};
 use host::{Queues, RecvSource};
 use rgni_util::{must, sub};
 
@@ -44,7 +47,7 @@ pub(crate) struct Qp {
     entry: Entry<QpCore>,
     core: Runner<QpCore>,
     _last_delivery: LastDelivery,
-    options: QpInitAttr,
+    init_attr: QpInitAttr,
     _mmap_entries: [Option<MmapEntry>; 2],
     /// For the engine's private copies of requests.
     _charge: Option<Charge>,
@@ -54,7 +57,7 @@ pub(crate) struct Qp {
 fn own_receives(
     wanted: QueueCap,
     share: &Share,
-    parts: &QpParts<'_, Device>,
+    parts: &QpParts<'_, Pd, Cq, Srq>,
 ) -> Result<(Receives, Option<MmapEntry>)> {
     if let Some(kernel) = &parts.kernel {
         receives::resize(kernel.receives(), wanted)?;
@@ -68,16 +71,17 @@ impl Qp {
     pub(crate) fn new(
         share: Share,
         port: &Arc<Port>,
-        parts: QpParts<'_, Device>,
+        parts: QpParts<'_, Pd, Cq, Srq>,
         wanted: QpInitAttr,
         caller: Caller<'_, '_>,
     ) -> Result<Self> {
         let QueueCap { depth, sges } = wanted.sends;
         require(
-            depth <= LIMITS.requests && sges <= LIMITS.sges && wanted.inline <= MAX_INLINE,
+            depth <= LIMITS.max_qp_wr && sges <= LIMITS.max_sge && wanted.inline <= MAX_INLINE,
             EINVAL,
         )?;
-        require(!wanted.gsi || caller.is_none(), EPERM)?;
+        let is_gsi = wanted.qp_type == IbQpType::Gsi;
+        require(!is_gsi || caller.is_none(), EPERM)?;
         // SGEs and inline data share their room.
         let sges = sges.max(wanted.inline.div_ceil(abi::SGE as u32)).max(1);
         // OVERFLOW: Here and below, the number of SGEs has been checked.
@@ -87,7 +91,7 @@ impl Qp {
                 .map(|(ring, mmap_entry)| (ring, Some(mmap_entry)))?,
             None => (Ring::new(depth, abi::SEND_HEADER + send_room)?, None),
         };
-        let mut options = QpInitAttr {
+        let mut init_attr = QpInitAttr {
             sends: QueueCap {
                 depth: sends.capacity(),
                 sges,
@@ -97,18 +101,18 @@ impl Qp {
         };
         let (source, recv_sges, receive_mmap_entry) = match parts.srq {
             Some(queue) => {
-                options.receives = QueueCap::default();
+                init_attr.receives = QueueCap::default();
                 let shared = queue.receives.clone();
                 (RecvSource::Shared(shared), queue.receives.sges, None)
             }
             None => {
                 let (queue, mmap_entry) = own_receives(wanted.receives, &share, &parts)?;
-                options.receives.depth = queue.depth();
+                init_attr.receives.depth = queue.depth();
                 (RecvSource::Own(queue), wanted.receives.sges, mmap_entry)
             }
         };
         if let Some(kernel) = &parts.kernel {
-            kernel.allocate(options.sends, recv_sges)?;
+            kernel.allocate(init_attr.sends, recv_sges)?;
         }
         let mmap_entries = [receive_mmap_entry, send_mmap_entry];
         if let Some(user) = caller {
@@ -122,7 +126,7 @@ impl Qp {
         }
 
         // With its peer's address and a PSN, the number is all that a forged packet needs.
-        let number = if wanted.gsi {
+        let number = if is_gsi {
             Number::Exactly(GSI_QPN)
         } else {
             Number::Random
@@ -130,7 +134,7 @@ impl Qp {
         let mut entry = Entry::reserve(&port.qps, number, GFP_KERNEL)?;
         let init = QpInit {
             number: entry.number(),
-            qp_type: wanted.qp_type,
+            qp_type: convert::qp_type(wanted.qp_type),
             privileged: caller.is_none(),
             signal_all: wanted.signal_all,
             uses_srq: parts.srq.is_some(),
@@ -163,27 +167,23 @@ impl Qp {
             entry,
             _last_delivery: LastDelivery(core.clone()),
             core,
-            options,
+            init_attr,
             _mmap_entries: mmap_entries,
             _charge: charge,
             share,
         })
     }
 
-    fn encode(&self, posted: &SendWr<'_>, slot: &mut [u8]) -> Option<()> {
-        let (request, sges) = (posted.request(), posted.sges());
-        let length = sges
-            .iter()
-            .try_fold(0u32, |sum, sge| sum.checked_add(sge.length))?;
-        let suits = request.operation.suits(self.options.qp_type)
-            && (!request.inline || request.operation.is_push());
-        (suits && length <= MAX_MESSAGE).then_some(())?;
-        abi::encode_send(slot, request, sges)?;
-        if self.options.qp_type == QpType::Ud {
+    fn encode(&self, wr: &SendWr<'_>, slot: &mut [u8]) -> Option<()> {
+        let qp_type = convert::qp_type(self.init_attr.qp_type);
+        let request = convert::request(wr, qp_type)?;
+        let length = request.checked_length(qp_type, wr.sges().iter().map(|sge| sge.length))?;
+        abi::encode_send(slot, &request, convert::sges(wr.sges()))?;
+        if qp_type == QpType::Ud {
             abi::encode_path(slot, &self.core.queues.path(request.destination.ah)?)?;
         }
         if request.inline {
-            posted.copy_inline(abi::inline_room(slot, length)?)?;
+            wr.copy_inline(abi::inline_room(slot, length)?)?;
         }
         Some(())
     }
@@ -208,22 +208,24 @@ impl rgni_provider::QpOps for Qp {
         self.entry.number()
     }
 
-    fn options(&self) -> QpInitAttr {
-        self.options
+    fn init_attr(&self) -> QpInitAttr {
+        self.init_attr
     }
 
-    fn query(&self) -> (Attributes, bool) {
-        self.core.query()
+    fn query(&self) -> (QpAttr, bool) {
+        let (now, draining) = self.core.query();
+        (convert::qp_attr(&now), draining)
     }
 
     fn modify(&self, modify: &QpModify) -> Result {
-        let changes = &modify.changes;
+        let changes = &convert::changes(&modify.attr)?;
         require(
             changes.mtu.unwrap_or_default() <= self.core.queues.port.mtu(),
             EINVAL,
         )?;
-        self.core
-            .modify(changes, |state| modify.is_allowed_from(state))
+        self.core.modify(changes, |state| {
+            modify.is_allowed_from(convert::ib_state(state))
+        })
     }
 
     fn doorbell(&self) -> Result {
@@ -233,8 +235,8 @@ impl rgni_provider::QpOps for Qp {
     fn post_sends(&self, chain: &mut SendWrs<'_>) -> Result {
         let result = self.core.posting.with(|posting| {
             require(posting.state.takes_sends(), EINVAL)?;
-            chain.post_each(|posted| {
-                self.encode(posted, &mut posting.slot).ok_or(EINVAL)?;
+            chain.post_each(|wr| {
+                self.encode(wr, &mut posting.slot).ok_or(EINVAL)?;
                 self.core.queues.sends.push(&posting.slot)
             })
         });
@@ -255,7 +257,10 @@ impl rgni_provider::QpOps for Qp {
     }
 
     fn attach(&self, group: Ipv6Addr) -> Result {
-        require(self.options.qp_type == QpType::Ud, EINVAL)?;
+        require(
+            convert::qp_type(self.init_attr.qp_type) == QpType::Ud,
+            EINVAL,
+        )?;
         let mut memberships = self.memberships.lock();
         if let Some(membership) = memberships
             .iter_mut()

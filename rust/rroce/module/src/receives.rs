@@ -5,13 +5,13 @@
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_provider::{KernelQp, QueueCap, RecvQueue};
-use rgni_roce::{abi, Sge};
+use rgni_roce::abi;
 use rgni_util::must;
 
 use crate::account::{Account, MmapEntry};
 use crate::device::LIMITS;
-use crate::require;
 use crate::ring::{self, Ring};
+use crate::{convert, require};
 
 pub(crate) enum Receives {
     User(Ring),
@@ -20,7 +20,7 @@ pub(crate) enum Receives {
 
 fn check(capacity: QueueCap) -> Result {
     require(
-        capacity.depth <= LIMITS.requests && capacity.sges <= LIMITS.sges,
+        capacity.depth <= LIMITS.max_qp_wr && capacity.sges <= LIMITS.max_sge,
         EINVAL,
     )
 }
@@ -71,8 +71,8 @@ impl Receives {
                 ring.consume(suits.into());
                 Some(suits)
             }
-            Self::Kernel(_) => must!(kernel)?.take_receive(|sges: &[Sge]| {
-                must!(abi::encode_receive(to, 0, sges)).is_some() && suits(to)
+            Self::Kernel(_) => must!(kernel)?.take_receive(|sges| {
+                must!(abi::encode_receive(to, 0, convert::sges(sges))).is_some() && suits(to)
             }),
         }
     }

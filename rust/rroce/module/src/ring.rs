@@ -20,7 +20,7 @@ const CONSUMED: usize = 256;
 const SLOTS: usize = 384;
 
 /// Room for the longest receive request, and for a completion.
-const LONGEST_MOVED: usize = abi::RECEIVE_HEADER + LIMITS.sges as usize * abi::SGE;
+const LONGEST_MOVED: usize = abi::RECEIVE_HEADER + LIMITS.max_sge as usize * abi::SGE;
 
 /// The most items that a resize copies while interrupts are off.
 const STEP: u32 = 64;

@@ -11,8 +11,8 @@ use kernel::uaccess::{UserPtr, UserSlice};
 use rgni_base::{lock::IrqLock, new_irq_lock};
 use rgni_provider::{BhWork, KernelQp, QueueCap, Run, Runner, SrqHandlers, SrqOwner, User};
 
-use crate::account::MmapEntry;
-use crate::device::{Caller, Device, PdId};
+use crate::account::{Context, MmapEntry};
+use crate::device::{Caller, PdId};
 use crate::quota::Share;
 use crate::receives::{self, Receives};
 use crate::require;
@@ -74,7 +74,7 @@ impl Srq {
         pd: PdId,
         capacity: QueueCap,
         handlers: SrqHandlers,
-        owner: SrqOwner<'_, Device>,
+        owner: SrqOwner<'_, Context>,
     ) -> Result<Self> {
         require(capacity.depth != 0, EINVAL)?;
         let sges = capacity.sges.max(1);
@@ -109,7 +109,7 @@ impl Srq {
     fn new_ring(
         &self,
         capacity: QueueCap,
-        user: &User<'_, Device>,
+        user: &User<'_, Context>,
     ) -> Result<(Ring, Option<MmapEntry>)> {
         let (ring, mmap_entry) = receives::user_ring(capacity, &user.context()?.0)?;
         // This command has no response, so it says where one is to go.
@@ -159,7 +159,7 @@ impl Drop for Srq {
     }
 }
 
-impl rgni_provider::SrqOps<Device> for Srq {
+impl rgni_provider::SrqOps<Context> for Srq {
     fn query(&self) -> (QueueCap, u32) {
         let (depth, limit) = self
             .receives

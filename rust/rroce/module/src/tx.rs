@@ -201,7 +201,13 @@ impl<'a> Tx<'a> {
         let egress = match &mut self.egress {
             Some(egress) if egress.flow == flow => egress,
             stale => {
-                let route = Route::find(&flow);
+                let mut route = Route::find(&flow);
+                // IPsec takes room that the path MTU knows nothing of.
+                if let Some(route) = route.as_mut().filter(|route| route.has_ipsec()) {
+                    if envelope::may_fragment_under_ipsec(path, route.is_tunnel()) {
+                        route.allow_fragments();
+                    }
+                }
                 let charged = self.reliable && route.as_ref().is_some_and(Route::is_resolved);
                 stale.insert(Egress {
                     flow,

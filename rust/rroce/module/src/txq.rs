@@ -44,7 +44,7 @@ impl WaitList {
     }
 
     fn push(&mut self, qp: u32) -> bool {
-        self.back.len() < 2 * LIMITS.qps as usize
+        self.back.len() < 2 * LIMITS.max_qp as usize
             && self.back.push(qp, GFP_NOWAIT | __GFP_NOWARN).is_ok()
     }
 

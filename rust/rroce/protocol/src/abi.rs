@@ -11,6 +11,8 @@ use crate::{
 };
 use rgni_util::{add, must};
 
+/// The version of the ABI, which rdma-core checks.
+pub const VERSION: u32 = 2;
 /// The bytes of a send request before its SGEs or inline data.
 pub const SEND_HEADER: usize = 208;
 /// The bytes of a receive request before its SGEs.
@@ -192,10 +194,16 @@ pub(crate) fn length(request: &Request, data: &[u8]) -> Result<u32, WcStatus> {
     fitting.ok_or(WcStatus::LocalLength)
 }
 
-fn encode_sges(slot: &mut [u8], count_at: usize, start: usize, list: &[Sge]) -> Option<()> {
+#[inline]
+fn encode_sges(
+    slot: &mut [u8],
+    count_at: usize,
+    start: usize,
+    mut list: impl ExactSizeIterator<Item = Sge>,
+) -> Option<()> {
     set_word(slot, count_at, list.len().try_into().ok()?)?;
     let mut rooms = slot.get_mut(start..)?.chunks_exact_mut(SGE);
-    list.iter().try_for_each(|sge| {
+    list.try_for_each(|sge| {
         let room = rooms.next()?;
         set_long(room, 0, sge.address)?;
         set_word(room, 8, sge.length)?;
@@ -204,7 +212,11 @@ fn encode_sges(slot: &mut [u8], count_at: usize, start: usize, list: &[Sge]) -> 
 }
 
 /// Writes a receive request. Fails if the SGEs do not fit.
-pub fn encode_receive(slot: &mut [u8], id: u64, sges: &[Sge]) -> Option<()> {
+pub fn encode_receive(
+    slot: &mut [u8],
+    id: u64,
+    sges: impl ExactSizeIterator<Item = Sge>,
+) -> Option<()> {
     set_long(slot, 0, id)?;
     encode_sges(slot, RECV_SGES, RECEIVE_HEADER, sges)
 }
@@ -275,7 +287,16 @@ fn encode_operation(slot: &mut [u8], request: &Request) -> Option<u32> {
 }
 
 /// Writes a send request. Fails if the SGEs do not fit.
-pub fn encode_send(slot: &mut [u8], request: &Request, sges: &[Sge]) -> Option<()> {
+pub fn encode_send(
+    slot: &mut [u8],
+    request: &Request,
+    sges: impl ExactSizeIterator<Item = Sge>,
+) -> Option<()> {
+    encode_request(slot, request)?;
+    encode_sges(slot, SEND_SGES, SEND_HEADER, sges)
+}
+
+fn encode_request(slot: &mut [u8], request: &Request) -> Option<()> {
     let opcode = encode_operation(slot, request)?;
     let flags = [
         request.inline,
@@ -291,8 +312,7 @@ pub fn encode_send(slot: &mut [u8], request: &Request, sges: &[Sge]) -> Option<(
         flags
             .iter()
             .fold(0, |bits, set| (bits << 1) | u32::from(*set)),
-    )?;
-    encode_sges(slot, SEND_SGES, SEND_HEADER, sges)
+    )
 }
 
 /// Puts a copy of its path in a kernel client's datagram, whose handle may then go.

@@ -161,7 +161,7 @@ pub struct Path {
 macro_rules! attributes {
     ($($name:ident: $type:ty, $meaning:literal;)*) => {
         /// A QP's settings.
-        #[derive(Clone, Copy, Debug, Default)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         pub struct Attributes {
             $(#[doc = $meaning] pub $name: $type,)*
         }
@@ -173,7 +173,8 @@ macro_rules! attributes {
         }
 
         impl Attributes {
-            pub(crate) fn apply(&mut self, changes: &Changes) {
+            /// Takes over the values that `changes` has.
+            pub fn apply(&mut self, changes: &Changes) {
                 $(self.$name = changes.$name.unwrap_or(self.$name);)*
             }
         }

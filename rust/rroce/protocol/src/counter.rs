@@ -2,6 +2,8 @@
 
 //! What a port counts.
 
+use core::ffi::CStr;
+
 macro_rules! counters {
     ($($variant:ident $name:literal $meaning:literal,)*) => {
         /// One of a port's counters.
@@ -11,38 +13,46 @@ macro_rules! counters {
         }
 
         impl Counter {
-            /// Their names, each with a final NUL, in the order of their discriminants.
-            pub const NAMES: &'static [&'static str] = &[$(concat!($name, "\0"),)*];
+            /// Their names, in the order of their discriminants.
+            pub const NAMES: &'static [&'static CStr] = &[$($name,)*];
+
+            /// Its name.
+            #[inline]
+            pub fn name(self) -> &'static CStr {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
         }
     };
 }
 
 counters! {
-    SentPackets "sent_pkts" "Packets handed to the network device, or to this port itself.",
-    ReceivedPackets "rcvd_pkts" "Packets that arrived, good or bad.",
-    Malformed "malformed_pkts" "Truncated packets, and those with an unknown opcode or version.",
-    BadIcrc "icrc_errors" "Packets with a wrong invariant CRC.",
-    Misdirected "misdirected_pkts" "Packets for a queue pair that is absent, not ready or not theirs.",
-    BadPkey "pkey_violations" "Packets of another partition.",
-    BadQkey "qkey_violations" "Datagrams with a wrong Q_Key.",
-    NoReceive "out_of_buffer" "Messages that found no receive to go into.",
-    Duplicate "duplicate_request" "Requests that had been executed before.",
-    OutOfSequence "out_of_seq_request" "Requests that came after a gap.",
-    InvalidRequest "invalid_request" "Requests that broke the protocol.",
-    AccessViolation "access_violations" "Requests with a wrong key, range or right.",
-    StaleResponse "stale_response" "Responses to nothing that was outstanding.",
-    SequenceNak "rcvd_seq_err" "Gaps that the peer reported, or that its responses showed.",
-    RnrNak "rcvd_rnr_err" "Times that the peer had no receive.",
-    Timeout "ack_timeouts" "Times that the peer did not answer in time.",
-    RetriesExceeded "retry_exceeded_err" "Queue pairs that ran out of retries, of either kind.",
-    Busy "send_busy" "Packets that a full local queue turned back.",
-    Lost "send_err" "Packets that could not leave, or that the host's network refused.",
-    Congestion "rcvd_cnp" "Congestion notifications from peers.",
-    Marked "rcvd_ecn_marks" "Packets that the network marked for congestion.",
-    Notified "sent_cnp" "Congestion notifications to peers.",
-    Probe "ack_probes" "Times that a silent peer was asked again before the time-out.",
-    Retransmitted "retransmitted_pkts" "Request packets that were sent again.",
-    Batch "sent_batches" "Calls of the network device, each with one or more packets.",
-    Deferred "send_deferred" "Times that a queue pair waited for its turn to send.",
-    ReceiveError "rcvd_err" "Packets that arrived, and were dropped for lack of memory.",
+    SentPackets c"sent_pkts" "Packets handed to the network device, or to this port itself.",
+    ReceivedPackets c"rcvd_pkts" "Packets that arrived, good or bad.",
+    Malformed c"malformed_pkts" "Truncated packets, and those with an unknown opcode or version.",
+    BadIcrc c"icrc_errors" "Packets with a wrong invariant CRC.",
+    Misdirected c"misdirected_pkts" "Packets for a queue pair that is absent, not ready or not theirs.",
+    BadPkey c"pkey_violations" "Packets of another partition.",
+    BadQkey c"qkey_violations" "Datagrams with a wrong Q_Key.",
+    NoReceive c"out_of_buffer" "Messages that found no receive to go into.",
+    Duplicate c"duplicate_request" "Requests that had been executed before.",
+    OutOfSequence c"out_of_seq_request" "Requests that came after a gap.",
+    InvalidRequest c"invalid_request" "Requests that broke the protocol.",
+    AccessViolation c"access_violations" "Requests with a wrong key, range or right.",
+    StaleResponse c"stale_response" "Responses to nothing that was outstanding.",
+    SequenceNak c"rcvd_seq_err" "Gaps that the peer reported, or that its responses showed.",
+    RnrNak c"rcvd_rnr_err" "Times that the peer had no receive.",
+    Timeout c"ack_timeouts" "Times that the peer did not answer in time.",
+    RetriesExceeded c"retry_exceeded_err" "Queue pairs that ran out of retries, of either kind.",
+    Busy c"send_busy" "Packets that a full local queue turned back.",
+    Lost c"send_err" "Packets that could not leave, or that the host's network refused.",
+    Congestion c"rcvd_cnp" "Congestion notifications from peers.",
+    Marked c"rcvd_ecn_marks" "Packets that the network marked for congestion.",
+    Notified c"sent_cnp" "Congestion notifications to peers.",
+    Probe c"ack_probes" "Times that a silent peer was asked again before the time-out.",
+    Retransmitted c"retransmitted_pkts" "Request packets that were sent again.",
+    Batch c"sent_batches" "Calls of the network device, each with one or more packets.",
+    Deferred c"send_deferred" "Times that a queue pair waited for its turn to send.",
+    ReceiveError c"rcvd_err" "Packets that arrived, and were dropped for lack of memory.",
 }

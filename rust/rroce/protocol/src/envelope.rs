@@ -53,6 +53,23 @@ pub fn multicast_mac(address: Ipv6Addr) -> Option<[u8; 6]> {
     }
 }
 
+/// The path as a QP or an AH keeps it, unless its ends are of different IP versions. A group's
+/// Ethernet address follows from its IP address, whatever the caller gave.
+pub fn checked_path(path: Path) -> Option<Path> {
+    let is_ipv4 = |address: Ipv6Addr| address.to_ipv4_mapped().is_some();
+    (is_ipv4(path.source) == is_ipv4(path.destination)).then(|| Path {
+        mac: multicast_mac(path.destination).unwrap_or(path.mac),
+        ..path
+    })
+}
+
+/// Whether a packet that IPsec has made too long for the link may be fragmented. In transport mode
+/// over IPv4 that would change the flags of the header that the ICRC covers.
+#[inline]
+pub fn may_fragment_under_ipsec(path: &Path, tunnel_mode: bool) -> bool {
+    tunnel_mode || is_ipv6(path)
+}
+
 /// The same path, for packets that the network may mark instead of dropping them.
 #[inline]
 pub fn markable(path: &Path) -> Path {

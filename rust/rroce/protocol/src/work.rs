@@ -2,10 +2,9 @@
 
 //! Work requests and their completions.
 
-use crate::{Access, MrRange, QpType};
+use crate::{Access, MrRange, QpType, MAX_MESSAGE};
 
-/// A piece of local memory, laid out as an `ib_sge`.
-#[repr(C)]
+/// A piece of local memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sge {
     /// Its start.
@@ -200,6 +199,20 @@ pub struct Request {
     pub solicited: bool,
     /// It holds its data, rather than SGEs.
     pub inline: bool,
+}
+
+impl Request {
+    /// Its length with SGEs of these, if it may be posted to a QP of that type.
+    #[inline]
+    pub fn checked_length(
+        &self,
+        qp_type: QpType,
+        mut lengths: impl Iterator<Item = u32>,
+    ) -> Option<u32> {
+        let length = lengths.try_fold(0, u32::checked_add)?;
+        let suits = self.operation.suits(qp_type) && (!self.inline || self.operation.is_push());
+        (suits && length <= MAX_MESSAGE).then_some(length)
+    }
 }
 
 /// How a request ended, with the numbers of `ibv_wc_status`.

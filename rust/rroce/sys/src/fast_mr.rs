@@ -5,21 +5,33 @@
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_base::{lock::IrqLock, new_irq_lock};
-use rgni_roce::{Denied, MrRange};
-use rgni_util::must;
 
+use crate::invariant::must;
 use crate::{bindings, Entry, Number, PageList, Table};
+
+/// What an `IB_WR_REG_MR` asks for. It means nothing to the pages, which check their own bounds.
+#[derive(Clone, Copy)]
+pub struct FastReg {
+    /// The MR's new key.
+    pub key: u32,
+    /// The bits of `ib_access_flags`.
+    pub access: u32,
+    /// The address of the first byte.
+    pub iova: u64,
+    /// The number of bytes.
+    pub length: u64,
+}
 
 /// A request, as the address of its QP and its serial number there.
 type Opener = (usize, u32);
 
 /// # Invariants
 ///
-/// `open` is reached only while there is a `range`, and `mapped` is only ever copied to it.
+/// `open` is reached only while there is a `reg`, and `mapped` is only ever copied to it.
 struct FastMrState {
     /// The latest, also while it is invalid. `None` before and after the MR's life.
     key: Option<u32>,
-    range: Option<(MrRange, Opener)>,
+    reg: Option<(FastReg, Opener)>,
     open: PageList,
     /// A client may map the next pages while the last are still open.
     mapped: PageList,
@@ -39,7 +51,7 @@ impl FastMr {
     pub(crate) fn new(pd: *mut bindings::ib_pd, pages: u32) -> Result<Arc<Self>> {
         let state = FastMrState {
             key: None,
-            range: None,
+            reg: None,
             open: PageList::new(pages as usize)?,
             mapped: PageList::new(pages as usize)?,
         };
@@ -52,20 +64,17 @@ impl FastMr {
 
     /// Runs `action` under a lock, if it is valid.
     #[inline]
-    pub fn with_pages<R>(&self, action: impl FnOnce(&MrRange, &PageList) -> R) -> Option<R> {
+    pub fn with_pages<R>(&self, action: impl FnOnce(&FastReg, &PageList) -> R) -> Option<R> {
         self.state
-            .with(|state| Some(action(&state.range.as_ref()?.0, &state.open)))
+            .with(|state| Some(action(&state.reg.as_ref()?.0, &state.open)))
     }
 
-    /// Makes it invalid if `allows` agrees, which gets its key, and its range if it is valid.
-    pub fn invalidate(
-        &self,
-        allows: impl FnOnce(u32, Option<&MrRange>) -> bool,
-    ) -> Result<(), Denied> {
+    /// Makes it invalid if `allows` agrees, which gets its key, and its registration if it is valid.
+    pub fn invalidate(&self, allows: impl FnOnce(u32, Option<&FastReg>) -> bool) -> Option<()> {
         self.state.with(|state| {
-            let range = state.range.as_ref().map(|(range, _)| range);
-            let allowed = allows(state.key.ok_or(Denied)?, range);
-            allowed.then(|| state.range = None).ok_or(Denied)
+            let reg = state.reg.as_ref().map(|(reg, _)| reg);
+            let allowed = allows(state.key?, reg);
+            allowed.then(|| state.reg = None)
         })
     }
 
@@ -73,26 +82,26 @@ impl FastMr {
         self.state.with(|state| collect(&mut state.mapped))
     }
 
-    pub(crate) fn register(&self, pd: usize, range: MrRange, by: Opener) -> Result<(), Denied> {
+    pub(crate) fn register(&self, pd: usize, reg: FastReg, by: Opener) -> Option<()> {
         self.state.with(|state| {
-            let is_named = state.key.is_some_and(|key| key >> 8 == range.key >> 8);
-            if pd != self.pd || !is_named || state.range.is_some() {
-                return Err(Denied);
+            let is_named = state.key.is_some_and(|key| key >> 8 == reg.key >> 8);
+            if pd != self.pd || !is_named || state.reg.is_some() {
+                return None;
             }
             // SAFETY: The client lends what it has mapped for as long as the key is valid.
             let copied = unsafe { state.open.copy_from(&state.mapped) };
-            must!(copied).map_err(|_| Denied)?;
-            (state.key, state.range) = (Some(range.key), Some((range, by)));
-            Ok(())
+            must!(copied.ok())?;
+            (state.key, state.reg) = (Some(reg.key), Some((reg, by)));
+            Some(())
         })
     }
 
     /// Makes that key invalid, unless `spares` wants to keep what that request opened.
     pub(crate) fn close(&self, pd: usize, key: u32, spares: impl FnOnce(Opener) -> bool) {
         self.state.with(|state| {
-            let ends = |(range, by): (MrRange, Opener)| range.key == key && !spares(by);
-            if pd == self.pd && state.range.is_some_and(ends) {
-                state.range = None;
+            let ends = |(reg, by): (FastReg, Opener)| reg.key == key && !spares(by);
+            if pd == self.pd && state.reg.is_some_and(ends) {
+                state.reg = None;
             }
         });
     }
@@ -113,8 +122,8 @@ impl FastMr {
     }
 
     /// As a posted request would.
-    pub fn register_for_test(&self, range: MrRange) -> Result<(), Denied> {
-        self.register(0, range, (0, 0))
+    pub fn register_for_test(&self, reg: FastReg) -> Option<()> {
+        self.register(0, reg, (0, 0))
     }
 }
 
@@ -137,6 +146,6 @@ impl Drop for Deregistration {
     fn drop(&mut self) {
         self.mr
             .state
-            .with(|state| (state.key, state.range) = (None, None));
+            .with(|state| (state.key, state.reg) = (None, None));
     }
 }

@@ -8,9 +8,21 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
 use rgni_base::{lock::IrqLock, new_irq_lock};
-use rgni_roce::Event;
 
 use crate::bindings::{self, ib_cq, ib_event, ib_qp, ib_srq};
+use crate::c_enum::c_enum;
+
+c_enum! {
+    /// An asynchronous event of a QP.
+    QpEvent: u8 {
+        CommEst = IB_EVENT_COMM_EST,
+        SqDrained = IB_EVENT_SQ_DRAINED,
+        QpReqErr = IB_EVENT_QP_REQ_ERR,
+        QpAccessErr = IB_EVENT_QP_ACCESS_ERR,
+        QpFatal = IB_EVENT_QP_FATAL,
+        QpLastWqeReached = IB_EVENT_QP_LAST_WQE_REACHED,
+    }
+}
 
 type Handler = Option<unsafe extern "C" fn(*mut ib_event, *mut c_void)>;
 
@@ -136,15 +148,8 @@ impl CqHandlers {
 
 impl QpHandlers {
     /// Tells of an event.
-    pub fn report(&self, event: Event) {
-        let kind = match event {
-            Event::Established => bindings::IB_EVENT_COMM_EST,
-            Event::Drained => bindings::IB_EVENT_SQ_DRAINED,
-            Event::InvalidRequest => bindings::IB_EVENT_QP_REQ_ERR,
-            Event::AccessViolation => bindings::IB_EVENT_QP_ACCESS_ERR,
-            Event::Fatal => bindings::IB_EVENT_QP_FATAL,
-            Event::LastReceive => bindings::IB_EVENT_QP_LAST_WQE_REACHED,
-        };
+    pub fn report(&self, event: QpEvent) {
+        let kind = event as bindings::ib_event_type;
         // SAFETY: The QP is valid.
         self.with(|qp| unsafe {
             report(

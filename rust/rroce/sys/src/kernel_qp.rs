@@ -9,20 +9,14 @@
 use kernel::prelude::*;
 use kernel::sync::{rcu, Arc};
 use rgni_base::{lock::IrqLock, new_irq_lock};
-use rgni_roce::{Completion, Denied, Extra, MrRange, Operation, Request, Sge};
-use rgni_util::must;
 
+use crate::invariant::must;
 use crate::memory::copy_in_order;
-use crate::wqe::{alias, Effect, Wqe, WqeList, DMA_LKEY};
-use crate::{bindings, FastMr, Frame, QpHandlers, QueueCap, RecvQueue, Table};
-
-/// A completion of a request that was posted, on its way to the client.
-pub struct Cqe {
-    pub(crate) completion: Completion,
-    pub(crate) qp: QpHandlers,
-    /// The address of the CQ that the client expects it in.
-    pub(crate) cq: usize,
-}
+use crate::wqe::{alias, Effect, IbSge, Wqe, WqeList, DMA_LKEY};
+use crate::{
+    bindings, Cqe, FastMr, FastReg, Frame, IbWcOpcode, QpHandlers, QueueCap, RecvQueue, Table, Wc,
+    WcEx,
+};
 
 #[derive(Default)]
 struct PostedWqes {
@@ -31,7 +25,7 @@ struct PostedWqes {
     retired: Option<u64>,
     /// The receive that is being filled.
     receive: WqeList,
-    aliases: KVVec<Sge>,
+    aliases: KVVec<IbSge>,
 }
 
 /// The unfinished requests of a kernel client's QP. A reset and the QP's end take them all away.
@@ -107,48 +101,35 @@ impl KernelQp {
         });
     }
 
-    /// Records a send request if `accept` takes it. That gets aliases for the kernel addresses.
+    /// Records a send request if `accept` takes it, with its SGEs if it `lends` them. `accept`
+    /// gets those, with aliases for the kernel addresses.
     ///
     /// # Safety
     ///
-    /// The client is posting it to this QP, and is told of success if this returns that.
+    /// The client is posting it to this QP, and is told of success if this returns that. If it
+    /// `lends` the SGEs, they are readable until it ends, and writable if `wqe` says so.
     pub(crate) unsafe fn record(
         &self,
-        request: &Request,
-        sges: &[Sge],
-        accept: impl FnOnce(&[Sge]) -> Result,
+        wqe: Wqe,
+        sges: &[IbSge],
+        lends: bool,
+        accept: impl FnOnce(&[IbSge]) -> Result,
     ) -> Result {
-        let effect = match (request.operation, sges.first()) {
-            (Operation::Register(range), _) => Effect::Register(range.key),
-            (Operation::Invalidate(key), _) => Effect::Invalidate(key),
-            (Operation::ReadAndInvalidate(_), Some(first)) => Effect::Invalidate(first.key),
-            _ => Effect::None,
-        };
-        let wqe = Wqe {
-            id: request.id,
-            effect,
-            writable: !request.operation.is_push(),
-        };
         self.posted.with(|PostedWqes { sends, aliases, .. }| {
             sends.check_room(sges.len())?;
-            // Inline data is the client's again once the post returns.
-            let posted = match request.inline || request.operation.is_local() {
-                true => &[],
-                false => sges,
-            };
+            let lent = if lends { sges } else { &[] };
             aliases.clear();
-            for (sge, index) in posted.iter().zip(0..=u8::MAX) {
-                let address = match sge.key {
+            for (sge, index) in lent.iter().zip(0..=u8::MAX) {
+                let addr = match sge.lkey {
                     DMA_LKEY => alias(sends.serial(sends.len()), index),
-                    _ => sge.address,
+                    _ => sge.addr,
                 };
-                let aliased = Sge { address, ..*sge };
-                must!(aliases.push_within_capacity(aliased)).map_err(|_| EINVAL)?;
+                must!(aliases.push_within_capacity(IbSge { addr, ..*sge }).ok()).ok_or(EINVAL)?;
             }
-            accept(if request.inline { sges } else { aliases })?;
+            accept(aliases)?;
             // SAFETY: The client keeps them until it hears of this request or a later one, or of
             // a reset or the QP's end. It has left the list before each of those.
-            unsafe { sends.push(wqe, posted) }
+            unsafe { sends.push(wqe, lent) }
         })
     }
 
@@ -183,14 +164,14 @@ impl KernelQp {
     }
 
     /// Opens `mr` for the request with `ahead` others before it, if that asks for it. Only once.
-    pub fn register(&self, ahead: u32, mr: &FastMr, range: MrRange) -> Result<(), Denied> {
+    pub fn register(&self, ahead: u32, mr: &FastMr, reg: FastReg) -> Option<()> {
         self.posted.with(|PostedWqes { sends, .. }| {
             let asked = sends.get(ahead).map(|(wqe, _)| wqe.effect);
-            if asked != Some(Effect::Register(range.key)) {
-                return Err(Denied);
+            if asked != Some(Effect::Register(reg.key)) {
+                return None;
             }
             sends.set_effect(ahead, Effect::None);
-            mr.register(self.pd, range, (self.address(), sends.serial(ahead)))
+            mr.register(self.pd, reg, (self.address(), sends.serial(ahead)))
         })
     }
 
@@ -225,7 +206,7 @@ impl KernelQp {
     /// Shows `suits` the SGEs of the oldest receive, and starts to fill it if that agrees.
     /// Returns the answer, or `None` if there is no receive.
     #[inline]
-    pub fn take_receive(&self, suits: impl FnOnce(&[Sge]) -> bool) -> Option<bool> {
+    pub fn take_receive(&self, suits: impl FnOnce(&[IbSge]) -> bool) -> Option<bool> {
         self.posted.with(|posted| {
             self.receives.list.with(|queue| {
                 if !suits(queue.get(0)?.1) {
@@ -239,20 +220,21 @@ impl KernelQp {
     }
 
     /// Completes the send that was just retired, or gives up the receive that was being filled.
-    /// The id is the request's own, whatever `completion` says.
     #[inline]
-    pub fn complete(&self, completion: &Completion) -> Option<Cqe> {
+    pub fn complete(&self, wc: Wc) -> Option<Cqe> {
         let (id, cq) = self.posted.with(|posted| {
-            if !completion.kind.is_receive() {
+            if !matches!(wc.opcode, IbWcOpcode::Recv | IbWcOpcode::RecvRdmaWithImm) {
                 return Some((posted.retired.take()?, self.send_cq));
             }
-            if let Extra::Invalidate(key) = completion.extra {
+            if let WcEx::InvalidateRkey(key) = wc.ex {
                 self.close(key, &WqeList::default());
             }
             Some((posted.receive.pop()?.id, self.recv_cq))
         })?;
+        // INVARIANT: The request has left its list, and its id was taken.
         Some(Cqe {
-            completion: Completion { id, ..*completion },
+            id,
+            wc,
             qp: self.handlers.clone(),
             cq,
         })
@@ -265,7 +247,7 @@ mod tests {
     use super::*;
     use crate::fast_mr::Deregistration;
     use crate::handlers::Attachment;
-    use rgni_roce::{Access, RemoteAddr, WcOpcode, WcStatus};
+    use crate::IbWcStatus;
 
     const KEY: u32 = 0x177;
 
@@ -283,28 +265,29 @@ mod tests {
     /// # Safety
     ///
     /// The buffer is left alone until the request has ended.
-    unsafe fn post(qp: &KernelQp, operation: Operation, buffer: &mut [u8]) -> Result<u64> {
-        let request = Request {
+    unsafe fn post(
+        qp: &KernelQp,
+        effect: Effect,
+        writable: bool,
+        buffer: &mut [u8],
+    ) -> Result<u64> {
+        let wqe = Wqe {
             id: 7,
-            operation,
-            destination: Default::default(),
-            fence: false,
-            signalled: true,
-            solicited: false,
-            inline: false,
+            effect,
+            writable,
         };
-        let sge = Sge {
-            address: buffer.as_mut_ptr() as u64,
+        let sge = IbSge {
+            addr: buffer.as_mut_ptr() as u64,
             length: buffer.len() as u32,
-            key: DMA_LKEY,
+            lkey: DMA_LKEY,
         };
         let mut alias = 0;
-        let accept = |aliases: &[Sge]| {
-            alias = aliases.first().map_or(0, |first| first.address);
+        let accept = |aliases: &[IbSge]| {
+            alias = aliases.first().map_or(0, |first| first.addr);
             Ok(())
         };
         // SAFETY: By the requirements.
-        unsafe { qp.record(&request, &[sge], accept) }?;
+        unsafe { qp.record(wqe, &[sge], true, accept) }?;
         Ok(alias)
     }
 
@@ -312,21 +295,25 @@ mod tests {
     fn a_buffer_is_out_of_reach_before_its_completion_exists() -> Result {
         let (qp, mut source, mut sink) = (start(Table::new(1..=9)?)?, [1], [0]);
         let mut frame = Frame::with_capacity(8).ok_or(ENOMEM)?;
-        let forged = Completion::new(0xbad, WcStatus::Success, WcOpcode::Send, 0);
+        let wc = Wc {
+            status: IbWcStatus::Success,
+            opcode: IbWcOpcode::Send,
+            byte_len: 0,
+            ex: WcEx::None,
+            source: None,
+        };
         // SAFETY: Neither is touched before the QP is cleared.
         let (from, to) = unsafe {
             (
-                post(&qp, Operation::Send(Extra::None), &mut source)?,
-                post(&qp, Operation::Read(RemoteAddr::default()), &mut sink)?,
+                post(&qp, Effect::None, false, &mut source)?,
+                post(&qp, Effect::None, true, &mut sink)?,
             )
         };
         assert!(qp.read(from, 1, &mut frame).is_some() && qp.write(from, &[2]).is_none());
-        assert!(qp.complete(&forged).is_none() && qp.retire_send().is_some());
+        assert!(qp.complete(wc).is_none() && qp.retire_send().is_some());
         assert!(qp.read(from, 1, &mut frame).is_none());
-        assert!(qp
-            .complete(&forged)
-            .is_some_and(|cqe| cqe.completion.id == 7));
-        assert!(qp.complete(&forged).is_none() && qp.write(to, &[3]).is_some());
+        assert!(qp.complete(wc).is_some_and(|cqe| cqe.id == 7));
+        assert!(qp.complete(wc).is_none() && qp.write(to, &[3]).is_some());
         qp.clear();
         assert!(qp.write(to, &[4]).is_none());
         assert!(source == [1] && sink == [3] && frame.bytes() == [1]);
@@ -338,22 +325,22 @@ mod tests {
         let (table, mr) = (Table::new(1..=9)?, FastMr::new(core::ptr::null_mut(), 1)?);
         let (owner, qp) = (Deregistration::new(&table, mr.clone(), KEY)?, start(table)?);
         let is_open = || mr.with_pages(|_, _| ()).is_some();
-        let range = MrRange {
+        let reg = FastReg {
             key: KEY,
-            access: Access(0),
-            start: 0,
+            access: 0,
+            iova: 0,
             length: 0,
         };
-        let (register, invalidate) = (Operation::Register(range), Operation::Invalidate(KEY));
-        assert!(qp.register(0, &mr, range).is_err());
-        for operation in [register, invalidate, register] {
+        let (register, invalidate) = (Effect::Register(KEY), Effect::Invalidate(KEY));
+        assert!(qp.register(0, &mr, reg).is_none());
+        for effect in [register, invalidate, register] {
             // SAFETY: There are no bytes.
-            unsafe { post(&qp, operation, &mut []) }?;
+            unsafe { post(&qp, effect, false, &mut []) }?;
         }
-        assert!(qp.register(1, &mr, range).is_err() && qp.register(0, &mr, range).is_ok());
+        assert!(qp.register(1, &mr, reg).is_none() && qp.register(0, &mr, reg).is_some());
         assert!(qp.retire_send().is_some() && is_open());
         assert!(qp.retire_send().is_some() && !is_open());
-        assert!(qp.register(0, &mr, range).is_ok() && is_open());
+        assert!(qp.register(0, &mr, reg).is_some() && is_open());
         drop(owner);
         assert!(!is_open());
         Ok(())

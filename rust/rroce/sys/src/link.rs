@@ -6,36 +6,15 @@ use core::marker::PhantomData;
 
 use kernel::error::{from_result, to_result};
 use kernel::prelude::*;
-use kernel::sync::{new_mutex, Arc, Mutex};
+use kernel::sync::new_mutex;
 use kernel::types::ScopeGuard;
 use rgni_base::errno::EOPNOTSUPP;
-use rgni_roce::Counter;
 
 use crate::bindings::{self, ib_device};
-use crate::net::NetDevice;
-use crate::ops::{self, Object};
-use crate::{registration, Entry, FastMr, Interface, Number, Provider, Table, DMA_LKEY};
-
-// The state lies behind the core's part, so the two sides must agree on its size.
-kernel::static_assert!(size_of::<ib_device>() == bindings::RGNI_SIZEOF_IB_DEVICE);
-
-pub(crate) struct DeviceState<P: Provider> {
-    _receiver: Entry<P::Receiver>,
-    pub(crate) provider: P,
-    pub(crate) counters: KVec<bindings::rdma_stat_desc>,
-    /// By the index in their keys.
-    pub(crate) fast_mrs: Arc<Table<FastMr>>,
-    /// Guards each QP's note of whether it is alive.
-    pub(crate) queries: Pin<KBox<Mutex<()>>>,
-}
-
-/// # Safety
-///
-/// `device` is one of `P`, and is not released during `'a`.
-pub(crate) unsafe fn of<'a, P: Provider>(device: *mut ib_device) -> &'a DeviceState<P> {
-    // SAFETY: `add` installed it, and `release` takes it only after the removal.
-    unsafe { Object::state(device) }
-}
+use crate::device::DeviceState;
+use crate::object::Object;
+use crate::receivers::receivers;
+use crate::{ops, Entry, Interface, NetDevice, Number, Provider, Table, DMA_LKEY};
 
 /// Keeps a device registered.
 pub(crate) struct Held<P>(*mut ib_device, PhantomData<P>);
@@ -64,19 +43,11 @@ impl<P> Drop for Held<P> {
 }
 
 fn admit<P: Provider>(port: &NetDevice) -> Result<Interface> {
-    let (error, why) = match port.interface() {
-        None => (EOPNOTSUPP, "it is not in the initial network namespace"),
-        _ if port.hardware() != bindings::ARPHRD_ETHER => (EOPNOTSUPP, "it is not Ethernet"),
-        _ if port.is_bond() => (
-            EOPNOTSUPP,
-            "bonds are not supported; add a link on each port",
-        ),
-        _ if port.is_vlan() => (
-            EOPNOTSUPP,
-            "add the link on the port under it, which serves its VLANs",
-        ),
+    let (error, why) = match (port.interface(), P::check_port(port)) {
+        (None, _) => (EOPNOTSUPP, "it is not in the initial network namespace"),
+        (_, Err(why)) => (EOPNOTSUPP, why),
         _ if Held::<P>::on(port).is_some() => (EEXIST, "it has one already"),
-        Some(interface) => return Ok(interface),
+        (Some(interface), Ok(())) => return Ok(interface),
     };
     pr_err!("cannot add a link on {}: {why}\n", port.name());
     Err(error)
@@ -95,14 +66,14 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
         let interface = admit::<P>(port)?;
         let provider = P::new(interface)?;
         // SAFETY: The core calls this only while the link type is registered.
-        let receivers = unsafe { registration::receivers::<P>() };
+        let receivers = unsafe { receivers::<P>() };
         let mut receiver = Entry::reserve(receivers, Number::Exactly(interface.0), GFP_KERNEL)?;
         receiver.publish(provider.receiver(), GFP_KERNEL)?;
         let mut counters = KVec::new();
-        for name in Counter::NAMES {
+        for name in P::COUNTERS {
             counters.push(
                 bindings::rdma_stat_desc {
-                    name: name.as_ptr(),
+                    name: name.as_char_ptr(),
                     ..Default::default()
                 },
                 GFP_KERNEL,

@@ -8,6 +8,7 @@ use kernel::prelude::*;
 use kernel::sync::aref::ARef;
 
 use crate::bindings;
+use crate::invariant::must;
 
 /// A part of a process's `VmLck`. Changing and dropping it sleep, and take the process's mmap lock.
 ///
@@ -43,6 +44,6 @@ impl LockedMemory {
 
 impl Drop for LockedMemory {
     fn drop(&mut self) {
-        let _ = rgni_util::must!(self.resize(0, 0));
+        must!(self.resize(0, 0).ok());
     }
 }

@@ -12,9 +12,8 @@ use kernel::page::{PAGE_SHIFT, PAGE_SIZE};
 use kernel::prelude::*;
 use kernel::sync::aref::ARef;
 use kernel::sync::atomic::{Atomic, Full, Relaxed};
-use rgni_roce::Denied;
-use rgni_util::must;
 
+use crate::invariant::must;
 use crate::{bindings, Frame};
 
 /// A processor that keeps changing the word must not hold up an atomic for ever.
@@ -113,46 +112,42 @@ impl PageList {
         Some(())
     }
 
-    /// Adds `length` bytes from `offset` to a packet.
+    /// Adds `length` bytes from `offset` to a packet, if the list has them.
     #[inline]
-    pub fn read(&self, offset: u64, length: usize, to: &mut Frame) -> Result<(), Denied> {
+    pub fn read(&self, offset: u64, length: usize, to: &mut Frame) -> Option<()> {
         let mut fitted = Some(());
         // SAFETY: The piece is readable by the invariants, and no frame is handed to the device.
         let copy = |from: *mut c_void, place: Range<usize>| unsafe {
             fitted = fitted.and_then(|()| to.append_from(from, place.len()));
         };
-        self.walk(offset, length, copy)
-            .and(must!(fitted))
-            .ok_or(Denied)
+        self.walk(offset, length, copy).and(must!(fitted))
     }
 
-    /// Copies `from` to `offset`.
+    /// Copies `from` to `offset`, if the list has those bytes and they may be written.
     #[inline]
-    pub fn write(&self, offset: u64, from: &[u8]) -> Result<(), Denied> {
-        self.writable.then_some(()).ok_or(Denied)?;
+    pub fn write(&self, offset: u64, from: &[u8]) -> Option<()> {
+        self.writable.then_some(())?;
         let copy = |to, place: Range<usize>| {
             // SAFETY: The piece is writable by the invariants, and its place lies within `from`.
             unsafe { copy_in_order(to, from.get_unchecked(place)) }
         };
-        self.walk(offset, from.len(), copy).ok_or(Denied)
+        self.walk(offset, from.len(), copy)
     }
 
     /// Replaces eight aligned bytes, indivisibly also for processors. Returns what they were.
-    pub fn update(&self, offset: u64, change: impl Fn(u64) -> u64) -> Result<u64, Denied> {
+    pub fn update(&self, offset: u64, change: impl Fn(u64) -> u64) -> Option<u64> {
         let mut found = None;
         self.walk(offset, 8, |at, place| {
             found = found.or((place.len() == 8).then_some(at.cast::<u64>()))
         });
-        let at = found
-            .filter(|at| self.writable && *at as usize % 8 == 0)
-            .ok_or(Denied)?;
+        let at = found.filter(|at| self.writable && *at as usize % 8 == 0)?;
         // SAFETY: It is aligned, and writable by the invariants.
         let word = unsafe { Atomic::from_ptr(at) };
         let attempt = |_| {
             let old = word.load(Relaxed);
             word.cmpxchg(old, change(old), Full).ok()
         };
-        (0..ATOMIC_ATTEMPTS).find_map(attempt).ok_or(Denied)
+        (0..ATOMIC_ATTEMPTS).find_map(attempt)
     }
 }
 

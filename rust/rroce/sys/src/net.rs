@@ -13,8 +13,7 @@ mod socket;
 pub use backlog::Backlog;
 pub use batch::{Batch, Transmitted};
 pub use frame::Frame;
-pub use interface::Interface;
-pub(crate) use interface::NetDevice;
+pub use interface::{Interface, NetDevice};
 pub use route::{filters_loopback, FlowKey, Route};
 pub use socket::McastGroup;
 pub(crate) use socket::Socket;
@@ -26,8 +25,4 @@ use crate::bindings;
 pub fn crc32(state: u32, bytes: &[u8]) -> u32 {
     // SAFETY: It reads that many bytes, in any context.
     unsafe { bindings::crc32_le(state, bytes.as_ptr().cast(), bytes.len()) }
-}
-
-fn initial_namespace() -> *mut bindings::net {
-    &raw mut bindings::init_net
 }

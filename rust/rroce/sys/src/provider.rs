@@ -10,69 +10,23 @@ use core::net::Ipv6Addr;
 use kernel::alloc::Flags;
 use kernel::prelude::*;
 use kernel::sync::Arc;
-use rgni_roce::{Access, Attributes, Path, QpType};
 
 use crate::{
-    CqHandlers, FastMr, Interface, KernelQp, PinnedMemory, QpHandlers, QpModify, RecvQueue,
-    RecvWrs, SendWrs, SharedMemory, SrqHandlers, User, WcArray,
+    AhAttr, CqHandlers, DeviceAttr, FastMr, IbMtu, Interface, KernelQp, NetDevice, PinnedMemory,
+    QpAttr, QpHandlers, QpInitAttr, QpModify, QueueCap, RecvQueue, RecvWrs, SendWrs, SharedMemory,
+    SrqHandlers, User, WcArray,
 };
 
-/// The most of each thing that a device has.
-#[allow(missing_docs)]
-pub struct Limits {
-    pub pds: u32,
-    pub qps: u32,
-    pub cqs: u32,
-    pub srqs: u32,
-    pub ahs: u32,
-    /// MRs and MWs together.
-    pub keys: u32,
-    /// In all, and of one QP.
-    pub memberships: u32,
-    /// In one queue.
-    pub requests: u32,
-    pub cqes: u32,
-    pub sges: u32,
-    /// In a fast-registration MR.
-    pub pages: u32,
-}
-
-/// The size of a send or a receive queue.
-#[derive(Clone, Copy, Default)]
-pub struct QueueCap {
-    /// Requests.
-    pub depth: u32,
-    /// SGEs in each.
-    pub sges: u32,
-}
-
-/// What a QP is asked to be, and later is.
-#[derive(Clone, Copy)]
-pub struct QpInitAttr {
-    /// Its type.
-    pub qp_type: QpType,
-    /// It is QP1.
-    pub gsi: bool,
-    /// Every request completes visibly.
-    pub signal_all: bool,
-    /// Its send queue.
-    pub sends: QueueCap,
-    /// Its receive queue.
-    pub receives: QueueCap,
-    /// The most bytes in an inline request.
-    pub inline: u32,
-}
-
 /// What a new QP stands on.
-pub struct QpParts<'a, P: Provider> {
+pub struct QpParts<'a, Pd, Cq, Srq> {
     /// Its PD.
-    pub pd: &'a P::Pd,
+    pub pd: &'a Pd,
     /// Where its send requests complete.
-    pub send_cq: &'a P::Cq,
+    pub send_cq: &'a Cq,
     /// Where its receives complete.
-    pub recv_cq: &'a P::Cq,
+    pub recv_cq: &'a Cq,
     /// Where its receives come from, if not from a queue of its own.
-    pub srq: Option<&'a P::Srq>,
+    pub srq: Option<&'a Srq>,
     /// Its owner.
     pub handlers: QpHandlers,
     /// The record of its requests, if that is a kernel client. It has no room yet.
@@ -88,9 +42,9 @@ pub enum Backing {
 }
 
 /// Who makes an SRQ.
-pub enum SrqOwner<'a, P> {
+pub enum SrqOwner<'a, C> {
     /// A process.
-    User(User<'a, P>),
+    User(User<'a, C>),
     /// A kernel client, whose receives go in there. It has no room yet.
     Kernel(Arc<RecvQueue>),
 }
@@ -100,7 +54,11 @@ pub trait Provider: Sized + Send + Sync + 'static {
     /// The type in `rdma link add`.
     const LINK_TYPE: &'static CStr;
     /// What it advertises.
-    const LIMITS: Limits;
+    const ATTR: DeviceAttr;
+    /// The version of the commands and queues that it shares with rdma-core's rxe library.
+    const USER_ABI_VERSION: u32;
+    /// The names of its port's counters.
+    const COUNTERS: &'static [&'static CStr];
 
     /// What takes a device's packets. It may outlive the device, and be dropped in a softirq.
     type Receiver: Receiver;
@@ -111,9 +69,9 @@ pub trait Provider: Sized + Send + Sync + 'static {
     /// An AH. It is made and dropped in any context.
     type Ah: AhOps;
     /// A CQ.
-    type Cq: CqOps<Self>;
+    type Cq: CqOps<Self::Context>;
     /// An SRQ.
-    type Srq: SrqOps<Self>;
+    type Srq: SrqOps<Self::Context>;
     /// A QP.
     type Qp: QpOps;
     /// An MR.
@@ -121,25 +79,35 @@ pub trait Provider: Sized + Send + Sync + 'static {
     /// An MW.
     type Mw: Keyed;
 
-    /// A device on that Ethernet port.
+    /// Fails, with the reason for the log, if it cannot serve that network device.
+    fn check_port(port: &NetDevice) -> Result<(), &'static str>;
+    /// The MTU that it offers on a network device with that one.
+    fn active_mtu(netdev_mtu: u32) -> IbMtu;
+    /// A device on a port that it can serve.
     fn new(port: Interface) -> Result<Self>;
     /// Where the packets of its Ethernet port go.
     fn receiver(&self) -> Arc<Self::Receiver>;
-    /// The value of a [`rgni_roce::Counter`].
+    /// The value of the counter at that place in [`Self::COUNTERS`].
     fn counter(&self, index: usize) -> u64;
 
     /// Makes a context.
     fn context(&self) -> Result<Self::Context>;
     /// Makes a PD.
-    fn pd(&self, user: Option<&User<'_, Self>>) -> Result<Self::Pd>;
+    fn pd(&self, user: Option<&User<'_, Self::Context>>) -> Result<Self::Pd>;
     /// Makes an AH. It may sleep only if the flags say so.
-    fn ah(&self, pd: &Self::Pd, path: Path, flags: Flags) -> Result<Self::Ah>;
+    fn ah(
+        &self,
+        pd: &Self::Pd,
+        attr: AhAttr,
+        flags: Flags,
+        user: Option<&User<'_, Self::Context>>,
+    ) -> Result<Self::Ah>;
     /// Makes a CQ of at least that size.
     fn cq(
         &self,
         size: u32,
         handlers: CqHandlers,
-        user: Option<&User<'_, Self>>,
+        user: Option<&User<'_, Self::Context>>,
     ) -> Result<Self::Cq>;
     /// Makes an SRQ of at least that size.
     fn srq(
@@ -147,25 +115,28 @@ pub trait Provider: Sized + Send + Sync + 'static {
         pd: &Self::Pd,
         capacity: QueueCap,
         handlers: SrqHandlers,
-        owner: SrqOwner<'_, Self>,
+        owner: SrqOwner<'_, Self::Context>,
     ) -> Result<Self::Srq>;
     /// Makes a QP of at least that size.
     fn qp(
         &self,
-        parts: QpParts<'_, Self>,
-        options: QpInitAttr,
-        user: Option<&User<'_, Self>>,
+        parts: QpParts<'_, Self::Pd, Self::Cq, Self::Srq>,
+        init_attr: QpInitAttr,
+        user: Option<&User<'_, Self::Context>>,
     ) -> Result<Self::Qp>;
-    /// Makes an MR.
-    fn mr(&self, pd: &Self::Pd, backing: Backing, access: Access) -> Result<Self::Mr>;
+    /// Makes an MR, with the bits of `ib_access_flags`.
+    fn mr(&self, pd: &Self::Pd, backing: Backing, access: u32) -> Result<Self::Mr>;
     /// Makes an MW: of type 2, which serves one QP, or else of type 1.
     fn mw(&self, pd: &Self::Pd, type2: bool) -> Result<Self::Mw>;
 }
 
 /// What takes a device's packets.
 pub trait Receiver: Send + Sync + 'static {
+    /// How many bytes from the UDP header on must lie in a packet's first piece.
+    const HEADERS: u32;
+
     /// Takes a UDP packet, from its IP header on, of the port or one of its VLANs. In a softirq.
-    /// All its headers are in `head`.
+    /// `head` has its first bytes, and `rest` the others.
     fn receive(&self, head: &mut [u8], rest: &[&[u8]], vlan: Option<u16>);
     /// A packet for it was dropped for lack of memory.
     fn note_drop(&self);
@@ -183,27 +154,27 @@ pub trait AhOps: Send + Sync {
     /// What requests call it. Never zero.
     fn number(&self) -> u32;
     /// What it was made with.
-    fn path(&self) -> Path;
+    fn attr(&self) -> AhAttr;
 }
 
-/// A CQ.
-pub trait CqOps<P: Provider>: Send + Sync {
+/// A CQ, on a device whose contexts are `C`.
+pub trait CqOps<C>: Send + Sync {
     /// The completions that it can hold.
     fn capacity(&self) -> u32;
     /// Changes its size, and keeps its content.
-    fn resize(&self, size: u32, user: Option<&User<'_, P>>) -> Result;
+    fn resize(&self, size: u32, user: Option<&User<'_, C>>) -> Result;
     /// Moves completions out, in order. In any context.
     fn poll(&self, to: &mut WcArray<'_>);
     /// Asks for one notification, and returns whether it holds a completion. In any context.
     fn arm(&self, solicited_only: bool) -> bool;
 }
 
-/// An SRQ.
-pub trait SrqOps<P: Provider>: Send + Sync {
+/// An SRQ, on a device whose contexts are `C`.
+pub trait SrqOps<C>: Send + Sync {
     /// Its size, and the level below which it reports.
     fn query(&self) -> (QueueCap, u32);
     /// Changes its depth, its limit or both.
-    fn modify(&self, depth: Option<u32>, limit: Option<u32>, user: Option<&User<'_, P>>) -> Result;
+    fn modify(&self, depth: Option<u32>, limit: Option<u32>, user: Option<&User<'_, C>>) -> Result;
 }
 
 /// A QP.
@@ -211,9 +182,9 @@ pub trait QpOps: Send + Sync {
     /// Its number.
     fn number(&self) -> u32;
     /// What it is.
-    fn options(&self) -> QpInitAttr;
+    fn init_attr(&self) -> QpInitAttr;
     /// Its settings, and whether it is still draining.
-    fn query(&self) -> (Attributes, bool);
+    fn query(&self) -> (QpAttr, bool);
     /// Changes its settings.
     fn modify(&self, modify: &QpModify) -> Result;
     /// A process has added to the send queue.

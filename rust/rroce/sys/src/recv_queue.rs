@@ -5,8 +5,8 @@
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_base::{lock::IrqLock, new_irq_lock};
-use rgni_util::must;
 
+use crate::invariant::must;
 use crate::wqe::WqeList;
 use crate::QueueCap;
 

@@ -5,18 +5,19 @@
 use kernel::error::to_result;
 use kernel::prelude::*;
 use kernel::str::CStrExt;
-use kernel::sync::atomic::{Acquire, Atomic, Full, Release};
-use kernel::sync::{rcu, Arc};
+use kernel::sync::rcu;
 use kernel::types::Opaque;
 use rgni_base::errno::EADDRINUSE;
 
 use crate::bindings::{self, notifier_block};
 use crate::net::{arrival, NetDevice, Socket};
-use crate::{link, table, Provider, Receiver, Table};
+use crate::receivers::{receivers, Receivers};
+use crate::{link, table, Provider, Receiver};
 
 /// It takes every device with its driver id for its own, and we use that id.
 const RXE: &CStr = c"rdma_rxe";
 const WHY: &str = "rxe and rroce share a driver id and UDP port 4791, so a node can have only one";
+const PORT: u16 = bindings::ROCE_V2_UDP_DPORT as u16;
 
 type Callback = unsafe extern "C" fn(*mut notifier_block, c_ulong, *mut c_void) -> c_int;
 type Chain = unsafe extern "C" fn(*mut notifier_block) -> c_int;
@@ -47,38 +48,6 @@ impl Drop for NotifierBlock {
         // SAFETY: It is on that chain.
         unsafe { (self.leave)(self.block.get()) };
     }
-}
-
-/// The address of the table in the one [`Receivers`], or zero.
-static RECEIVERS: Atomic<usize> = Atomic::new(0);
-
-/// Each device's receiver, by the index of its port. The core's own look-up takes a reference,
-/// which every CPU would write for every packet.
-struct Receivers<P: Provider> {
-    _table: KBox<Arc<Table<P::Receiver>>>,
-}
-
-impl<P: Provider> Receivers<P> {
-    fn new() -> Result<Self> {
-        let table = KBox::new(Table::new(1..=u32::MAX)?, GFP_KERNEL)?;
-        let address = core::ptr::from_ref(&*table) as usize;
-        RECEIVERS.cmpxchg(0, address, Full).map_err(|_| EBUSY)?;
-        Ok(Self { _table: table })
-    }
-}
-
-impl<P: Provider> Drop for Receivers<P> {
-    fn drop(&mut self) {
-        RECEIVERS.store(0, Release);
-    }
-}
-
-/// # Safety
-///
-/// A `Registration<P>` is being made or exists, with its `Receivers`, for all of `'a`.
-pub(crate) unsafe fn receivers<'a, P: Provider>() -> &'a Arc<Table<P::Receiver>> {
-    // SAFETY: By the requirements it is the address of that registration's table.
-    unsafe { &*(RECEIVERS.load(Acquire) as *const Arc<Table<P::Receiver>>) }
 }
 
 /// Lets `rdma link add` make devices. Dropping it removes them all, so the module must do that.
@@ -112,9 +81,8 @@ impl<P: Provider> Registration<P> {
             return Err(EBUSY);
         }
         // SAFETY: The hook consumes each packet.
-        let bind = |family| unsafe { Socket::bind(family, rgni_roce::PORT, Some(on_packet::<P>)) };
-        let explain =
-            |error: &Error| pr_err!("cannot bind UDP port {}: {error:?}\n", rgni_roce::PORT);
+        let bind = |family| unsafe { Socket::bind(family, PORT, Some(on_packet::<P>)) };
+        let explain = |error: &Error| pr_err!("cannot bind UDP port {PORT}: {error:?}\n");
         let ipv4 = bind(bindings::AF_INET).inspect_err(explain)?;
         let ipv6 = match bind(bindings::AF_INET6) {
             Err(error) if error != EADDRINUSE && error != ENOMEM => {
@@ -225,7 +193,7 @@ unsafe extern "C" fn on_packet<P: Provider>(
         let vlan = device.and_then(NetDevice::vlan);
         let port = device.and_then(|device| vlan.map_or(device, |_| device.port()).interface());
         let receiver = port.and_then(|port| receivers::<P>().get(port.0, &rcu));
-        let taken = arrival::consume(packet, |head, rest| {
+        let taken = arrival::consume(packet, P::Receiver::HEADERS, |head, rest| {
             if let Some(receiver) = receiver {
                 receiver.receive(head, rest, vlan);
             }

@@ -11,8 +11,8 @@ use kernel::cpu::{nr_cpu_ids, CpuId};
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
-use rgni_util::must;
 
+use crate::invariant::must;
 use crate::lock::BhLock;
 use crate::new_bh_lock;
 

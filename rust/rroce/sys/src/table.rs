@@ -15,6 +15,7 @@ use kernel::types::Opaque;
 use rgni_base::errno::EADDRINUSE;
 
 use crate::bindings;
+use crate::invariant::bug;
 
 /// The nodes that wait for a grace period.
 static RETIRING: Atomic<i64> = Atomic::new(0);
@@ -191,7 +192,7 @@ impl<T: Send + Sync + 'static> Entry<T> {
         });
         // The low bits mark an error.
         if old as usize & 3 == 2 {
-            rgni_util::bug!("a reserved number has no slot");
+            bug!("a reserved number has no slot");
             // SAFETY: The array has not taken it.
             drop(unsafe { KBox::from_raw(node) });
             return Err(ENOMEM);
@@ -219,7 +220,7 @@ impl<T: Send + Sync + 'static> Entry<T> {
             RETIRING.fetch_add(1, Full);
             if CLOSED.load(Relaxed) != 0 {
                 RETIRING.fetch_add(-1, Full);
-                return rgni_util::bug!("a table entry has outlived the registration");
+                return bug!("a table entry has outlived the registration");
             }
             // SAFETY: The node starts with an unused head. The module waits in `close`.
             unsafe { bindings::call_rcu(node.cast(), Some(free::<T>)) };

@@ -7,21 +7,17 @@
 #![cfg_attr(not(CONFIG_TRACEPOINTS), allow(unused))]
 
 use kernel::prelude::*;
-use rgni_roce::Counter;
 
 use crate::bindings;
 
 /// A QP took a step of its recovery, which goes by the name of its counter.
 #[inline]
-pub fn trace_recovery(qp: u32, step: Counter) {
+pub fn trace_recovery(qp: u32, step: &CStr) {
     #[cfg(CONFIG_TRACEPOINTS)]
     // SAFETY: `events.h` defines it.
     if unsafe { rgni_base::is_traced!(rroce_recovery) } {
-        let name = rgni_util::must!(Counter::NAMES.get(step as usize));
-        if let Some(Ok(name)) = name.map(|name| CStr::from_bytes_with_nul(name.as_bytes())) {
-            // SAFETY: The name is a C string.
-            unsafe { bindings::rust_do_trace_rroce_recovery(qp, name.as_char_ptr()) };
-        }
+        // SAFETY: The name is a C string, which the tracepoint copies.
+        unsafe { bindings::rust_do_trace_rroce_recovery(qp, step.as_char_ptr()) };
     }
 }
 
@@ -54,8 +50,8 @@ mod tests {
         let (probe, data) = (probe as *mut c_void, core::ptr::null_mut());
         // SAFETY: The probe has the tracepoint's arguments, and lives as long as it does.
         to_result(unsafe { tracepoint_probe_register(point, probe, data) })?;
-        trace_recovery(QP, Counter::Timeout);
-        trace_recovery(QP, Counter::Probe);
+        trace_recovery(QP, c"ack_timeouts");
+        trace_recovery(QP, c"ack_probes");
         // SAFETY: It was registered above.
         to_result(unsafe { tracepoint_probe_unregister(point, probe, data) })?;
         assert!(TIMEOUTS.load(Relaxed) == 1);

@@ -4,13 +4,26 @@
 
 use kernel::alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_NOWARN};
 use kernel::prelude::*;
-use rgni_roce::Sge;
-use rgni_util::{add, must, sub};
 
-use crate::QueueCap;
+use crate::invariant::must;
+use crate::{bindings, QueueCap};
 
 /// The lkey that makes an SGE's address a kernel address. No MR has its index.
 pub const DMA_LKEY: u32 = 0xffff_ff00;
+
+/// A piece of local memory, laid out as an `ib_sge`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct IbSge {
+    /// Its start.
+    pub addr: u64,
+    /// Its size.
+    pub length: u32,
+    /// The key that opens it.
+    pub lkey: u32,
+}
+
+kernel::static_assert!(size_of::<IbSge>() == size_of::<bindings::ib_sge>());
 
 /// The bits of a request's serial number that an alias has room for.
 const SERIAL_MASK: u32 = 0xff_ffff;
@@ -41,7 +54,7 @@ pub(crate) struct Wqe {
 pub(crate) struct WqeList {
     /// A power of two of them, each with its number of SGEs.
     wqes: KVVec<(Wqe, u8)>,
-    sges: KVVec<Sge>,
+    sges: KVVec<IbSge>,
     capacity: QueueCap,
     /// The serial number of the oldest.
     oldest: u32,
@@ -55,10 +68,10 @@ pub(crate) fn alias(serial: u32, sge: u8) -> u64 {
 
 /// The address of `length` bytes at `offset` in an SGE, if they are kernel memory.
 #[inline]
-fn within(sge: &Sge, offset: u64, length: usize) -> Option<*mut c_void> {
+fn within(sge: &IbSge, offset: u64, length: usize) -> Option<*mut c_void> {
     let room = u64::from(sge.length).checked_sub(offset)?;
-    (sge.key == DMA_LKEY && length as u64 <= room)
-        .then_some(sge.address.wrapping_add(offset) as *mut c_void)
+    (sge.lkey == DMA_LKEY && length as u64 <= room)
+        .then_some(sge.addr.wrapping_add(offset) as *mut c_void)
 }
 
 impl WqeList {
@@ -71,7 +84,7 @@ impl WqeList {
         let flags = GFP_KERNEL_ACCOUNT | __GFP_NOWARN;
         Ok(Self {
             wqes: KVVec::from_elem(Default::default(), slots, flags)?,
-            sges: KVVec::from_elem(Sge::default(), sges, flags)?,
+            sges: KVVec::from_elem(IbSge::default(), sges, flags)?,
             capacity,
             oldest: 0,
             len: 0,
@@ -100,11 +113,13 @@ impl WqeList {
     }
 
     #[inline]
-    pub(crate) fn get(&self, ahead: u32) -> Option<(&Wqe, &[Sge])> {
+    pub(crate) fn get(&self, ahead: u32) -> Option<(&Wqe, &[IbSge])> {
         (ahead < self.len).then_some(())?;
         let (slot, start) = self.place(ahead);
         let (wqe, count) = must!(self.wqes.get(slot))?;
-        let sges = self.sges.get(start..add!(start, usize::from(*count)));
+        let sges = self
+            .sges
+            .get(start..start.wrapping_add(usize::from(*count)));
         Some((wqe, must!(sges)?))
     }
 
@@ -128,21 +143,23 @@ impl WqeList {
     ///
     /// The request fulfils the invariants for as long as it is in the list.
     #[inline]
-    pub(crate) unsafe fn push(&mut self, wqe: Wqe, sges: &[Sge]) -> Result {
+    pub(crate) unsafe fn push(&mut self, wqe: Wqe, sges: &[IbSge]) -> Result {
         self.check_room(sges.len())?;
         let (slot, start) = self.place(self.len);
-        let room = self.sges.get_mut(start..add!(start, sges.len()));
+        let room = self.sges.get_mut(start..start.wrapping_add(sges.len()));
         must!(room).ok_or(EINVAL)?.copy_from_slice(sges);
         // CAST: `new` has limited the number of SGEs.
         *must!(self.wqes.get_mut(slot)).ok_or(EINVAL)? = (wqe, sges.len() as u8);
-        self.len = add!(self.len, 1);
+        // OVERFLOW: It had room.
+        self.len += 1;
         Ok(())
     }
 
     #[inline]
     pub(crate) fn pop(&mut self) -> Option<Wqe> {
         let wqe = *self.get(0)?.0;
-        (self.oldest, self.len) = (self.serial(1), sub!(self.len, 1));
+        // OVERFLOW: It was not empty.
+        (self.oldest, self.len) = (self.serial(1), self.len - 1);
         Some(wqe)
     }
 
@@ -177,7 +194,7 @@ impl WqeList {
     #[inline]
     pub(crate) fn find(&self, address: u64, length: usize) -> Option<(*mut c_void, bool)> {
         let (wqe, sges) = self.get(0)?;
-        let at = |sge: &Sge| within(sge, address.checked_sub(sge.address)?, length);
+        let at = |sge: &IbSge| within(sge, address.checked_sub(sge.addr)?, length);
         Some((sges.iter().find_map(at)?, wqe.writable))
     }
 }
@@ -192,10 +209,10 @@ mod tests {
         let mut list = WqeList::new(QueueCap { depth: 3, sges: 2 })?;
         let buffer = [0u8; 8];
         let address = buffer.as_ptr() as u64;
-        let sges = [7, DMA_LKEY].map(|key| Sge {
-            address,
+        let sges = [7, DMA_LKEY].map(|lkey| IbSge {
+            addr: address,
             length: 8,
-            key,
+            lkey,
         });
         // So that the serial numbers wrap.
         list.oldest = u32::MAX - 4;

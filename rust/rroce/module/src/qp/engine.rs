@@ -20,9 +20,9 @@ use super::host::{Events, QpHost, Queues, RecvSource};
 use crate::heap::KernelHeap;
 use crate::params::CORK;
 use crate::receives::Receives;
-use crate::require;
 use crate::ring::Ring;
 use crate::tx::{Flow, Looped, Tx};
+use crate::{convert, require};
 
 /// The bounds of the wait between two looks at the receive ring of a process's QP in error.
 const SHORTEST_LOOK: Span = Span::millis(1);
@@ -282,6 +282,6 @@ impl Run for QpCore {
         self.deliver(looped);
         events
             .iter()
-            .for_each(|event| self.queues.handlers.report(event));
+            .for_each(|event| self.queues.handlers.report(convert::qp_event(event)));
     }
 }

@@ -12,6 +12,7 @@ use rgni_roce::{
 };
 use rgni_util::must;
 
+use crate::convert;
 use crate::cq::CqCore;
 use crate::device::PdId;
 use crate::mr::Keys;
@@ -132,7 +133,7 @@ impl Host for QpHost<'_> {
         let cqe = queues
             .kernel
             .as_ref()
-            .and_then(|kernel| kernel.complete(completion));
+            .and_then(|kernel| kernel.complete(convert::wc(completion)));
         to.push(completion, queues.number, cqe)
     }
 
@@ -144,7 +145,7 @@ impl Host for QpHost<'_> {
         let keys = self.keys();
         match keys.kernel_memory(at.key, wanted) {
             Some(_) => Ok(()),
-            None => keys.open(at, wanted, range.length as usize, |_, _| Ok(())),
+            None => keys.open(at, wanted, range.length as usize, |_, _| Some(())),
         }
     }
 
@@ -187,7 +188,7 @@ impl Host for QpHost<'_> {
     fn register(&self, ahead: u32, range: &MrRange) -> Result<(), Denied> {
         let kernel = must!(self.queues.kernel.as_ref()).ok_or(Denied)?;
         self.keys()
-            .register(range, |mr, range| kernel.register(ahead, mr, range))
+            .register(range, |mr, reg| kernel.register(ahead, mr, reg))
     }
 
     fn path(&self, ah: u32) -> Option<Path> {
@@ -208,7 +209,7 @@ impl Host for QpHost<'_> {
 
         self.queues.port.count(counter);
         if let Retransmitted | SequenceNak | RnrNak | Probe | Timeout | RetriesExceeded = counter {
-            rgni_provider::trace_recovery(self.queues.number, counter);
+            rgni_provider::trace_recovery(self.queues.number, counter.name());
         }
     }
 }

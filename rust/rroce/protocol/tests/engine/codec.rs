@@ -2,10 +2,12 @@
 
 //! The formats, byte by byte.
 
-use crate::end::{crc, path, transport, wrap};
+use crate::end::{crc, path, request, transport, wrap};
 use rgni_roce::envelope::{self, Damage, Opened};
 use rgni_roce::packet::Header;
-use rgni_roce::{Bytes, Mtu, Path, Psn};
+use rgni_roce::{
+    Bytes, Extra, Mtu, Operation, Path, Psn, QpType, RemoteAddr, Request, MAX_MESSAGE,
+};
 use rgni_util::Random;
 
 fn gathered(bytes: Bytes<'_>) -> Vec<u8> {
@@ -131,4 +133,58 @@ fn half_of_all_numbers_lie_behind() {
     let behind =
         [0, 1, (1 << 23) - 1, 1 << 23, (1 << 24) - 1].map(|steps| here.plus(steps).is_behind(here));
     assert_eq!(behind, [false, false, false, true, true]);
+}
+
+#[test]
+fn a_path_has_one_ip_version_and_a_group_its_own_mac() {
+    let to = |address: &str| Path {
+        destination: address.parse().unwrap(),
+        mac: [7; 6],
+        ..path(1, 2)
+    };
+    let mac = |address| envelope::checked_path(to(address)).map(|path| path.mac);
+    assert_eq!(mac("::ffff:192.0.2.2"), Some([7; 6]));
+    assert_eq!(mac("::ffff:239.129.2.3"), Some([1, 0, 0x5e, 1, 2, 3]));
+    assert_eq!(mac("2001:db8::2"), None);
+}
+
+#[test]
+fn ipsec_fragments_only_where_the_icrc_survives() {
+    let address = "2001:db8::2".parse().unwrap();
+    let (ipv4, ipv6) = (
+        path(1, 2),
+        Path {
+            source: address,
+            destination: address,
+            ..path(1, 2)
+        },
+    );
+    assert!(!envelope::may_fragment_under_ipsec(&ipv4, false));
+    assert!(envelope::may_fragment_under_ipsec(&ipv4, true));
+    assert!(envelope::may_fragment_under_ipsec(&ipv6, false));
+}
+
+#[test]
+fn a_post_needs_a_fitting_length_opcode_and_inline_flag() {
+    let length = |request: Request, qp_type, sges: &[u32]| {
+        request.checked_length(qp_type, sges.iter().copied())
+    };
+    let send = request(1, Operation::Send(Extra::None));
+    assert_eq!(length(send, QpType::Ud, &[]), Some(0));
+    assert_eq!(
+        length(send, QpType::Rc, &[MAX_MESSAGE - 1, 1]),
+        Some(MAX_MESSAGE)
+    );
+    assert_eq!(length(send, QpType::Rc, &[MAX_MESSAGE, 1]), None);
+    assert_eq!(length(send, QpType::Rc, &[MAX_MESSAGE, MAX_MESSAGE]), None);
+
+    let read = request(1, Operation::Read(RemoteAddr::default()));
+    assert_eq!(length(read, QpType::Rc, &[8]), Some(8));
+    assert_eq!(length(read, QpType::Uc, &[8]), None);
+    let inline = |request| Request {
+        inline: true,
+        ..request
+    };
+    assert_eq!(length(inline(read), QpType::Rc, &[8]), None);
+    assert_eq!(length(inline(send), QpType::Rc, &[8]), Some(8));
 }

@@ -409,7 +409,7 @@ impl End {
 
     pub(crate) fn post(&mut self, request: Request, sges: &[Sge]) {
         let mut slot = vec![0xee; abi::SEND_HEADER + ROOM];
-        abi::encode_send(&mut slot, &request, sges).unwrap();
+        abi::encode_send(&mut slot, &request, sges.iter().copied()).unwrap();
         self.post_slot(slot);
     }
 
@@ -429,7 +429,7 @@ impl End {
 
     pub(crate) fn post_receive(&mut self, id: u64, sges: &[Sge]) {
         let mut slot = vec![0xee; abi::RECEIVE_HEADER + ROOM];
-        abi::encode_receive(&mut slot, id, sges).unwrap();
+        abi::encode_receive(&mut slot, id, sges.iter().copied()).unwrap();
         self.machine().receives.push_back(slot);
     }
 

@@ -6,11 +6,10 @@ use core::ptr::NonNull;
 use core::slice;
 
 use kernel::error::to_result;
-use rgni_roce::envelope::LONGEST_HEADERS;
-use rgni_util::must;
 
 use super::frame::Packet;
 use crate::bindings;
+use crate::invariant::must;
 
 /// A packet in more fragments than this is copied into one.
 const FRAGMENTS: usize = 4;
@@ -24,8 +23,9 @@ unsafe fn layout(packet: *mut bindings::sk_buff) -> bindings::rgni_skb_layout {
     unsafe { bindings::rgni_skb_layout(packet) }
 }
 
-/// Lends `take` a packet from its IP header on, and frees it. The first piece has all headers.
-/// `None` if there was no memory to make it so.
+/// Lends `take` a packet from its IP header on, and frees it. The first piece has at least
+/// `headers` bytes from the UDP header on, or all that there are. `None` if there was no memory to
+/// make it so.
 ///
 /// # Safety
 ///
@@ -33,6 +33,7 @@ unsafe fn layout(packet: *mut bindings::sk_buff) -> bindings::rgni_skb_layout {
 #[inline]
 pub(crate) unsafe fn consume(
     packet: *mut bindings::sk_buff,
+    headers: u32,
     take: impl FnOnce(&mut [u8], &[&[u8]]),
 ) -> Option<()> {
     let _owned = Packet(NonNull::new(packet)?);
@@ -41,7 +42,7 @@ pub(crate) unsafe fn consume(
     // The fragments that stay are in the linear map, and nobody writes to them.
     unsafe {
         let mut found = layout(packet);
-        let headers = found.len.min(LONGEST_HEADERS as u32);
+        let headers = found.len.min(headers);
         let is_odd = found.has_list || found.shares_fragments || found.unreadable;
         if is_odd || found.cloned || usize::from(found.fragments) > FRAGMENTS {
             to_result(bindings::rgni_skb_linearize_cow(packet)).ok()?;
@@ -56,7 +57,7 @@ pub(crate) unsafe fn consume(
             let start = bindings::rgni_skb_fragment(packet, index as u32, &mut size);
             *fragment = slice::from_raw_parts(start.cast(), size as usize);
         }
-        let before = must!(usize::try_from(found.network_offset.wrapping_neg())).ok()?;
+        let before = must!(usize::try_from(found.network_offset.wrapping_neg()).ok())?;
         take(
             slice::from_raw_parts_mut(found.data.sub(before), before + found.head_len as usize),
             fragments,

@@ -7,7 +7,7 @@ use core::ptr;
 use kernel::error::to_result;
 use kernel::prelude::*;
 
-use super::initial_namespace;
+use super::interface::initial_namespace;
 use crate::bindings;
 
 /// Counts packets as a socket's send buffer does. It may be dropped in a softirq, and before them.

@@ -6,9 +6,9 @@ use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
 
 use kernel::cpu::CpuId;
-use rgni_util::{bug, sub};
 
 use super::frame::Packet;
+use crate::invariant::bug;
 use crate::lock::interrupts_are_on;
 use crate::{bindings, Backlog, Frame, Route};
 
@@ -41,9 +41,8 @@ pub enum Transmitted {
 /// UDP packets of one flow, whose IPv4 IDs step by one.
 ///
 /// They pass IP and the queueing discipline as one packet, in the form that GRO gives a list, and
-/// reach the driver with one doorbell.
-/// The stack splits them before any hardware sees them, and copies
-/// nothing, so they may differ in size and keep their ICRCs.
+/// reach the driver with one doorbell. The stack splits them before any hardware sees them, and
+/// copies nothing, so they may differ in size and keep their ICRCs.
 ///
 /// # Invariants
 ///
@@ -114,7 +113,7 @@ impl Batch {
     /// Whether a packet of that size would fit.
     #[inline]
     pub fn has_room(&self, length: usize) -> bool {
-        length <= sub!(MOST_BYTES, self.bytes)
+        length <= MOST_BYTES.saturating_sub(self.bytes)
     }
 
     /// Sends it through the IP output path, on the transmit queue of `sender`. It counts in
@@ -126,9 +125,7 @@ impl Batch {
             bug!("a batch cannot go this way");
             return Transmitted::Refused;
         }
-        // IPsec takes room that the path MTU knows nothing of. Its packets may be cut up, unless
-        // that changes the flags of the IPv4 header that the ICRC covers.
-        let may_fragment = route.traits.transforms && (route.ipv6 || route.traits.tunnels);
+        let may_fragment = route.may_fragment;
         if self.longest > route.traits.mtu as usize && !may_fragment {
             return Transmitted::Refused;
         }

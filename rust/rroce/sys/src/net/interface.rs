@@ -7,17 +7,22 @@ use kernel::str::CStrExt;
 use kernel::sync::rcu;
 use kernel::types::Opaque;
 
-use super::initial_namespace;
 use crate::bindings;
+
+#[inline]
+pub(super) fn initial_namespace() -> *mut bindings::net {
+    &raw mut bindings::init_net
+}
 
 /// A borrowed `net_device`.
 #[repr(transparent)]
-pub(crate) struct NetDevice(Opaque<bindings::net_device>);
+pub struct NetDevice(Opaque<bindings::net_device>);
 
 macro_rules! properties {
-    ($($name:ident: $type:ty = $helper:ident,)*) => {$(
+    ($($(#[$doc:meta])* $vis:vis $name:ident: $type:ty = $helper:ident,)*) => {$(
+        $(#[$doc])*
         #[inline]
-        pub(crate) fn $name(&self) -> $type {
+        $vis fn $name(&self) -> $type {
             // SAFETY: The device is valid, and this needs no lock.
             unsafe { bindings::$helper(self.as_raw()) }
         }
@@ -40,12 +45,18 @@ impl NetDevice {
     properties! {
         index: c_int = rgni_dev_index,
         hardware: u32 = rgni_dev_type,
-        mtu: u32 = rgni_dev_mtu,
-
-        is_bond: bool = rgni_dev_is_bond,
-        is_vlan: bool = rgni_dev_is_vlan,
-        port_state: bindings::ib_port_state = rgni_dev_port_state,
         namespace: *mut bindings::net = rgni_dev_net,
+        pub(crate) mtu: u32 = rgni_dev_mtu,
+        pub(crate) port_state: bindings::ib_port_state = rgni_dev_port_state,
+        /// Whether it is a bond.
+        pub is_bond: bool = rgni_dev_is_bond,
+        /// Whether it is a VLAN device.
+        pub is_vlan: bool = rgni_dev_is_vlan,
+    }
+
+    /// Whether its link layer is Ethernet.
+    pub fn is_ethernet(&self) -> bool {
+        self.hardware() == bindings::ARPHRD_ETHER
     }
 
     /// Its index, unless it is in another namespace.

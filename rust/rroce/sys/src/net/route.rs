@@ -36,13 +36,15 @@ pub fn filters_loopback(ipv6: bool) -> bool {
 ///
 /// # Invariants
 ///
-/// It holds a reference to `dst`, which is of the IP version that `ipv6` says.
+/// It holds a reference to `dst`, which is of the IP version that `ipv6` says. If it
+/// `takes_batches`, it adds only an Ethernet header, and fragments nothing.
 pub struct Route {
     pub(super) dst: NonNull<bindings::dst_entry>,
     pub(super) ipv6: bool,
     pub(super) traits: bindings::rgni_dst_traits,
     destination: Ipv6Addr,
     takes_batches: bool,
+    pub(super) may_fragment: bool,
 }
 
 impl Route {
@@ -51,7 +53,10 @@ impl Route {
     pub fn find(flow: &FlowKey) -> Option<Self> {
         crate::lock::interrupts_are_on().then_some(())?;
         let ends = [flow.source, flow.destination];
-        let (index, ports) = (flow.interface.0 as i32, (flow.source_port, rgni_roce::PORT));
+        let (index, ports) = (
+            flow.interface.0 as i32,
+            (flow.source_port, bindings::ROCE_V2_UDP_DPORT as u16),
+        );
         let ipv4 = ends[0].to_ipv4_mapped().zip(ends[1].to_ipv4_mapped());
         let found = match ipv4 {
             // SAFETY: It takes plain numbers.
@@ -80,6 +85,7 @@ impl Route {
             traits,
             destination: flow.destination,
             takes_batches: traits.plain && !has_firewall,
+            may_fragment: false,
         };
         (!traits.discards).then_some(route)
     }
@@ -89,6 +95,25 @@ impl Route {
     #[inline]
     pub fn takes_batches(&self) -> bool {
         self.takes_batches
+    }
+
+    /// Whether IPsec transforms its packets.
+    #[inline]
+    pub fn has_ipsec(&self) -> bool {
+        self.traits.transforms
+    }
+
+    /// Whether that is in tunnel mode.
+    #[inline]
+    pub fn is_tunnel(&self) -> bool {
+        self.traits.tunnels
+    }
+
+    /// Lets IP fragment a packet that is too long, which is otherwise refused. It then takes no
+    /// batches.
+    #[inline]
+    pub fn allow_fragments(&mut self) {
+        (self.may_fragment, self.takes_batches) = (true, false);
     }
 
     /// Whether packets go on at once, and do not wait for the next hop's address or for keys.

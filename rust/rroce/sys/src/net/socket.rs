@@ -8,7 +8,7 @@ use core::ptr;
 use kernel::error::to_result;
 use kernel::prelude::*;
 
-use super::initial_namespace;
+use super::interface::initial_namespace;
 use crate::{bindings, Interface};
 
 /// Takes every packet for its port, in the receive softirq.

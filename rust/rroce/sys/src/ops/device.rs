@@ -5,18 +5,14 @@
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
 use kernel::types::ScopeGuard;
-use rgni_roce::{Mtu, DEFAULT_PKEY, MAX_MESSAGE, MAX_RD_ATOMIC};
 
-use super::{provider, require, status};
+use super::objects::{provider, require, status};
 use crate::bindings::{self, ib_device, ib_udata, rdma_hw_stats};
-use crate::net::NetDevice;
-use crate::{link, Provider};
+use crate::device::DeviceState;
+use crate::{NetDevice, Provider};
 
-const GIDS: c_int = 256;
 /// How long the core may show counters that it has read before.
 const COUNTERS_LAST_MS: c_ulong = 0;
-/// 4.096 µs times two to this: a softirq can be that late.
-const ACK_DELAY: u8 = 15;
 
 pub(super) unsafe extern "C" fn query<P: Provider>(
     device: *mut ib_device,
@@ -27,47 +23,39 @@ pub(super) unsafe extern "C" fn query<P: Provider>(
     fn int<T: TryFrom<u32> + Default>(limit: u32) -> T {
         T::try_from(limit.min(c_int::MAX as u32)).unwrap_or_default()
     }
-    let (limits, reads) = (P::LIMITS, u32::from(MAX_RD_ATOMIC));
+    let (attr, reads) = (P::ATTR, u32::from(P::ATTR.max_qp_rd_atom));
     let attributes = bindings::ib_device_attr {
         // SAFETY: By the core's contract.
         sys_image_guid: unsafe { (*device).node_guid },
-        vendor_id: 0xff_ffff,
+        vendor_id: attr.vendor_id,
         max_mr_size: u64::MAX,
         page_size_cap: u64::from(u32::MAX) & !(PAGE_SIZE as u64 - 1),
-        device_cap_flags: (bindings::IB_DEVICE_PORT_ACTIVE_EVENT
-            | bindings::IB_DEVICE_SYS_IMAGE_GUID
-            | bindings::IB_DEVICE_RC_RNR_NAK_GEN
-            | bindings::IB_DEVICE_SRQ_RESIZE
-            | bindings::IB_DEVICE_MEM_MGT_EXTENSIONS
-            | bindings::IB_DEVICE_MEM_WINDOW
-            | bindings::IB_DEVICE_MEM_WINDOW_TYPE_2B
-            | bindings::IB_DEVICE_FLUSH_GLOBAL
-            | bindings::IB_DEVICE_ATOMIC_WRITE) as u64,
+        device_cap_flags: attr.caps.iter().fold(0, |flags, cap| flags | *cap as u64),
         kernel_cap_flags: (bindings::IBK_ALLOW_USER_UNREG | bindings::IBK_LOCAL_DMA_LKEY).into(),
         atomic_cap: bindings::IB_ATOMIC_GLOB,
-        max_pd: int(limits.pds),
-        max_qp: int(limits.qps),
-        max_qp_wr: int(limits.requests),
-        max_send_sge: int(limits.sges),
-        max_recv_sge: int(limits.sges),
-        max_sge_rd: int(limits.sges),
+        max_pd: int(attr.max_pd),
+        max_qp: int(attr.max_qp),
+        max_qp_wr: int(attr.max_qp_wr),
+        max_send_sge: int(attr.max_sge),
+        max_recv_sge: int(attr.max_sge),
+        max_sge_rd: int(attr.max_sge),
         max_qp_rd_atom: int(reads),
         max_qp_init_rd_atom: int(reads),
-        max_res_rd_atom: int(limits.qps.saturating_mul(reads)),
-        max_cq: int(limits.cqs),
-        max_cqe: int(limits.cqes),
-        max_srq: int(limits.srqs),
-        max_srq_wr: int(limits.requests),
-        max_srq_sge: int(limits.sges),
-        max_mr: int(limits.keys),
-        max_mw: int(limits.keys),
-        max_fast_reg_page_list_len: limits.pages,
-        max_ah: int(limits.ahs),
-        max_mcast_grp: int(limits.memberships),
-        max_mcast_qp_attach: int(limits.memberships),
-        max_total_mcast_qp_attach: int(limits.memberships),
+        max_res_rd_atom: int(attr.max_qp.saturating_mul(reads)),
+        max_cq: int(attr.max_cq),
+        max_cqe: int(attr.max_cqe),
+        max_srq: int(attr.max_srq),
+        max_srq_wr: int(attr.max_qp_wr),
+        max_srq_sge: int(attr.max_sge),
+        max_mr: int(attr.max_mr),
+        max_mw: int(attr.max_mr),
+        max_fast_reg_page_list_len: attr.max_fast_reg_page_list_len,
+        max_ah: int(attr.max_ah),
+        max_mcast_grp: int(attr.max_mcast_qp_attach),
+        max_mcast_qp_attach: int(attr.max_mcast_qp_attach),
+        max_total_mcast_qp_attach: int(attr.max_mcast_qp_attach),
         max_pkeys: 1,
-        local_ca_ack_delay: ACK_DELAY,
+        local_ca_ack_delay: attr.local_ca_ack_delay,
         ..Default::default()
     };
     // SAFETY: By the core's contract.
@@ -75,7 +63,7 @@ pub(super) unsafe extern "C" fn query<P: Provider>(
     0
 }
 
-pub(super) unsafe extern "C" fn query_port(
+pub(super) unsafe extern "C" fn query_port<P: Provider>(
     device: *mut ib_device,
     number: u32,
     to: *mut bindings::ib_port_attr,
@@ -92,9 +80,9 @@ pub(super) unsafe extern "C" fn query_port(
             bindings::IB_PORT_ACTIVE => bindings::IB_PORT_PHYS_STATE_LINK_UP,
             _ => bindings::IB_PORT_PHYS_STATE_DISABLED,
         } as u8;
-        (to.max_mtu, to.active_mtu) = (Mtu::MAX.code(), Mtu::fitting(port.mtu()).code());
-        (to.gid_tbl_len, to.pkey_tbl_len, to.max_vl_num) = (GIDS, 1, 1);
-        (to.port_cap_flags, to.max_msg_sz) = (bindings::IB_UVERBS_PCF_CM_SUP, MAX_MESSAGE);
+        (to.max_mtu, to.active_mtu) = (P::ATTR.max_mtu as u32, P::active_mtu(port.mtu()) as u32);
+        (to.gid_tbl_len, to.pkey_tbl_len, to.max_vl_num) = (P::ATTR.gid_tbl_len.into(), 1, 1);
+        (to.port_cap_flags, to.max_msg_sz) = (bindings::IB_UVERBS_PCF_CM_SUP, P::ATTR.max_msg_sz);
         to.set_ip_gids(1);
         // SAFETY: By the core's contract, and no lock is held.
         kernel::error::to_result(unsafe {
@@ -103,14 +91,14 @@ pub(super) unsafe extern "C" fn query_port(
     })
 }
 
-pub(super) unsafe extern "C" fn describe_port(
+pub(super) unsafe extern "C" fn describe_port<P: Provider>(
     _: *mut ib_device,
     _: u32,
     to: *mut bindings::ib_port_immutable,
 ) -> c_int {
     let port = bindings::ib_port_immutable {
         pkey_tbl_len: 1,
-        gid_tbl_len: GIDS,
+        gid_tbl_len: P::ATTR.gid_tbl_len.into(),
         core_cap_flags: bindings::RGNI_PORT_ROCE_V2,
         max_mad_size: bindings::IB_MGMT_MAD_SIZE,
     };
@@ -123,14 +111,14 @@ pub(super) extern "C" fn link_layer(_: *mut ib_device, _: u32) -> bindings::rdma
     bindings::IB_LINK_LAYER_ETHERNET
 }
 
-pub(super) unsafe extern "C" fn partition_key(
+pub(super) unsafe extern "C" fn query_pkey<P: Provider>(
     _: *mut ib_device,
     _: u32,
     index: u16,
     to: *mut u16,
 ) -> c_int {
     // SAFETY: By the core's contract.
-    status(|| require(index == 0, EINVAL).map(|()| unsafe { to.write(DEFAULT_PKEY) }))
+    status(|| require(index == 0, EINVAL).map(|()| unsafe { to.write(P::ATTR.pkey) }))
 }
 
 pub(super) unsafe extern "C" fn describe_counters<P: Provider>(
@@ -139,7 +127,7 @@ pub(super) unsafe extern "C" fn describe_counters<P: Provider>(
 ) -> *mut rdma_hw_stats {
     // SAFETY: By the core's contract, which also stops using the names before the device's end.
     unsafe {
-        let counters = &link::of::<P>(device).counters;
+        let counters = &DeviceState::<P>::of(device).counters;
         bindings::rdma_alloc_hw_stats_struct(
             counters.as_ptr(),
             counters.len() as c_int,

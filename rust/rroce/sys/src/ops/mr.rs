@@ -7,13 +7,13 @@ use core::ptr;
 use kernel::prelude::*;
 use kernel::types::Opaque;
 use rgni_base::errno::EOPNOTSUPP;
-use rgni_roce::Access;
-use rgni_util::must;
 
-use super::{provider, require, status, MwObject, PdObject, User};
+use super::objects::{provider, require, status, MwObject, PdObject};
 use crate::bindings::{self, ib_mr, ib_mw, ib_pd, ib_udata};
+use crate::device::DeviceState;
 use crate::fast_mr::Deregistration;
-use crate::{link, Backing, FastMr, Keyed, MrOps, PageList, PinnedMemory, Provider, DMA_LKEY};
+use crate::invariant::must;
+use crate::{Backing, FastMr, Keyed, MrOps, PageList, PinnedMemory, Provider, User, DMA_LKEY};
 
 /// Unlike other objects, an MR is ours to allocate.
 #[repr(C)]
@@ -47,22 +47,22 @@ unsafe fn create_mr<P: Provider>(
     backing: impl FnOnce() -> Result<Backing>,
 ) -> *mut ib_mr {
     let create = || {
-        let unsupported = Access(bindings::IB_ACCESS_ON_DEMAND) | Access::FLUSH_PERSISTENT;
-        let access = Access(access as u32);
-        require(!access.has_any(unsupported), EOPNOTSUPP)?;
+        let access = access as u32;
+        require(access & bindings::IB_ACCESS_ON_DEMAND == 0, EOPNOTSUPP)?;
         // SAFETY: By the core's contract.
-        let (link, pd) = unsafe { (link::of::<P>((*pd).device), PdObject::<P>::state(pd)) };
+        let (device, pd) =
+            unsafe { (DeviceState::<P>::of((*pd).device), PdObject::<P>::state(pd)) };
         let backing = backing()?;
         let fast = match &backing {
             Backing::Fast(mr) => Some(mr.clone()),
             Backing::Pinned(..) => None,
         };
-        let state = link.provider.mr(pd, backing, access)?;
+        let state = device.provider.mr(pd, backing, access)?;
         let key = state.key();
         // Else an address in the MR would be taken for a kernel address.
-        must!(require(key >> 8 != DMA_LKEY >> 8, EINVAL))?;
+        must!((key >> 8 != DMA_LKEY >> 8).then_some(())).ok_or(EINVAL)?;
         let fast = fast
-            .map(|mr| Deregistration::new(&link.fast_mrs, mr, key))
+            .map(|mr| Deregistration::new(&device.fast_mrs, mr, key))
             .transpose()?;
         let core = Opaque::new(ib_mr {
             lkey: key,
@@ -109,7 +109,7 @@ pub(super) unsafe extern "C" fn create_fast<P: Provider>(
 ) -> *mut ib_mr {
     let backing = || {
         require(kind == bindings::IB_MR_TYPE_MEM_REG, EOPNOTSUPP)?;
-        require(pages <= P::LIMITS.pages, EINVAL)?;
+        require(pages <= P::ATTR.max_fast_reg_page_list_len, EINVAL)?;
         FastMr::new(pd, pages).map(Backing::Fast)
     };
     // SAFETY: By the core's contract.

@@ -5,10 +5,10 @@
 use kernel::prelude::*;
 use rgni_base::errno::EOPNOTSUPP;
 
-use super::{provider, require, status, PdObject, RecvQueueGuard, SrqObject, User};
+use super::objects::{provider, require, status, PdObject, RecvQueueGuard, SrqObject};
 use crate::bindings::{self, ib_srq, ib_srq_attr, ib_udata};
 use crate::handlers::Attachment;
-use crate::{Provider, QueueCap, RecvQueue, SrqOps, SrqOwner};
+use crate::{Provider, QueueCap, RecvQueue, SrqOps, SrqOwner, User};
 
 fn describe((capacity, srq_limit): (QueueCap, u32)) -> ib_srq_attr {
     ib_srq_attr {

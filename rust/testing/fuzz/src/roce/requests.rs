@@ -102,7 +102,7 @@ pub(super) fn post_send(input: &mut Input<'_>, end: &mut End) {
     };
     let sges = any_sges(input, request.id);
     let (mut slot, mut machine) = ([0; abi::SEND_HEADER + ROOM], end.machine());
-    abi::encode_send(&mut slot, &request, &sges).expect("they fit");
+    abi::encode_send(&mut slot, &request, sges.iter().copied()).expect("they fit");
     if request.inline {
         // A length that does not fit stays in the slot all the same.
         abi::inline_room(&mut slot, input.below(ROOM + 4) as u32);
@@ -130,7 +130,7 @@ fn push_receive(end: &mut End, sges: Vec<Sge>) {
         end.deadline = Instant(0);
     }
     let (mut slot, mut machine) = ([0; abi::RECEIVE_HEADER + ROOM], end.machine());
-    abi::encode_receive(&mut slot, end.last_id, &sges).expect("they fit");
+    abi::encode_receive(&mut slot, end.last_id, sges.iter().copied()).expect("they fit");
     if machine.receives.push(&slot) {
         machine.posted_receives.push_back(Posted {
             id: end.last_id,
