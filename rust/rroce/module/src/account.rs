@@ -5,7 +5,7 @@
 use kernel::page::{PAGE_SHIFT, PAGE_SIZE};
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, rcu, Arc, Mutex};
-use rgni_provider::{Entry, LockedMemory, Number, SharedMemory, Table};
+use rgni_provider::{Entry, LockedMemory, Number, SharedMemory, Table, User};
 use rgni_util::{add, must, sub};
 
 /// What a process may have whatever its limit, so that small programs run under the smallest.
@@ -134,6 +134,9 @@ impl Drop for MmapEntry {
         self.charge.account.reclaim();
     }
 }
+
+/// The process that makes a call; `None` for a kernel client.
+pub(crate) type Caller<'a, 'b> = Option<&'a User<'b, Context>>;
 
 /// A process that has the device open.
 pub(crate) struct Context(pub(crate) Arc<Account>);

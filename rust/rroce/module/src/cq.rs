@@ -12,11 +12,11 @@ use rgni_provider::{BhWork, CqHandlers, Cqe, Run, Runner, WcArray};
 use rgni_roce::{abi, Completion, Overrun, WcStatus};
 use rgni_util::must;
 
-use crate::account::{Context, MmapEntry};
-use crate::device::{Caller, LIMITS};
+use crate::account::{Caller, Context, MmapEntry};
+use crate::check::require;
 use crate::fifo::Fifo;
+use crate::limits::LIMITS;
 use crate::quota::Share;
-use crate::require;
 use crate::ring::Ring;
 
 enum CqeStore {

@@ -6,98 +6,30 @@ use kernel::alloc::Flags;
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
-use kernel::transmute::AsBytes;
 use rgni_base::errno::EOPNOTSUPP;
 use rgni_provider::{
-    AhAttr, Backing, CqHandlers, DeviceAttr, DeviceCap, Entry, IbMtu, Interface, NetDevice, Number,
-    Provider, QpInitAttr, QpParts, QueueCap, Runner, SrqHandlers, SrqOwner, User,
+    AhAttr, Backing, CqHandlers, DeviceAttr, IbMtu, Interface, NetDevice, Provider, QpInitAttr,
+    QpParts, QueueCap, Runner, SrqHandlers, SrqOwner,
 };
-use rgni_roce::{abi, Access, Counter, Mtu, Path, DEFAULT_PKEY, MAX_MESSAGE, MAX_RD_ATOMIC};
+use rgni_roce::{abi, Access, Counter, Mtu};
 
+use crate::account::{self, Caller};
+use crate::ah::Ah;
+use crate::check::require;
 use crate::cq::Cq;
+use crate::limits::LIMITS;
+use crate::pd::{Pd, PdId};
 use crate::port::Port;
-use crate::qp::Qp;
-use crate::quota::{Owner, Quota, Share};
+use crate::qp::{Qp, QpCore};
+use crate::quota::{owner, Quota};
+use crate::rx::{self, Rx};
 use crate::srq::Srq;
 use crate::txq::Txq;
-use crate::{account, convert, mr, require};
-
-/// The numbers of objects are for all processes together, and again for the kernel's clients.
-pub(crate) const LIMITS: DeviceAttr = DeviceAttr {
-    vendor_id: 0xff_ffff,
-    caps: &[
-        DeviceCap::PortActiveEvent,
-        DeviceCap::SysImageGuid,
-        DeviceCap::RcRnrNakGen,
-        DeviceCap::SrqResize,
-        DeviceCap::MemMgtExtensions,
-        DeviceCap::MemWindow,
-        DeviceCap::MemWindowType2b,
-        DeviceCap::FlushGlobal,
-        DeviceCap::AtomicWrite,
-    ],
-    max_pd: 1 << 16,
-    max_qp: 1 << 16,
-    max_cq: 1 << 17,
-    max_srq: 1 << 16,
-    max_ah: 1 << 16,
-    max_mr: 1 << 20,
-    max_mcast_qp_attach: 256,
-    max_qp_wr: (1 << 15) - 1,
-    max_cqe: (1 << 17) - 1,
-    max_sge: 32,
-    max_fast_reg_page_list_len: 512,
-    max_qp_rd_atom: MAX_RD_ATOMIC,
-    // 4.096 µs times two to this: a softirq can be that late.
-    local_ca_ack_delay: 15,
-    gid_tbl_len: 256,
-    max_msg_sz: MAX_MESSAGE,
-    max_mtu: IbMtu::Mtu4096,
-    pkey: DEFAULT_PKEY,
-};
-
-/// The process that makes a call; `None` for a kernel client.
-pub(crate) type Caller<'a, 'b> = Option<&'a User<'b, account::Context>>;
-
-fn owner<'a>(caller: Caller<'a, '_>) -> Result<Owner<'a>> {
-    caller.map(|user| Ok(&user.context()?.0)).transpose()
-}
-
-/// Names a PD, and never another later.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct PdId(pub(crate) u64);
-
-pub(crate) struct Pd {
-    pub(crate) id: PdId,
-    /// Its owner also owns all that is made in it.
-    share: Share,
-}
-
-/// What an AH's number stands for.
-pub(crate) struct AddressVector {
-    pub(crate) pd: PdId,
-    pub(crate) path: Path,
-}
-
-pub(crate) struct Ah {
-    entry: Entry<AddressVector>,
-    path: Path,
-    _share: Share,
-}
-
-impl rgni_provider::AhOps for Ah {
-    fn number(&self) -> u32 {
-        self.entry.number()
-    }
-
-    fn attr(&self) -> AhAttr {
-        convert::ah_attr(self.path)
-    }
-}
+use crate::{convert, mr};
 
 pub(crate) struct Device {
     _txqs: KVec<Runner<Txq>>,
-    port: Arc<Port>,
+    rx: Arc<Rx<QpCore>>,
     pds_made: Atomic<u64>,
     pds: Quota,
     cqs: Quota,
@@ -113,7 +45,7 @@ impl Provider for Device {
     const USER_ABI_VERSION: u32 = abi::VERSION;
     const COUNTERS: &'static [&'static CStr] = Counter::NAMES;
 
-    type Receiver = Port;
+    type Receiver = Rx<QpCore>;
     type Context = account::Context;
     type Pd = Pd;
     type Ah = Ah;
@@ -140,10 +72,11 @@ impl Provider for Device {
     }
 
     fn new(port: Interface) -> Result<Self> {
-        let (port, txqs) = Port::start(port)?;
+        let qps = rx::qp_table::<QpCore>()?;
+        let (port, txqs) = Port::start(port, qps.clone())?;
         Ok(Self {
             _txqs: txqs,
-            port,
+            rx: Rx::new(port, qps)?,
             pds_made: Atomic::new(0),
             pds: Quota::new(LIMITS.max_pd)?,
             cqs: Quota::new(LIMITS.max_cq)?,
@@ -154,12 +87,12 @@ impl Provider for Device {
         })
     }
 
-    fn receiver(&self) -> Arc<Port> {
-        self.port.clone()
+    fn receiver(&self) -> Arc<Self::Receiver> {
+        self.rx.clone()
     }
 
     fn counter(&self, index: usize) -> u64 {
-        self.port.counter(index)
+        self.rx.port.counter(index)
     }
 
     fn context(&self) -> Result<account::Context> {
@@ -174,18 +107,8 @@ impl Provider for Device {
     }
 
     fn ah(&self, pd: &Pd, attr: AhAttr, flags: Flags, caller: Caller<'_, '_>) -> Result<Ah> {
-        let path = convert::path(attr)?;
-        let _share = self.ahs.take(pd.share.owner())?;
-        let mut entry = Entry::reserve(&self.port.ahs, Number::Next, flags)?;
-        entry.publish(Arc::new(AddressVector { pd: pd.id, path }, flags)?, flags)?;
-        if let Some(user) = caller {
-            user.respond(AsBytes::as_bytes(&[entry.number(), 0]))?;
-        }
-        Ok(Ah {
-            entry,
-            path,
-            _share,
-        })
+        let share = self.ahs.take(pd.share.owner())?;
+        Ah::new(share, &self.rx.port.ahs, pd.id, attr, flags, caller)
     }
 
     fn cq(&self, size: u32, handlers: CqHandlers, caller: Caller<'_, '_>) -> Result<Cq> {
@@ -211,7 +134,7 @@ impl Provider for Device {
         caller: Caller<'_, '_>,
     ) -> Result<Qp> {
         let share = self.qps.take(owner(caller)?)?;
-        Qp::new(share, &self.port, parts, init_attr, caller)
+        Qp::new(share, &self.rx, parts, init_attr, caller)
     }
 
     fn mr(&self, pd: &Pd, backing: Backing, access: u32) -> Result<mr::KeyHandle> {
@@ -219,8 +142,8 @@ impl Provider for Device {
         require(!access.has_any(Access::FLUSH_PERSISTENT), EOPNOTSUPP)?;
         mr::KeyHandle::mr(
             self.keys.take(pd.share.owner())?,
-            &self.port.keys,
-            &self.port.readers,
+            &self.rx.port.keys,
+            &self.rx.port.readers,
             pd.id,
             backing,
             access,
@@ -229,6 +152,6 @@ impl Provider for Device {
 
     fn mw(&self, pd: &Pd, type2: bool) -> Result<mr::KeyHandle> {
         let share = self.keys.take(pd.share.owner())?;
-        mr::KeyHandle::mw(share, &self.port.keys, pd.id, type2)
+        mr::KeyHandle::mw(share, &self.rx.port.keys, pd.id, type2)
     }
 }

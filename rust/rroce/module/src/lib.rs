@@ -7,18 +7,23 @@
 #![forbid(unsafe_code)]
 
 mod account;
+mod ah;
+mod check;
 mod convert;
 mod cq;
 mod device;
 mod fifo;
 mod heap;
+mod limits;
 mod mr;
 mod params;
+mod pd;
 mod port;
 mod qp;
 mod quota;
 mod receives;
 mod ring;
+mod rx;
 mod srq;
 mod tx;
 mod txq;
@@ -44,8 +49,4 @@ impl kernel::Module for Rroce {
             _registration: Registration::new()?,
         })
     }
-}
-
-fn require(condition: bool, error: Error) -> Result {
-    condition.then_some(()).ok_or(error)
 }

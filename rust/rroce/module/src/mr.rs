@@ -18,7 +18,7 @@ use rgni_roce::{Access, Bind, Denied, MrRange, RemoteAddr};
 use rgni_util::must;
 
 use crate::convert;
-use crate::device::PdId;
+use crate::pd::PdId;
 use crate::quota::Share;
 
 /// The low bits of a key, which its owner may change. The others are its number in the table.

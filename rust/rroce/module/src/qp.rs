@@ -18,16 +18,18 @@ use rgni_provider::{
 };
 use rgni_roce::{abi, Changes, QpInit, QpType, State, GSI_QPN};
 
-use crate::account::{Charge, MmapEntry};
+use crate::account::{Caller, Charge, MmapEntry};
+use crate::check::require;
+use crate::convert;
 use crate::cq::Cq;
-use crate::device::{Caller, Pd, LIMITS};
+use crate::limits::LIMITS;
 use crate::params::{FAST_RECOVERY, WINDOW};
-use crate::port::{Membership, Port};
+use crate::pd::Pd;
 use crate::quota::Share;
 use crate::receives::{self, Receives};
 use crate::ring::Ring;
+use crate::rx::{Membership, Rx};
 use crate::srq::Srq;
-use crate::{convert, require};
 use host::{Queues, RecvSource};
 use rgni_util::{must, sub};
 
@@ -43,7 +45,7 @@ impl Drop for LastDelivery {
 }
 
 pub(crate) struct Qp {
-    memberships: Pin<KBox<Mutex<KVec<Membership>>>>,
+    memberships: Pin<KBox<Mutex<KVec<Membership<QpCore>>>>>,
     entry: Entry<QpCore>,
     core: Runner<QpCore>,
     _last_delivery: LastDelivery,
@@ -70,7 +72,7 @@ fn own_receives(
 impl Qp {
     pub(crate) fn new(
         share: Share,
-        port: &Arc<Port>,
+        rx: &Arc<Rx<QpCore>>,
         parts: QpParts<'_, Pd, Cq, Srq>,
         wanted: QpInitAttr,
         caller: Caller<'_, '_>,
@@ -131,7 +133,7 @@ impl Qp {
         } else {
             Number::Random
         };
-        let mut entry = Entry::reserve(&port.qps, number, GFP_KERNEL)?;
+        let mut entry = Entry::reserve(&rx.qps, number, GFP_KERNEL)?;
         let init = QpInit {
             number: entry.number(),
             qp_type: convert::qp_type(wanted.qp_type),
@@ -145,7 +147,7 @@ impl Qp {
             fast_recovery: FAST_RECOVERY.get(),
         };
         let queues = Queues {
-            port: port.clone(),
+            port: rx.port.clone(),
             number: entry.number(),
             pd: parts.pd.id,
             sends,
@@ -156,7 +158,7 @@ impl Qp {
             kernel: parts.kernel,
         };
         let memberships = KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
-        let core = QpCore::start(init, queues)?;
+        let core = QpCore::start(init, queues, rx.clone())?;
         let charge = share
             .owner()
             .map(|account| Charge::new(account, core.footprint()))
@@ -270,7 +272,7 @@ impl rgni_provider::QpOps for Qp {
             return Ok(());
         }
         let membership = Membership::new(
-            &self.core.queues.port,
+            &self.core.rx,
             group,
             self.entry.number(),
             self.share.owner(),

@@ -6,13 +6,18 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::Arc;
 
-use crate::account::{Account, Charge};
+use crate::account::{Account, Caller, Charge};
+use crate::check::require;
 
 /// About what the RDMA core and we need for any object, with its place in a sparse table.
 const OBJECT_BYTES: usize = 1024;
 
 /// Whose object it is: a process's, or with `None` a kernel client's.
 pub(crate) type Owner<'a> = Option<&'a Arc<Account>>;
+
+pub(crate) fn owner<'a>(caller: Caller<'a, '_>) -> Result<Owner<'a>> {
+    caller.map(|user| Ok(&user.context()?.0)).transpose()
+}
 
 /// How many more there may be. Kernel clients have as many as all processes together, and apart
 /// from theirs, so that no process can starve them.
@@ -42,7 +47,7 @@ impl Quota {
             .transpose()?;
         let left = owner.map_or(&self.kernel, |_| &self.processes).clone();
         let share = Share { left, charge };
-        crate::require(share.left.fetch_add(-1, Relaxed) > 0, ENOMEM).map(|()| share)
+        require(share.left.fetch_add(-1, Relaxed) > 0, ENOMEM).map(|()| share)
     }
 }
 

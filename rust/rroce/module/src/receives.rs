@@ -9,9 +9,10 @@ use rgni_roce::abi;
 use rgni_util::must;
 
 use crate::account::{Account, MmapEntry};
-use crate::device::LIMITS;
+use crate::check::require;
+use crate::convert;
+use crate::limits::LIMITS;
 use crate::ring::{self, Ring};
-use crate::{convert, require};
 
 pub(crate) enum Receives {
     User(Ring),

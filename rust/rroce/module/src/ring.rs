@@ -10,8 +10,8 @@ use rgni_roce::abi;
 use rgni_util::{add, must};
 
 use crate::account::{Account, MmapEntry};
-use crate::device::LIMITS;
-use crate::require;
+use crate::check::require;
+use crate::limits::LIMITS;
 
 const SLOT_SHIFT: usize = 0;
 const MASK: usize = 4;

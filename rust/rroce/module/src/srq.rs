@@ -11,11 +11,11 @@ use kernel::uaccess::{UserPtr, UserSlice};
 use rgni_base::{lock::IrqLock, new_irq_lock};
 use rgni_provider::{BhWork, KernelQp, QueueCap, Run, Runner, SrqHandlers, SrqOwner, User};
 
-use crate::account::{Context, MmapEntry};
-use crate::device::{Caller, PdId};
+use crate::account::{Caller, Context, MmapEntry};
+use crate::check::require;
+use crate::pd::PdId;
 use crate::quota::Share;
 use crate::receives::{self, Receives};
-use crate::require;
 use crate::ring::{self, Ring};
 
 struct SrqState {

@@ -8,16 +8,15 @@
 use kernel::alloc::flags::__GFP_NOWARN;
 use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
-use kernel::sync::{rcu, Arc};
+use kernel::sync::Arc;
 use rgni_base::time::now_us;
 use rgni_provider::lock::BhLock;
-use rgni_provider::{new_bh_lock, Backlog, BhWork, Run, Runner, Table};
+use rgni_provider::{new_bh_lock, Backlog, BhWork, Run, Runner};
 use rgni_roce::Counter;
 use rgni_util::{add, must};
 
-use crate::device::LIMITS;
+use crate::limits::LIMITS;
 use crate::params::BACKLOG_KIB;
-use crate::qp::QpCore;
 
 /// In microseconds. A full TX queue looks again after half the time that it has been full, within
 /// these bounds. After the last it gives a turn anyway, so that every wait ends.
@@ -25,6 +24,12 @@ const SHORTEST_PAUSE: u64 = 100;
 const LONGEST_PAUSE: u64 = 2000;
 const PATIENCE: u64 = 100_000;
 const TURNS_IN_A_RUN: usize = 4;
+
+/// The QPs of a port, as its TX queues see them.
+pub(crate) trait Senders: Send + Sync {
+    /// Lets the QP with that number send, if it still exists.
+    fn give_turn(&self, qp: u32);
+}
 
 /// The numbers of QPs, first in and first out.
 #[derive(Default)]
@@ -75,12 +80,12 @@ pub(crate) struct Txq {
     pub(crate) backlog: Backlog,
     #[pin]
     waiting: BhLock<WaitList>,
-    qps: Arc<Table<QpCore>>,
+    qps: Arc<dyn Senders>,
     bh_work: Arc<BhWork<Self>>,
 }
 
 impl Txq {
-    pub(crate) fn start(qps: Arc<Table<QpCore>>) -> Result<Runner<Self>> {
+    pub(crate) fn start(qps: Arc<dyn Senders>) -> Result<Runner<Self>> {
         let txq = try_pin_init!(Self {
             counters: core::array::from_fn(|_| Atomic::new(0)),
             backlog: Backlog::new()?,
@@ -108,7 +113,7 @@ impl Txq {
         limit != 0 && self.backlog.bytes() >> 10 >= limit
     }
 
-    /// Whether the QP may send now. If not, it gets [`QpCore::take_turn`] later.
+    /// Whether the QP may send now. If not, it gets [`Senders::give_turn`] later.
     pub(crate) fn admits(&self, qp: u32) -> bool {
         self.waiting.with(|waiting| {
             let was_empty = waiting.is_empty();
@@ -147,9 +152,7 @@ impl Run for Txq {
             let Some(number) = self.next_turn() else {
                 return;
             };
-            if let Some(qp) = self.qps.get(number, &rcu::read_lock()) {
-                qp.take_turn();
-            }
+            self.qps.give_turn(number);
         }
         self.bh_work.queue();
     }

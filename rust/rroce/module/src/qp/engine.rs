@@ -9,20 +9,23 @@ use core::cell::Cell;
 
 use kernel::alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_NOWARN};
 use kernel::prelude::*;
-use kernel::sync::Arc;
+use kernel::sync::{rcu, Arc};
 use rgni_base::{lock::IrqLock, new_irq_lock};
 use rgni_provider::lock::{interrupts_are_on, BhLock};
-use rgni_provider::{new_bh_lock, BhWork, Receiver, Run, Runner};
+use rgni_provider::{new_bh_lock, BhWork, Receiver, Run, Runner, Table};
 use rgni_roce::{abi, Arrival, Attributes, Changes, QpEngine, QpInit, QpType, State};
 use rgni_util::{add, Instant, Span};
 
 use super::host::{Events, QpHost, Queues, RecvSource};
+use crate::check::require;
+use crate::convert;
 use crate::heap::KernelHeap;
 use crate::params::CORK;
 use crate::receives::Receives;
 use crate::ring::Ring;
+use crate::rx::{Recipient, Rx};
 use crate::tx::{Flow, Looped, Tx};
-use crate::{convert, require};
+use crate::txq::Senders;
 
 /// The bounds of the wait between two looks at the receive ring of a process's QP in error.
 const SHORTEST_LOOK: Span = Span::millis(1);
@@ -55,6 +58,8 @@ pub(crate) struct QpCore {
     #[pin]
     pub(super) posting: IrqLock<Posting>,
     pub(super) queues: Queues,
+    /// For packets to its own port.
+    pub(super) rx: Arc<Rx<Self>>,
     pub(super) bh_work: Arc<BhWork<Self>>,
 }
 
@@ -81,7 +86,7 @@ fn run_posted(
 }
 
 impl QpCore {
-    pub(super) fn start(init: QpInit, queues: Queues) -> Result<Runner<Self>> {
+    pub(super) fn start(init: QpInit, queues: Queues, rx: Arc<Rx<Self>>) -> Result<Runner<Self>> {
         let engine = Engine {
             qp: new_qp(init)?,
             events: Cell::default(),
@@ -104,6 +109,7 @@ impl QpCore {
             engine <- new_bh_lock!(engine),
             posting <- new_irq_lock!(posting),
             queues,
+            rx,
             bh_work,
         });
         let core = Arc::pin_init(core, GFP_KERNEL)?;
@@ -178,16 +184,6 @@ impl QpCore {
         )
     }
 
-    pub(crate) fn receive(&self, arrival: &Arrival<'_>) {
-        self.enter(|qp, host, _, now| {
-            if qp.receive(arrival, host, now) {
-                now
-            } else {
-                Instant::NEVER
-            }
-        });
-    }
-
     /// Sends what has been posted, at once if the caller's context allows it.
     pub(super) fn drive(&self) {
         if interrupts_are_on() {
@@ -195,14 +191,6 @@ impl QpCore {
         } else {
             self.bh_work.queue();
         }
-    }
-
-    /// A TX queue's answer to a QP that it did not admit.
-    pub(crate) fn take_turn(&self) {
-        self.enter(|qp, host, tx, now| {
-            tx.grant_turn();
-            qp.run(host, tx, now)
-        });
     }
 
     /// Delivers what the QP has sent to its own port. Calls must not overlap.
@@ -215,7 +203,7 @@ impl QpCore {
 
     fn deliver(&self, looped: Looped) {
         for (mut frame, vlan) in looped {
-            self.queues.port.receive(frame.bytes(), &[], vlan);
+            self.rx.receive(frame.bytes(), &[], vlan);
         }
     }
 
@@ -268,6 +256,29 @@ impl QpCore {
                 ring.clear();
             }
         });
+    }
+}
+
+impl Recipient for QpCore {
+    fn receive(&self, arrival: &Arrival<'_>) {
+        self.enter(|qp, host, _, now| {
+            if qp.receive(arrival, host, now) {
+                now
+            } else {
+                Instant::NEVER
+            }
+        });
+    }
+}
+
+impl Senders for Table<QpCore> {
+    fn give_turn(&self, number: u32) {
+        if let Some(core) = self.get(number, &rcu::read_lock()) {
+            core.enter(|qp, host, tx, now| {
+                tx.grant_turn();
+                qp.run(host, tx, now)
+            });
+        }
     }
 }
 

@@ -14,8 +14,8 @@ use rgni_util::must;
 
 use crate::convert;
 use crate::cq::CqCore;
-use crate::device::PdId;
 use crate::mr::Keys;
+use crate::pd::PdId;
 use crate::port::Port;
 use crate::receives::Receives;
 use crate::ring::Ring;
