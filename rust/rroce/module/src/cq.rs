@@ -34,19 +34,6 @@ impl CqeStore {
         user.respond(AsBytes::as_bytes(&mmap_entry.location()))?;
         Ok((Self::User(ring), Some(mmap_entry)))
     }
-
-    /// As [`Ring::copy_step`].
-    fn move_step(&mut self, new: &mut Self, first: &mut Option<u32>) -> Result<bool> {
-        match (self, new) {
-            (Self::User(old), Self::User(new)) => old.copy_step(new, first),
-            (Self::Kernel(old), Self::Kernel(new)) if old.len() <= new.capacity() => {
-                core::iter::from_fn(|| old.pop())
-                    .try_for_each(|entry| must!(new.push(entry)).map_err(|_| EINVAL))?;
-                Ok(true)
-            }
-            _ => Err(EINVAL),
-        }
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -172,18 +159,25 @@ impl rgni_provider::CqOps<Context> for Cq {
     }
 
     fn resize(&self, size: u32, caller: Caller<'_, '_>) -> Result {
-        // Whichever store is left over is freed after the lock.
-        let ((mut store, mut mmap_entry), mut first) = (CqeStore::new(size, caller)?, None);
-        let mut step = |state: &mut CqState| -> Result<bool> {
-            let done = state.store.move_step(&mut store, &mut first)?;
-            if done {
-                swap(&mut state.store, &mut store);
-                swap(&mut state.mmap_entry, &mut mmap_entry);
+        let state = &self.core.state;
+        match CqeStore::new(size, caller)? {
+            (CqeStore::User(ring), mmap_entry) => {
+                ring.replace(mmap_entry, state, |state| match &mut state.store {
+                    CqeStore::User(old) => Some((old, &mut state.mmap_entry)),
+                    CqeStore::Kernel(_) => None,
+                })
             }
-            Ok(done)
-        };
-        while !self.core.state.with(&mut step)? {}
-        Ok(())
+            // Whichever queue is left over is freed after the lock.
+            (CqeStore::Kernel(mut new), _) => state.with(|state| match &mut state.store {
+                CqeStore::Kernel(old) if old.len() <= new.capacity() => {
+                    core::iter::from_fn(|| old.pop())
+                        .try_for_each(|cqe| must!(new.push(cqe)).map_err(|_| EINVAL))?;
+                    swap(old, &mut new);
+                    Ok(())
+                }
+                _ => Err(EINVAL),
+            }),
+        }
     }
 
     fn poll(&self, to: &mut WcArray<'_>) {

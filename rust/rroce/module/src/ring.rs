@@ -2,9 +2,12 @@
 
 //! The queues that are shared with a process, in rxe's layout.
 
+use core::mem::swap;
+
 use kernel::prelude::*;
 use kernel::sync::atomic::{Acquire, Atomic, Relaxed, Release};
 use kernel::sync::Arc;
+use rgni_base::lock::IrqLock;
 use rgni_provider::SharedMemory;
 use rgni_roce::abi;
 use rgni_util::{add, must};
@@ -155,12 +158,31 @@ impl Ring {
         self.consume(self.waiting());
     }
 
-    /// Copies more items to a new ring, in order, and returns whether that can now take over.
-    /// `first` is `None` at the first step. The process's own side must be at rest throughout.
-    pub(crate) fn copy_step(&self, new: &Self, first: &mut Option<u32>) -> Result<bool> {
-        self.copy_some(new, first, STEP)
+    /// Puts it in the place of the ring that `find` gives under `lock`, with that ring's items. The
+    /// lock is released after every few items. The process's own side must be at rest throughout.
+    pub(crate) fn replace<S: Unpin>(
+        mut self,
+        mut mmap_entry: Option<MmapEntry>,
+        lock: &IrqLock<S>,
+        find: impl Fn(&mut S) -> Option<(&mut Self, &mut Option<MmapEntry>)>,
+    ) -> Result {
+        // Whichever ring is left over is freed after the lock.
+        let mut first = None;
+        let mut step = |state: &mut S| -> Result<bool> {
+            let (old, old_entry) = find(state).ok_or(EINVAL)?;
+            let done = old.copy_some(&self, &mut first, STEP)?;
+            if done {
+                swap(old, &mut self);
+                swap(old_entry, &mut mmap_entry);
+            }
+            Ok(done)
+        };
+        while !lock.with(&mut step)? {}
+        Ok(())
     }
 
+    /// Copies more items to a new ring, in order, and returns whether that can now take over.
+    /// `first` is `None` at the first step.
     fn copy_some(&self, new: &Self, first: &mut Option<u32>, most: u32) -> Result<bool> {
         let consumed = self.memory.word::<CONSUMED>().load(Acquire);
         let first = *first.get_or_insert(consumed);
@@ -194,9 +216,9 @@ mod tests {
         for round in 0..5 {
             (0..3).try_for_each(|step| ring.push(&[round + step]))?;
             assert!(ring.push(&[0]) == Err(ENOMEM));
-            assert!(ring.copy_step(&Ring::new(1, 1)?, &mut None).is_err());
+            assert!(ring.copy_some(&Ring::new(1, 1)?, &mut None, STEP).is_err());
             let larger = Ring::new(4, 1)?;
-            assert!(ring.copy_step(&larger, &mut None)?);
+            assert!(ring.copy_some(&larger, &mut None, STEP)?);
             for queue in [&ring, &larger] {
                 assert!((0..3).all(|step| queue.pop(&mut item) && item == [round + step]));
                 assert!(!queue.pop(&mut item));

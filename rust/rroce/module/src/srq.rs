@@ -2,8 +2,6 @@
 
 //! Shared receive queues.
 
-use core::mem::swap;
-
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use kernel::transmute::AsBytes;
@@ -135,21 +133,11 @@ impl Srq {
             })?;
             return receives::resize(&queue, capacity);
         };
-        // Whichever ring is left over is freed after the lock.
-        let ((mut ring, mut mmap_entry), mut first) = (self.new_ring(capacity, user)?, None);
-        let mut step = |state: &mut SrqState| -> Result<bool> {
-            let Receives::User(old) = &mut state.queue else {
-                return Err(EINVAL);
-            };
-            let done = old.copy_step(&ring, &mut first)?;
-            if done {
-                swap(old, &mut ring);
-                swap(&mut state.mmap_entry, &mut mmap_entry);
-            }
-            Ok(done)
-        };
-        while !state.with(&mut step)? {}
-        Ok(())
+        let (ring, mmap_entry) = self.new_ring(capacity, user)?;
+        ring.replace(mmap_entry, state, |state| match &mut state.queue {
+            Receives::User(old) => Some((old, &mut state.mmap_entry)),
+            Receives::Kernel(_) => None,
+        })
     }
 }
 
