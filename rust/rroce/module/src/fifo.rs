@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! A bounded queue that never allocates once it is made.
+//!
+//! A kfifo copies plain bytes and rounds its size to a power of two, whereas a `Cqe` owns a
+//! reference. The `kernel` crate's list would need an allocation for each entry.
 
 use kernel::alloc::flags::__GFP_NOWARN;
 use kernel::prelude::*;
@@ -23,12 +26,14 @@ impl<T> Fifo<T> {
         })
     }
 
+    /// The slot of a place that is less than one round too far.
+    fn wrap(&self, place: usize) -> usize {
+        place.checked_sub(self.slots.len()).unwrap_or(place)
+    }
+
     pub(crate) fn push(&mut self, value: T) -> Result<(), T> {
-        let place = self
-            .oldest
-            .wrapping_add(self.len)
-            .checked_rem(self.slots.len());
-        let Some(slot @ None) = place.and_then(|place| self.slots.get_mut(place)) else {
+        let place = self.wrap(self.oldest.wrapping_add(self.len));
+        let Some(slot @ None) = self.slots.get_mut(place) else {
             return Err(value);
         };
         (*slot, self.len) = (Some(value), add!(self.len, 1));
@@ -37,7 +42,7 @@ impl<T> Fifo<T> {
 
     pub(crate) fn pop(&mut self) -> Option<T> {
         let value = self.slots.get_mut(self.oldest)?.take()?;
-        self.oldest = self.oldest.wrapping_add(1).checked_rem(self.slots.len())?;
+        self.oldest = self.wrap(self.oldest.wrapping_add(1));
         self.len = sub!(self.len, 1);
         Some(value)
     }
