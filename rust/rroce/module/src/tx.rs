@@ -30,7 +30,7 @@ pub(crate) struct Flow {
     longest_batch: u16,
     /// The first CPU that it sent from. Packets that change their transmit queue overtake others.
     sender: Option<CpuId>,
-    /// The QP is in a TX queue's line.
+    /// The QP is in a TX queue's waiting list.
     waiting: bool,
     /// Delivery waits until the QP is unlocked, since its lock may be the receiver's.
     pub(crate) looped: Looped,
@@ -109,7 +109,7 @@ impl<'a> Tx<'a> {
         }
     }
 
-    /// The QP has reached the head of its line.
+    /// The QP has reached the head of its waiting list.
     pub(crate) fn grant_turn(&mut self) {
         (self.has_turn, self.flow.waiting) = (true, false);
     }

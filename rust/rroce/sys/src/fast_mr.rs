@@ -69,7 +69,7 @@ impl FastMr {
             .with(|state| Some(action(&state.reg.as_ref()?.0, &state.open)))
     }
 
-    /// Makes it invalid if `allows` agrees, which gets its key, and its registration if it is valid.
+    /// Makes it invalid if `allows` agrees, which gets its key and any current registration.
     pub fn invalidate(&self, allows: impl FnOnce(u32, Option<&FastReg>) -> bool) -> Option<()> {
         self.state.with(|state| {
             let reg = state.reg.as_ref().map(|(reg, _)| reg);

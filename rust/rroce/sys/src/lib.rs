@@ -4,8 +4,9 @@
 //!
 //! A module implements [`Provider`] and holds a [`Registration`]. ib_core then calls the provider
 //! for each verb, and the UDP socket calls its [`Receiver`] for each packet. The crate knows no
-//! packet format beyond IP and UDP and no queue layout, and it sets no limit of its own. What it
-//! does not wrap, such as XRC and alternate paths, fails before the provider hears of it.
+//! queue layout and no packet format beyond IP and UDP, and the provider chooses the device's
+//! limits. What is not wrapped, such as XRC and alternate paths, fails before the provider hears
+//! of it.
 //!
 //! A device has one port with one P_Key, and bears rxe's driver id, so that rdma-core needs no
 //! new library. A type whose name starts with `Ib` has the values of the C type of that name.

@@ -220,7 +220,8 @@ impl SendWr<'_> {
         })
     }
 
-    /// Its SGEs. Those with [`crate::DMA_LKEY`] have addresses for [`KernelQp`], unless it is inline.
+    /// Its SGEs. Unless it is inline, those with [`crate::DMA_LKEY`] have addresses that only
+    /// [`KernelQp`] understands.
     #[inline]
     pub fn sges(&self) -> &[IbSge] {
         self.sges
