@@ -204,7 +204,6 @@ pub(crate) fn request(wr: &SendWr<'_>, qp_type: QpType) -> Option<Request> {
     })
 }
 
-/// The two sides have the same numbers, so the first two matches cost nothing.
 #[inline]
 pub(crate) fn wc(completion: &Completion) -> Wc {
     Wc {

@@ -57,6 +57,15 @@ struct Egress {
     charged: bool,
 }
 
+/// IPsec takes room that the path MTU knows nothing of.
+#[cold]
+#[inline(never)]
+fn adapt_to_ipsec(route: &mut Route, path: &Path) {
+    if envelope::may_fragment_under_ipsec(path, route.is_tunnel()) {
+        route.allow_fragments();
+    }
+}
+
 struct FrameSink<'a> {
     frame: Frame,
     keys: Keys<'a>,
@@ -201,19 +210,17 @@ impl<'a> Tx<'a> {
         let egress = match &mut self.egress {
             Some(egress) if egress.flow == flow => egress,
             stale => {
-                let mut route = Route::find(&flow);
-                // IPsec takes room that the path MTU knows nothing of.
-                if let Some(route) = route.as_mut().filter(|route| route.has_ipsec()) {
-                    if envelope::may_fragment_under_ipsec(path, route.is_tunnel()) {
-                        route.allow_fragments();
-                    }
-                }
+                let route = Route::find(&flow);
                 let charged = self.reliable && route.as_ref().is_some_and(Route::is_resolved);
-                stale.insert(Egress {
+                let egress = stale.insert(Egress {
                     flow,
                     route,
                     charged,
-                })
+                });
+                if let Some(route) = egress.route.as_mut().filter(|route| route.has_ipsec()) {
+                    adapt_to_ipsec(route, path);
+                }
+                egress
             }
         };
         egress.route.as_ref().is_some_and(Route::takes_batches)
