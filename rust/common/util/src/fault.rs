@@ -82,4 +82,6 @@ faults! {
     BreakAtQuiesce = 27, "break_at_quiesce";
     /// The device fails again as a reset ends.
     FatalAtReset = 28, "fatal_at_reset";
+    /// Creating, changing or destroying a QP, an MR or an AH takes 10 ms, as on a busy adapter.
+    SlowVerbs = 29, "slow_verbs";
 }

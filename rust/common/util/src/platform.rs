@@ -22,6 +22,9 @@ pub trait Platform: Sized + 'static {
         Self::buffer(len)
     }
 
+    /// Ends the DMA mapping that a back end has left on a buffer, which would hold its device.
+    fn unmap(_buffer: &mut Self::Buffer) {}
+
     /// Hears that nobody needs the contents of a buffer any more.
     fn discard_contents(_buffer: &mut Self::Buffer) {}
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The one trait between the fabric and a device: kernel verbs, or the simulation.
+//! The one trait between the transport and a device: kernel verbs, or the simulation.
 //!
 //! No sequence of calls can let the device reach memory that the caller has
 //! back. Buffers and payloads move into the back end while the device may use
@@ -33,8 +33,13 @@ pub type PayloadOf<H> = <<H as Hal>::Platform as Platform>::Payload;
 /// A share of one device port, for one thread at a time: a PD, a
 /// CQ, an SRQ, and a place to send and receive datagrams.
 ///
-/// No call waits for the network. Dropping the value stops the device's use of
-/// all memory first, and then frees all that it holds.
+/// No call waits for the network. On an adapter, creating, changing or destroying a QP, an MR or
+/// an AH is a slow firmware command. So calls only start that, and an event tells of its end.
+///
+/// A message buffer is mapped for DMA when it is first posted, and stays so until it is dropped
+/// or given to [`Platform::unmap`].
+///
+/// Dropping the value stops the device's use of all memory first, and then frees all that it holds.
 pub trait Hal {
     /// Where memory comes from.
     type Platform: Platform;
@@ -42,13 +47,10 @@ pub trait Hal {
     /// What the queues can take. Constant.
     fn limits(&self) -> Limits;
 
-    /// Sends at most [`DATAGRAM_SIZE`] bytes. They may be lost, repeated or delayed.
-    fn send_datagram(&mut self, to: Destination, payload: &[u8]) -> Result;
-
-    /// The same, for a datagram that may be dropped to leave the look-ups of routes to others.
-    fn send_optional_datagram(&mut self, to: Destination, payload: &[u8]) -> Result {
-        self.send_datagram(to, payload)
-    }
+    /// Queues at most [`DATAGRAM_SIZE`] bytes. They may be lost, repeated or delayed.
+    ///
+    /// A shortage on this node is an error, or later a [`HalEvent::DatagramFailed`].
+    fn send_datagram(&mut self, to: Destination, payload: &[u8], priority: Priority) -> Result;
 
     /// The next datagram. The queue is bounded, and drops what does not fit.
     ///
@@ -56,18 +58,22 @@ pub trait Hal {
     /// the port, so that it can be refused.
     fn receive_datagram(&mut self) -> Option<Datagram>;
 
-    /// Creates a reliable QP on the SRQ.
-    fn create_qp(&mut self) -> Result<NewQp>;
+    /// Starts to create an RC QP on the SRQ. All its events carry `owner`, and the first is
+    /// [`QpEvent::Created`] or [`QpEvent::Failed`].
+    fn create_qp(&mut self, owner: u64) -> Result<QpId>;
 
-    /// Makes the QP ready to receive and to send, once.
+    /// Starts to make a created QP ready to receive and to send, which ends in
+    /// [`QpEvent::Connected`] or [`QpEvent::Failed`].
     ///
-    /// `NotYet` means that the route to the peer is being looked up. Then
-    /// [`HalEvent::Route`] follows, if there is one.
-    fn connect(&mut self, qp_id: QpId, connection: &Connection) -> Result;
+    /// Neither comes without a route to the peer. Until then the call may be repeated, with the
+    /// same arguments, to look for one again.
+    fn connect(&mut self, qp: QpId, connection: &Connection) -> Result;
 
-    /// Destroys the QP. On return the device has stopped using it, and
-    /// [`Hal::poll`] reports all its unfinished work without further waiting.
-    fn destroy_qp(&mut self, qp_id: QpId);
+    /// Starts to destroy a QP, in any state. The caller uses the id no more.
+    ///
+    /// The only events that follow for it are the completions of its work, each once the device
+    /// is done with that, and last [`QpEvent::Destroyed`]. They come even after [`HalEvent::Fatal`].
+    fn destroy_qp(&mut self, qp: QpId);
 
     /// Adds a buffer to the SRQ. It comes back in an event.
     fn post_receive(&mut self, buffer: BufferOf<Self>) -> Result<(), Unaccepted<BufferOf<Self>>>;
@@ -90,8 +96,8 @@ pub trait Hal {
     /// been reported, or an MR is bound to it.
     fn unmap(&mut self, mapping: MappingId) -> Result<PayloadOf<Self>>;
 
-    /// Creates an MR for fast registration.
-    fn create_mr(&mut self) -> Result<MrId>;
+    /// Starts to create an MR for fast registration, which ends in [`HalEvent::MrCreated`].
+    fn create_mr(&mut self) -> Result;
 
     /// Binds an unbound MR to a whole mapping, under a fresh key. The mapping has no
     /// inner gap and at most [`Limits::mr_pages`] fragments.
@@ -99,37 +105,43 @@ pub trait Hal {
     /// The key opens once [`Work::Register`] has run, for writing if the mapping is
     /// [`Direction::FromDevice`] and else for reading. The MR is unbound again when
     /// [`Hal::poll`] reports a successful [`Work::Invalidate`], or a peer's invalidation.
-    fn bind_mr(&mut self, mr_id: MrId, mapping: MappingId) -> Result<Remote>;
+    fn bind_mr(&mut self, mr: MrId, mapping: MappingId) -> Result<Remote>;
 
     /// Binds an unbound MR to the [`Limits::words`], under a fresh key, for good. The key
     /// opens to atomics alone, once [`Work::Register`] has run.
-    fn bind_words(&mut self, mr_id: MrId) -> Result<Remote>;
+    fn bind_words(&mut self, mr: MrId) -> Result<Remote>;
 
     /// A compare-swap by the CPU on one of the words, which returns the old value.
     /// `None` past the last word, or if it would not be atomic against the device.
     fn swap_word(&self, index: u32, expected: u64, new: u64) -> Option<u64>;
 
-    /// Destroys an MR, bound or not. On return its key opens nothing.
-    /// `InvalidState` while unreported work on a live QP names it.
-    fn destroy_mr(&mut self, mr_id: MrId) -> Result;
+    /// Starts to destroy an MR, bound or not. `InvalidState` while unreported work names it.
+    ///
+    /// It ends in [`HalEvent::MrDestroyed`] with `token`, even after [`HalEvent::Fatal`]. Only
+    /// then is its key sure to be closed, and its mapping free.
+    fn destroy_mr(&mut self, mr: MrId, token: u64) -> Result;
 
-    /// Adds work to a connected QP; it starts at the next [`Hal::ring`].
+    /// Adds work to a QP that has been connected. It starts at the next [`Hal::ring`], or sooner.
     ///
     /// Accepted work gets exactly one [`HalEvent::Completed`] with `token`, in the order
     /// of posting. Until then it counts against [`Limits::send_depth`] and [`Limits::work`];
     /// past those the result is `NoResource`.
     fn post(
         &mut self,
-        qp_id: QpId,
+        qp: QpId,
         token: u64,
         work: Work<BufferOf<Self>>,
     ) -> Result<(), Unaccepted<Work<BufferOf<Self>>>>;
 
     /// Hands the posted work to the device as one chain, with one signalled completion.
-    /// A failure is reported as [`HalEvent::Broken`].
-    fn ring(&mut self, qp_id: QpId);
+    /// A failure is reported as [`QpEvent::Failed`].
+    fn ring(&mut self, qp: QpId);
 
-    /// The next event.
+    /// Waits until every destruction that was started has ended, so that [`Hal::poll`] has
+    /// their events. It is the one call that blocks, and is meant for closing down.
+    fn finish_destroying(&mut self);
+
+    /// The next event. After `None`, the owner is woken when there may be another.
     fn poll(&mut self) -> Option<HalEvent<BufferOf<Self>>>;
 }
 

@@ -4,7 +4,7 @@
 
 use core::fmt;
 use rgni_atomic::Verb;
-use rgni_util::Id;
+use rgni_util::{Id, Result};
 
 /// The most that a datagram carries.
 pub const DATAGRAM_SIZE: usize = 128;
@@ -19,7 +19,7 @@ impl fmt::Display for Address {
     }
 }
 
-/// One user of the fabric on one address.
+/// One user of the transport on one address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Destination {
     /// The interface.
@@ -48,6 +48,15 @@ impl Datagram {
     }
 }
 
+/// How much depends on a datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    /// A handshake waits for it.
+    Normal,
+    /// Its address may be forged. It is dropped in silence rather than take what others need.
+    Low,
+}
+
 /// What a back end's queues can take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
@@ -61,8 +70,6 @@ pub struct Limits {
     pub write_sges: u32,
     /// Segments in one read.
     pub read_sges: u32,
-    /// Bytes in an inline send.
-    pub inline: u32,
     /// Fragments in one mapping.
     pub fragments: u32,
     /// Pages in one MR, no more than `fragments`.
@@ -99,17 +106,6 @@ pub struct MappingId(pub Id);
 /// Names an MR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MrId(pub Id);
-
-/// A new QP.
-#[derive(Clone, Copy, Debug)]
-pub struct NewQp {
-    /// Its name in this back end. Live QPs have distinct, small slots.
-    pub id: QpId,
-    /// Its name on the wire.
-    pub number: u32,
-    /// The port's active MTU in bytes: a power of two from 256 to 4096.
-    pub mtu: u16,
-}
 
 /// What connects a QP to another.
 #[derive(Clone, Copy, Debug)]
@@ -167,8 +163,6 @@ pub enum Work<B> {
         buffer: B,
         /// How many bytes.
         len: u32,
-        /// The bytes travel in the request itself.
-        inline: bool,
         /// A key of the peer's that the arrival invalidates.
         invalidate: Option<u32>,
     },
@@ -178,8 +172,6 @@ pub enum Work<B> {
     Read(Rdma),
     /// Acts on a word of the peer's. It counts as a read against [`Connection::reads`].
     Atomic {
-        /// It comes back in the completion, and its first eight bytes hold the old value.
-        buffer: B,
         /// An aligned word.
         word: Remote,
         /// What to do.
@@ -218,23 +210,61 @@ impl fmt::Display for Failure {
     }
 }
 
+/// The kind of work that a completion is for, with what comes back from it.
+pub enum WcOpcode<B> {
+    /// The buffer's contents are intact.
+    Send(B),
+    /// A write or a read.
+    Rdma,
+    /// The word as it was before, if the work succeeded.
+    Atomic(u64),
+    /// See [`Work::Register`].
+    Register,
+    /// See [`Work::Invalidate`].
+    Invalidate,
+}
+
+/// A step in the life of a QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QpEvent {
+    /// It exists.
+    Created {
+        /// Its name on the wire.
+        number: u32,
+        /// The port's active MTU in bytes: a power of two from 256 to 4096.
+        mtu: u16,
+    },
+    /// It can receive and send.
+    Connected,
+    /// It could not be created or connected, or it broke, with or without work on it. Destroy it.
+    /// This may be reported again.
+    Failed(Failure),
+    /// It is gone, and all its work has been reported.
+    Destroyed,
+}
+
 /// Something that happened in a back end.
 pub enum HalEvent<B> {
     /// Posted work ended. A failure does not say that it had no effect.
     Completed {
-        /// Where it was posted; perhaps destroyed since.
-        qp_id: QpId,
+        /// Where it was posted.
+        qp: QpId,
+        /// As given to [`Hal::create_qp`](crate::Hal::create_qp).
+        owner: u64,
         /// As given to [`Hal::post`](crate::Hal::post).
         token: u64,
+        /// What it was.
+        opcode: WcOpcode<B>,
         /// How it ended.
         result: Result<(), Failure>,
-        /// The buffer of a send or an atomic.
-        buffer: Option<B>,
     },
-    /// A message arrived on a live QP.
+    /// A message arrived on a QP whose [`QpEvent::Connected`] has been reported, and which is not
+    /// being destroyed.
     Received {
         /// Where it arrived.
-        qp_id: QpId,
+        qp: QpId,
+        /// As given to [`Hal::create_qp`](crate::Hal::create_qp).
+        owner: u64,
         /// It holds the message.
         buffer: B,
         /// The message's length, within the buffer.
@@ -244,10 +274,21 @@ pub enum HalEvent<B> {
     },
     /// A receive buffer comes back empty, since a lost QP had taken it.
     Unused(B),
-    /// A live QP failed, with or without work on it. It may be reported again.
-    Broken(QpId, Failure),
-    /// The route to this address is now known.
-    Route(Address),
+    /// A QP changed.
+    Qp {
+        /// Which.
+        qp: QpId,
+        /// As given to [`Hal::create_qp`](crate::Hal::create_qp).
+        owner: u64,
+        /// How.
+        event: QpEvent,
+    },
+    /// A call of [`Hal::create_mr`](crate::Hal::create_mr) has ended.
+    MrCreated(Result<MrId>),
+    /// The MR with this token is gone.
+    MrDestroyed(u64),
+    /// This node lacked something to send a datagram of normal priority to this address.
+    DatagramFailed(Address),
     /// The device or a shared queue failed. Drop the back end and open another.
     Fatal,
 }
