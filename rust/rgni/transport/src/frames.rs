@@ -1,16 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A session's outgoing frames. Numbered ones are kept until acknowledged, and are
-//! sent again on a new connection.
+//! Outgoing frames. Numbered ones are kept until acknowledged, and are sent again on a new
+//! connection.
+//!
+//! A frame's id is the token of its send. A message that is sent directly has no other record
+//! than its frame.
 
-use crate::shared::Shared;
-use rgni_hal::{BufferOf, Hal};
-use rgni_util::{add, bug, must, Id, List, ListItem, ListNode, Platform, Result};
+use crate::buffers::SendBuffers;
+use crate::Outcome;
+use rgni_util::{add, must, sub, Id, Instant, List, ListItem, ListNode, Payload, Platform};
+use rgni_util::{Result, Slab};
 
 /// Slots at the start, so that frames can be made when allocations fail.
-pub(crate) const FIRST_SLOTS: u32 = 32;
+const FIRST_SLOTS: u32 = 32;
 /// The slots that numbered frames leave free.
 const UNNUMBERED_SLOTS: u32 = 4;
+
+/// The list kind of frames whose message has ended.
+const ENDED: u8 = 1;
 
 /// What is known of a frame before its header is written.
 #[derive(Clone, Copy, Default)]
@@ -26,131 +33,295 @@ pub(crate) struct Contents {
 }
 
 pub(crate) struct Frame<P: Platform> {
-    /// `None` while the fabric has it.
+    /// `None` while the device has it.
     pub(crate) buffer: Option<P::Buffer>,
     pub(crate) contents: Contents,
-    /// It only waits for its buffer.
+    /// That of the message that was sent directly in it, until the owner has it back.
+    payload: Option<P::Payload>,
+    /// How that message ended.
+    outcome: Option<Outcome>,
+    /// It only waits for its buffer, or for the owner.
     discarded: bool,
-    list_node: ListNode,
+    place: ListNode,
+    ended: ListNode,
 }
 
 impl<P: Platform> ListItem for Frame<P> {
     fn list_node(&mut self) -> &mut ListNode {
-        &mut self.list_node
+        &mut self.place
     }
 }
 
-impl<H: Hal> Shared<H> {
-    /// Reserves a slot and takes a buffer, as long as that leaves some for other frames.
-    pub(crate) fn room_for_numbered_frame(&mut self) -> Result<BufferOf<H>> {
-        self.frames.reserve(UNNUMBERED_SLOTS + 1)?;
-        self.domain()?.buffer()
+impl<P: Platform> ListItem<ENDED> for Frame<P> {
+    fn list_node(&mut self) -> &mut ListNode {
+        &mut self.ended
+    }
+}
+
+/// Where the buffers of discarded frames go. Without a device they are freed.
+pub(crate) type Recycler<'a, P> = Option<&'a mut SendBuffers<P>>;
+
+/// All frames of a transport.
+pub(crate) struct Frames<P: Platform> {
+    pub(crate) all: Slab<P, Frame<P>>,
+    /// How many of them hold a payload.
+    pub(crate) payloads: u32,
+    ended: List<ENDED>,
+}
+
+impl<P: Platform> Frames<P> {
+    pub(crate) fn new() -> Result<Self> {
+        let mut all = Slab::new(u32::MAX);
+        all.reserve(FIRST_SLOTS)?;
+        Ok(Self {
+            all,
+            payloads: 0,
+            ended: List::default(),
+        })
     }
 
-    fn discard_frame(&mut self, id: Id) {
-        match must!(self.frames.get_mut(id)) {
-            Some(frame) if frame.buffer.is_none() => frame.discarded = true,
-            _ => {
-                let buffer = self.frames.remove(id).and_then(|frame| frame.buffer);
-                if let Some((domain, buffer)) = self.domain.as_mut().zip(buffer) {
-                    domain.recycle(buffer);
-                }
+    /// Reserves a slot, as long as that leaves some for frames that are not kept.
+    pub(crate) fn reserve_numbered(&mut self) -> Result {
+        self.all.reserve(UNNUMBERED_SLOTS + 1)
+    }
+
+    /// Makes a frame, for which the caller has reserved a slot.
+    #[inline]
+    fn insert(&mut self, buffer: P::Buffer, contents: Contents) -> Option<Id> {
+        let frame = Frame {
+            buffer: Some(buffer),
+            contents,
+            payload: None,
+            outcome: None,
+            discarded: false,
+            place: ListNode::default(),
+            ended: ListNode::default(),
+        };
+        must!(self.all.insert(frame)).ok()
+    }
+
+    fn discard(&mut self, id: Id, buffers: Recycler<'_, P>) {
+        let Some(frame) = must!(self.all.get_mut(id)) else {
+            return;
+        };
+        frame.discarded = true;
+        if frame.payload.is_some() {
+            return;
+        }
+        if let Some(buffer) = frame.buffer.take() {
+            self.all.remove(id);
+            if let Some(buffers) = buffers {
+                buffers.give(buffer);
             }
         }
     }
 
-    /// Takes a frame's buffer back from the fabric, and returns the frame's number.
-    pub(crate) fn restore_frame(&mut self, id: Id, buffer: BufferOf<H>) -> u64 {
-        let Some(frame) = must!(self.frames.get_mut(id)) else {
+    /// Takes a frame's buffer back from the device, and returns the frame's number.
+    #[inline]
+    pub(crate) fn restore(&mut self, id: Id, buffer: P::Buffer, to: Recycler<'_, P>) -> u64 {
+        let Some(frame) = must!(self.all.get_mut(id)) else {
             return 0;
         };
         frame.buffer = Some(buffer);
         let sequence = frame.contents.sequence;
         if frame.discarded {
-            self.discard_frame(id);
+            self.discard(id, to);
         }
         sequence
     }
 
     fn sequence_of(&self, frame: Id) -> u64 {
-        must!(self.frames.get(frame)).map_or(0, |f| f.contents.sequence)
+        must!(self.all.get(frame)).map_or(0, |frame| frame.contents.sequence)
+    }
+
+    #[inline]
+    fn take_payload(&mut self, id: Id) -> Option<P::Payload> {
+        self.payloads = sub!(self.payloads, 1);
+        must!(self.all.get_mut(id).and_then(|frame| frame.payload.take()))
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        !self.ended.is_empty()
+    }
+
+    /// A message that was sent directly, and ended otherwise than with its send.
+    pub(crate) fn take_ended(&mut self, buffers: Recycler<'_, P>) -> Option<(P::Payload, Outcome)> {
+        let id = self.ended.pop(&mut self.all)?;
+        let payload = self.take_payload(id)?;
+        let frame = must!(self.all.get(id))?;
+        let outcome = frame.outcome.unwrap_or(Outcome::Delivered(payload.size()));
+        if frame.discarded {
+            self.discard(id, buffers);
+        }
+        Some((payload, outcome))
+    }
+
+    /// Ends the DMA mappings of the kept frames, which would hold their device.
+    pub(crate) fn unmap_all(&mut self) {
+        let mut cursor = 0;
+        while let Some(id) = self.all.advance(&mut cursor) {
+            if let Some(buffer) = self.all.get_mut(id).and_then(|it| it.buffer.as_mut()) {
+                P::unmap(buffer);
+            }
+        }
     }
 }
 
+/// The frames of one session.
 #[derive(Default)]
 pub(crate) struct Outbox {
     /// Not yet posted on this connection.
     unsent: List,
     /// Posted and numbered.
     unacknowledged: List,
+    /// The frame whose message has not ended, and when that was submitted.
+    direct: Option<(Id, Instant)>,
 }
 
 impl Outbox {
+    #[inline]
     pub(crate) fn len(&self) -> u32 {
         add!(self.unsent.len(), self.unacknowledged.len())
     }
 
+    #[inline]
     pub(crate) fn next_unsent(&self) -> Option<Id> {
         self.unsent.first()
     }
 
     /// Queues a frame, for which the caller has reserved a slot.
-    pub(crate) fn push<H: Hal>(
+    pub(crate) fn push<P: Platform>(
         &mut self,
-        shared: &mut Shared<H>,
-        buffer: BufferOf<H>,
+        frames: &mut Frames<P>,
+        buffer: P::Buffer,
         contents: Contents,
     ) {
-        let frame = Frame {
-            buffer: Some(buffer),
-            contents,
-            discarded: false,
-            list_node: ListNode::default(),
-        };
-        if let Ok(id) = must!(shared.frames.insert(frame)) {
-            self.unsent.push(&mut shared.frames, id);
+        if let Some(id) = frames.insert(buffer, contents) {
+            self.unsent.push(&mut frames.all, id);
+        }
+    }
+
+    /// Makes the frame of a message that is sent directly. Follow it with [`Outbox::place`].
+    #[inline]
+    pub(crate) fn make_direct<P: Platform>(
+        &mut self,
+        frames: &mut Frames<P>,
+        (buffer, contents): (P::Buffer, Contents),
+        payload: P::Payload,
+        now: Instant,
+    ) -> Option<Id> {
+        let id = frames.insert(buffer, contents)?;
+        frames.all.get_mut(id)?.payload = Some(payload);
+        frames.payloads = add!(frames.payloads, 1);
+        self.direct = Some((id, now));
+        Some(id)
+    }
+
+    /// Lists a numbered frame that is on no list.
+    #[inline]
+    pub(crate) fn place<P: Platform>(&mut self, frames: &mut Frames<P>, id: Id, posted: bool) {
+        match posted {
+            true => self.unacknowledged.push(&mut frames.all, id),
+            false => self.unsent.push(&mut frames.all, id),
         }
     }
 
     /// Notes that the next unsent frame was posted.
-    pub(crate) fn posted<H: Hal>(&mut self, shared: &mut Shared<H>) {
-        match self.unsent.pop(&mut shared.frames) {
-            Some(id) if shared.sequence_of(id) == 0 => shared.discard_frame(id),
-            Some(id) => self.unacknowledged.push(&mut shared.frames, id),
-            None => bug!("a frame was posted that was not queued"),
+    pub(crate) fn posted<P: Platform>(&mut self, frames: &mut Frames<P>) {
+        match must!(self.unsent.pop(&mut frames.all)) {
+            // The device has its buffer.
+            Some(id) if frames.sequence_of(id) == 0 => frames.discard(id, None),
+            Some(id) => self.place(frames, id, true),
+            None => {}
         }
     }
 
-    pub(crate) fn acknowledge<H: Hal>(&mut self, shared: &mut Shared<H>, ack: u64) {
+    /// When the message was submitted that was sent directly and has not ended.
+    #[inline]
+    pub(crate) fn direct_since(&self) -> Option<Instant> {
+        self.direct.map(|(_, since)| since)
+    }
+
+    /// The payload of that message, if `frame` is its frame.
+    #[inline]
+    pub(crate) fn take_direct<P: Platform>(
+        &mut self,
+        frames: &mut Frames<P>,
+        frame: Id,
+    ) -> Option<P::Payload> {
+        self.direct.filter(|&(id, _)| id == frame)?;
+        self.direct = None;
+        frames.take_payload(frame)
+    }
+
+    /// Ends that message, as delivered unless there is a `failure`.
+    pub(crate) fn end_direct<P: Platform>(
+        &mut self,
+        frames: &mut Frames<P>,
+        failure: Option<Outcome>,
+    ) {
+        let Some((id, _)) = self.direct.take() else {
+            return;
+        };
+        if let Some(frame) = must!(frames.all.get_mut(id)) {
+            frame.outcome = failure;
+            frames.ended.push(&mut frames.all, id);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn acknowledge<P: Platform>(
+        &mut self,
+        frames: &mut Frames<P>,
+        mut buffers: Recycler<'_, P>,
+        ack: u64,
+    ) {
+        if self
+            .direct
+            .is_some_and(|(id, _)| frames.sequence_of(id) <= ack)
+        {
+            self.end_direct(frames, None);
+        }
         for list in [&mut self.unacknowledged, &mut self.unsent] {
             while let Some(id) = list.first() {
-                if !(1..=ack).contains(&shared.sequence_of(id)) {
+                if !(1..=ack).contains(&frames.sequence_of(id)) {
                     break;
                 }
-                list.remove(&mut shared.frames, id);
-                shared.discard_frame(id);
+                list.remove(&mut frames.all, id);
+                frames.discard(id, buffers.as_deref_mut());
             }
         }
     }
 
     /// Lines the numbered frames up for the next connection, and drops the others.
-    pub(crate) fn rewind<H: Hal>(&mut self, shared: &mut Shared<H>) {
+    pub(crate) fn rewind<P: Platform>(
+        &mut self,
+        frames: &mut Frames<P>,
+        mut buffers: Recycler<'_, P>,
+    ) {
         for mut list in [&mut self.unacknowledged, &mut self.unsent].map(core::mem::take) {
-            while let Some(id) = list.pop(&mut shared.frames) {
-                match shared.frames.get_mut(id).map(|frame| &mut frame.contents) {
+            while let Some(id) = list.pop(&mut frames.all) {
+                match frames.all.get_mut(id).map(|frame| &mut frame.contents) {
                     Some(contents) if contents.sequence != 0 => {
                         contents.repeated = true;
                         contents.invalidate = None;
-                        self.unsent.push(&mut shared.frames, id);
+                        self.unsent.push(&mut frames.all, id);
                     }
-                    _ => shared.discard_frame(id),
+                    _ => frames.discard(id, buffers.as_deref_mut()),
                 }
             }
         }
     }
 
-    pub(crate) fn clear<H: Hal>(&mut self, shared: &mut Shared<H>) {
-        self.rewind(shared);
-        self.acknowledge(shared, u64::MAX);
+    /// Drops all frames. A message that has not ended gets `outcome`.
+    pub(crate) fn clear<P: Platform>(
+        &mut self,
+        frames: &mut Frames<P>,
+        mut buffers: Recycler<'_, P>,
+        outcome: Outcome,
+    ) {
+        self.end_direct(frames, Some(outcome));
+        self.rewind(frames, buffers.as_deref_mut());
+        self.acknowledge(frames, buffers, u64::MAX);
     }
 }

@@ -3,8 +3,9 @@
 //! Messages as the owner of a transport sees them.
 
 use crate::{Cause, Notice};
-use rgni_hal::Address;
-use rgni_util::{Id, Platform};
+use rgni_hal::{Address, QpId};
+use rgni_util::{must, Id, Platform};
+use rgni_wire::credit::CreditHeader;
 use rgni_wire::frame::{Flow, FrameRecord, Records};
 
 /// Which way a payload moves.
@@ -139,9 +140,12 @@ pub struct Delivery<P: Platform> {
     pub(crate) address: Address,
     pub(crate) peer: Id,
     pub(crate) session: u64,
-    /// Tells whether the domain that lent the buffer still exists.
+    /// Tells whether the device that lent the buffer is still ours.
     pub(crate) attachment: u64,
-    pub(crate) frame: rgni_fabric::Smsg<P>,
+    pub(crate) qp: QpId,
+    pub(crate) buffer: P::Buffer,
+    pub(crate) len: u32,
+    pub(crate) messages: u32,
 }
 
 impl<P: Platform> Delivery<P> {
@@ -152,7 +156,8 @@ impl<P: Platform> Delivery<P> {
 
     /// The messages, in the order in which they were submitted.
     pub fn messages(&self) -> impl Iterator<Item = Incoming<'_>> {
-        Records::of_frame(self.frame.bytes()).filter_map(|record| match record.ok()? {
+        let frame = must!(self.buffer.get(CreditHeader::SIZE..self.len as usize));
+        Records::of_frame(frame.unwrap_or_default()).filter_map(|record| match record.ok()? {
             FrameRecord::Immediate { header, data } => Some(Incoming::Immediate { header, data }),
             FrameRecord::Request {
                 transfer,

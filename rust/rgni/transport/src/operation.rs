@@ -2,7 +2,8 @@
 
 //! Messages, transfers and atomics, from their start to their one completion.
 
-use crate::session::{AtomicProgress, Transfer};
+use crate::atomic_progress::AtomicProgress;
+use crate::transfer::{RdmaProgress, Transfer};
 use crate::{AtomicRequest, BulkOp, Outcome, SendOptions, SendRequest, SpareRails, MAX_HEADER};
 use rgni_util::{
     add, bug, must, sub, Error, Id, Instant, List, ListItem, ListNode, Payload, Platform, Result,
@@ -24,21 +25,27 @@ pub(crate) struct Waiting {
     pub(crate) options: SendOptions,
     /// It is no message, but this.
     pub(crate) atomic: Option<AtomicRequest>,
+    /// The most that it adds to a frame.
+    packed_size: u32,
     header_len: usize,
     header: [u8; MAX_HEADER],
 }
 
 impl Waiting {
-    pub(crate) fn new(request: &SendRequest<'_>) -> Result<Self> {
+    /// `inline` is the size of the payload, if that may travel in the frame.
+    pub(crate) fn new(request: &SendRequest<'_>, inline: u32) -> Result<Self> {
         let mut header = [0; MAX_HEADER];
         let room = header.get_mut(..request.header.len());
         room.ok_or(Error::InvalidArgument)?
             .copy_from_slice(request.header);
+        let len = request.header.len();
+        let rendezvous = add!(frame::request_size(len), frame::CONTROL_SIZE);
         Ok(Self {
+            packed_size: frame::immediate_size(len, inline as usize).max(rendezvous) as u32,
             verb: request.verb,
             options: request.options,
             atomic: None,
-            header_len: request.header.len(),
+            header_len: len,
             header,
         })
     }
@@ -51,6 +58,7 @@ impl Waiting {
                 ..SendOptions::default()
             },
             atomic: Some(*request),
+            packed_size: frame::CONTROL_SIZE as u32,
             header_len: 0,
             header: [0; MAX_HEADER],
         }
@@ -70,7 +78,7 @@ pub(crate) enum Stage {
 }
 
 pub(crate) struct Operation<P: Platform> {
-    /// `None` before a request is accepted, and while the fabric has it.
+    /// `None` before a request is accepted, and while the device has it.
     pub(crate) payload: Option<P::Payload>,
     pub(crate) size: u32,
     pub(crate) started: Instant,
@@ -146,6 +154,26 @@ impl<P: Platform> Operations<P> {
         })
     }
 
+    #[inline]
+    pub(crate) fn get(&mut self, id: Id) -> Result<&mut Operation<P>> {
+        must!(self.all.get_mut(id)).ok_or(Error::NoMatch)
+    }
+
+    #[inline]
+    pub(crate) fn transfer(&mut self, id: Id) -> Result<&mut Transfer> {
+        match &mut self.get(id)?.stage {
+            Stage::Transfer(transfer) => Ok(transfer),
+            _ => {
+                bug!("an operation is no transfer");
+                Err(Error::InvalidState)
+            }
+        }
+    }
+
+    pub(crate) fn rdma(&mut self, id: Id) -> Result<&mut RdmaProgress> {
+        must!(self.transfer(id)?.rdma.as_mut()).ok_or(Error::InvalidState)
+    }
+
     /// Ends an operation that is on no list. An outcome that it has already stands.
     pub(crate) fn end(&mut self, id: Id, outcome: Outcome) {
         let Some(operation) = must!(self.all.get_mut(id)) else {
@@ -160,7 +188,7 @@ impl<P: Platform> Operations<P> {
         }
     }
 
-    /// Takes a payload back from the fabric. Returns whether a session needs to know.
+    /// Takes a payload back from the device. Returns whether a session needs to know.
     pub(crate) fn restore(&mut self, id: Id, payload: P::Payload) -> bool {
         let Some(operation) = must!(self.all.get_mut(id)) else {
             return false;
@@ -177,11 +205,14 @@ impl<P: Platform> Operations<P> {
         !self.done.is_empty()
     }
 
-    pub(crate) fn take_done(&mut self) -> Option<Operation<P>> {
+    /// The next one that has ended, and whether it is an atomic.
+    pub(crate) fn take_done(&mut self) -> Option<(P::Payload, Outcome, bool)> {
         let id = self.done.pop(&mut self.all)?;
         let operation = must!(self.all.remove(id))?;
-        self.atomics = sub!(self.atomics, u32::from(operation.is_atomic()));
-        Some(operation)
+        let atomic = operation.is_atomic();
+        self.atomics = sub!(self.atomics, u32::from(atomic));
+        let (payload, outcome) = must!(operation.payload.zip(operation.outcome))?;
+        Some((payload, outcome, atomic))
     }
 
     /// When the oldest operation of `list` started.
@@ -194,8 +225,10 @@ impl<P: Platform> Operations<P> {
 #[derive(Default)]
 pub(crate) struct Queue {
     list: List,
-    /// About what they would take up in frames.
+    /// Their headers and payloads, however those travel.
     bytes: u64,
+    /// The most that they add to frames.
+    packed_size: u64,
     fail_fast: u32,
 }
 
@@ -208,19 +241,24 @@ impl Queue {
         self.bytes
     }
 
+    pub(crate) fn packed_size(&self) -> u64 {
+        self.packed_size
+    }
+
     pub(crate) fn has_fail_fast(&self) -> bool {
         self.fail_fast > 0
     }
 
-    fn share<P: Platform>(operation: Option<&Operation<P>>) -> (u64, u32) {
+    fn share<P: Platform>(operation: Option<&Operation<P>>) -> (u64, u64, u32) {
         match operation.map(|operation| (&operation.stage, operation.size)) {
             Some((Stage::Waiting(waiting), size)) => (
                 frame::immediate_size(waiting.header_len, size as usize) as u64,
+                waiting.packed_size.into(),
                 (waiting.options.fail_fast != SpareRails::default()).into(),
             ),
             _ => {
                 bug!("a queue holds a message that has left");
-                (0, 0)
+                (0, 0, 0)
             }
         }
     }
@@ -233,7 +271,7 @@ impl Queue {
         now: Instant,
     ) -> Result<Id, Unaccepted<P::Payload>> {
         let operation = Operation::new(Stage::Waiting(waiting), payload.size(), now);
-        let (bytes, fail_fast) = Self::share(Some(&operation));
+        let (bytes, packed_size, fail_fast) = Self::share(Some(&operation));
         let atomic = operation.is_atomic();
         let id = match operations.all.insert(operation) {
             Ok(id) => id,
@@ -242,15 +280,17 @@ impl Queue {
         operations.restore(id, payload);
         self.list.push(&mut operations.all, id);
         self.bytes = add!(self.bytes, bytes);
+        self.packed_size = add!(self.packed_size, packed_size);
         self.fail_fast = add!(self.fail_fast, fail_fast);
         operations.atomics = add!(operations.atomics, u32::from(atomic));
         Ok(id)
     }
 
     pub(crate) fn remove<P: Platform>(&mut self, operations: &mut Operations<P>, id: Id) {
-        let (bytes, fail_fast) = Self::share(operations.all.get(id));
+        let (bytes, packed_size, fail_fast) = Self::share(operations.all.get(id));
         self.list.remove(&mut operations.all, id);
         self.bytes = sub!(self.bytes, bytes);
+        self.packed_size = sub!(self.packed_size, packed_size);
         self.fail_fast = sub!(self.fail_fast, fail_fast);
     }
 

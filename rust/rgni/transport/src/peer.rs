@@ -2,16 +2,21 @@
 
 //! A peer: its waiting messages, its session, and what to do when that goes wrong.
 
-use crate::absence::Absence;
+mod absence;
+mod connect;
+
+pub use absence::{BUSY_WAIT, CONNECT_WAIT};
+
 use crate::backlog::{Backlog, HoldLimits};
-use crate::connect::Attempt;
+use crate::conn::Conn;
 use crate::history::History;
 use crate::operation::Queue;
 use crate::session::{Session, OUTBOX_LIMIT, TICK};
 use crate::shared::{count, SendError, Shared};
 use crate::{Cause, Notice, Outcome, PeerAction, PeerSnapshot, PeerStatus};
-use rgni_fabric::EndpointId;
-use rgni_hal::{Address, Failure, Hal};
+use absence::Absence;
+use connect::Attempt;
+use rgni_hal::{Address, Failure, Hal, QpId};
 use rgni_util::{add, Id, Instant, ListItem, ListNode, Platform, Result, Sample, Span, TracePoint};
 
 /// The list kind of peers that may have something to send.
@@ -26,12 +31,12 @@ pub(crate) const UNCONFIRMED: u8 = 3;
 /// How long a peer without a session stays listed.
 const LINGER: Span = Span::secs(600);
 
-pub(crate) struct Peer<P: Platform> {
+pub(crate) struct Peer<H: Hal> {
     pub(crate) address: Address,
     /// Our id for the present or the next session.
     pub(crate) session_id: u64,
     pub(crate) incarnation: u64,
-    pub(crate) session: Option<Session<P>>,
+    pub(crate) session: Option<Session<H>>,
     pub(crate) attempt: Option<Attempt>,
     pub(crate) queue: Queue,
     pub(crate) backlog: Backlog,
@@ -54,7 +59,7 @@ pub(crate) struct Peer<P: Platform> {
 
 macro_rules! list_items {
     ($($kind:ident: $field:ident),*) => {$(
-        impl<P: Platform> ListItem<$kind> for Peer<P> {
+        impl<H: Hal> ListItem<$kind> for Peer<H> {
             fn list_node(&mut self) -> &mut ListNode {
                 &mut self.$field
             }
@@ -63,11 +68,11 @@ macro_rules! list_items {
 }
 list_items!(READY: ready, STARVED: starved, NEWS: news, UNCONFIRMED: unconfirmed);
 
-impl<P: Platform> Peer<P> {
-    pub(crate) fn new<H: Hal<Platform = P>>(shared: &mut Shared<H>, address: Address) -> Self {
+impl<H: Hal> Peer<H> {
+    pub(crate) fn new(shared: &mut Shared<H>, address: Address) -> Self {
         Self {
             address,
-            session_id: P::nonce(),
+            session_id: H::Platform::nonce(),
             incarnation: 0,
             session: None,
             attempt: None,
@@ -92,8 +97,20 @@ impl<P: Platform> Peer<P> {
         self.forget_at = self.forget_at.max(now.after(LINGER));
     }
 
-    pub(crate) fn endpoint(&self) -> Option<EndpointId> {
-        Some(self.session.as_ref()?.conn.as_ref()?.endpoint)
+    pub(crate) fn is_connected(&self) -> bool {
+        self.session.as_ref().is_some_and(|it| it.conn.is_some())
+    }
+
+    /// The session's connection, if it is on this QP.
+    #[inline]
+    pub(crate) fn conn_on(&mut self, qp: QpId) -> Option<&mut Conn> {
+        (self.session.as_mut()?.conn.as_mut()).filter(|conn| conn.qp == qp)
+    }
+
+    /// Whether [`Peer::advance`] must run after an event on its connection.
+    #[inline]
+    pub(crate) fn has_work(&self) -> bool {
+        (self.session.as_ref()).map_or(true, |session| session.has_work(&self.queue))
     }
 
     pub(crate) fn is_unused(&self) -> bool {
@@ -114,7 +131,7 @@ impl<P: Platform> Peer<P> {
     }
 
     /// Whether an attempt should start, once [`Peer::retry_at`] has come.
-    pub(crate) fn wants_attempt<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> bool {
+    pub(crate) fn wants_attempt(&self, shared: &Shared<H>) -> bool {
         let wants_conn = match &self.session {
             Some(session) => session.conn.is_none() && session.closing().is_none(),
             None => {
@@ -125,27 +142,23 @@ impl<P: Platform> Peer<P> {
     }
 
     /// Connects and sends as far as possible. Returns whether something shared ran short.
-    pub(crate) fn advance<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, id: Id) -> bool {
+    pub(crate) fn advance(&mut self, shared: &mut Shared<H>, id: Id) -> bool {
         let mut starved = self.connect(shared, id).is_err();
         if let Some(session) = &mut self.session {
             let result = session.transmit(shared, &mut self.history, &mut self.queue);
             starved |= result == Err(SendError::Starved);
             self.handle_error(shared, result);
-            P::trace(TracePoint::Turn, || self.sample(shared));
+            H::Platform::trace(TracePoint::Turn, || self.sample(shared));
         }
-        if self.queue.has_fail_fast() && self.endpoint().is_none() && shared.quiesce.is_none() {
+        if self.queue.has_fail_fast() && !self.is_connected() && shared.quiesce.is_none() {
             self.fail_fast(shared);
         }
         starved
     }
 
-    pub(crate) fn hold<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        limits: HoldLimits,
-    ) -> Result {
+    pub(crate) fn hold(&mut self, shared: &mut Shared<H>, limits: HoldLimits) -> Result {
         let session = self.session.as_ref();
-        let window = session.map_or(0, |session| session.frames_in_flight(shared));
+        let window = session.map_or(0, Session::frames_in_flight);
         // A new connection brings the frames that the last one lost, paused or not.
         let in_flight = add!(window, OUTBOX_LIMIT);
         self.backlog.hold(limits, in_flight, shared.now)?;
@@ -153,24 +166,21 @@ impl<P: Platform> Peer<P> {
         Ok(())
     }
 
-    pub(crate) fn release<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) -> Result {
+    pub(crate) fn release(&mut self, shared: &mut Shared<H>) -> Result {
         self.backlog.release(shared.now)?;
         self.follow_backlog(shared);
         Ok(())
     }
 
-    pub(crate) fn follow_backlog<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
+    pub(crate) fn follow_backlog(&mut self, shared: &mut Shared<H>) {
         if let Some(session) = &mut self.session {
             session.follow(shared, &self.backlog);
         }
     }
 
     /// Acts on what went wrong in the session.
-    pub(crate) fn handle_error<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        result: Result<(), SendError>,
-    ) {
+    #[inline(never)]
+    pub(crate) fn handle_error(&mut self, shared: &mut Shared<H>, result: Result<(), SendError>) {
         if let Err(SendError::Conn(Cause::Protocol) | SendError::Session(Cause::Protocol)) = result
         {
             count(&mut shared.counters.protocol_errors);
@@ -183,7 +193,7 @@ impl<P: Platform> Peer<P> {
     }
 
     /// Gives up the connection, and keeps the session.
-    pub(crate) fn suspend<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, cause: Cause) {
+    pub(crate) fn suspend(&mut self, shared: &mut Shared<H>, cause: Cause) {
         let Some(session) = self.session.as_mut().filter(|s| s.conn.is_some()) else {
             return;
         };
@@ -197,29 +207,21 @@ impl<P: Platform> Peer<P> {
     }
 
     /// Ends the session, and returns the reason that counts. Our id stays.
-    pub(crate) fn drop_session<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        cause: Cause,
-    ) -> Option<Cause> {
+    pub(crate) fn drop_session(&mut self, shared: &mut Shared<H>, cause: Cause) -> Option<Cause> {
         let session = self.session.take()?;
         let cause = session.closing().unwrap_or(cause);
         session.end(shared, &mut self.history, cause);
         Some(cause)
     }
 
-    pub(crate) fn end_session<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        cause: Cause,
-    ) {
+    pub(crate) fn end_session(&mut self, shared: &mut Shared<H>, cause: Cause) {
         let closing = self.session.as_ref().and_then(Session::closing);
         let timed_out = cause == Cause::TimedOut && closing.is_none();
         let Some(cause) = self.drop_session(shared, self.blame(shared, cause)) else {
             return;
         };
         // The peer may still hold the old id, and must not take the next session for it.
-        self.session_id = P::nonce();
+        self.session_id = H::Platform::nonce();
         self.drop_attempt(shared);
         if cause != Cause::Disconnected {
             self.keep(shared.now);
@@ -233,18 +235,14 @@ impl<P: Platform> Peer<P> {
         }
     }
 
-    pub(crate) fn fail_queue<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        cause: Cause,
-    ) {
+    pub(crate) fn fail_queue(&mut self, shared: &mut Shared<H>, cause: Cause) {
         let outcome = Outcome::NotSent(cause);
         self.queue
             .fail(&mut shared.operations, outcome, |_, _| true);
     }
 
     /// Fails what waits, and closes the session in good order.
-    pub(crate) fn disconnect<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, why: Cause) {
+    pub(crate) fn disconnect(&mut self, shared: &mut Shared<H>, why: Cause) {
         (self.eager, self.absence.calling_until) = (false, None);
         self.drop_attempt(shared);
         self.fail_queue(shared, why);
@@ -253,11 +251,7 @@ impl<P: Platform> Peer<P> {
         }
     }
 
-    pub(crate) fn obey<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        command: PeerAction,
-    ) {
+    pub(crate) fn obey(&mut self, shared: &mut Shared<H>, command: PeerAction) {
         match command {
             PeerAction::Add => self.forget_at = Instant::NEVER,
             PeerAction::Disconnect => {
@@ -285,7 +279,7 @@ impl<P: Platform> Peer<P> {
     }
 
     /// Does what the time calls for.
-    pub(crate) fn tick<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
+    pub(crate) fn tick(&mut self, shared: &mut Shared<H>) {
         if let Some(session) = &mut self.session {
             let result = session.tick(shared, &mut self.history);
             self.handle_error(shared, result);
@@ -313,7 +307,7 @@ impl<P: Platform> Peer<P> {
     }
 
     /// When [`Peer::tick`] and [`Peer::advance`] must run next.
-    pub(crate) fn next_tick<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> Instant {
+    pub(crate) fn next_tick(&self, shared: &Shared<H>) -> Instant {
         let mut next = match &self.session {
             Some(session) => session.next_tick(shared),
             None if self.is_unused() => self.forget_at,
@@ -323,6 +317,9 @@ impl<P: Platform> Peer<P> {
         let ageing = !self.queue.list().is_empty() && shared.quiesce.is_none();
         if self.attempt.is_some() || ageing || self.is_in_mutual_pause() {
             next = next.min(shared.now.after(TICK));
+        }
+        if let Some(attempt) = &self.attempt {
+            next = next.min(attempt.next_datagram());
         }
         if self.wants_attempt(shared) {
             next = next.min(self.retry_at);
@@ -344,7 +341,7 @@ impl<P: Platform> Peer<P> {
     }
 
     #[cold]
-    pub(crate) fn sample<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> Sample {
+    pub(crate) fn sample(&self, shared: &Shared<H>) -> Sample {
         let info = self.describe(shared);
         Sample {
             local: shared.config.local.address.0,
@@ -357,7 +354,7 @@ impl<P: Platform> Peer<P> {
         }
     }
 
-    pub(crate) fn describe<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> PeerSnapshot {
+    pub(crate) fn describe(&self, shared: &Shared<H>) -> PeerSnapshot {
         let now = shared.now;
         let waiting_since = shared.operations.oldest(self.queue.list());
         let mut info = PeerSnapshot {

@@ -338,7 +338,7 @@ named_numbers! {
         peers,
         /// Sessions.
         sessions,
-        /// QPs.
+        /// QPs in use.
         endpoints,
         /// Unfinished messages and transfers.
         operations,

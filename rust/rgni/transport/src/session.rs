@@ -3,42 +3,32 @@
 //! A session: what two nodes remember of each other, whatever happens to their connection.
 
 mod atomics;
+mod direct;
 mod receive;
 mod send;
 mod transfer;
 mod words;
 
-pub(crate) use atomics::AtomicProgress;
 pub(crate) use send::OUTBOX_LIMIT;
-pub(crate) use transfer::Transfer;
-pub(crate) use words::Exchange;
 
 use crate::backlog::Backlog;
+use crate::conn::Conn;
+use crate::device::VecOf;
 use crate::frames::Outbox;
-use crate::handshake::Nonces;
 use crate::history::History;
 use crate::operation::{Stage, DUE};
 use crate::shared::{tally, SendError, Shared, MAX_TIMEOUT};
 use crate::{Cause, Notice, Outcome, PeerSnapshot};
-use rgni_fabric::EndpointId;
-use rgni_hal::Hal;
-use rgni_util::{must, Fault, Instant, List, Platform, Span};
+use rgni_hal::{Hal, QpId};
+use rgni_util::{Error, Fault, Instant, List, Platform, Span};
 use rgni_wire::datagram::Hello;
-use rgni_wire::frame::{ErrandResult, TransferId, Verdict};
+use rgni_wire::frame::{TransferId, Verdict};
+use words::Service;
 
 /// How often time-outs are checked while anything waits.
 pub(crate) const TICK: Span = Span::millis(250);
 /// How long a close waits for unfinished work, and then again for its own notice.
 const CLOSE_WAIT: Span = Span::millis(500);
-
-/// The endpoint that a session runs over.
-pub(crate) struct Conn {
-    pub(crate) endpoint: EndpointId,
-    pub(crate) nonces: Nonces,
-    /// Frames whose sends have not completed.
-    in_flight: u32,
-    words: Exchange,
-}
 
 /// What the two sides agreed on.
 #[derive(Clone, Copy)]
@@ -57,7 +47,7 @@ struct Closing {
     announced: bool,
 }
 
-pub(crate) struct Session<P: Platform> {
+pub(crate) struct Session<H: Hal> {
     /// Ours alone, and never reused, unlike the ids on the wire.
     pub(crate) tag: u64,
     /// The peer's id for it.
@@ -76,7 +66,7 @@ pub(crate) struct Session<P: Platform> {
     received: u64,
     /// The last that we acknowledged.
     ack_sent: u64,
-    ack_due: Instant,
+    pub(crate) ack_due: Instant,
     /// A header must go out, even with no record behind it.
     announce: bool,
     /// That header is a keepalive.
@@ -92,14 +82,16 @@ pub(crate) struct Session<P: Platform> {
     initiated: u32,
     next_transfer: u64,
     /// Verdicts to send. It has room for one from each transfer.
-    verdicts: P::Vec<(TransferId, Verdict)>,
+    verdicts: VecOf<H, (TransferId, Verdict)>,
 
     atomics: List,
     next_errand: u64,
     /// The index and value of the word that a verb last reached.
     last_seen: (u32, u64),
     /// Answers to send, oldest first.
-    answers: P::Vec<(u64, ErrandResult)>,
+    answers: VecOf<H, (u64, Service)>,
+    /// A QP that is being destroyed, on which the peer had a key to our words.
+    stale_words: Option<QpId>,
 
     peer_timeout: Span,
     last_heard: Instant,
@@ -113,15 +105,11 @@ pub(crate) struct Session<P: Platform> {
     clock_floor: Instant,
 }
 
-impl<P: Platform> Session<P> {
-    pub(crate) fn new<H: Hal<Platform = P>>(
-        shared: &mut Shared<H>,
-        hello: &Hello,
-        terms: Terms,
-    ) -> Self {
+impl<H: Hal> Session<H> {
+    pub(crate) fn new(shared: &mut Shared<H>, hello: &Hello, terms: Terms) -> Self {
         let now = shared.now;
         Self {
-            tag: P::nonce(),
+            tag: H::Platform::nonce(),
             remote: hello.session,
             terms,
             conn: None,
@@ -140,12 +128,13 @@ impl<P: Platform> Session<P> {
             transfers: List::default(),
             due: List::default(),
             initiated: 0,
-            next_transfer: P::random(),
+            next_transfer: H::Platform::random(),
             verdicts: Default::default(),
             atomics: List::default(),
             next_errand: 0,
             last_seen: (0, 0),
             answers: Default::default(),
+            stale_words: None,
             peer_timeout: Span::ZERO,
             last_heard: now,
             last_sent: now,
@@ -156,48 +145,39 @@ impl<P: Platform> Session<P> {
         }
     }
 
-    /// Starts to run over an endpoint. Returns how long the session was suspended.
-    pub(crate) fn gain_conn(
-        &mut self,
-        endpoint: EndpointId,
-        nonces: Nonces,
-        words: Exchange,
-        now: Instant,
-    ) -> Option<Span> {
-        self.conn = Some(Conn {
-            endpoint,
-            nonces,
-            in_flight: 0,
-            words,
-        });
+    #[inline]
+    fn conn(&mut self) -> Result<&mut Conn, Error> {
+        self.conn.as_mut().ok_or(Error::InvalidState)
+    }
+
+    /// Starts to run over a connection. Returns how long the session was suspended.
+    pub(crate) fn gain_conn(&mut self, conn: Conn, now: Instant) -> Option<Span> {
+        self.conn = Some(conn);
         self.announce = true;
         self.suspended_at.take().map(|since| now.since(since))
     }
 
     /// Destroys the connection and every key, and lines up all unfinished work for the next.
-    pub(crate) fn lose_conn<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        history: &mut History,
-    ) {
+    pub(crate) fn lose_conn(&mut self, shared: &mut Shared<H>, history: &mut History) {
         let Some(conn) = self.conn.take() else {
             return;
         };
-        shared.destroy_endpoint(conn.endpoint);
+        if conn.words_mr.is_some() {
+            self.stale_words = Some(conn.qp);
+        }
+        conn.close(shared);
         self.suspended_at = Some(shared.now);
-        self.outbox.rewind(shared);
+        let (frames, buffers) = shared.frames();
+        self.outbox.rewind(frames, buffers);
+        self.strand_atomics(shared);
         self.rewind_transfers(shared, history);
     }
 
     /// Fails all that was under way.
-    pub(crate) fn end<H: Hal<Platform = P>>(
-        mut self,
-        shared: &mut Shared<H>,
-        history: &mut History,
-        cause: Cause,
-    ) {
+    pub(crate) fn end(mut self, shared: &mut Shared<H>, history: &mut History, cause: Cause) {
         self.lose_conn(shared, history);
-        self.outbox.clear(shared);
+        let (frames, buffers) = shared.frames();
+        self.outbox.clear(frames, buffers, Outcome::Unknown(cause));
         self.fail_atomics(shared, cause);
         let operations = &mut shared.operations;
         while self.due.pop(&mut operations.all).is_some() {}
@@ -236,26 +216,25 @@ impl<P: Platform> Session<P> {
     }
 
     /// Paces the peer by what the owner holds of its messages.
-    pub(crate) fn follow<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, held: &Backlog) {
+    pub(crate) fn follow(&mut self, shared: &mut Shared<H>, held: &Backlog) {
         if self.congested != held.pauses_peer() {
             (self.congested, self.announce) = (held.pauses_peer(), true);
             tally(&mut shared.counters.pauses, self.congested.into());
         }
         // What is on its way when a pause begins must be taken in, so there should be little.
-        if let Some((domain, conn)) = shared.domain.as_mut().zip(self.conn.as_ref()) {
-            domain.set_narrow(conn.endpoint, held.held() > 0);
+        if let Some(conn) = &mut self.conn {
+            conn.narrow = held.held() > 0;
         }
     }
 
     /// The most frames that the peer can send before it hears what we say now.
-    pub(crate) fn frames_in_flight<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> u32 {
-        let conn = shared.domain.as_ref().zip(self.conn.as_ref());
-        let credits = conn.and_then(|(domain, conn)| must!(domain.credits(conn.endpoint)).ok());
-        credits.map_or(0, |credits| credits.window().into())
+    pub(crate) fn frames_in_flight(&self) -> u32 {
+        (self.conn.as_ref()).map_or(0, |conn| conn.credits.window().into())
     }
 
     /// Takes in the peer's time-out and quiesce state, which every header repeats.
-    pub(crate) fn hear<H: Hal<Platform = P>>(
+    #[inline]
+    pub(crate) fn hear(
         &mut self,
         shared: &Shared<H>,
         history: &mut History,
@@ -264,8 +243,10 @@ impl<P: Platform> Session<P> {
     ) {
         self.peer_timeout = Span::secs(timeout.into()).min(MAX_TIMEOUT);
         self.last_heard = shared.now;
-        let pause = Span::millis(pause.into()).min(shared.settings.quiesce_limit);
-        self.set_peer_pause(shared.now, history, pause);
+        if pause != 0 || self.peer_quiesced {
+            let pause = Span::millis(pause.into()).min(shared.settings.quiesce_limit);
+            self.set_peer_pause(shared.now, history, pause);
+        }
     }
 
     fn set_peer_pause(&mut self, now: Instant, history: &mut History, pause: Span) {
@@ -283,11 +264,11 @@ impl<P: Platform> Session<P> {
         }
     }
 
-    fn timeout<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> Span {
+    fn timeout(&self, shared: &Shared<H>) -> Span {
         shared.settings.timeout.max(self.peer_timeout)
     }
 
-    fn keepalive_due<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> Instant {
+    fn keepalive_due(&self, shared: &Shared<H>) -> Instant {
         let mut period = self.timeout(shared);
         if self.congested {
             // A peer that takes the pause for a quiesce sits out no more than this at a time.
@@ -298,17 +279,13 @@ impl<P: Platform> Session<P> {
 
     /// The latest time at which an outage can have begun: until its next keepalive was due, an
     /// idle peer had no reason to speak.
-    fn silent_since<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> Instant {
+    fn silent_since(&self, shared: &Shared<H>) -> Instant {
         let overdue = self.last_heard.after(Span(self.timeout(shared).0 / 4));
         overdue.min(self.suspended_at.unwrap_or(Instant::NEVER))
     }
 
     /// Whether something that began at `start` has waited too long.
-    pub(crate) fn has_expired<H: Hal<Platform = P>>(
-        &self,
-        shared: &Shared<H>,
-        start: Instant,
-    ) -> bool {
+    pub(crate) fn has_expired(&self, shared: &Shared<H>, start: Instant) -> bool {
         shared.has_expired(start, self.clock_floor, self.timeout(shared))
     }
 
@@ -322,7 +299,7 @@ impl<P: Platform> Session<P> {
     }
 
     fn has_operations(&self) -> bool {
-        self.operations().iter().any(|list| !list.is_empty())
+        self.outbox.direct_since().is_some() || self.operations().iter().any(|it| !it.is_empty())
     }
 
     /// Whether the peer waits for a verdict or an answer that is in no frame yet.
@@ -341,11 +318,11 @@ impl<P: Platform> Session<P> {
 
     /// Whether all work is done, and the peer has all that we had to say.
     pub(crate) fn is_quiet(&self) -> bool {
-        self.is_at_rest() && self.conn.as_ref().is_some_and(|conn| conn.in_flight == 0)
+        self.is_at_rest() && self.conn.as_ref().is_some_and(|conn| conn.frames == 0)
     }
 
     /// When [`Session::tick`] must run next.
-    pub(crate) fn next_tick<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> Instant {
+    pub(crate) fn next_tick(&self, shared: &Shared<H>) -> Instant {
         let soon = shared.now.after(TICK);
         let routine = match self.closing {
             Some(closing) if closing.deadline > shared.now => soon.min(closing.deadline),
@@ -362,7 +339,7 @@ impl<P: Platform> Session<P> {
     }
 
     /// Does what the time calls for.
-    pub(crate) fn tick<H: Hal<Platform = P>>(
+    pub(crate) fn tick(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
@@ -377,7 +354,7 @@ impl<P: Platform> Session<P> {
         }
         if self.keepalive_due(shared) <= now {
             self.last_sent = now;
-            if !P::fault(Fault::WithholdKeepalive) {
+            if !H::Platform::fault(Fault::WithholdKeepalive) {
                 (self.announce, self.idle) = (true, true);
             }
         }
@@ -390,7 +367,7 @@ impl<P: Platform> Session<P> {
         let (acknowledged, since) = self.acknowledged;
         if self.has_expired(shared, self.silent_since(shared))
             || (acknowledged < self.sent && self.has_expired(shared, since))
-            || P::fault(Fault::SessionTimeout)
+            || H::Platform::fault(Fault::SessionTimeout)
         {
             return Err(SendError::Session(Cause::TimedOut));
         }
@@ -399,25 +376,25 @@ impl<P: Platform> Session<P> {
         self.expire_transfers(shared)
     }
 
-    fn expire_immediates<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
+    fn expire_immediates(&mut self, shared: &mut Shared<H>) {
         let (floor, timeout) = (self.clock_floor, self.timeout(shared));
+        let outcome = Outcome::Unknown(Cause::TimedOut);
+        if (self.outbox.direct_since()).is_some_and(|since| self.has_expired(shared, since)) {
+            self.outbox.end_direct(&mut shared.frames, Some(outcome));
+        }
         for list in [&mut self.framed, &mut self.confirming] {
             while let Some((id, started)) = list.first().zip(shared.operations.oldest(list)) {
                 if !shared.has_expired(started, floor, timeout) {
                     break;
                 }
                 list.remove(&mut shared.operations.all, id);
-                shared.operations.end(id, Outcome::Unknown(Cause::TimedOut));
+                shared.operations.end(id, outcome);
             }
         }
     }
 
     /// Fills in the session's part of a snapshot.
-    pub(crate) fn describe<H: Hal<Platform = P>>(
-        &self,
-        shared: &Shared<H>,
-        info: &mut PeerSnapshot,
-    ) {
+    pub(crate) fn describe(&self, shared: &Shared<H>, info: &mut PeerSnapshot) {
         info.version = self.terms.version;
         info.features = self.terms.features;
         info.timeout = self.timeout(shared);
@@ -427,19 +404,22 @@ impl<P: Platform> Session<P> {
         info.transfers = self.transfers.len();
         info.congested = self.peer_congested;
         info.silent = shared.now.since(self.last_heard);
-        for list in self.operations() {
-            let started = shared.operations.oldest(list).unwrap_or(shared.now);
+        let starts = self.operations().map(|list| shared.operations.oldest(list));
+        for started in starts
+            .into_iter()
+            .chain([self.outbox.direct_since()])
+            .flatten()
+        {
             info.oldest = info.oldest.max(shared.now.since(started));
         }
-        let conn = shared.domain.as_ref().zip(self.conn.as_ref());
-        if let Some(credits) = conn.and_then(|(domain, conn)| domain.credits(conn.endpoint).ok()) {
-            info.credits = credits.available();
-            info.window = credits.window();
+        if let Some(conn) = &self.conn {
+            (info.credits, info.window) = (conn.credits.available(), conn.credits.window());
         }
     }
 }
 
 /// Completes the immediate messages of `list` that are in frames up to `sequence`.
+#[inline]
 fn complete_up_to<H: Hal>(list: &mut List, shared: &mut Shared<H>, sequence: u64) {
     let operations = &mut shared.operations;
     while let Some((id, operation)) = list

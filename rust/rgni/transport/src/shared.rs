@@ -2,18 +2,20 @@
 
 //! What all peers of a transport share.
 
-use crate::frames::{Frame, FIRST_SLOTS};
+use crate::device::AttachedDevice;
+use crate::frames::{Frames, Recycler};
 use crate::operation::Operations;
 use crate::throttle::Throttle;
+use crate::transfer::PayloadRange;
 use crate::{AtomicTotals, Cause, Counters, Lack, TransportConfig, TransportSettings, MAX_HEADER};
-use rgni_fabric::{Domain, EndpointId, PayloadRange};
 use rgni_hal::{Address, BufferOf, Failure, Hal, PayloadOf};
-use rgni_util::{add, must, sub, Error, Instant, Payload, Platform, Result, Slab, Span};
+use rgni_util::{add, must, sub, Error, Instant, Payload, Platform, Result, Span};
 use rgni_wire::checksum::Sum;
+use rgni_wire::credit::CreditHeader;
 use rgni_wire::datagram::AtomicCaps;
 use rgni_wire::frame;
 
-/// Message buffers are at least this large, so that small messages can share a frame.
+/// Receive buffers are at least this large, so that small messages can share a frame.
 const MIN_MESSAGE_SIZE: usize = 16 << 10;
 const SCRATCH_SIZE: usize = 4096;
 /// What is lacking is tried again every few milliseconds, which nobody wants to read.
@@ -62,9 +64,9 @@ pub(crate) struct Shared<H: Hal> {
     pub(crate) settings: TransportSettings,
     /// The time of the call in progress.
     pub(crate) now: Instant,
-    pub(crate) domain: Option<Domain<H>>,
+    pub(crate) device: Option<AttachedDevice<H>>,
     pub(crate) operations: Operations<H::Platform>,
-    pub(crate) frames: Slab<H::Platform, Frame<H::Platform>>,
+    pub(crate) frames: Frames<H::Platform>,
     pub(crate) counters: Counters,
     pub(crate) atomic_counters: AtomicTotals,
     pub(crate) throttle: Throttle,
@@ -75,8 +77,6 @@ pub(crate) struct Shared<H: Hal> {
     pub(crate) shutting_down: bool,
     /// Attempts that peers without a session have started.
     pub(crate) unconfirmed: u32,
-    /// The domain may hold events of which the device will not tell the owner.
-    pub(crate) poll_again: bool,
     /// What a handshake lacked, until the owner has heard of it.
     pub(crate) lack: Option<(Address, Lack)>,
     next_lack_report: Instant,
@@ -95,15 +95,13 @@ pub(crate) fn count(counter: &mut u64) {
 
 impl<H: Hal> Shared<H> {
     pub(crate) fn new(config: TransportConfig, settings: TransportSettings) -> Result<Self> {
-        let mut frames = Slab::new(u32::MAX);
-        frames.reserve(FIRST_SLOTS)?;
         Ok(Self {
             config,
             settings,
             now: Instant(0),
-            domain: None,
+            device: None,
             operations: Operations::new()?,
-            frames,
+            frames: Frames::new()?,
             counters: Counters::default(),
             atomic_counters: AtomicTotals::default(),
             throttle: Throttle::default(),
@@ -112,20 +110,33 @@ impl<H: Hal> Shared<H> {
             clock_floor: Instant(0),
             shutting_down: false,
             unconfirmed: 0,
-            poll_again: false,
             lack: None,
             next_lack_report: Instant(0),
             scratch: H::Platform::buffer(SCRATCH_SIZE)?,
         })
     }
 
-    pub(crate) fn domain(&mut self) -> Result<&mut Domain<H>> {
-        self.domain.as_mut().ok_or(Error::InvalidState)
+    #[inline]
+    pub(crate) fn device(&mut self) -> Result<&mut AttachedDevice<H>> {
+        self.device.as_mut().ok_or(Error::InvalidState)
+    }
+
+    #[inline]
+    pub(crate) fn frames(&mut self) -> (&mut Frames<H::Platform>, Recycler<'_, H::Platform>) {
+        let buffers = self.device.as_mut().map(|device| &mut device.send_buffers);
+        (&mut self.frames, buffers)
+    }
+
+    /// Whether a peer without a session must wait with its handshake. QPs that are being
+    /// destroyed count, so that no flood can pile them up.
+    pub(crate) fn is_crowded(&self) -> bool {
+        let dying = self.device.as_ref().map_or(0, AttachedDevice::dying_qps);
+        add!(self.unconfirmed, dying) >= self.config.handshakes
     }
 
     /// Whether our own device and link let us call a peer.
     pub(crate) fn can_call(&self) -> bool {
-        self.link_up && self.domain.is_some()
+        self.link_up && self.device.is_some()
     }
 
     /// Counts what held a handshake up, and now and then tells the owner.
@@ -137,24 +148,17 @@ impl<H: Hal> Shared<H> {
         }
     }
 
-    pub(crate) fn destroy_endpoint(&mut self, endpoint: EndpointId) {
-        if let Some(domain) = &mut self.domain {
-            domain.destroy_endpoint(endpoint);
-            self.poll_again = true;
-        }
-    }
-
     /// What we can do about atomics on the present device.
     pub(crate) fn words(&self) -> AtomicCaps {
-        let offer = |domain: &Domain<H>| self.config.atomics.offer(domain.limits());
-        self.domain.as_ref().map(offer).unwrap_or_default()
+        let offer = |device: &AttachedDevice<H>| self.config.atomics.offer(&device.limits);
+        self.device.as_ref().map(offer).unwrap_or_default()
     }
 
     /// The largest frame that we send or receive.
     pub(crate) fn frame_size(&self) -> u32 {
         let record = frame::immediate_size(MAX_HEADER, self.config.max_immediate as usize);
         let frame = add!(record, frame::FrameHeader::SIZE);
-        frame.max(MIN_MESSAGE_SIZE - rgni_fabric::HEADER) as u32
+        frame.max(MIN_MESSAGE_SIZE - CreditHeader::SIZE) as u32
     }
 
     /// Our time-out as the wire has it, in seconds.

@@ -2,22 +2,24 @@
 
 //! The transport as its owner drives it.
 
+mod completions;
 mod control;
 mod dispatch;
 mod unconfirmed;
 
+use crate::device::AttachedDevice;
 use crate::operation::Waiting;
 use crate::peer::{Peer, NEWS, READY, STARVED, UNCONFIRMED};
 use crate::shared::{count, Shared};
 use crate::{
-    AtomicRequest, AtomicTotals, BulkTicket, Cause, Counters, Delivery, HoldLimits, Objects,
-    Outcome, PeerSnapshot, Refusal, SendRequest, TransportConfig, TransportSettings, ATOMIC_LIMIT,
-    MAX_IMMEDIATE, MAX_PAYLOAD,
+    AtomicRequest, AtomicTotals, BulkOp, BulkTicket, Cause, Counters, Delivery, HoldLimits,
+    Objects, Outcome, PeerSnapshot, Refusal, SendRequest, TransportConfig, TransportSettings,
+    ATOMIC_LIMIT, MAX_IMMEDIATE, MAX_PAYLOAD,
 };
-use rgni_fabric::Domain;
 use rgni_hal::{Address, Hal, PayloadOf};
 use rgni_util::{
-    must, Error, Id, Index, Instant, List, Payload, Result, Slab, Span, Timers, Unaccepted,
+    add, must, sub, Error, Id, Index, Instant, List, Payload, Platform, Result, Slab, Span, Timers,
+    TracePoint, Unaccepted,
 };
 use unconfirmed::Allowance;
 
@@ -30,10 +32,10 @@ const STARVED_RETRY: Span = Span::millis(5);
 ///
 /// The owner calls [`Transport::poll`] until it is empty and then [`Transport::transmit`],
 /// whenever the back end has news or [`Transport::next_deadline`] has come. All other
-/// calls only queue work, so follow them with `transmit`.
+/// calls may queue work, so follow them with `transmit`.
 pub struct Transport<H: Hal> {
     shared: Shared<H>,
-    peers: Slab<H::Platform, Peer<H::Platform>>,
+    peers: Slab<H::Platform, Peer<H>>,
     by_address: Index<H::Platform>,
     timers: Timers<H::Platform>,
     ready: List<READY>,
@@ -45,10 +47,14 @@ pub struct Transport<H: Hal> {
     /// A refusal of ours that the owner has not heard of. Its sender need not be a peer.
     refusal: Option<(Address, Refusal)>,
     device_failed: bool,
-    /// Counts the domains that we have had.
+    /// Counts the devices that we have had.
     attachment: u64,
     /// Completions since the last look for datagrams.
     since_datagram: u32,
+    /// The last poll stopped before the back end was empty.
+    poll_again: bool,
+    /// The messages in deliveries that have not been recycled.
+    delivering: u32,
 }
 
 impl<H: Hal> Transport<H> {
@@ -76,10 +82,12 @@ impl<H: Hal> Transport<H> {
             device_failed: false,
             attachment: 0,
             since_datagram: 0,
+            poll_again: false,
+            delivering: 0,
         })
     }
 
-    /// Queues a message, and connects if need be. It ends in one
+    /// Sends or queues a message, and connects if need be. It ends in one
     /// [`TransportEvent::Completed`](crate::TransportEvent::Completed).
     pub fn submit(
         &mut self,
@@ -87,7 +95,57 @@ impl<H: Hal> Transport<H> {
         payload: PayloadOf<H>,
         now: Instant,
     ) -> Result<(), Unaccepted<PayloadOf<H>>> {
-        self.enqueue(request.peer, Waiting::new(request), payload, now)
+        self.shared.now = now;
+        match self.send_direct(request, payload) {
+            Ok(()) => Ok(()),
+            Err(payload) => self.enqueue_message(request, payload),
+        }
+    }
+
+    /// Gives the payload back unless the peer is idle and has a credit.
+    #[inline]
+    fn send_direct(
+        &mut self,
+        request: &SendRequest<'_>,
+        payload: PayloadOf<H>,
+    ) -> Result<(), PayloadOf<H>> {
+        // An owner with several messages in hand is about to answer them all, in one frame.
+        let id = self
+            .by_address
+            .get(request.peer.0)
+            .filter(|_| self.delivering <= 1);
+        let Some((id, peer)) = id.and_then(|id| Some((id, self.peers.get_mut(id)?))) else {
+            return Err(payload);
+        };
+        let shared = &mut self.shared;
+        let Some(session) = peer
+            .session
+            .as_mut()
+            .filter(|_| peer.queue.list().is_empty())
+        else {
+            return Err(payload);
+        };
+        let Some(frame) = session.pack_direct(shared, request, &payload) else {
+            return Err(payload);
+        };
+        let result = session.send_direct(shared, frame, payload);
+        H::Platform::trace(TracePoint::Turn, || peer.sample(shared));
+        if result.is_err() {
+            self.with_peer(id, |peer, shared| peer.handle_error(shared, result));
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn enqueue_message(
+        &mut self,
+        request: &SendRequest<'_>,
+        payload: PayloadOf<H>,
+    ) -> Result<(), Unaccepted<PayloadOf<H>>> {
+        let size = payload.size();
+        let small = request.verb == BulkOp::Put && size <= self.shared.config.max_immediate;
+        let waiting = Waiting::new(request, if small { size } else { 0 });
+        self.enqueue(request.peer, waiting, payload, self.shared.now)
     }
 
     /// Queues an atomic behind the peer's messages, like [`Transport::submit`]. The payload is not
@@ -135,7 +193,7 @@ impl<H: Hal> Transport<H> {
         match peer.absence.back_off(now) {
             _ if peer.marked_down => peer.fail_queue(&mut self.shared, Cause::MarkedDown),
             Some((_, cause)) => peer.fail_queue(&mut self.shared, cause),
-            None if first => peer.hurry(&mut self.shared),
+            None if first => peer.hurry(),
             None => {}
         }
         Ok(())
@@ -189,12 +247,9 @@ impl<H: Hal> Transport<H> {
 
     /// Takes a delivery back, which returns its sender's credit.
     pub fn recycle(&mut self, delivery: Delivery<H::Platform>) {
-        let current = delivery.attachment == self.attachment;
-        if let Some(domain) = self.shared.domain.as_mut().filter(|_| current) {
-            domain.release(delivery.frame);
-            if self.peers.get(delivery.peer).is_some() {
-                self.ready.push(&mut self.peers, delivery.peer);
-            }
+        self.delivering = sub!(self.delivering, delivery.messages);
+        if delivery.attachment == self.attachment {
+            self.release_receive(delivery.peer, delivery.qp, delivery.buffer);
         }
     }
 
@@ -218,8 +273,19 @@ impl<H: Hal> Transport<H> {
     }
 
     /// Connects and sends for every peer that has work.
+    #[inline]
     pub fn transmit(&mut self, now: Instant) {
         self.shared.now = now;
+        if !self.ready.is_empty() {
+            self.advance_peers(now);
+        }
+        if self.shared.quiesce.is_some() {
+            self.watch_drain();
+        }
+    }
+
+    #[inline(never)]
+    fn advance_peers(&mut self, now: Instant) {
         while let Some(id) = self.ready.pop(&mut self.peers) {
             let Some(peer) = must!(self.peers.get_mut(id)) else {
                 continue;
@@ -232,26 +298,20 @@ impl<H: Hal> Transport<H> {
                 self.forget(id);
             }
             if starved {
-                count(&mut self.shared.counters.shortages);
+                if !(self.shared.device.as_ref()).is_some_and(|it| it.mrs.is_growing()) {
+                    count(&mut self.shared.counters.shortages);
+                }
                 self.starved.push(&mut self.peers, id);
                 self.starved_retry = self.starved_retry.min(now.after(STARVED_RETRY));
             }
         }
-        self.watch_drain();
     }
 
     /// When [`Transport::poll`] and [`Transport::transmit`] must run next, if the back
     /// end has no news before. It lies in the past if they must run now.
     pub fn next_deadline(&self) -> Instant {
         let shared = &self.shared;
-        if shared.operations.has_done()
-            || shared.poll_again
-            || self.device_failed
-            || self.refusal.is_some()
-            || shared.lack.is_some()
-            || !self.ready.is_empty()
-            || !self.news.is_empty()
-        {
+        if self.has_event() || self.poll_again || !self.ready.is_empty() {
             return Instant(0);
         }
         let quiesce = shared.quiesce.map_or(Instant::NEVER, |quiesce| {
@@ -259,15 +319,7 @@ impl<H: Hal> Transport<H> {
                 .until
                 .min(quiesce.drain_deadline.unwrap_or(Instant::NEVER))
         });
-        let datagrams = shared
-            .domain
-            .as_ref()
-            .map_or(Instant::NEVER, Domain::next_deadline);
-        self.timers
-            .next()
-            .min(self.starved_retry)
-            .min(quiesce)
-            .min(datagrams)
+        self.timers.next().min(self.starved_retry).min(quiesce)
     }
 
     /// A snapshot of one peer.
@@ -304,21 +356,18 @@ impl<H: Hal> Transport<H> {
 
     /// Counts what exists now.
     pub fn objects(&self) -> Objects {
-        let usage = self
-            .shared
-            .domain
-            .as_ref()
-            .map(Domain::usage)
-            .unwrap_or_default();
+        let shared = &self.shared;
+        let of_device =
+            |count: fn(&AttachedDevice<H>) -> u32| shared.device.as_ref().map_or(0, count).into();
         Objects {
             peers: self.peers.len().into(),
             sessions: self.peers.values().filter(|p| p.session.is_some()).count() as u64,
-            endpoints: usage.endpoints.into(),
-            operations: self.shared.operations.all.len().into(),
-            frames: self.shared.frames.len().into(),
-            regions: usage.registrations.into(),
-            rdmas: usage.rdmas.into(),
-            receive_credits: usage.receive_credits.into(),
+            endpoints: of_device(|device| device.qps),
+            operations: add!(shared.operations.all.len(), shared.frames.payloads).into(),
+            frames: shared.frames.all.len().into(),
+            regions: of_device(|device| device.mrs.bound()),
+            rdmas: of_device(|device| device.rdmas),
+            receive_credits: of_device(|device| device.receive_buffers.reserved()),
         }
     }
 
@@ -333,7 +382,7 @@ impl<H: Hal> Transport<H> {
     fn with_peer<T>(
         &mut self,
         id: Id,
-        action: impl FnOnce(&mut Peer<H::Platform>, &mut Shared<H>) -> T,
+        action: impl FnOnce(&mut Peer<H>, &mut Shared<H>) -> T,
     ) -> Option<T> {
         let peer = self.peers.get_mut(id)?;
         let result = action(peer, &mut self.shared);
@@ -344,7 +393,7 @@ impl<H: Hal> Transport<H> {
         Some(result)
     }
 
-    fn with_all_peers(&mut self, action: impl Fn(&mut Peer<H::Platform>, &mut Shared<H>)) {
+    fn with_all_peers(&mut self, action: impl Fn(&mut Peer<H>, &mut Shared<H>)) {
         let mut cursor = 0;
         while let Some(id) = self.peers.advance(&mut cursor) {
             self.with_peer(id, &action);

@@ -47,6 +47,7 @@ impl FrameHeader {
     const CONGESTED: u8 = 16;
 
     /// Writes the start of `frame`.
+    #[inline]
     pub fn emit(&self, frame: &mut [u8]) -> Result<(), NoRoom> {
         let flags = flag(self.repeated, Self::REPEATED)
             | flag(self.ack_now, Self::ACK_NOW)
@@ -61,6 +62,7 @@ impl FrameHeader {
     }
 
     /// Reads the start of `frame`.
+    #[inline]
     pub fn parse(frame: &[u8]) -> Result<Self, Malformed> {
         let from = &mut Reader(frame.get(..Self::SIZE).ok_or(Malformed)?);
         let (version, flags) = (from.u8()?, from.u8()?);
@@ -266,6 +268,7 @@ const FETCH: u8 = 1;
 pub const CONTROL_SIZE: usize = 32;
 
 /// The size of an immediate record.
+#[inline]
 pub const fn immediate_size(header: usize, data: usize) -> usize {
     padded(header)
         .saturating_add(padded(data))
@@ -273,12 +276,14 @@ pub const fn immediate_size(header: usize, data: usize) -> usize {
 }
 
 /// The size of a request record.
+#[inline]
 pub const fn request_size(header: usize) -> usize {
     padded(header).saturating_add(16)
 }
 
 impl FrameRecord<'_> {
     /// Whether it must arrive exactly once, and so needs a numbered frame.
+    #[inline]
     pub fn is_numbered(&self) -> bool {
         !matches!(
             self,
@@ -293,10 +298,12 @@ pub struct Records<'a>(Reader<'a>);
 
 impl<'a> Records<'a> {
     /// The records behind the header of `frame`.
+    #[inline]
     pub fn of_frame(frame: &'a [u8]) -> Self {
         Self(Reader(frame.get(FrameHeader::SIZE..).unwrap_or_default()))
     }
 
+    #[inline]
     fn parse(&mut self) -> Result<FrameRecord<'a>, Malformed> {
         let from = &mut self.0;
         let (kind, flags, short, len) = (from.u8()?, from.u8()?, from.u16()?, from.u32()?);
@@ -306,6 +313,18 @@ impl<'a> Records<'a> {
                 data: from.padded(len as usize)?,
             });
         }
+        self.parse_control(kind, flags, short, len)
+    }
+
+    /// Apart, so that the code for an immediate record is small enough to inline.
+    fn parse_control(
+        &mut self,
+        kind: u8,
+        flags: u8,
+        short: u16,
+        len: u32,
+    ) -> Result<FrameRecord<'a>, Malformed> {
+        let from = &mut self.0;
         let id = TransferId {
             number: from.u64()?,
             initiator: flags & INITIATOR != 0,
@@ -380,6 +399,7 @@ impl<'a> Records<'a> {
 impl<'a> Iterator for Records<'a> {
     type Item = Result<FrameRecord<'a>, Malformed>;
 
+    #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         if self.0 .0.is_empty() {
             return None;
@@ -397,6 +417,7 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     /// Starts a frame that may fill `frame`.
+    #[inline]
     pub fn new(frame: &'a mut [u8]) -> Self {
         Self {
             frame,
@@ -406,11 +427,13 @@ impl<'a> Builder<'a> {
     }
 
     /// The size of the frame so far.
+    #[inline]
     pub fn size(&self) -> usize {
         self.len
     }
 
     /// The room that is left.
+    #[inline]
     pub fn room(&self) -> usize {
         self.frame.len().saturating_sub(self.len)
     }

@@ -18,6 +18,7 @@
 )]
 
 pub mod checksum;
+pub mod credit;
 mod cursor;
 pub mod datagram;
 pub mod frame;

@@ -6,7 +6,7 @@ use crate::hal_pair::{send, End};
 use crate::support::{pattern, rejection, span, verify, NEAR};
 use crate::{Failed, Fixture, Layout, Verdict};
 use rgni_hal::Direction::{self, FromDevice, ToDevice};
-use rgni_hal::{BufferOf, Failure, Hal, MappingId, MrId, Rdma, Remote, Work};
+use rgni_hal::{BufferOf, Failure, Hal, HalEvent, MappingId, MrId, Rdma, Remote, Work};
 use rgni_util::{Error, Payload};
 
 cases![
@@ -20,6 +20,7 @@ cases![
     a_key_is_closed_before_and_after_its_use,
     a_region_serves_again_under_a_fresh_key,
     memory_in_use_stays_put,
+    a_mapping_stays_until_its_mr_is_gone,
 ];
 
 const PLAIN: Layout = span(100, 200);
@@ -59,8 +60,8 @@ impl<F: Fixture> End<F> {
         Ok(self.hal.map(payload, 0, layout.len, direction)?)
     }
 
-    fn bind(&mut self, mapping: MappingId) -> Verdict<Offer> {
-        let mr_id = self.hal.create_mr()?;
+    fn bind(&mut self, fixture: &mut F, mapping: MappingId) -> Verdict<Offer> {
+        let mr_id = self.create_mr(fixture)?;
         let remote = self.hal.bind_mr(mr_id, mapping)?;
         Ok(Offer {
             mapping,
@@ -70,7 +71,7 @@ impl<F: Fixture> End<F> {
     }
 
     fn register(&mut self, fixture: &mut F, mapping: MappingId) -> Verdict<Offer> {
-        let offer = self.bind(mapping)?;
+        let offer = self.bind(fixture, mapping)?;
         check!(self.run(fixture, Work::Register(offer.mr_id))?.is_ok());
         Ok(offer)
     }
@@ -160,7 +161,7 @@ fn a_mapping_lies_within_its_payload<F: Fixture>(fixture: &mut F) -> Verdict {
 fn a_region_takes_no_gap_and_few_pages<F: Fixture>(fixture: &mut F) -> Verdict {
     let mut end = End::open(fixture, NEAR)?;
     let limits = end.hal.limits();
-    let mr_id = end.hal.create_mr()?;
+    let mr_id = end.create_mr(fixture)?;
     let full = limits.mr_pages.saturating_mul(F::PAGE_SIZE);
     let gapped = Layout {
         gap: 1,
@@ -221,7 +222,7 @@ fn part_of_a_payload_is_mapped<F: Fixture>(fixture: &mut F) -> Verdict {
     let sink = far.hal.map(sink, start, 300, FromDevice)?;
     let offer = far.register(fixture, sink)?;
     check!((near.transfer(fixture, source, ToDevice, offer.remote)?).is_ok());
-    far.hal.destroy_mr(offer.mr_id)?;
+    far.destroy_mr(fixture, offer.mr_id)?;
     verify(fixture, &far.hal.unmap(sink)?, layout, |n| {
         match n.wrapping_sub(start) {
             0..300 => pattern(n),
@@ -247,7 +248,7 @@ fn rdma_needs_the_right_segments<F: Fixture>(fixture: &mut F) -> Verdict {
                 remote: Remote { address: 0, key: 0 },
             };
             let work: Work<BufferOf<F::Hal>> = rdma(direction, segments);
-            rejection(near.hal.post(near.qp_id.id, 0, work))
+            rejection(near.hal.post(near.qp, 0, work))
         };
         for (first, count) in [(0, 0), (0, len), (len, 1), (u32::MAX, 1)] {
             check!(post(direction, first, count) == Some(Error::InvalidArgument));
@@ -274,7 +275,7 @@ fn a_key_opens_only_its_range_and_access<F: Fixture>(fixture: &mut F) -> Verdict
                 key: offer.remote.key ^ flip,
             };
             near.is_refused(fixture, direction, wrong)?;
-            far.hal.destroy_mr(offer.mr_id)?;
+            far.destroy_mr(fixture, offer.mr_id)?;
             let payload = far.hal.unmap(offer.mapping)?;
             verify(fixture, &payload, PLAIN, initial(offered))?;
         }
@@ -299,7 +300,7 @@ fn a_key_is_closed_before_and_after_its_use<F: Fixture>(fixture: &mut F) -> Verd
         let (mut near, mut far) = End::pair(fixture)?;
         let mapping = far.map(fixture, PLAIN, FromDevice)?;
         let Offer { mr_id, remote, .. } = match way {
-            Way::NeverOpened => far.bind(mapping)?,
+            Way::NeverOpened => far.bind(fixture, mapping)?,
             _ => far.register(fixture, mapping)?,
         };
         match way {
@@ -311,11 +312,11 @@ fn a_key_is_closed_before_and_after_its_use<F: Fixture>(fixture: &mut F) -> Verd
                 check!(near.run(fixture, work)?.is_ok());
                 check!(far.receive(fixture, 4, 1)? == Some(mr_id));
             }
-            Way::Destroyed => far.hal.destroy_mr(mr_id)?,
+            Way::Destroyed => far.destroy_mr(fixture, mr_id)?,
         }
         near.is_refused(fixture, ToDevice, remote)?;
         if matches!(way, Way::NeverOpened) {
-            far.hal.destroy_mr(mr_id)?;
+            far.destroy_mr(fixture, mr_id)?;
         }
         verify(fixture, &far.hal.unmap(mapping)?, PLAIN, |_| 0)?;
     }
@@ -350,20 +351,31 @@ fn memory_in_use_stays_put<F: Fixture>(fixture: &mut F) -> Verdict {
         count: 1,
         remote: offer.remote,
     });
-    near.hal.post(near.qp_id.id, 1, write)?;
-    near.hal.ring(near.qp_id.id);
-    near.hal.destroy_qp(near.qp_id.id);
+    near.hal.post(near.qp, 1, write)?;
+    near.hal.ring(near.qp);
+    near.hal.destroy_qp(near.qp);
     check!(near.hal.unmap(mapping).err() == Some(Error::InvalidState));
     let _either_way = near.completion(fixture, 1)?;
     near.hal.unmap(mapping)?;
 
     let invalidate = Work::Invalidate(offer.mr_id);
-    far.hal.post(far.qp_id.id, 2, invalidate)?;
-    check!(far.hal.destroy_mr(offer.mr_id) == Err(Error::InvalidState));
-    far.hal.destroy_qp(far.qp_id.id);
-    far.hal.destroy_mr(offer.mr_id)?;
-    check!(far.hal.destroy_mr(offer.mr_id) == Err(Error::NoMatch));
+    far.hal.post(far.qp, 2, invalidate)?;
+    check!(far.hal.destroy_mr(offer.mr_id, 0) == Err(Error::InvalidState));
+    far.hal.destroy_qp(far.qp);
+    let _either_way = far.completion(fixture, 2)?;
+    far.destroy_mr(fixture, offer.mr_id)?;
+    check!(far.hal.destroy_mr(offer.mr_id, 0) == Err(Error::NoMatch));
     far.hal.unmap(offer.mapping)?;
-    check!(far.completion(fixture, 2)?.is_err());
+    Ok(())
+}
+
+fn a_mapping_stays_until_its_mr_is_gone<F: Fixture>(fixture: &mut F) -> Verdict {
+    let (_near, mut far) = End::pair(fixture)?;
+    let offer = far.offer(fixture, PLAIN, FromDevice)?;
+    far.hal.destroy_mr(offer.mr_id, 0)?;
+    check!(far.hal.unmap(offer.mapping).err() == Some(Error::InvalidState));
+    far.hal.finish_destroying();
+    check!(matches!(far.hal.poll(), Some(HalEvent::MrDestroyed(0))));
+    far.hal.unmap(offer.mapping)?;
     Ok(())
 }

@@ -4,10 +4,12 @@
 
 use crate::support::{until, FAR, NEAR};
 use crate::{Failed, Fixture, Verdict};
-use rgni_hal::{BufferOf, Connection, Failure, Hal, HalEvent, MrId, NewQp, Work};
-use rgni_util::{Error, Platform};
+use rgni_hal::{BufferOf, Connection, Failure, Hal, HalEvent, MrId, QpEvent, QpId, Work};
+use rgni_util::Platform;
 
 pub(crate) const BUFFER_SIZE: u32 = 6000;
+/// The owner of every QP.
+pub(crate) const OWNER: u64 = 0x0123_4567_89ab_cdef;
 /// The sequence numbers wrap within a few packets.
 const FIRST_PSN: u32 = 0xff_fffd;
 
@@ -22,27 +24,84 @@ pub(crate) fn send<H: Hal>(len: u32, fill: u8, key: Option<u32>) -> Verdict<Work
     Ok(Work::Send {
         buffer: buffer::<H>(len.saturating_add(1), fill)?,
         len,
-        inline: false,
         invalidate: key,
     })
 }
 
 pub(crate) struct End<F: Fixture> {
     pub(crate) hal: F::Hal,
-    pub(crate) qp_id: NewQp,
+    pub(crate) qp: QpId,
+    pub(crate) number: u32,
+    pub(crate) mtu: u16,
 }
 
 impl<F: Fixture> End<F> {
     pub(crate) fn open(fixture: &mut F, service: u32) -> Verdict<Self> {
         let mut hal = fixture.open(service)?;
-        let qp_id = hal.create_qp()?;
-        Ok(Self { hal, qp_id })
+        let qp = hal.create_qp(OWNER)?;
+        let mut end = Self {
+            hal,
+            qp,
+            number: 0,
+            mtu: 0,
+        };
+        end.await_creation(fixture)?;
+        Ok(end)
+    }
+
+    pub(crate) fn await_creation(&mut self, fixture: &mut F) -> Verdict {
+        let QpEvent::Created { number, mtu } = self.qp_event(fixture)? else {
+            return Err(Failed::new("the QP to be created"));
+        };
+        (self.number, self.mtu) = (number, mtu);
+        Ok(())
+    }
+
+    /// The next event, which must be of the QP.
+    #[track_caller]
+    pub(crate) fn qp_event(&mut self, fixture: &mut F) -> Verdict<QpEvent> {
+        match self.event(fixture)? {
+            HalEvent::Qp {
+                qp,
+                owner: OWNER,
+                event,
+            } if qp == self.qp => Ok(event),
+            _ => Err(Failed::new("an event of the QP")),
+        }
+    }
+
+    /// Destroys the QP, and skips all events up to its end.
+    pub(crate) fn destroy_qp(&mut self, fixture: &mut F) -> Verdict {
+        self.hal.destroy_qp(self.qp);
+        while !matches!(
+            self.event(fixture)?,
+            HalEvent::Qp {
+                event: QpEvent::Destroyed,
+                ..
+            }
+        ) {}
+        Ok(())
+    }
+
+    pub(crate) fn create_mr(&mut self, fixture: &mut F) -> Verdict<MrId> {
+        self.hal.create_mr()?;
+        match self.news(fixture)? {
+            HalEvent::MrCreated(result) => Ok(result?),
+            _ => Err(Failed::new("an MR")),
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn destroy_mr(&mut self, fixture: &mut F, mr: MrId) -> Verdict {
+        self.hal.destroy_mr(mr, 7)?;
+        check!(matches!(self.news(fixture)?, HalEvent::MrDestroyed(7)));
+        Ok(())
     }
 
     pub(crate) fn pair(fixture: &mut F) -> Verdict<(Self, Self)> {
         let (mut near, mut far) = (Self::open(fixture, NEAR)?, Self::open(fixture, FAR)?);
-        near.connect(fixture, far.qp_id.number)?;
-        far.connect(fixture, near.qp_id.number)?;
+        near.connect(fixture, far.number)?;
+        far.connect(fixture, near.number)?;
         Ok((near, far))
     }
 
@@ -52,20 +111,18 @@ impl<F: Fixture> End<F> {
             number,
             send_psn: FIRST_PSN,
             receive_psn: FIRST_PSN,
-            mtu: self.qp_id.mtu,
+            mtu: self.mtu,
             reads: self.hal.limits().reads,
         }
     }
 
     pub(crate) fn connect(&mut self, fixture: &mut F, number: u32) -> Verdict {
         let connection = self.connection(fixture, number);
-        let mut result = self.hal.connect(self.qp_id.id, &connection);
-        if result == Err(Error::NotYet) {
-            let event = self.event(fixture)?;
-            check!(matches!(event, HalEvent::Route(address) if address == connection.peer));
-            result = self.hal.connect(self.qp_id.id, &connection);
-        }
-        Ok(result?)
+        self.hal.connect(self.qp, &connection)?;
+        // The call may be repeated until its end has been reported.
+        self.hal.connect(self.qp, &connection)?;
+        check!(self.qp_event(fixture)? == QpEvent::Connected);
+        Ok(())
     }
 
     #[track_caller]
@@ -73,10 +130,10 @@ impl<F: Fixture> End<F> {
         until(fixture, |_| Ok(self.hal.poll()))
     }
 
-    /// The next event that is not a mere hint.
+    /// The next event that is not of a QP's state.
     #[track_caller]
-    fn news(&mut self, fixture: &mut F) -> Verdict<HalEvent<BufferOf<F::Hal>>> {
-        let news = |event: &_| !matches!(event, HalEvent::Broken(..) | HalEvent::Route(_));
+    pub(crate) fn news(&mut self, fixture: &mut F) -> Verdict<HalEvent<BufferOf<F::Hal>>> {
+        let news = |event: &_| !matches!(event, HalEvent::Qp { .. });
         until(fixture, |_| {
             Ok(core::iter::from_fn(|| self.hal.poll()).find(news))
         })
@@ -90,11 +147,12 @@ impl<F: Fixture> End<F> {
     ) -> Verdict<Result<(), Failure>> {
         match self.news(fixture)? {
             HalEvent::Completed {
-                qp_id,
+                qp,
+                owner: OWNER,
                 token,
                 result,
                 ..
-            } if qp_id == self.qp_id.id && token == expected => Ok(result),
+            } if qp == self.qp && token == expected => Ok(result),
             _ => Err(Failed::new("the completion of the oldest work")),
         }
     }
@@ -106,8 +164,8 @@ impl<F: Fixture> End<F> {
         fixture: &mut F,
         work: Work<BufferOf<F::Hal>>,
     ) -> Verdict<Result<(), Failure>> {
-        self.hal.post(self.qp_id.id, u64::MAX, work)?;
-        self.hal.ring(self.qp_id.id);
+        self.hal.post(self.qp, u64::MAX, work)?;
+        self.hal.ring(self.qp);
         self.completion(fixture, u64::MAX)
     }
 
@@ -124,7 +182,8 @@ impl<F: Fixture> End<F> {
         fill: u8,
     ) -> Verdict<Option<MrId>> {
         let HalEvent::Received {
-            qp_id,
+            qp,
+            owner: OWNER,
             buffer,
             len,
             invalidated,
@@ -132,7 +191,7 @@ impl<F: Fixture> End<F> {
         else {
             return Err(Failed::new("a message"));
         };
-        check!(qp_id == self.qp_id.id && len == size);
+        check!(qp == self.qp && len == size);
         let expected = |n| if n < len { fill } else { 0 };
         check!((0..).zip(&*buffer).all(|(n, byte)| *byte == expected(n)));
         Ok(invalidated)

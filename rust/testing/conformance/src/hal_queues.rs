@@ -2,10 +2,12 @@
 
 //! The hal's datagrams, QPs and sends.
 
-use crate::hal_pair::{buffer, send, End, BUFFER_SIZE};
+use crate::hal_pair::{buffer, send, End, BUFFER_SIZE, OWNER};
 use crate::support::{destination, pattern, rejection, until, within, FAR, NEAR, NOBODY};
 use crate::{Failed, Fixture, Verdict};
-use rgni_hal::{Destination, Failure, Hal, HalEvent, Work, DATAGRAM_SIZE};
+use rgni_hal::{
+    Destination, Failure, Hal, HalEvent, Priority, QpEvent, WcOpcode, Work, DATAGRAM_SIZE,
+};
 use rgni_util::{Error, Span};
 
 cases![
@@ -13,12 +15,13 @@ cases![
     datagrams_arrive_whole,
     a_datagram_for_nobody_goes_to_a_neighbour,
     a_qp_connects_once,
+    a_qp_can_be_destroyed_in_any_state,
     a_queue_pair_connects_to_itself,
-    work_starts_at_the_doorbell_and_ends_in_order,
-    inline_sends_are_bounded,
+    work_ends_in_order,
+    a_buffer_serves_again_for_sends_of_any_length,
     the_send_queue_is_bounded,
     the_receive_queue_is_bounded,
-    destroying_reports_all_work_at_once,
+    destroying_reports_all_work_and_then_the_end,
     a_destroyed_queue_pair_receives_nothing,
     a_vanished_peer_is_unreachable,
     a_message_must_fit_its_buffer,
@@ -30,9 +33,11 @@ fn limits_are_usable<F: Fixture>(fixture: &mut F) -> Verdict {
     check!(limits.send_depth >= 4 && limits.work >= limits.send_depth);
     check!(limits.write_sges >= 1 && limits.read_sges >= 1 && limits.reads >= 1);
     check!((2..=limits.fragments).contains(&limits.mr_pages));
-    let (first, second) = (end.qp_id, end.hal.create_qp()?);
-    check!(first.mtu.is_power_of_two() && (256..=4096).contains(&first.mtu));
-    check!(first.number != second.number && first.id.0.slot() != second.id.0.slot());
+    check!(end.mtu.is_power_of_two() && (256..=4096).contains(&end.mtu));
+    let first = (end.qp, end.number);
+    end.qp = end.hal.create_qp(OWNER)?;
+    end.await_creation(fixture)?;
+    check!(first.0 != end.qp && first.1 != end.number);
     Ok(())
 }
 
@@ -45,10 +50,7 @@ fn exchange<F: Fixture>(
     mut arrived: impl FnMut(&mut F::Hal) -> Option<rgni_hal::Datagram>,
 ) -> Verdict {
     for _ in 0..50 {
-        check!(matches!(
-            sender.send_datagram(to, payload),
-            Ok(()) | Err(Error::NotYet)
-        ));
+        sender.send_datagram(to, payload, Priority::Normal)?;
         let found = within(fixture, Span::millis(100), |_| {
             while sender.poll().is_some() {}
             Ok(arrived(sender).filter(|datagram| usize::from(datagram.len) == payload.len()))
@@ -71,7 +73,7 @@ fn datagrams_arrive_whole<F: Fixture>(fixture: &mut F) -> Verdict {
         exchange(fixture, &mut near, to, payload, |_| far.receive_datagram())?;
     }
     check!(near.receive_datagram().is_none());
-    check!(near.send_datagram(to, &bytes) == Err(Error::InvalidArgument));
+    check!(near.send_datagram(to, &bytes, Priority::Normal) == Err(Error::InvalidArgument));
     Ok(())
 }
 
@@ -83,26 +85,45 @@ fn a_datagram_for_nobody_goes_to_a_neighbour<F: Fixture>(fixture: &mut F) -> Ver
 
 fn a_qp_connects_once<F: Fixture>(fixture: &mut F) -> Verdict {
     let mut end = End::open(fixture, NEAR)?;
-    let (id, number) = (end.qp_id.id, end.qp_id.number);
+    let (id, number) = (end.qp, end.number);
     let early = end.hal.post(id, 0, send::<F::Hal>(1, 1, None)?);
     check!(rejection(early) == Some(Error::InvalidState));
     end.connect(fixture, number)?;
     let connection = end.connection(fixture, number);
     check!(end.hal.connect(id, &connection) == Err(Error::InvalidState));
 
-    end.hal.destroy_qp(id);
-    check!(end.hal.create_qp()?.id != id);
+    end.destroy_qp(fixture)?;
+    check!(end.hal.create_qp(OWNER)? != id);
     check!(end.hal.connect(id, &connection) == Err(Error::NoMatch));
     let late = end.hal.post(id, 0, send::<F::Hal>(1, 1, None)?);
     check!(rejection(late) == Some(Error::NoMatch));
     Ok(())
 }
 
+fn a_qp_can_be_destroyed_in_any_state<F: Fixture>(fixture: &mut F) -> Verdict {
+    let mut end = End::open(fixture, NEAR)?;
+    let connection = end.connection(fixture, end.number);
+    for (created, connecting) in [(true, false), (false, false), (true, true)] {
+        end.qp = end.hal.create_qp(OWNER)?;
+        if created {
+            end.await_creation(fixture)?;
+        }
+        if connecting {
+            end.hal.connect(end.qp, &connection)?;
+        }
+        end.hal.destroy_qp(end.qp);
+        check!(end.qp_event(fixture)? == QpEvent::Destroyed);
+    }
+    let late = within(fixture, Span::millis(50), |_| Ok(end.hal.poll()))?;
+    check!(late.is_none());
+    Ok(())
+}
+
 fn a_queue_pair_connects_to_itself<F: Fixture>(fixture: &mut F) -> Verdict {
     let mut end = End::open(fixture, NEAR)?;
-    end.connect(fixture, end.qp_id.number)?;
+    end.connect(fixture, end.number)?;
     end.post_receive()?;
-    let id = end.qp_id.id;
+    let id = end.qp;
     end.hal.post(id, 7, send::<F::Hal>(10, 1, None)?)?;
     end.hal.ring(id);
     let (mut sent, mut received) = (false, false);
@@ -117,22 +138,20 @@ fn a_queue_pair_connects_to_itself<F: Fixture>(fixture: &mut F) -> Verdict {
     Ok(())
 }
 
-fn work_starts_at_the_doorbell_and_ends_in_order<F: Fixture>(fixture: &mut F) -> Verdict {
+fn work_ends_in_order<F: Fixture>(fixture: &mut F) -> Verdict {
     let (mut near, mut far) = End::pair(fixture)?;
     let sends = [(1, 1), (2, BUFFER_SIZE), (3, 0), (4, 4097)];
     for (n, len) in sends {
         far.post_receive()?;
         let work = send::<F::Hal>(len, n, None)?;
-        near.hal.post(near.qp_id.id, n.into(), work)?;
+        near.hal.post(near.qp, n.into(), work)?;
     }
-    let early = within(fixture, Span::millis(50), |_| Ok(far.hal.poll()))?;
-    check!(early.is_none());
-    near.hal.ring(near.qp_id.id);
+    near.hal.ring(near.qp);
     for (n, len) in sends {
         check!(far.receive(fixture, len, n)?.is_none());
         check!(matches!(
             near.event(fixture)?,
-            HalEvent::Completed { token, result: Ok(()), buffer: Some(buffer), .. }
+            HalEvent::Completed { token, result: Ok(()), opcode: WcOpcode::Send(buffer), .. }
                 if token == n.into() && buffer.last() == Some(&n)
         ));
     }
@@ -140,30 +159,39 @@ fn work_starts_at_the_doorbell_and_ends_in_order<F: Fixture>(fixture: &mut F) ->
     Ok(())
 }
 
-fn inline_sends_are_bounded<F: Fixture>(fixture: &mut F) -> Verdict {
+fn a_buffer_serves_again_for_sends_of_any_length<F: Fixture>(fixture: &mut F) -> Verdict {
     let (mut near, mut far) = End::pair(fixture)?;
-    let most = near.hal.limits().inline;
-    let too_many = most.saturating_add(1);
-    let work = |size, len, inline| -> Verdict<_> {
-        Ok(Work::Send {
-            buffer: buffer::<F::Hal>(size, 9)?,
-            len,
-            inline,
-            invalidate: None,
-        })
+    let work = |buffer, len| Work::Send {
+        buffer,
+        len,
+        invalidate: None,
     };
-    for wrong in [work(too_many, too_many, true)?, work(8, 9, false)?] {
-        let result = near.hal.post(near.qp_id.id, 0, wrong);
-        check!(rejection(result) == Some(Error::InvalidArgument));
+    let too_long = near.hal.post(near.qp, 0, work(buffer::<F::Hal>(8, 0)?, 9));
+    check!(rejection(too_long) == Some(Error::InvalidArgument));
+
+    // Short ones may go inline, and the mapping of a long one must show the new contents.
+    let mut reused = buffer::<F::Hal>(2048, 0)?;
+    for (fill, len) in (1..).zip([1000, 64, 65, 192, 193, 2048, 1]) {
+        reused.fill(fill);
+        far.post_receive()?;
+        near.hal.post(near.qp, 0, work(reused, len))?;
+        near.hal.ring(near.qp);
+        far.receive(fixture, len, fill)?;
+        reused = match near.event(fixture)? {
+            HalEvent::Completed {
+                opcode: WcOpcode::Send(buffer),
+                result: Ok(()),
+                ..
+            } => buffer,
+            _ => return Err(Failed::new("the buffer to come back")),
+        };
     }
-    far.post_receive()?;
-    check!(near.run(fixture, work(too_many, most, true)?)?.is_ok());
-    far.receive(fixture, most, 9).map(drop)
+    Ok(())
 }
 
 fn the_send_queue_is_bounded<F: Fixture>(fixture: &mut F) -> Verdict {
     let (mut near, mut far) = End::pair(fixture)?;
-    let (id, depth) = (near.qp_id.id, near.hal.limits().send_depth);
+    let (id, depth) = (near.qp, near.hal.limits().send_depth);
     for _ in 0..2 {
         for token in 0..depth {
             far.post_receive()?;
@@ -194,10 +222,10 @@ fn the_receive_queue_is_bounded<F: Fixture>(fixture: &mut F) -> Verdict {
     Ok(())
 }
 
-fn destroying_reports_all_work_at_once<F: Fixture>(fixture: &mut F) -> Verdict {
+fn destroying_reports_all_work_and_then_the_end<F: Fixture>(fixture: &mut F) -> Verdict {
     let (mut near, mut far) = End::pair(fixture)?;
-    far.hal.destroy_qp(far.qp_id.id);
-    let id = near.qp_id.id;
+    far.destroy_qp(fixture)?;
+    let id = near.qp;
     for token in 0..4 {
         near.hal.post(id, token, send::<F::Hal>(8, 1, None)?)?;
         if token == 1 {
@@ -205,13 +233,22 @@ fn destroying_reports_all_work_at_once<F: Fixture>(fixture: &mut F) -> Verdict {
         }
     }
     near.hal.destroy_qp(id);
+    near.hal.finish_destroying();
     for expected in 0..4 {
         check!(matches!(
             near.hal.poll(),
-            Some(HalEvent::Completed { qp_id, token, result: Err(_), buffer: Some(_) })
-                if qp_id == id && token == expected
+            Some(HalEvent::Completed { qp, token, result: Err(_), opcode: WcOpcode::Send(_), .. })
+                if qp == id && token == expected
         ));
     }
+    let event = near.hal.poll();
+    check!(matches!(
+        event,
+        Some(HalEvent::Qp {
+            event: QpEvent::Destroyed,
+            ..
+        })
+    ));
     check!(near.hal.poll().is_none());
     Ok(())
 }
@@ -220,8 +257,8 @@ fn a_destroyed_queue_pair_receives_nothing<F: Fixture>(fixture: &mut F) -> Verdi
     let (mut near, mut far) = End::pair(fixture)?;
     far.post_receive()?;
     check!(near.run(fixture, send::<F::Hal>(8, 1, None)?)?.is_ok());
-    far.hal.destroy_qp(far.qp_id.id);
-    check!(matches!(far.event(fixture)?, HalEvent::Unused(_)));
+    far.hal.destroy_qp(far.qp);
+    check!(matches!(far.news(fixture)?, HalEvent::Unused(_)));
     Ok(())
 }
 
@@ -239,7 +276,7 @@ fn a_message_must_fit_its_buffer<F: Fixture>(fixture: &mut F) -> Verdict {
     let (mut near, mut far) = End::pair(fixture)?;
     far.hal.post_receive(buffer::<F::Hal>(16, 0)?)?;
     check!(near.run(fixture, send::<F::Hal>(17, 1, None)?)?.is_err());
-    far.hal.destroy_qp(far.qp_id.id);
+    far.hal.destroy_qp(far.qp);
     until(fixture, |_| match far.hal.poll() {
         Some(HalEvent::Received { .. }) => Err(Failed::new("no message")),
         event => Ok(matches!(event, Some(HalEvent::Unused(_))).then_some(())),

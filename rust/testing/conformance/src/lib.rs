@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One suite for every back end: the contract of the hal, and the fabric on top of it.
+//! One suite for every back end: the contract of the hal, and the transport on top of it.
 //!
 //! It runs on the simulator under cargo and on a verbs device under KUnit, so a
 //! case never panics: it returns what failed.
@@ -38,15 +38,15 @@ macro_rules! cases {
     };
 }
 
-mod fabric_atomics;
-mod fabric_memory;
-mod fabric_messages;
-mod fabric_pair;
 mod fixture;
+mod hal_atomics;
 mod hal_memory;
 mod hal_pair;
 mod hal_queues;
 mod support;
+mod transport_bulk;
+mod transport_loop;
+mod transport_messages;
 
 pub use fixture::{Fixture, Layout, GUARD};
 pub use support::{Failed, Verdict};
@@ -64,9 +64,9 @@ pub fn cases<F: Fixture>() -> impl Iterator<Item = Case<F>> {
     let groups = [
         hal_queues::case::<F>,
         hal_memory::case::<F>,
-        fabric_messages::case::<F>,
-        fabric_memory::case::<F>,
-        fabric_atomics::case::<F>,
+        hal_atomics::case::<F>,
+        transport_messages::case::<F>,
+        transport_bulk::case::<F>,
     ];
     (groups.into_iter()).flat_map(|group| (0..).map_while(group))
 }

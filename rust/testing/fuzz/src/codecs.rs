@@ -4,13 +4,13 @@
 
 use crate::roce::{any_header, crc, path, transport_bytes, wrap};
 use crate::Input;
-use rgni_fabric::credits;
 use rgni_hal::Destination;
 use rgni_mad::{envelope::SIZE as MAD_SIZE, MadPacket};
 use rgni_roce::envelope::{self, Opened};
 use rgni_roce::{packet, QpType};
 use rgni_sim::Dice;
 use rgni_util::Random;
+use rgni_wire::credit::CreditHeader;
 use rgni_wire::datagram::{Handshake, HandshakeBody};
 use rgni_wire::frame::{self, Builder, Records};
 use rgni_wire::status::{Vitals, COUNTERS, VITALS_SIZE};
@@ -146,7 +146,7 @@ fn status(bytes: &[u8]) {
 }
 
 fn credit_header(bytes: &[u8]) {
-    if let Some(header) = credits::CreditHeader::parse(bytes) {
-        assert_eq!(credits::CreditHeader::parse(&header.emit()), Some(header));
+    if let Some(header) = CreditHeader::parse(bytes) {
+        assert_eq!(CreditHeader::parse(&header.emit()), Some(header));
     }
 }

@@ -3,7 +3,8 @@
 //! Message buffers that count in full, yet take the host's memory only while they are in use.
 
 use crate::host;
-use rgni_util::Result;
+use rgni_hal::Direction;
+use rgni_util::{Id, Result};
 use std::cell::OnceCell;
 use std::ops::{Deref, DerefMut};
 
@@ -17,6 +18,8 @@ pub struct Buffer {
     /// The bytes before the filler, until `whole` is made.
     start: Vec<u8>,
     whole: OnceCell<Box<[u8]>>,
+    /// For which back end, and which way.
+    mapping: Option<(Id, Direction)>,
 }
 
 impl Buffer {
@@ -26,7 +29,22 @@ impl Buffer {
             len,
             start: Vec::new(),
             whole: OnceCell::new(),
+            mapping: None,
         })
+    }
+
+    pub(crate) fn map(&mut self, device: Id, direction: Direction) {
+        if self.mapping != Some((device, direction)) {
+            self.unmap();
+            self.mapping = Some((device, direction));
+            host::count_mapping(true);
+        }
+    }
+
+    pub(crate) fn unmap(&mut self) {
+        if self.mapping.take().is_some() {
+            host::count_mapping(false);
+        }
     }
 
     /// Turns all bytes into filler.
@@ -86,6 +104,7 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        self.unmap();
         host::free(self.len);
     }
 }

@@ -8,9 +8,9 @@ use crate::{Buffer, Pages};
 use rgni_atomic::Verb;
 use rgni_hal::{
     Address, Connection, Datagram, Destination, Direction, Failure, HalEvent, Limits, MappingId,
-    MrId, QpId, Remote,
+    MrId, QpEvent, QpId, Remote, WcOpcode,
 };
-use rgni_util::{Id, Instant};
+use rgni_util::{Error, Id, Instant};
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
@@ -50,6 +50,9 @@ pub(crate) struct MrSlot {
     pub(crate) key: u32,
     /// The QP of each unreported work request that names it.
     pub(crate) users: Vec<QpId>,
+    /// The token with which it is being destroyed.
+    pub(crate) dying: Option<u64>,
+    pub(crate) destroyed: bool,
 }
 
 impl MrSlot {
@@ -63,7 +66,8 @@ pub(crate) enum Operation {
     Send(Buffer, Vec<u8>, Option<u32>),
     Write(Dma, Remote),
     Read(Dma, Remote),
-    Atomic(Buffer, Remote, Verb),
+    /// With the old value, once it is known.
+    Atomic(u64, Remote, Verb),
     OpenWords(MrId),
     /// The window moves to the MR when the work runs.
     Register(MrId, Option<Window>),
@@ -77,6 +81,8 @@ pub(crate) enum Hold {
     Mapping(MappingId),
     Registering(MrId),
     Invalidating(MrId),
+    /// An MR that is gone.
+    Destroyed(MrId),
 }
 
 pub(crate) struct Request {
@@ -92,8 +98,17 @@ pub(crate) struct Request {
 }
 
 #[derive(Default)]
-pub(crate) struct NewQp {
+pub(crate) struct SimQp {
+    pub(crate) owner: u64,
+    /// Zero until it is created.
     pub(crate) number: u32,
+    /// The last step that the caller has been told of.
+    pub(crate) reported: Option<QpEvent>,
+    /// What it is to be connected to, once it is `routed`.
+    pub(crate) wanted: Option<Connection>,
+    pub(crate) routed: bool,
+    /// It is being destroyed, and works on until that is done.
+    pub(crate) dying: bool,
     pub(crate) connection: Option<Connection>,
     pub(crate) broken: bool,
     pub(crate) requests: VecDeque<Request>,
@@ -117,7 +132,7 @@ pub(crate) struct Device {
     pub(crate) local: Destination,
     pub(crate) limits: Limits,
     pub(crate) words: Words,
-    pub(crate) qps: Table<NewQp>,
+    pub(crate) qps: Table<SimQp>,
     pub(crate) by_number: BTreeMap<u32, Id>,
     pub(crate) mappings: Table<Mapping>,
     pub(crate) regions: Table<MrSlot>,
@@ -180,16 +195,33 @@ impl Device {
         }
     }
 
+    pub(crate) fn report_qp(&mut self, id: Id, event: QpEvent) {
+        if let Ok(&mut SimQp {
+            owner,
+            dying: false,
+            ..
+        }) = self.qps.get(id)
+        {
+            let qp = QpId(id);
+            self.report(HalEvent::Qp { qp, owner, event }, Hold::Nothing);
+        }
+    }
+
     /// Ends the oldest request of a QP.
     pub(crate) fn complete(&mut self, id: Id, result: Result<(), Failure>) -> Option<()> {
-        let request = self.qps.get(id).ok()?.requests.pop_front()?;
+        let qp = self.qps.get(id).ok()?;
+        let request = qp.requests.pop_front()?;
         let event = HalEvent::Completed {
-            qp_id: QpId(id),
+            qp: QpId(id),
+            owner: qp.owner,
             token: request.token,
             result,
-            buffer: match request.operation {
-                Operation::Send(buffer, ..) | Operation::Atomic(buffer, ..) => Some(buffer),
-                _ => None,
+            opcode: match request.operation {
+                Operation::Send(buffer, ..) => WcOpcode::Send(buffer),
+                Operation::Write(..) | Operation::Read(..) => WcOpcode::Rdma,
+                Operation::Atomic(old, ..) => WcOpcode::Atomic(old),
+                Operation::OpenWords(_) | Operation::Register(..) => WcOpcode::Register,
+                Operation::Invalidate(..) => WcOpcode::Invalidate,
             },
         };
         self.report(event, request.hold);
@@ -205,11 +237,11 @@ impl Device {
         let mut cause = Some(failure).filter(|_| !qp_id.broken);
         qp_id.broken = true;
         qp_id.retry_at = None;
-        let broken = HalEvent::Broken(QpId(id), cause.unwrap_or(Failure::Flushed));
+        let broken = QpEvent::Failed(cause.unwrap_or(Failure::Flushed));
         for _ in 0..rung {
             self.complete(id, Err(cause.take().unwrap_or(Failure::Flushed)));
         }
-        self.report(broken, Hold::Nothing);
+        self.report_qp(id, broken);
     }
 
     /// Loses the events that are queued, and all that follow.
@@ -217,34 +249,49 @@ impl Device {
         if self.lost.is_some() {
             return;
         }
-        let (kept, lost) = self.events.drain(..).partition(|(event, _)| {
-            matches!(event, HalEvent::Completed { qp_id, .. }
-                if self.qps.get(qp_id.0).is_err())
+        let (kept, lost) = self.events.drain(..).partition(|(event, _)| match event {
+            HalEvent::Completed { qp, .. } | HalEvent::Qp { qp, .. } => self.qps.get(qp.0).is_err(),
+            event => matches!(event, HalEvent::MrDestroyed(_)),
         });
         self.events = kept;
         self.report(HalEvent::Fatal, Hold::Nothing);
         self.lost = Some(lost.into());
     }
 
-    pub(crate) fn destroy_qp(&mut self, id: QpId) -> rgni_util::Result {
-        let woken = self.take_wake_up();
-        let swallowed = self.qps.get(id.0)?.filling.take();
-        while self.complete(id.0, Err(Failure::Flushed)).is_some() {}
-        self.by_number.remove(&self.qps.remove(id.0)?.number);
-
+    /// From here on the caller hears only of the QP's work, and of its end.
+    pub(crate) fn doom_qp(&mut self, id: QpId) -> rgni_util::Result {
+        self.live_qp(id)?.dying = true;
         for (event, hold) in std::mem::take(&mut self.events) {
             match event {
-                HalEvent::Broken(qp_id, _) if qp_id == id => {}
-                HalEvent::Received { qp_id, buffer, .. } if qp_id == id => {
+                HalEvent::Qp { qp, .. } if qp == id => {}
+                HalEvent::Received { qp, buffer, .. } if qp == id => {
                     self.events.push_back((HalEvent::Unused(buffer), hold))
                 }
                 event => self.events.push_back((event, hold)),
             }
         }
+        Ok(())
+    }
+
+    pub(crate) fn live_qp(&mut self, id: QpId) -> rgni_util::Result<&mut SimQp> {
+        let qp = self.qps.get(id.0)?;
+        (!qp.dying).then_some(qp).ok_or(Error::NoMatch)
+    }
+
+    pub(crate) fn live_mr(&mut self, id: MrId) -> rgni_util::Result<&mut MrSlot> {
+        let mr = self.regions.get(id.0)?;
+        mr.dying.is_none().then_some(mr).ok_or(Error::NoMatch)
+    }
+
+    pub(crate) fn destroy_qp(&mut self, id: QpId) -> rgni_util::Result {
+        let swallowed = self.qps.get(id.0)?.filling.take();
+        while self.complete(id.0, Err(Failure::Flushed)).is_some() {}
+        let SimQp { number, owner, .. } = self.qps.remove(id.0)?;
+        self.by_number.remove(&number);
         if let Some(lost) = &mut self.lost {
             for (mut event, hold) in std::mem::take(lost) {
                 match &mut event {
-                    HalEvent::Completed { qp_id, result, .. } if *qp_id == id => {
+                    HalEvent::Completed { qp, result, .. } if *qp == id => {
                         *result = Err(Failure::Flushed);
                         self.events.push_back((event, hold));
                     }
@@ -255,12 +302,24 @@ impl Device {
         if let Some(buffer) = swallowed {
             self.report(HalEvent::Unused(buffer), Hold::Nothing);
         }
-        // The caller knows to poll, and is promised no wake-up.
-        self.take_wake_up();
-        if woken {
-            self.wake();
-        }
+        let (qp, event) = (id, QpEvent::Destroyed);
+        self.report_end(HalEvent::Qp { qp, owner, event }, Hold::Nothing);
         Ok(())
+    }
+
+    /// Closes the key. The slot goes when the caller is told.
+    pub(crate) fn destroy_mr(&mut self, id: MrId) -> rgni_util::Result {
+        let mr = self.regions.get(id.0)?;
+        let token = mr.dying.filter(|_| !mr.destroyed).ok_or(Error::NoMatch)?;
+        (mr.open, mr.words, mr.destroyed) = (None, None, true);
+        self.report_end(HalEvent::MrDestroyed(token), Hold::Destroyed(id));
+        Ok(())
+    }
+
+    /// Not even a fatal error loses these.
+    fn report_end(&mut self, event: HalEvent<Buffer>, hold: Hold) {
+        self.events.push_back((event, hold));
+        self.wake();
     }
 
     pub(crate) fn unbind(&mut self, mr_id: MrId) {
@@ -278,12 +337,12 @@ impl Device {
     pub(crate) fn poll(&mut self) -> Option<HalEvent<Buffer>> {
         let (event, hold) = self.events.pop_front()?;
         match event {
-            HalEvent::Completed { qp_id, result, .. } => {
+            HalEvent::Completed { qp, result, .. } => {
                 self.unreported -= 1;
-                if let Ok(live) = self.qps.get(qp_id.0) {
+                if let Ok(live) = self.qps.get(qp.0) {
                     live.unreported -= 1;
                 }
-                self.let_go(hold, qp_id, result.is_ok());
+                self.let_go(hold, qp, result.is_ok());
             }
             HalEvent::Received { invalidated, .. } => {
                 self.lent -= 1;
@@ -292,6 +351,18 @@ impl Device {
                 }
             }
             HalEvent::Unused(_) => self.lent -= 1,
+            HalEvent::Qp {
+                event: QpEvent::Failed(_) | QpEvent::Destroyed,
+                ..
+            } => {}
+            HalEvent::Qp { qp, event, .. } => self.qps.get(qp.0).ok()?.reported = Some(event),
+            HalEvent::MrDestroyed(_) => {
+                let Hold::Destroyed(mr) = hold else {
+                    unreachable!("it names its MR");
+                };
+                self.unbind(mr);
+                self.regions.remove(mr.0).ok()?;
+            }
             _ => {}
         }
         Some(event)
@@ -299,7 +370,7 @@ impl Device {
 
     fn let_go(&mut self, hold: Hold, qp_id: QpId, succeeded: bool) {
         match hold {
-            Hold::Nothing => {}
+            Hold::Nothing | Hold::Destroyed(_) => {}
             Hold::Mapping(mapping) => self.release(mapping),
             Hold::Registering(id) | Hold::Invalidating(id) => {
                 if let Ok(MrSlot { users, .. }) = self.regions.get(id.0) {

@@ -2,13 +2,14 @@
 
 //! The simulated [`Hal`], and the rules that it holds its caller to.
 
-use crate::device::{self, Device, Hold, Mapping, MrSlot, Operation, Request, Window};
+use crate::device::{Device, Hold, Mapping, Operation, Request, SimQp, Window};
 use crate::requester::packets_for;
+use crate::verbs::ControlVerb;
 use crate::world::{Action, Place, World, PSN_MASK};
 use crate::{host, Buffer, Dice, Network, Pages, Sim};
 use rgni_hal::{
     Atomicity, Connection, Datagram, Destination, Direction, Hal, HalEvent, Limits, MappingId,
-    MrId, NewQp, QpId, Rdma, Remote, Work, DATAGRAM_SIZE,
+    MrId, Priority, QpEvent, QpId, Rdma, Remote, Work, DATAGRAM_SIZE,
 };
 use rgni_util::{Error, Id, Payload, Result, Span, Unaccepted};
 
@@ -44,6 +45,40 @@ impl SimHal {
     fn with<T>(&self, call: impl FnOnce(&mut Device) -> Result<T>) -> Result<T> {
         self.call(|world, id| call(world.devices.get(id)?))
     }
+
+    fn add_qp(&self, owner: u64) -> Result<Place> {
+        self.call(|world, device| {
+            host::allocate(0)?;
+            let serial = world.serial();
+            let qp = SimQp {
+                owner,
+                ..Default::default()
+            };
+            let qp_id = world.devices.get(device)?.qps.insert(serial, qp);
+            Ok(Place { device, qp_id })
+        })
+    }
+
+    /// Creates a QP without delay or event, and returns its number too.
+    pub fn create_qp_now(&mut self) -> Result<(QpId, u32)> {
+        let place = self.add_qp(0)?;
+        let (number, _) = self.call(|world, _| world.create_qp(place))?;
+        Ok((QpId(place.qp_id), number))
+    }
+
+    /// Connects such a QP, likewise.
+    pub fn connect_now(&mut self, QpId(qp_id): QpId, connection: &Connection) -> Result {
+        self.call(|world, device| {
+            let qp = world.devices.get(device)?.qps.get(qp_id)?;
+            (qp.wanted, qp.reported) = (Some(*connection), Some(QpEvent::Connected));
+            world.connect_qp(Place { device, qp_id })
+        })
+    }
+
+    /// Creates an MR, likewise.
+    pub fn create_mr_now(&mut self) -> Result<MrId> {
+        self.call(World::create_mr)
+    }
 }
 
 impl Device {
@@ -64,18 +99,16 @@ impl Device {
 
     /// Checks work, and translates it unless it has a buffer.
     fn vet(&mut self, id: QpId, work: &Work<Buffer>) -> Result<Option<Operation>> {
-        let qp_id = self.qps.get(id.0)?;
+        let qp_id = self.live_qp(id)?;
+        require(
+            qp_id.reported == Some(QpEvent::Connected),
+            Error::InvalidState,
+        )?;
         let connection = qp_id.connection.ok_or(Error::InvalidState)?;
         let room = qp_id.unreported < self.limits.send_depth;
         let operation = match work {
-            Work::Send {
-                buffer,
-                len,
-                inline,
-                ..
-            } => {
-                let fits = *len as usize <= buffer.len() && (!inline || *len <= self.limits.inline);
-                require(fits, Error::InvalidArgument)?;
+            Work::Send { buffer, len, .. } => {
+                require(*len as usize <= buffer.len(), Error::InvalidArgument)?;
                 None
             }
             Work::Write(rdma) => {
@@ -87,13 +120,12 @@ impl Device {
                 let sink = self.local_bytes(rdma, Direction::FromDevice)?;
                 Some(Operation::Read(sink, rdma.remote))
             }
-            Work::Atomic { buffer, word, .. } => {
+            Work::Atomic { word, verb } => {
                 let able = self.limits.atomics != Atomicity::None && connection.reads > 0;
-                let sound = buffer.len() >= 8 && word.address % 8 == 0;
-                require(able && sound, Error::InvalidArgument)?;
-                None
+                require(able && word.address % 8 == 0, Error::InvalidArgument)?;
+                Some(Operation::Atomic(0, *word, *verb))
             }
-            Work::Register(mr_id) if self.regions.get(mr_id.0)?.words.is_some() => {
+            Work::Register(mr_id) if self.live_mr(*mr_id)?.words.is_some() => {
                 Some(Operation::OpenWords(*mr_id))
             }
             Work::Register(mr_id) | Work::Invalidate(mr_id) => {
@@ -112,7 +144,7 @@ impl Device {
 
     fn enqueue(&mut self, id: QpId, mut request: Request) -> Result {
         match request.hold {
-            Hold::Nothing => {}
+            Hold::Nothing | Hold::Destroyed(_) => {}
             Hold::Mapping(mapping) => self.mappings.get(mapping.0)?.users += 1,
             Hold::Registering(mr_id) | Hold::Invalidating(mr_id) => {
                 self.regions.get(mr_id.0)?.users.push(id);
@@ -143,7 +175,7 @@ impl Hal for SimHal {
         self.with(|device| Ok(device.limits)).expect("it is open")
     }
 
-    fn send_datagram(&mut self, to: Destination, payload: &[u8]) -> Result {
+    fn send_datagram(&mut self, to: Destination, payload: &[u8], _: Priority) -> Result {
         self.call(|world, id| {
             require(payload.len() <= DATAGRAM_SIZE, Error::InvalidArgument)?;
             let mut datagram = Datagram {
@@ -162,56 +194,43 @@ impl Hal for SimHal {
         self.network.0.borrow_mut().take_datagram(self.id)
     }
 
-    fn create_qp(&mut self) -> Result<NewQp> {
-        self.call(|world, id| {
-            host::allocate(0)?;
-            let serial = world.serial();
-            let device = world.devices.get(id)?;
-            require(device.lost.is_none(), Error::Device)?;
-            let port = world.ports.get_mut(&device.local.address);
-            let port = port.ok_or(Error::Device)?;
-            port.last_number += 1;
-            let qp_id = device::NewQp {
-                number: port.last_number,
-                ..Default::default()
-            };
-            let id = device.qps.insert(serial, qp_id);
-            device.by_number.insert(port.last_number, id);
-            Ok(NewQp {
-                id: QpId(id),
-                number: port.last_number,
-                mtu: port.mtu,
-            })
-        })
+    fn create_qp(&mut self, owner: u64) -> Result<QpId> {
+        let Place { device, qp_id } = self.add_qp(owner)?;
+        let mut world = self.network.0.borrow_mut();
+        world.start_verb(device, ControlVerb::CreateQp(qp_id));
+        Ok(QpId(qp_id))
     }
 
-    fn connect(&mut self, qp_id: QpId, connection: &Connection) -> Result {
+    fn connect(&mut self, qp: QpId, connection: &Connection) -> Result {
         self.call(|world, id| {
             let device = world.devices.get(id)?;
-            let qp_id = device.qps.get(qp_id.0)?;
-            require(qp_id.connection.is_none(), Error::InvalidState)?;
+            let created = matches!(device.live_qp(qp)?.reported, Some(QpEvent::Created { .. }));
+            require(created, Error::InvalidState)?;
             let valid = connection.mtu.is_power_of_two()
                 && (256..=world.ports[&device.local.address].mtu).contains(&connection.mtu)
                 && connection.reads <= device.limits.reads
                 && (connection.number | connection.send_psn | connection.receive_psn) <= PSN_MASK;
             require(valid, Error::InvalidArgument)?;
-            require(device.lost.is_none(), Error::Device)?;
-            if !device.routes.contains(&connection.peer) {
-                let delay = Span(1 + world.random.below(world.weather.route_delay.0));
-                world.schedule(delay, Action::Route(id, connection.peer));
-                return Err(Error::NotYet);
-            }
-            qp_id.connection = Some(*connection);
-            qp_id.expected_psn = connection.receive_psn;
+            device.live_qp(qp)?.wanted = Some(*connection);
+            let place = Place {
+                device: id,
+                qp_id: qp.0,
+            };
+            world.follow_route(place, false);
             Ok(())
         })
     }
 
-    fn destroy_qp(&mut self, qp_id: QpId) {
-        let _counted = self.with(|device| device.destroy_qp(qp_id));
+    fn destroy_qp(&mut self, qp: QpId) {
+        let _counted = self.call(|world, id| {
+            world.devices.get(id)?.doom_qp(qp)?;
+            world.start_verb(id, ControlVerb::DestroyQp(qp.0));
+            Ok(())
+        });
     }
 
-    fn post_receive(&mut self, buffer: Buffer) -> Result<(), Unaccepted<Buffer>> {
+    fn post_receive(&mut self, mut buffer: Buffer) -> Result<(), Unaccepted<Buffer>> {
+        buffer.map(self.id, Direction::FromDevice);
         let mut buffer = Some(buffer);
         let result = self.with(|device| {
             require(device.lent < device.limits.receives, Error::NoResource)?;
@@ -282,13 +301,10 @@ impl Hal for SimHal {
         })
     }
 
-    fn create_mr(&mut self) -> Result<MrId> {
+    fn create_mr(&mut self) -> Result {
         self.call(|world, id| {
-            host::allocate(0)?;
-            let serial = world.serial();
-            let device = world.devices.get(id)?;
-            require(device.lost.is_none(), Error::Device)?;
-            Ok(MrId(device.regions.insert(serial, MrSlot::default())))
+            world.start_verb(id, ControlVerb::CreateMr);
+            Ok(())
         })
     }
 
@@ -335,13 +351,13 @@ impl Hal for SimHal {
         old.ok()?
     }
 
-    fn destroy_mr(&mut self, mr_id: MrId) -> Result {
-        self.with(|device| {
-            let mut users = device.regions.get(mr_id.0)?.users.iter();
-            let idle = users.all(|user| device.qps.get(user.0).is_err());
-            require(idle, Error::InvalidState)?;
-            device.unbind(mr_id);
-            device.regions.remove(mr_id.0).map(drop)
+    fn destroy_mr(&mut self, mr_id: MrId, token: u64) -> Result {
+        self.call(|world, id| {
+            let mr = world.devices.get(id)?.live_mr(mr_id)?;
+            require(mr.users.is_empty(), Error::InvalidState)?;
+            mr.dying = Some(token);
+            world.start_verb(id, ControlVerb::DestroyMr(mr_id.0));
+            Ok(())
         })
     }
 
@@ -389,12 +405,12 @@ impl Hal for SimHal {
             } => {
                 let mut message = buffer[..len as usize].to_vec();
                 buffer.shrink(len as usize);
+                buffer.map(self.id, Direction::ToDevice);
                 if let Some(tamper) = &mut world.tamper {
                     tamper(device.local.address, &mut message);
                 }
                 Operation::Send(buffer, message, invalidate)
             }
-            Work::Atomic { buffer, word, verb } => Operation::Atomic(buffer, word, verb),
             _ => vetted.expect("it has no buffer"),
         };
         let request = Request {
@@ -417,7 +433,7 @@ impl Hal for SimHal {
                 device,
                 qp_id: qp_id.0,
             };
-            let requests = &mut world.qp_id(place).ok_or(Error::NoMatch)?.requests;
+            let requests = &mut world.devices.get(device)?.live_qp(qp_id)?.requests;
             if let Some(last) = requests.back_mut().filter(|last| !last.rung) {
                 last.signalled = true;
                 requests.iter_mut().for_each(|work| work.rung = true);
@@ -426,6 +442,24 @@ impl Hal for SimHal {
             }
             Ok(())
         });
+    }
+
+    fn finish_destroying(&mut self) {
+        let mut world = self.network.0.borrow_mut();
+        let device = world.devices.get(self.id).expect("it is open");
+        for id in Vec::from_iter(
+            device
+                .qps
+                .iter()
+                .filter(|(_, qp)| qp.dying)
+                .map(|(id, _)| id),
+        ) {
+            device.destroy_qp(QpId(id)).expect("it was just found");
+        }
+        for id in Vec::from_iter(device.regions.iter().map(|(id, _)| id)) {
+            // Those that are not being destroyed are left alone.
+            let _ = device.destroy_mr(MrId(id));
+        }
     }
 
     fn poll(&mut self) -> Option<HalEvent<Buffer>> {

@@ -59,6 +59,10 @@ pub struct Memory {
     pub allocations: u64,
     /// Those that failed.
     pub failures: u64,
+    /// The message buffers that are mapped for DMA.
+    pub mapped: u64,
+    /// The times that one was mapped.
+    pub maps: u64,
 }
 
 struct Host {
@@ -135,6 +139,13 @@ pub(crate) fn allocate(bytes: usize) -> Result {
     })
 }
 
+pub(crate) fn count_mapping(mapped: bool) {
+    HOST.with_borrow_mut(|Host { memory, .. }| match mapped {
+        true => (memory.mapped, memory.maps) = (memory.mapped + 1, memory.maps + 1),
+        false => memory.mapped -= 1,
+    });
+}
+
 pub(crate) fn free(bytes: usize) {
     HOST.with_borrow_mut(|host| host.memory.bytes -= bytes);
 }
@@ -153,6 +164,10 @@ impl Platform for Sim {
 
     fn random() -> u64 {
         HOST.with_borrow_mut(|host| host.entropy.bits())
+    }
+
+    fn unmap(buffer: &mut Buffer) {
+        buffer.unmap();
     }
 
     fn discard_contents(buffer: &mut Buffer) {

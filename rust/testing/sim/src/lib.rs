@@ -15,6 +15,7 @@ mod requester;
 mod responder;
 mod seeds;
 mod table;
+mod verbs;
 mod world;
 
 pub use buffer::Buffer;

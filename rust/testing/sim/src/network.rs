@@ -17,7 +17,6 @@ pub const ROOMY: Limits = Limits {
     receives: 4096,
     write_sges: 30,
     read_sges: 30,
-    inline: 256,
     fragments: 257,
     mr_pages: 257,
     reads: 16,
@@ -33,7 +32,6 @@ pub const SMALL: Limits = Limits {
     receives: 32,
     write_sges: 2,
     read_sges: 1,
-    inline: 0,
     fragments: 6,
     mr_pages: 4,
     reads: 1,
@@ -59,6 +57,8 @@ pub struct Weather {
     pub datagram_delay: Span,
     /// The longest look-up of a route.
     pub route_delay: Span,
+    /// The longest creation, change or destruction of a QP or an MR.
+    pub verb_delay: Span,
 }
 
 impl Weather {
@@ -71,6 +71,7 @@ impl Weather {
         datagram_repeat: 0,
         datagram_delay: Span::ZERO,
         route_delay: Span::millis(1),
+        verb_delay: Span(100),
     };
 
     /// Much is lost, repeated or late, yet traffic gets through.
@@ -81,6 +82,7 @@ impl Weather {
         datagram_repeat: 30,
         datagram_delay: Span::millis(300),
         route_delay: Span::millis(100),
+        verb_delay: Span::millis(20),
         ..Self::FAIR
     };
 }

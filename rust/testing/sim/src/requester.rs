@@ -2,7 +2,7 @@
 
 //! The sending half of a reliable connection: go-back-N, with few retries.
 
-use crate::device::{MrSlot, NewQp, Operation, Request};
+use crate::device::{MrSlot, Operation, Request, SimQp};
 use crate::world::{Action, Answer, Ask, Body, Packet, Place, Slice, World, PSN_MASK};
 use rgni_hal::{Connection, Failure};
 use rgni_util::Span;
@@ -47,7 +47,7 @@ impl Request {
 }
 
 impl World {
-    pub(crate) fn qp_id(&mut self, place: Place) -> Option<&mut NewQp> {
+    pub(crate) fn qp_id(&mut self, place: Place) -> Option<&mut SimQp> {
         let device = self.devices.get(place.device).ok()?;
         device.qps.get(place.qp_id).ok()
     }
@@ -167,7 +167,9 @@ impl World {
                 let (offset, len) = read.part(packet);
                 match &mut read.operation {
                     Operation::Read(dma, _) => dma.part(offset, len).write(bytes),
-                    Operation::Atomic(buffer, ..) => buffer[..8].copy_from_slice(bytes),
+                    Operation::Atomic(old, ..) => {
+                        *old = u64::from_ne_bytes(bytes[..].try_into().ok()?)
+                    }
                     _ => unreachable!("it needs data"),
                 }
                 packet + 1

@@ -80,11 +80,17 @@ impl Device {
                 }
                 None => None,
             };
-            let event = HalEvent::Received {
-                qp_id: QpId(id),
-                buffer: self.qps.get(id).ok()?.filling.take()?,
-                len: slice.total,
-                invalidated,
+            let qp = self.qps.get(id).ok()?;
+            let buffer = qp.filling.take()?;
+            let event = match qp.dying {
+                true => HalEvent::Unused(buffer),
+                false => HalEvent::Received {
+                    qp: QpId(id),
+                    owner: qp.owner,
+                    buffer,
+                    len: slice.total,
+                    invalidated,
+                },
             };
             self.report(event, Hold::Nothing);
         }

@@ -2,11 +2,12 @@
 
 //! The clock, the ports and the wire between them.
 
-use crate::device::{Device, Hold, Woken, Words};
+use crate::device::{Device, Woken, Words};
 use crate::table::Table;
+use crate::verbs::ControlVerb;
 use crate::{Dice, Stats, Weather};
 use rgni_atomic::Verb;
-use rgni_hal::{Address, Datagram, Destination, Failure, HalEvent, Limits, Remote};
+use rgni_hal::{Address, Datagram, Destination, Failure, Limits, Remote};
 use rgni_util::{Id, Instant, Random, Span};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -79,7 +80,8 @@ pub(crate) enum Action {
     Packet(Packet),
     Datagram(Datagram),
     NextDatagram(Id),
-    Route(Id, Address),
+    Route(Place),
+    Verb(Id, ControlVerb),
     Start(Place),
     Retry(Place),
 }
@@ -160,13 +162,14 @@ impl World {
                     device.wake();
                 }
             }
-            Action::Route(device, peer) => self.find_route(device, peer),
+            Action::Route(place) => drop(self.follow_route(place, true)),
+            Action::Verb(device, verb) => drop(self.finish_verb(device, verb)),
             Action::Start(place) => drop(self.transmit(place)),
             Action::Retry(place) => drop(self.retry(place)),
         }
     }
 
-    fn reaches(&self, from: Address, to: Address) -> bool {
+    pub(crate) fn reaches(&self, from: Address, to: Address) -> bool {
         let up = |address| self.ports.get(&address).is_some_and(|port| port.up);
         up(from) && up(to) && !self.cuts.contains(&(from, to))
     }
@@ -260,17 +263,5 @@ impl World {
             self.schedule(delay, Action::NextDatagram(id));
         }
         None
-    }
-
-    fn find_route(&mut self, id: Id, peer: Address) {
-        let Ok(local) = self.devices.get(id).map(|device| device.local.address) else {
-            return;
-        };
-        if self.reaches(local, peer) && self.reaches(peer, local) {
-            let device = self.devices.get(id).expect("it was just found");
-            if device.routes.insert(peer) {
-                device.report(HalEvent::Route(peer), Hold::Nothing);
-            }
-        }
     }
 }

@@ -3,7 +3,7 @@
 //! The simulator does the harm that the other tests rely on.
 
 use rgni_hal::{Address, BufferOf, Connection, Destination, Direction, Failure, Hal, HalEvent};
-use rgni_hal::{QpId, Rdma, Waiter, Work};
+use rgni_hal::{Priority, QpId, Rdma, Waiter, Work};
 use rgni_sim::{for_seeds, pattern, Network, Pages, Shape, Sim, SimHal, Weather, SMALL};
 use rgni_util::{Error, Platform, Span};
 
@@ -35,7 +35,6 @@ impl End {
         self.post(Work::Send {
             buffer: Sim::buffer(len as usize)?,
             len,
-            inline: false,
             invalidate: None,
         })
     }
@@ -55,27 +54,21 @@ impl End {
 }
 
 fn pair_with(seed: u64, receive_psn: u32) -> (Network, End, End) {
-    let mut network = Network::new(seed);
+    let network = Network::new(seed);
     let [a, b] = [(A, B), (B, A)].map(|(address, peer)| {
         network.add_port(address, SMALL, 1024);
         let mut hal = network.open(at(address));
-        let qp_id = hal.create_qp().unwrap();
+        let (qp, number) = hal.create_qp_now().unwrap();
         let connection = Connection {
             peer,
-            number: qp_id.number,
+            number,
             send_psn: 100,
             receive_psn,
             mtu: 1024,
             reads: 1,
         };
-        (End(hal, qp_id.id), connection)
-    });
-    let [a, b] = [a, b].map(|(mut end, connection)| {
-        assert_eq!(end.0.connect(end.1, &connection), Err(Error::NotYet));
-        pass(&mut network, Span::millis(2));
-        assert!(matches!(end.0.poll(), Some(HalEvent::Route(_))));
-        end.0.connect(end.1, &connection).unwrap();
-        end
+        hal.connect_now(qp, &connection).unwrap();
+        End(hal, qp)
     });
     (network, a, b)
 }
@@ -132,7 +125,7 @@ fn a_cut_leaves_a_write_half_done() {
     let [source, sink] = [&content, &vec![0; 16000]].map(|c| Pages::new(0, Shape::default(), c));
     let mapping = a.0.map(source, 0, 4096, Direction::ToDevice).unwrap();
     let sink = b.0.map(sink, 0, 4096, Direction::FromDevice).unwrap();
-    let mr_id = b.0.create_mr().unwrap();
+    let mr_id = b.0.create_mr_now().unwrap();
     let remote = b.0.bind_mr(mr_id, sink).unwrap();
     b.post(Work::Register(mr_id)).unwrap();
     let (first, count) = (0, 1);
@@ -148,7 +141,9 @@ fn a_cut_leaves_a_write_half_done() {
     pass(&mut network, Span::secs(1));
     assert_eq!(a.results(), [Err(Failure::Unreachable)]);
     assert_eq!(b.results(), [Ok(())]);
-    b.0.destroy_mr(mr_id).unwrap();
+    b.0.destroy_mr(mr_id, 0).unwrap();
+    b.0.finish_destroying();
+    assert!(matches!(b.0.poll(), Some(HalEvent::MrDestroyed(0))));
     let written = b.0.unmap(sink).unwrap().content();
     assert!(written[..2048] == content[..2048] && written[2048..] == [0; 16000][2048..]);
 }
@@ -163,7 +158,23 @@ fn half_a_message_holds_a_buffer_until_the_queue_pair_goes() {
     pass(&mut network, Span::secs(1));
     assert!(b.0.poll().is_none());
     b.0.destroy_qp(b.1);
+    b.0.finish_destroying();
     assert!(matches!(b.0.poll(), Some(HalEvent::Unused(_))));
+}
+
+#[test]
+fn a_qp_works_on_until_its_destruction_is_done() {
+    let (mut network, mut a, mut b) = pair();
+    network.set_weather(Weather {
+        verb_delay: Span::secs(1000),
+        ..Weather::FAIR
+    });
+    b.expect();
+    b.0.destroy_qp(b.1);
+    a.send(10).unwrap();
+    pass(&mut network, Span::millis(1));
+    assert_eq!(a.results(), [Ok(())]);
+    assert!(matches!(b.0.poll(), Some(HalEvent::Unused(_))) && b.0.poll().is_none());
 }
 
 #[test]
@@ -177,6 +188,7 @@ fn a_fatal_event_loses_what_was_queued() {
     network.fail_device(A);
     assert!(matches!(a.0.poll(), Some(HalEvent::Fatal)) && a.0.poll().is_none());
     a.0.destroy_qp(a.1);
+    a.0.finish_destroying();
     assert_eq!(a.results(), [Err(Failure::Flushed)]);
     assert_eq!(b.results(), [Ok(())]);
 }
@@ -203,7 +215,10 @@ fn a_lossy_connection_keeps_order_and_replays_alike() {
 fn datagrams_are_lost_repeated_reordered_and_dropped() {
     let (mut network, mut a, mut b) = pair();
     let mut flood = |network: &mut Network, count: u32| {
-        (0..count).for_each(|n| a.0.send_datagram(at(B), &[n as u8]).unwrap());
+        (0..count).for_each(|n| {
+            a.0.send_datagram(at(B), &[n as u8], Priority::Normal)
+                .unwrap()
+        });
         pass(network, Span::secs(1));
         let datagrams = std::iter::from_fn(|| b.0.receive_datagram());
         Vec::from_iter(datagrams.map(|datagram| datagram.bytes[0]))

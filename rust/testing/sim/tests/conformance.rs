@@ -55,7 +55,7 @@ fn run_suite(limits: Limits, mtu: u16) {
         for case in cases() {
             let network = Network::new(seed);
             network.add_port(ADDRESS, limits, mtu);
-            // The cases of the hal break its rules on purpose. The fabric must not.
+            // The cases of the hal break its rules on purpose. The transport must not.
             if case.name.contains("::hal_") {
                 network.tolerate_breaches();
             }

@@ -2,9 +2,10 @@
 
 //! The credit rule, with two sides that act in any order and have any settings.
 
-use rgni_fabric::credits::{CreditHeader, Credits, MIN_WINDOW};
 use rgni_sim::{for_seeds, Dice};
+use rgni_transport::credits::{Credits, MIN_WINDOW};
 use rgni_util::Random;
+use rgni_wire::credit::CreditHeader;
 use std::collections::VecDeque;
 
 const LIMITS: [u16; 9] = [0, 1, 3, 4, 5, 8, 33, 1000, u16::MAX];

@@ -8,69 +8,20 @@
 
 use super::Session;
 use crate::atomic::{way, Way};
+use crate::atomic_progress::{AtomicProgress, AtomicStep};
 use crate::frames::Contents;
 use crate::operation::{Queue, Stage};
 use crate::shared::{count, Shared};
 use crate::{AtomicRequest, Cause, Outcome};
-use rgni_atomic::{Atomic, ByteOrder, Verb};
+use rgni_atomic::{Atomic, ByteOrder};
 use rgni_hal::{Failure, Hal, Remote};
-use rgni_util::{add, must, Error, Id, Platform, Result};
+use rgni_util::{add, must, Error, Id, Result};
 use rgni_wire::frame::{Builder, Errand, ErrandResult, FrameRecord};
 
 /// The most that one side has under way in a session.
 pub(super) const ACTIVE_LIMIT: u32 = 64;
 /// The compare-swaps after which a loop reports contention.
 pub(super) const TRIES: u32 = 128;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum AtomicStep {
-    /// Nothing has taken effect, and a verb is to be posted.
-    Due,
-    /// The verb is with the device.
-    Posted,
-    /// The request with this number is in the frame with that.
-    Asked(u64, u64),
-    /// It took effect, and the peer is to be told.
-    Uncounted,
-    /// That news is in the frame with this number.
-    Counted(u64),
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct AtomicProgress {
-    atomic: Atomic,
-    fence: bool,
-    way: Way,
-    step: AtomicStep,
-    order: ByteOrder,
-    counted: bool,
-    /// What a loop takes the word to be.
-    guess: u64,
-    tries: u32,
-}
-
-impl AtomicProgress {
-    /// Whether a later atomic that goes `way` could take effect before this one.
-    fn may_be_overtaken(&self, way: Way) -> bool {
-        let applied = matches!(self.step, AtomicStep::Uncounted | AtomicStep::Counted(_));
-        !applied && (self.way != way || way == Way::Loop)
-    }
-
-    /// How it ends if it is given up now. Once it has taken effect, that outcome stands.
-    fn failure(&self, cause: Cause) -> Outcome {
-        match self.step {
-            AtomicStep::Due => Outcome::NotSent(cause),
-            _ => Outcome::Unknown(cause),
-        }
-    }
-
-    fn verb(&self) -> Verb {
-        self.atomic.verb().unwrap_or(Verb::CompareSwap {
-            expected: self.guess,
-            new: self.atomic.update(self.guess, self.order),
-        })
-    }
-}
 
 fn progress<H: Hal>(shared: &mut Shared<H>, id: Id) -> Option<&mut AtomicProgress> {
     match shared.operations.all.get_mut(id).filter(|it| !it.orphan) {
@@ -82,9 +33,9 @@ fn progress<H: Hal>(shared: &mut Shared<H>, id: Id) -> Option<&mut AtomicProgres
     }
 }
 
-impl<P: Platform> Session<P> {
+impl<H: Hal> Session<H> {
     /// The first active atomic that `wanted` picks.
-    fn find_atomic<H: Hal<Platform = P>>(
+    fn find_atomic(
         &self,
         shared: &mut Shared<H>,
         wanted: impl Fn(&AtomicProgress) -> bool,
@@ -98,19 +49,19 @@ impl<P: Platform> Session<P> {
         }
     }
 
-    fn end_atomic<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, id: Id, how: Outcome) {
+    fn end_atomic(&mut self, shared: &mut Shared<H>, id: Id, how: Outcome) {
         self.atomics.remove(&mut shared.operations.all, id);
         shared.operations.end(id, how);
     }
 
     /// Whether nothing may start. A fenced atomic is alone, so it is the first.
-    pub(super) fn is_fenced<H: Hal<Platform = P>>(&self, shared: &mut Shared<H>) -> bool {
+    pub(super) fn is_fenced(&self, shared: &mut Shared<H>) -> bool {
         let first = self.atomics.first();
         first.is_some_and(|id| progress(shared, id).is_some_and(|first| first.fence))
     }
 
     /// Returns whether the atomic left the queue.
-    pub(super) fn start_atomic<H: Hal<Platform = P>>(
+    pub(super) fn start_atomic(
         &mut self,
         shared: &mut Shared<H>,
         queue: &mut Queue,
@@ -118,7 +69,7 @@ impl<P: Platform> Session<P> {
         builder: &mut Builder<'_>,
     ) -> Result<bool> {
         let AtomicRequest { atomic, fence, .. } = request;
-        let theirs = self.conn.as_ref().ok_or(Error::InvalidState)?.words.theirs;
+        let theirs = self.conn()?.peer_words;
         let way = match way(&atomic, &shared.words(), &theirs) {
             Ok(way) => way,
             Err(cause) => {
@@ -168,30 +119,39 @@ impl<P: Platform> Session<P> {
     }
 
     /// Posts the verbs that are due, in order.
-    pub(super) fn post_atomics<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) -> Result {
-        let conn = self.conn.as_ref();
-        let Some((endpoint, words)) = conn.and_then(|it| Some((it.endpoint, it.words.key?))) else {
+    pub(super) fn post_atomics(&mut self, shared: &mut Shared<H>) -> Result {
+        let Some(words) = self.conn()?.peer_words_key else {
             return Ok(());
         };
         let mut next = self.atomics.first();
         while let Some(id) = next {
             next = self.atomics.next(&mut shared.operations.all, id);
-            let Some(&mut due) = progress(shared, id).filter(|it| it.step == AtomicStep::Due)
-            else {
-                continue;
+            let due = match progress(shared, id) {
+                Some(it) if it.step == AtomicStep::Due => *it,
+                Some(it) if it.step == AtomicStep::Stranded => break,
+                _ => continue,
             };
             // The peer chose the address, and its device checks it.
             let address = (words.address).wrapping_add(u64::from(due.atomic.word()) << 3);
             let word = Remote { address, ..words };
-            (shared.domain()?).atomic(endpoint, word, due.verb(), id.to_bits())?;
+            self.conn()?.post_atomic(shared, id, word, due.verb())?;
             count(&mut shared.counters.atomic_verbs);
             must!(progress(shared, id)).ok_or(Error::NoMatch)?.step = AtomicStep::Posted;
         }
         Ok(())
     }
 
+    /// Keeps later verbs from overtaking those of a connection that was just lost.
+    pub(super) fn strand_atomics(&mut self, shared: &mut Shared<H>) {
+        while let Some((id, _)) = self.find_atomic(shared, |it| it.step == AtomicStep::Posted) {
+            if let Some(posted) = must!(progress(shared, id)) {
+                posted.step = AtomicStep::Stranded;
+            }
+        }
+    }
+
     /// Takes the word that a verb found.
-    pub(crate) fn atomic_fetched<H: Hal<Platform = P>>(
+    pub(crate) fn atomic_fetched(
         &mut self,
         shared: &mut Shared<H>,
         id: Id,
@@ -225,7 +185,7 @@ impl<P: Platform> Session<P> {
     }
 
     /// Takes what the peer's CPU says. The request may have timed out meanwhile.
-    pub(super) fn take_answer<H: Hal<Platform = P>>(
+    pub(super) fn take_answer(
         &mut self,
         shared: &mut Shared<H>,
         number: u64,
@@ -244,13 +204,13 @@ impl<P: Platform> Session<P> {
         }
     }
 
-    pub(super) fn has_uncounted<H: Hal<Platform = P>>(&self, shared: &mut Shared<H>) -> bool {
-        let counted = self.conn.as_ref().is_some_and(|it| it.words.theirs.counted);
+    pub(super) fn has_uncounted(&self, shared: &mut Shared<H>) -> bool {
+        let counted = self.conn.as_ref().is_some_and(|it| it.peer_words.counted);
         counted && (self.find_atomic(shared, |it| it.step == AtomicStep::Uncounted)).is_some()
     }
 
     /// Tells the peer of the verbs that have taken effect.
-    pub(super) fn pack_counts<H: Hal<Platform = P>>(
+    pub(super) fn pack_counts(
         &mut self,
         shared: &mut Shared<H>,
         builder: &mut Builder<'_>,
@@ -273,11 +233,7 @@ impl<P: Platform> Session<P> {
     }
 
     /// Completes the atomics whose counts are in frames up to `ack`.
-    pub(super) fn counts_acknowledged<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        ack: u64,
-    ) {
+    pub(super) fn counts_acknowledged(&mut self, shared: &mut Shared<H>, ack: u64) {
         let heard =
             |it: &AtomicProgress| matches!(it.step, AtomicStep::Counted(frame) if frame <= ack);
         while let Some((id, state)) = self.find_atomic(shared, heard) {
@@ -285,7 +241,7 @@ impl<P: Platform> Session<P> {
         }
     }
 
-    pub(super) fn expire_atomics<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
+    pub(super) fn expire_atomics(&mut self, shared: &mut Shared<H>) {
         while let Some((id, oldest)) = self.find_atomic(shared, |_| true) {
             // A request that the peer has yet to take in must keep holding back later atomics.
             // The session's own time-out ends that wait.
@@ -299,11 +255,7 @@ impl<P: Platform> Session<P> {
         }
     }
 
-    pub(super) fn fail_atomics<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        cause: Cause,
-    ) {
+    pub(super) fn fail_atomics(&mut self, shared: &mut Shared<H>, cause: Cause) {
         while let Some((id, oldest)) = self.find_atomic(shared, |_| true) {
             self.end_atomic(shared, id, oldest.failure(cause));
         }

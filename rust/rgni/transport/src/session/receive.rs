@@ -8,7 +8,7 @@ use crate::history::History;
 use crate::shared::{count, tally, SendError, Shared, PROTOCOL_ERROR};
 use crate::{Cause, Notice, MAX_HEADER, MAX_PAYLOAD};
 use rgni_hal::{Hal, Remote};
-use rgni_util::{add, sub, Platform, Span};
+use rgni_util::{add, sub, Span};
 use rgni_wire::frame::{self, FrameHeader, FrameRecord, Records};
 
 /// How long an acknowledgement waits for a frame to ride on.
@@ -23,12 +23,17 @@ struct Census {
     requests: u32,
     errands: u32,
     counts: u32,
+    /// Records of any kind but immediate.
+    control: u32,
 }
 
+#[inline]
 fn census(bytes: &[u8], numbered: bool) -> Result<Census, SendError> {
     let mut census = Census::default();
     for record in Records::of_frame(bytes) {
         let record = record.map_err(|_| PROTOCOL_ERROR)?;
+        let control = !matches!(record, FrameRecord::Immediate { .. });
+        census.control = add!(census.control, u32::from(control));
         let (counter, header, len) = match record {
             _ if record.is_numbered() && !numbered => return Err(PROTOCOL_ERROR),
             // Our own device would refuse each verb, and seem to be at fault.
@@ -47,15 +52,15 @@ fn census(bytes: &[u8], numbered: bool) -> Result<Census, SendError> {
     Ok(census)
 }
 
-impl<P: Platform> Session<P> {
-    /// Returns whether the frame holds new messages for the owner.
-    pub(crate) fn receive<H: Hal<Platform = P>>(
+impl<H: Hal> Session<H> {
+    /// Returns how many new messages the frame holds for the owner.
+    pub(crate) fn receive(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
         backlog: &mut Backlog,
         bytes: &[u8],
-    ) -> Result<bool, SendError> {
+    ) -> Result<u32, SendError> {
         let header = self.check(shared, history, bytes)?;
         count(&mut shared.counters.frames_received);
         let pause = if header.congested { 0 } else { header.pause };
@@ -71,7 +76,7 @@ impl<P: Platform> Session<P> {
         self.announce |= header.ack_now && self.ack_sent < self.received;
         if (1..=self.received).contains(&header.sequence) {
             count(&mut shared.counters.frames_duplicate);
-            return Ok(false);
+            return Ok(0);
         }
 
         let census = census(bytes, header.sequence != 0)?;
@@ -79,6 +84,30 @@ impl<P: Platform> Session<P> {
             // The frame is not acknowledged, so it comes again on the next connection.
             return Err(SendError::Conn(Cause::Protocol));
         }
+        if census.control > 0 {
+            self.take_control(shared, history, (bytes, &header), &census)?;
+        }
+        if header.sequence != 0 {
+            self.received = header.sequence;
+            self.ack_due = self.ack_due.min(shared.now.after(ACK_DELAY));
+            self.announce |= header.ack_now || sub!(self.received, self.ack_sent) >= ACK_EVERY;
+        }
+        if census.immediates > 0 {
+            backlog.took_frame();
+        }
+        tally(&mut shared.counters.immediate_received, census.immediates);
+        Ok(add!(census.immediates, census.requests))
+    }
+
+    /// Acts on the records that are not for the owner alone.
+    #[inline(never)]
+    fn take_control(
+        &mut self,
+        shared: &mut Shared<H>,
+        history: &mut History,
+        (bytes, header): (&[u8], &FrameHeader),
+        census: &Census,
+    ) -> Result<(), SendError> {
         self.make_room_for_requests(shared, census.requests)?;
         self.make_room_for_errands(census.errands)?;
         for record in Records::of_frame(bytes).flatten() {
@@ -92,19 +121,10 @@ impl<P: Platform> Session<P> {
                 self.serve(shared, record);
             }
         }
-        if header.sequence != 0 {
-            self.received = header.sequence;
-            self.ack_due = self.ack_due.min(shared.now.after(ACK_DELAY));
-            self.announce |= header.ack_now || sub!(self.received, self.ack_sent) >= ACK_EVERY;
-        }
-        if census.immediates > 0 {
-            backlog.took_frame();
-        }
-        tally(&mut shared.counters.immediate_received, census.immediates);
-        Ok(census.immediates > 0 || census.requests > 0)
+        Ok(())
     }
 
-    fn check<H: Hal<Platform = P>>(
+    fn check(
         &self,
         shared: &mut Shared<H>,
         history: &mut History,
@@ -134,17 +154,20 @@ impl<P: Platform> Session<P> {
         Ok(header)
     }
 
-    fn take_acknowledgement<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, ack: u64) {
+    fn take_acknowledgement(&mut self, shared: &mut Shared<H>, ack: u64) {
         if ack > self.acknowledged.0 {
             self.acknowledged = (ack, shared.now);
-            self.outbox.acknowledge(shared, ack);
+            let (frames, buffers) = shared.frames();
+            self.outbox.acknowledge(frames, buffers, ack);
             complete_up_to(&mut self.framed, shared, ack);
             complete_up_to(&mut self.confirming, shared, ack);
-            self.counts_acknowledged(shared, ack);
+            if !self.atomics.is_empty() {
+                self.counts_acknowledged(shared, ack);
+            }
         }
     }
 
-    fn make_room_for_requests<H: Hal<Platform = P>>(
+    fn make_room_for_requests(
         &mut self,
         shared: &mut Shared<H>,
         requests: u32,
@@ -164,7 +187,7 @@ impl<P: Platform> Session<P> {
             .map_err(|_| SendError::Conn(Cause::Memory))
     }
 
-    fn apply<H: Hal<Platform = P>>(
+    fn apply(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,

@@ -2,46 +2,60 @@
 
 //! Packs a session's work into frames, and sends them.
 
-use super::{complete_up_to, Session, Transfer};
+use super::{complete_up_to, Session};
+use crate::conn::{Conn, Outgoing};
 use crate::frames::Contents;
 use crate::history::History;
 use crate::operation::{Queue, Stage};
 use crate::shared::{count, tally, SendError, Shared, MAX_TIMEOUT};
+use crate::transfer::Transfer;
 use crate::{BulkOp, Cause, Checksum, Outcome};
-use rgni_fabric::{EndpointId, SmsgOptions, HEADER};
-use rgni_hal::{Failure, Hal};
+use rgni_hal::{Failure, Hal, PayloadOf};
 use rgni_util::{
     add, bug, must, sub, Error, Fault, Id, Instant, Payload, Platform, Storage, Unaccepted,
 };
-use rgni_wire::frame::{self, Builder, Flow, FrameHeader, FrameRecord};
+use rgni_wire::credit::CreditHeader;
+use rgni_wire::frame::{self, Builder, Flow, FrameHeader, FrameRecord, CONTROL_SIZE};
 use rgni_wire::NoRoom;
 
 /// The most frames kept for a peer that returns credits but acknowledges nothing.
 pub(crate) const OUTBOX_LIMIT: u32 = 64;
 
-impl<P: Platform> Session<P> {
+impl<H: Hal> Session<H> {
+    /// Whether [`Session::transmit`] could have anything to do but wait for the time to pass.
+    #[inline]
+    pub(crate) fn has_work(&self, queue: &Queue) -> bool {
+        let conn_due = |conn: &Conn| conn.needs_flush() || conn.owes_words_key;
+        self.announce
+            || !queue.list().is_empty()
+            || self.outbox.next_unsent().is_some()
+            || self.owes_reply()
+            || !self.due.is_empty()
+            || !self.atomics.is_empty()
+            || self.closing.is_some()
+            || self.conn.as_ref().map_or(true, conn_due)
+    }
+
     /// Sends all that credits and queues allow, under one doorbell.
-    pub(crate) fn transmit<H: Hal<Platform = P>>(
+    pub(crate) fn transmit(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
         queue: &mut Queue,
     ) -> Result<(), SendError> {
-        let Some(endpoint) = self.conn.as_ref().map(|conn| conn.endpoint) else {
+        if self.conn.is_none() {
             return self
                 .closing()
                 .map_or(Ok(()), |c| Err(SendError::Session(c)));
-        };
-        let result = self.send_all(shared, history, queue, endpoint);
+        }
+        let result = self.send_all(shared, history, queue);
         if let Err(SendError::Conn(_) | SendError::Session(_)) = result {
             return result;
         }
-        shared.domain()?.flush(endpoint)?;
+        self.conn()?.flush(shared)?;
         match (self.closing, &self.conn) {
             (Some(closing), Some(conn))
-                if closing.announced
-                    && conn.in_flight == 0
-                    && self.outbox.next_unsent().is_none() =>
+                if closing.announced && conn.frames == 0 && self.outbox.next_unsent().is_none() =>
             {
                 Err(SendError::Session(closing.cause))
             }
@@ -49,26 +63,27 @@ impl<P: Platform> Session<P> {
         }
     }
 
-    fn send_all<H: Hal<Platform = P>>(
+    fn send_all(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
         queue: &mut Queue,
-        endpoint: EndpointId,
     ) -> Result<(), SendError> {
         // While a frame is in flight, small messages wait to share the next. Its
         // completion is due within a round trip, and sends them.
-        let gathering = self.conn.as_ref().is_some_and(|conn| conn.in_flight > 0);
+        let gathering = self.conn.as_ref().is_some_and(|conn| conn.frames > 0);
         let mut blocked = Ok(());
         loop {
             while let Some(frame) = self.outbox.next_unsent() {
-                self.send_frame(shared, endpoint, frame)?;
+                self.conn()?.can_send(shared)?;
+                self.post_frame(shared, frame)?;
+                self.outbox.posted(&mut shared.frames);
             }
             self.post_atomics(shared)?;
             let messages = self.may_start(shared)
                 && !queue.list().is_empty()
                 && (!gathering || queue.bytes() >= self.terms.frame_size.into());
-            let header_due = self.announce || shared.domain()?.credits(endpoint)?.update_due();
+            let header_due = self.announce || self.conn()?.credits.update_due();
             let records = messages
                 || self.owes_reply()
                 || !self.due.is_empty()
@@ -78,13 +93,13 @@ impl<P: Platform> Session<P> {
             if self.closing.is_some_and(|c| c.announced) || !(records || header_due || close) {
                 return blocked;
             }
-            shared.domain()?.can_send(endpoint)?;
+            self.conn()?.can_send(shared)?;
             if close {
                 self.make_close_frame(shared)?;
                 continue;
             }
             let (verdicts, atomics) = (self.verdicts.len(), self.atomics.len());
-            blocked = self.make_frame(shared, history, queue, endpoint, header_due);
+            blocked = self.make_frame(shared, history, queue, header_due);
             let progress = self.outbox.next_unsent().is_some()
                 || self.verdicts.len() > verdicts
                 || self.atomics.len() > atomics;
@@ -98,7 +113,8 @@ impl<P: Platform> Session<P> {
         }
     }
 
-    fn may_start<H: Hal<Platform = P>>(&self, shared: &Shared<H>) -> bool {
+    #[inline]
+    pub(super) fn may_start(&self, shared: &Shared<H>) -> bool {
         let paused = shared.quiesce.is_some() || self.peer_quiesced || self.peer_congested;
         !paused && self.closing.is_none()
     }
@@ -108,21 +124,18 @@ impl<P: Platform> Session<P> {
         self.closing.is_some_and(|c| finished || c.deadline <= now)
     }
 
-    fn make_close_frame<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-    ) -> Result<(), SendError> {
-        if P::fault(Fault::BreakAtClose) {
+    fn make_close_frame(&mut self, shared: &mut Shared<H>) -> Result<(), SendError> {
+        if H::Platform::fault(Fault::BreakAtClose) {
             return Err(SendError::Conn(Cause::Conn(Failure::Flushed)));
         }
-        shared.frames.reserve(1)?;
-        let buffer = shared.domain()?.urgent_buffer()?;
+        shared.frames.all.reserve(1)?;
+        let buffer = shared.device()?.send_buffers.take_urgent()?;
         let contents = Contents {
             len: FrameHeader::SIZE as u32,
-            close: !P::fault(Fault::WithholdClose),
+            close: !H::Platform::fault(Fault::WithholdClose),
             ..Contents::default()
         };
-        self.outbox.push(shared, buffer, contents);
+        self.outbox.push(&mut shared.frames, buffer, contents);
         if let Some(closing) = &mut self.closing {
             closing.announced = true;
         }
@@ -131,26 +144,30 @@ impl<P: Platform> Session<P> {
 
     /// Queues one frame, unless there is nothing to put in it. An error says what
     /// held the rest back; the frame may have been queued all the same.
-    fn make_frame<H: Hal<Platform = P>>(
+    fn make_frame(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
         queue: &mut Queue,
-        endpoint: EndpointId,
         header_due: bool,
     ) -> Result<(), SendError> {
         // A numbered frame keeps its memory until it is acknowledged. So it must not take
         // the last, or two sides that are short could not acknowledge each other.
-        let (mut buffer, mut result) = match shared.room_for_numbered_frame() {
+        let len = self.next_frame_size(shared, queue);
+        let reserved = shared.frames.reserve_numbered();
+        let taken = reserved.and_then(|()| shared.device()?.send_buffers.take(len));
+        let (mut buffer, mut result) = match taken {
             Ok(buffer) => (buffer, Ok(())),
             Err(error) => {
-                shared.frames.reserve(1)?;
-                (shared.domain()?.urgent_buffer()?, Err(error.into()))
+                shared.frames.all.reserve(1)?;
+                (
+                    shared.device()?.send_buffers.take_urgent()?,
+                    Err(error.into()),
+                )
             }
         };
-        let room = buffer
-            .get_mut(HEADER..)
-            .and_then(|room| room.get_mut(..self.terms.frame_size as usize));
+        let end = add!(self.terms.frame_size as usize, CreditHeader::SIZE).min(buffer.len());
+        let room = buffer.get_mut(CreditHeader::SIZE..end);
         let mut builder = Builder::new(must!(room).ok_or(Error::InvalidArgument)?);
         let mut contents = Contents::default();
 
@@ -164,22 +181,18 @@ impl<P: Platform> Session<P> {
                 result = self.pack_messages(shared, queue, &mut builder, &mut contents);
             }
         }
-        let stepped = self.step_transfers(shared, history, endpoint, &mut builder, &mut contents);
+        let stepped = self.step_transfers(shared, history, &mut builder, &mut contents);
 
         contents.len = builder.size() as u32;
         let empty = builder.size() == FrameHeader::SIZE;
         contents.idle = empty && self.idle;
         if builder.is_numbered() {
-            if self.acknowledged.0 == self.sent {
-                self.acknowledged.1 = shared.now;
-            }
-            self.sent = self.next_sequence();
-            contents.sequence = self.sent;
+            contents.sequence = self.take_sequence(shared.now);
         }
         if empty && !header_due {
-            shared.domain()?.recycle(buffer);
+            shared.device()?.send_buffers.give(buffer);
         } else {
-            self.outbox.push(shared, buffer, contents);
+            self.outbox.push(&mut shared.frames, buffer, contents);
         }
         // What ends the connection outranks what only holds work back.
         let results = [stepped, result, keyed];
@@ -189,6 +202,33 @@ impl<P: Platform> Session<P> {
 
     pub(super) fn next_sequence(&self) -> u64 {
         add!(self.sent, 1)
+    }
+
+    #[inline]
+    pub(super) fn take_sequence(&mut self, now: Instant) -> u64 {
+        if self.acknowledged.0 == self.sent {
+            self.acknowledged.1 = now;
+        }
+        self.sent = self.next_sequence();
+        self.sent
+    }
+
+    /// The most that the next send needs for all that waits.
+    fn next_frame_size(&self, shared: &Shared<H>, queue: &Queue) -> usize {
+        let lists = [self.due.len() as usize, self.atomics.len() as usize];
+        let replies = [self.verdicts.len(), self.answers.len()];
+        // One more for the key to our words.
+        let control = lists
+            .into_iter()
+            .chain(replies)
+            .fold(1, usize::saturating_add);
+        let messages = match self.may_start(shared) {
+            true => queue.packed_size().min(self.terms.frame_size.into()) as usize,
+            false => 0,
+        };
+        (control.saturating_mul(CONTROL_SIZE))
+            .saturating_add(messages)
+            .saturating_add(CreditHeader::SIZE + FrameHeader::SIZE)
     }
 
     fn pack_verdicts(&mut self, builder: &mut Builder<'_>) {
@@ -203,7 +243,7 @@ impl<P: Platform> Session<P> {
         }
     }
 
-    fn pack_messages<H: Hal<Platform = P>>(
+    fn pack_messages(
         &mut self,
         shared: &mut Shared<H>,
         queue: &mut Queue,
@@ -233,23 +273,41 @@ impl<P: Platform> Session<P> {
         Ok(())
     }
 
-    fn fits_immediate<H: Hal<Platform = P>>(&self, shared: &Shared<H>, id: Id) -> bool {
-        shared.operations.all.get(id).is_some_and(|operation| {
-            let (Stage::Waiting(waiting), Some(payload)) = (&operation.stage, &operation.payload)
-            else {
-                return false;
-            };
-            let record = frame::immediate_size(waiting.header().len(), operation.size as usize);
-            waiting.verb == BulkOp::Put
-                && !waiting.options.bulk
-                && operation.size <= shared.config.max_immediate
-                && add!(record, FrameHeader::SIZE) <= self.terms.frame_size as usize
-                && (operation.size == 0 || payload.cpu_accessible())
-        })
+    fn fits_immediate(&self, shared: &Shared<H>, id: Id) -> bool {
+        match shared
+            .operations
+            .all
+            .get(id)
+            .map(|it| (&it.stage, &it.payload))
+        {
+            Some((Stage::Waiting(waiting), Some(payload))) => {
+                waiting.verb == BulkOp::Put
+                    && !waiting.options.bulk
+                    && self
+                        .immediate_size(shared, waiting.header(), payload)
+                        .is_some()
+            }
+            _ => false,
+        }
+    }
+
+    /// The size of a frame with only this message, if its payload may travel in one.
+    #[inline]
+    pub(super) fn immediate_size(
+        &self,
+        shared: &Shared<H>,
+        header: &[u8],
+        payload: &PayloadOf<H>,
+    ) -> Option<usize> {
+        let size = payload.size();
+        let record = frame::immediate_size(header.len(), size as usize);
+        let frame = record.saturating_add(FrameHeader::SIZE);
+        let fits = size <= shared.config.max_immediate && frame <= self.terms.frame_size as usize;
+        (fits && (size == 0 || payload.cpu_accessible())).then_some(frame)
     }
 
     /// Returns whether the message left the queue.
-    fn pack_immediate<H: Hal<Platform = P>>(
+    fn pack_immediate(
         &mut self,
         shared: &mut Shared<H>,
         queue: &mut Queue,
@@ -293,7 +351,7 @@ impl<P: Platform> Session<P> {
     }
 
     /// Returns whether the message left the queue.
-    fn pack_request<H: Hal<Platform = P>>(
+    fn pack_request(
         &mut self,
         shared: &mut Shared<H>,
         queue: &mut Queue,
@@ -339,41 +397,37 @@ impl<P: Platform> Session<P> {
         Ok(true)
     }
 
-    /// Writes the header of the next unsent frame, and posts it.
-    fn send_frame<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        endpoint: EndpointId,
-        id: Id,
-    ) -> Result<(), SendError> {
-        shared.domain()?.can_send(endpoint)?;
-        let frame = must!(shared.frames.get_mut(id)).ok_or(Error::NoMatch)?;
+    /// Writes a frame's header and posts it, after [`Conn::can_send`].
+    pub(super) fn post_frame(&mut self, shared: &mut Shared<H>, id: Id) -> Result<(), SendError> {
+        let mut header = self.header(shared);
+        let (device, level) = (shared.device.as_mut(), shared.settings.checksum);
+        let (device, conn) = must!(device.zip(self.conn.as_mut())).ok_or(Error::InvalidState)?;
+        let frame = must!(shared.frames.all.get_mut(id)).ok_or(Error::NoMatch)?;
         let contents = frame.contents;
         // The last connection may not have given it back yet.
-        let mut buffer = frame.buffer.take().ok_or(SendError::Wait)?;
-        let bytes = buffer
-            .get_mut(HEADER..)
-            .and_then(|bytes| bytes.get_mut(..contents.len as usize));
-        let outgoing = SmsgOptions {
-            len: contents.len,
+        let buffer = frame.buffer.as_mut().ok_or(SendError::Wait)?;
+        if H::Platform::fault(Fault::Send) {
+            return Err(Error::Device.into());
+        }
+        (header.repeated, header.close) = (contents.repeated, contents.close);
+        header.ack_now |= contents.ack_now;
+        header.sequence = contents.sequence;
+        let end = add!(contents.len as usize, CreditHeader::SIZE);
+        let bytes = buffer.get_mut(CreditHeader::SIZE..end).unwrap_or_default();
+        must!(seal::<H>(header, level, bytes)).map_err(|_| Error::InvalidState)?;
+
+        let outgoing = Outgoing {
             token: id.to_bits(),
+            len: contents.len,
             invalidate: contents.invalidate,
             idle: contents.idle,
         };
-        let sealed = self.seal(shared, &contents, bytes.unwrap_or_default());
-        let sent = match (must!(sealed), must!(shared.domain())) {
-            (Ok(()), Ok(domain)) => domain.send(endpoint, buffer, outgoing),
-            _ => Err(Unaccepted(Error::InvalidState, buffer)),
-        };
-        if let Err(Unaccepted(error, buffer)) = sent {
-            shared.restore_frame(id, buffer);
+        let buffer = frame.buffer.take().ok_or(SendError::Wait)?;
+        if let Err(Unaccepted(error, buffer)) = conn.send(device, buffer, &outgoing) {
+            frame.buffer = Some(buffer);
             return Err(error.into());
         }
-
-        self.outbox.posted(shared);
-        if let Some(conn) = must!(self.conn.as_mut()) {
-            conn.in_flight = add!(conn.in_flight, 1);
-        }
+        conn.frames = add!(conn.frames, 1);
         (self.announce, self.idle) = (false, false);
         (self.ack_sent, self.ack_due) = (self.received, Instant::NEVER);
         self.last_sent = shared.now;
@@ -386,13 +440,9 @@ impl<P: Platform> Session<P> {
         Ok(())
     }
 
-    fn seal<H: Hal<Platform = P>>(
-        &self,
-        shared: &Shared<H>,
-        contents: &Contents,
-        bytes: &mut [u8],
-    ) -> Result<(), NoRoom> {
-        let level = shared.settings.checksum;
+    /// What every frame says of the session as it stands now.
+    #[inline]
+    fn header(&self, shared: &Shared<H>) -> FrameHeader {
         let peer_nonce = self.conn.as_ref().and_then(|conn| conn.nonces.peer);
         let congested = self.congested && shared.quiesce.is_none();
         let pause = match congested {
@@ -401,34 +451,42 @@ impl<P: Platform> Session<P> {
             true => (self.timeout(shared).min(MAX_TIMEOUT).as_millis() / 2) as u32,
             false => shared.wire_pause(),
         };
-        let mut header = FrameHeader {
+        FrameHeader {
             version: self.terms.version,
-            repeated: contents.repeated,
-            ack_now: contents.ack_now || shared.quiesce.is_some() || self.closing.is_some(),
-            close: contents.close,
-            sums_data: level >= Checksum::Immediate,
+            ack_now: shared.quiesce.is_some() || self.closing.is_some(),
+            sums_data: shared.settings.checksum >= Checksum::Immediate,
             congested,
-            checksum: 0,
             conn: peer_nonce.unwrap_or(0) as u32,
-            sequence: contents.sequence,
             ack: self.received,
             pause,
             timeout: shared.wire_timeout(),
-        };
-        header.emit(bytes)?;
-        let spoil = P::fault(Fault::SpoilFrame);
-        if level >= Checksum::Headers || spoil {
-            header.checksum = super::spoiled_if(spoil, frame::checksum(bytes, header.sums_data));
-            header.emit(bytes)?;
+            ..FrameHeader::default()
         }
-        Ok(())
     }
 
-    /// Notes that the peer's device has the frame with this number.
-    pub(crate) fn frame_sent<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, frame: u64) {
-        if let Some(conn) = must!(self.conn.as_mut()) {
-            conn.in_flight = sub!(conn.in_flight, 1);
-        }
-        complete_up_to(&mut self.framed, shared, frame);
+    /// Notes that the peer's device has a frame, whose number is `sequence`. Returns the payload
+    /// of a message that was sent directly in it.
+    #[inline]
+    pub(crate) fn frame_sent(
+        &mut self,
+        shared: &mut Shared<H>,
+        frame: Id,
+        sequence: u64,
+    ) -> Option<PayloadOf<H>> {
+        let conn = must!(self.conn.as_mut())?;
+        conn.frames = sub!(conn.frames, 1);
+        complete_up_to(&mut self.framed, shared, sequence);
+        self.outbox.take_direct(&mut shared.frames, frame)
     }
+}
+
+#[inline]
+fn seal<H: Hal>(mut header: FrameHeader, level: Checksum, bytes: &mut [u8]) -> Result<(), NoRoom> {
+    header.emit(bytes)?;
+    let spoil = H::Platform::fault(Fault::SpoilFrame);
+    if level >= Checksum::Headers || spoil {
+        header.checksum = super::spoiled_if(spoil, frame::checksum(bytes, header.sums_data));
+        header.emit(bytes)?;
+    }
+    Ok(())
 }

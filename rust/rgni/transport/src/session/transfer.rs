@@ -13,104 +13,13 @@ use super::Session;
 use crate::history::History;
 use crate::operation::{Operation, Stage};
 use crate::shared::{SendError, Shared, PROTOCOL_ERROR};
+use crate::transfer::{Transfer, TransferStep};
 use crate::{BulkTicket, Cause, Outcome};
-use rgni_fabric::RegistrationId;
-use rgni_hal::Hal;
-use rgni_util::{
-    add, bug, must, sub, Error, Fault, Id, Payload, Platform, Result, Storage, Unaccepted,
-};
+use rgni_hal::{Hal, MrId, PayloadOf};
+use rgni_util::{add, must, sub, Error, Fault, Id, Payload, Platform, Result, Storage, Unaccepted};
 use rgni_wire::frame::{Flow, Offer, PieceReport, TransferId, Verdict};
 
-#[derive(Clone, Copy)]
-enum TransferStep {
-    /// The owner has not accepted the request.
-    Unanswered,
-    /// Waiting for an offer, or for the verdict.
-    Listening,
-    /// A read is in flight.
-    Reading(PieceReport, Offer),
-    /// The read has ended, and the peer must hear of it.
-    Read(PieceReport, Offer),
-    /// The next piece needs a key.
-    Offer,
-    /// The peer has a key for so many bytes.
-    Offered(RegistrationId, u32),
-    /// The key must be closed.
-    Close(RegistrationId),
-    /// It is being closed.
-    Closing,
-}
-
-/// The state of one bulk transfer on one side.
-pub(crate) struct Transfer {
-    /// As we name it in our records.
-    id: TransferId,
-    flow: Flow,
-    step: TransferStep,
-    /// The bytes before this offset have been moved.
-    moved: u32,
-    /// On the moving side, an offer that waits.
-    offer: Option<Offer>,
-    /// On the offering side, a report that counts once its key is closed.
-    report: Option<PieceReport>,
-}
-
-impl Transfer {
-    fn new(number: u64, initiator: bool, flow: Flow) -> Self {
-        Self {
-            id: TransferId { number, initiator },
-            flow,
-            step: TransferStep::Unanswered,
-            moved: 0,
-            offer: None,
-            report: None,
-        }
-    }
-
-    pub(super) fn initiate(number: u64, flow: Flow, size: u32) -> Self {
-        let mut transfer = Self::new(number, true, flow);
-        transfer.begin(size);
-        transfer
-    }
-
-    fn begin(&mut self, size: u32) {
-        self.step = if self.offers() && size > 0 {
-            TransferStep::Offer
-        } else {
-            TransferStep::Listening
-        };
-    }
-
-    pub(crate) fn is_unanswered(&self) -> bool {
-        matches!(self.step, TransferStep::Unanswered)
-    }
-
-    fn offers(&self) -> bool {
-        self.flow.initiator_offers() == self.id.initiator
-    }
-
-    fn is_source(&self) -> bool {
-        self.flow.initiator_is_source() == self.id.initiator
-    }
-}
-
-impl<H: Hal> Shared<H> {
-    fn operation(&mut self, id: Id) -> Result<&mut Operation<H::Platform>> {
-        must!(self.operations.all.get_mut(id)).ok_or(Error::NoMatch)
-    }
-
-    fn transfer(&mut self, id: Id) -> Result<&mut Transfer> {
-        match &mut self.operation(id)?.stage {
-            Stage::Transfer(transfer) => Ok(transfer),
-            _ => {
-                bug!("an operation is no transfer");
-                Err(Error::InvalidState)
-            }
-        }
-    }
-}
-
-impl<P: Platform> Session<P> {
+impl<H: Hal> Session<H> {
     /// Makes sure that every transfer, and `more` new ones, can leave a verdict.
     pub(super) fn reserve_verdicts(&mut self, more: u32) -> Result {
         let transfers = add!(self.transfers.len(), more);
@@ -118,36 +27,59 @@ impl<P: Platform> Session<P> {
     }
 
     /// Finds a transfer by the name that the peer's records give it.
-    fn find<H: Hal<Platform = P>>(&self, shared: &mut Shared<H>, named: TransferId) -> Option<Id> {
+    fn find(&self, shared: &mut Shared<H>, named: TransferId) -> Option<Id> {
         let ours = TransferId {
             initiator: !named.initiator,
             ..named
         };
         let mut next = self.transfers.first();
         while let Some(id) = next {
-            if shared.transfer(id).ok()?.id == ours {
+            if shared.operations.transfer(id).ok()?.id == ours {
                 // One that has its outcome listens no more.
-                return shared.operation(id).ok()?.outcome.is_none().then_some(id);
+                return shared
+                    .operations
+                    .get(id)
+                    .ok()?
+                    .outcome
+                    .is_none()
+                    .then_some(id);
             }
             next = self.transfers.next(&mut shared.operations.all, id);
         }
         None
     }
 
+    /// Notes that the peer's frame has closed the key of this MR.
+    pub(crate) fn key_closed(&mut self, shared: &mut Shared<H>, mr: MrId) -> Option<()> {
+        let mrs = &mut shared.device.as_mut()?.mrs;
+        let mut id = self.transfers.first()?;
+        loop {
+            match shared.operations.transfer(id).ok()?.step {
+                TransferStep::Offered(key, _) | TransferStep::Close(key)
+                    if mrs.open_mr(key) == Some(mr) =>
+                {
+                    mrs.closed_by_peer(key);
+                    return Some(());
+                }
+                _ => id = self.transfers.next(&mut shared.operations.all, id)?,
+            }
+        }
+    }
+
     /// Fixes the outcome, and tells the peer `verdict`. The completion waits for the device.
-    fn conclude<H: Hal<Platform = P>>(
+    fn conclude(
         &mut self,
         shared: &mut Shared<H>,
         id: Id,
         outcome: Outcome,
         verdict: Option<Verdict>,
     ) -> Result {
-        let operation = shared.operation(id)?;
+        let operation = shared.operations.get(id)?;
         if operation.outcome.is_some() {
             return Ok(());
         }
         operation.outcome = Some(outcome);
-        let transfer = shared.transfer(id)?;
+        let transfer = shared.operations.transfer(id)?;
         if let Some(verdict) = verdict {
             must!(self.verdicts.push((transfer.id, verdict)))?;
         }
@@ -157,19 +89,14 @@ impl<P: Platform> Session<P> {
         self.settle(shared, id)
     }
 
-    fn abort<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        id: Id,
-        why: Cause,
-    ) -> Result {
+    fn abort(&mut self, shared: &mut Shared<H>, id: Id, why: Cause) -> Result {
         self.conclude(shared, id, Outcome::Unknown(why), Some(Verdict::Aborted))
     }
 
     /// Completes a transfer that has its outcome and its pages, or else has it take its next step.
-    fn settle<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, id: Id) -> Result {
-        let initiator = shared.transfer(id)?.id.initiator;
-        let operation = shared.operation(id)?;
+    fn settle(&mut self, shared: &mut Shared<H>, id: Id) -> Result {
+        let initiator = shared.operations.transfer(id)?.id.initiator;
+        let operation = shared.operations.get(id)?;
         let Some(outcome) = operation.outcome.filter(|_| !operation.is_busy()) else {
             self.due.push(&mut shared.operations.all, id);
             return Ok(());
@@ -181,7 +108,7 @@ impl<P: Platform> Session<P> {
         Ok(())
     }
 
-    pub(super) fn take_request<H: Hal<Platform = P>>(
+    pub(super) fn take_request(
         &mut self,
         shared: &mut Shared<H>,
         number: u64,
@@ -197,34 +124,30 @@ impl<P: Platform> Session<P> {
         Ok(())
     }
 
-    fn unanswered<H: Hal<Platform = P>>(
-        &self,
-        shared: &mut Shared<H>,
-        ticket: BulkTicket,
-    ) -> Result<Id> {
+    fn unanswered(&self, shared: &mut Shared<H>, ticket: BulkTicket) -> Result<Id> {
         let (number, initiator) = (ticket.transfer, true);
         let id = self.find(shared, TransferId { number, initiator });
         let id = id.ok_or(Error::NoMatch)?;
-        let same_verb = ticket.verb == shared.transfer(id)?.flow.into();
-        let open = same_verb && shared.operation(id)?.is_unanswered();
+        let same_verb = ticket.verb == shared.operations.transfer(id)?.flow.into();
+        let open = same_verb && shared.operations.get(id)?.is_unanswered();
         open.then_some(id).ok_or(Error::NoMatch)
     }
 
-    pub(crate) fn accept<H: Hal<Platform = P>>(
+    pub(crate) fn accept(
         &mut self,
         shared: &mut Shared<H>,
         ticket: BulkTicket,
-        payload: P::Payload,
-    ) -> Result<(), Unaccepted<P::Payload>> {
+        payload: PayloadOf<H>,
+    ) -> Result<(), Unaccepted<PayloadOf<H>>> {
         let size = payload.size();
         let begun = self.unanswered(shared, ticket).and_then(|id| {
-            let operation = shared.operation(id)?;
+            let operation = shared.operations.get(id)?;
             if size > operation.size {
                 self.refuse(shared, ticket)?;
                 return Err(Error::InvalidArgument);
             }
             operation.size = size;
-            shared.transfer(id)?.begin(size);
+            shared.operations.transfer(id)?.begin(size);
             Ok(id)
         });
         let id = match begun {
@@ -241,16 +164,12 @@ impl<P: Platform> Session<P> {
         Ok(())
     }
 
-    pub(crate) fn refuse<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        ticket: BulkTicket,
-    ) -> Result {
+    pub(crate) fn refuse(&mut self, shared: &mut Shared<H>, ticket: BulkTicket) -> Result {
         let id = self.unanswered(shared, ticket)?;
         self.conclude(shared, id, Outcome::Refused, Some(Verdict::Declined))
     }
 
-    pub(super) fn take_offer<H: Hal<Platform = P>>(
+    pub(super) fn take_offer(
         &mut self,
         shared: &mut Shared<H>,
         named: TransferId,
@@ -259,7 +178,7 @@ impl<P: Platform> Session<P> {
         let Some(id) = self.find(shared, named) else {
             return Ok(());
         };
-        let transfer = shared.transfer(id)?;
+        let transfer = shared.operations.transfer(id)?;
         let turn = matches!(
             transfer.step,
             TransferStep::Unanswered | TransferStep::Listening
@@ -270,7 +189,7 @@ impl<P: Platform> Session<P> {
         Ok(self.settle(shared, id)?)
     }
 
-    pub(super) fn take_report<H: Hal<Platform = P>>(
+    pub(super) fn take_report(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
@@ -280,7 +199,7 @@ impl<P: Platform> Session<P> {
         let Some(id) = self.find(shared, named) else {
             return Ok(());
         };
-        let transfer = shared.transfer(id)?;
+        let transfer = shared.operations.transfer(id)?;
         let TransferStep::Offered(key, len) = transfer.step else {
             return Err(PROTOCOL_ERROR);
         };
@@ -295,7 +214,7 @@ impl<P: Platform> Session<P> {
         Ok(())
     }
 
-    pub(super) fn take_verdict<H: Hal<Platform = P>>(
+    pub(super) fn take_verdict(
         &mut self,
         shared: &mut Shared<H>,
         named: TransferId,
@@ -305,7 +224,9 @@ impl<P: Platform> Session<P> {
             return Ok(());
         };
         let outcome = match verdict {
-            Verdict::Moved(len) if len == shared.transfer(id)?.moved => Outcome::Delivered(len),
+            Verdict::Moved(len) if len == shared.operations.transfer(id)?.moved => {
+                Outcome::Delivered(len)
+            }
             Verdict::Moved(_) => return Err(PROTOCOL_ERROR),
             Verdict::Declined => Outcome::Refused,
             Verdict::Corrupt => Outcome::Unknown(Cause::Checksum),
@@ -315,26 +236,22 @@ impl<P: Platform> Session<P> {
     }
 
     /// Forgets all that held only on the connection that was just destroyed.
-    pub(super) fn rewind_transfers<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        history: &mut History,
-    ) {
+    pub(super) fn rewind_transfers(&mut self, shared: &mut Shared<H>, history: &mut History) {
         let mut next = self.transfers.first();
         while let Some(id) = next {
             next = self.transfers.next(&mut shared.operations.all, id);
-            let Ok(transfer) = shared.transfer(id) else {
+            let Ok(transfer) = shared.operations.transfer(id) else {
                 continue;
             };
             transfer.offer = None;
-            // The keys went with the endpoint, so closing them cannot fail.
+            // Without a connection, keys are closed by destroying their MRs. That cannot fail.
             let rewound = match transfer.step {
                 TransferStep::Offered(key, _) | TransferStep::Close(key) => {
                     self.close_key(shared, history, id, key)
                 }
                 TransferStep::Reading(..) | TransferStep::Read(..) => {
                     transfer.step = TransferStep::Listening;
-                    Ok(())
+                    self.settle(shared, id)
                 }
                 _ => self.settle(shared, id),
             };
@@ -342,17 +259,14 @@ impl<P: Platform> Session<P> {
         }
     }
 
-    pub(super) fn expire_transfers<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-    ) -> Result<(), SendError> {
+    pub(super) fn expire_transfers(&mut self, shared: &mut Shared<H>) -> Result<(), SendError> {
         let mut result = Ok(());
         let mut next = self.transfers.first();
         while let Some(id) = next {
             next = self.transfers.next(&mut shared.operations.all, id);
-            let operation = shared.operation(id)?;
+            let operation = shared.operations.get(id)?;
             let (started, busy) = (operation.started, operation.is_busy());
-            if self.has_expired(shared, started) || P::fault(Fault::TransferTimeout) {
+            if self.has_expired(shared, started) || H::Platform::fault(Fault::TransferTimeout) {
                 self.abort(shared, id, Cause::TimedOut)?;
                 // Only the end of the connection is sure to make the devices let go.
                 if busy {

@@ -8,54 +8,51 @@ use crate::atomic::permit;
 use crate::shared::{count, SendError, Shared, PROTOCOL_ERROR};
 use crate::Cause;
 use rgni_atomic::{Atomic, ByteOrder, Cell, Op, Type};
-use rgni_hal::{Hal, Remote};
-use rgni_util::{add, must, Platform, Result, Storage};
-use rgni_wire::datagram::AtomicCaps;
+use rgni_hal::{Hal, QpId, Remote};
+use rgni_util::{add, must, Result, Storage};
 use rgni_wire::frame::{Builder, Errand, ErrandResult, FrameRecord, CONTROL_SIZE};
 
 /// Requests that timed out at the peer may still wait for their answers here, but not this many.
 const ANSWER_LIMIT: usize = 8 * ACTIVE_LIMIT as usize;
 
-/// What a connection knows of both sides' words.
-pub(crate) struct Exchange {
-    pub(super) theirs: AtomicCaps,
-    /// Opens the peer's, once it has sent this.
-    pub(super) key: Option<Remote>,
-    /// The peer waits for a key to ours.
-    pub(super) key_owed: bool,
+/// A peer's request to our CPU.
+#[derive(Clone, Copy)]
+pub(super) enum Service {
+    /// A verb of the peer's that came before it may still reach our words.
+    Deferred(Errand),
+    Done(ErrandResult),
 }
 
-impl Exchange {
-    pub(crate) fn new(ours: AtomicCaps, theirs: AtomicCaps) -> Self {
-        Self {
-            theirs,
-            key: None,
-            key_owed: ours.by_device && theirs.initiates,
-        }
-    }
-}
-
-impl<P: Platform> Session<P> {
+impl<H: Hal> Session<H> {
     pub(super) fn owes_key(&self) -> bool {
-        self.conn.as_ref().is_some_and(|conn| conn.words.key_owed)
+        self.stale_words.is_none() && self.conn.as_ref().is_some_and(|it| it.owes_words_key)
     }
 
-    pub(super) fn pack_key<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        builder: &mut Builder<'_>,
-    ) -> Result {
-        let fits = builder.room() >= CONTROL_SIZE;
-        if let Some(conn) = self.conn.as_mut().filter(|it| it.words.key_owed && fits) {
-            let Remote { address, key } = shared.domain()?.open_words(conn.endpoint)?;
-            conn.words.key_owed = builder.push(&FrameRecord::Words { address, key }).is_err();
+    pub(super) fn pack_key(&mut self, shared: &mut Shared<H>, builder: &mut Builder<'_>) -> Result {
+        if self.owes_key() && builder.room() >= CONTROL_SIZE {
+            let conn = self.conn()?;
+            let Remote { address, key } = conn.open_words(shared.device()?)?;
+            conn.owes_words_key = builder.push(&FrameRecord::Words { address, key }).is_err();
         }
         Ok(())
     }
 
     pub(super) fn take_key(&mut self, key: Remote) {
         if let Some(conn) = &mut self.conn {
-            conn.words.key = Some(key);
+            conn.peer_words_key = Some(key);
+        }
+    }
+
+    /// Serves the requests that waited until this QP could no longer reach our words.
+    pub(crate) fn qp_destroyed(&mut self, shared: &mut Shared<H>, qp: QpId) {
+        if self.stale_words != Some(qp) {
+            return;
+        }
+        self.stale_words = None;
+        for (_, service) in self.answers.iter_mut() {
+            if let Service::Deferred(errand) = *service {
+                *service = serve_errand(shared, errand);
+            }
         }
     }
 
@@ -68,31 +65,26 @@ impl<P: Platform> Session<P> {
     }
 
     /// Acts on a record that must never take effect twice.
-    pub(super) fn serve<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        record: FrameRecord<'_>,
-    ) {
-        let fetched = match record {
+    pub(super) fn serve(&mut self, shared: &mut Shared<H>, record: FrameRecord<'_>) {
+        match record {
             FrameRecord::Errand(number, errand) => {
-                let answer = run(shared, errand).unwrap_or(ErrandResult::Forbidden);
+                let service = match self.stale_words {
+                    Some(_) => Service::Deferred(errand),
+                    None => serve_errand(shared, errand),
+                };
                 // The room was reserved.
-                let _ = must!(self.answers.push((number, answer)));
-                count(&mut shared.counters.atomics_served);
-                matches!(answer, ErrandResult::Applied(_)).then_some(errand.fetch)
+                let _ = must!(self.answers.push((number, service)));
             }
-            FrameRecord::Count { fetched } => Some(fetched),
-            _ => None,
-        };
-        if let Some(fetched) = fetched.filter(|_| shared.config.atomics.count_remote) {
-            shared.atomic_counters.remote.count(fetched);
+            FrameRecord::Count { fetched } => count_remote(shared, fetched),
+            _ => {}
         }
     }
 
     pub(super) fn pack_answers(&mut self, builder: &mut Builder<'_>) {
         let fitting = (self.answers.iter())
-            .take_while(|&&(number, answer)| {
-                builder.push(&FrameRecord::Answer(number, answer)).is_ok()
+            .take_while(|&&(number, service)| match service {
+                Service::Done(answer) => builder.push(&FrameRecord::Answer(number, answer)).is_ok(),
+                Service::Deferred(_) => false,
             })
             .count();
         // PANIC: It counts some of the answers.
@@ -101,6 +93,21 @@ impl<P: Platform> Session<P> {
             self.answers.pop();
         }
     }
+}
+
+fn count_remote<H: Hal>(shared: &mut Shared<H>, fetched: bool) {
+    if shared.config.atomics.count_remote {
+        shared.atomic_counters.remote.count(fetched);
+    }
+}
+
+fn serve_errand<H: Hal>(shared: &mut Shared<H>, errand: Errand) -> Service {
+    let answer = run(shared, errand).unwrap_or(ErrandResult::Forbidden);
+    count(&mut shared.counters.atomics_served);
+    if let ErrandResult::Applied(_) = answer {
+        count_remote(shared, errand.fetch);
+    }
+    Service::Done(answer)
 }
 
 /// The device may not be the one that the peer was told of, so all is checked again.
@@ -113,7 +120,7 @@ fn run<H: Hal>(shared: &mut Shared<H>, errand: Errand) -> Option<ErrandResult> {
     let atomic = Atomic::new(cell, errand.offset, errand.operands).ok()?;
     let ours = shared.words();
     permit(&atomic, &ours).ok().filter(|()| ours.by_cpu)?;
-    let (hal, order) = (shared.domain.as_ref()?.hal(), ByteOrder::NATIVE);
+    let (hal, order) = (&shared.device.as_ref()?.hal, ByteOrder::NATIVE);
     let mut guess = 0;
     for _ in 0..TRIES {
         let found = hal.swap_word(atomic.word(), guess, atomic.update(guess, order))?;

@@ -3,25 +3,24 @@
 //! Devices, quiesce, shutdown and the operator's commands.
 
 use super::Transport;
+use crate::device::AttachedDevice;
 use crate::peer::Peer;
 use crate::session::Session;
 use crate::shared::{Quiesce, Shared};
 use crate::{Cause, PeerAction, TransportSettings};
-use rgni_fabric::Domain;
 use rgni_hal::{Address, Failure, Hal};
-use rgni_util::{add, Error, Fault, Instant, Platform, Result, Span};
+use rgni_util::{add, bug, Error, Fault, Instant, Platform, Result, Span};
+use rgni_wire::credit::CreditHeader;
 
 /// How long a quiesce waits for unfinished work.
 const DRAIN_LIMIT: Span = Span::secs(5);
-/// The most keys in use at a time. One peer needs two for each transfer that it may start.
-const MR_LIMIT: u32 = 1 << 14;
 
-fn cut_off<H: Hal>(peer: &mut Peer<H::Platform>, shared: &mut Shared<H>) {
+fn cut_off<H: Hal>(peer: &mut Peer<H>, shared: &mut Shared<H>) {
     peer.drop_attempt(shared);
     peer.suspend(shared, Cause::LinkDown);
 }
 
-fn announce<H: Hal>(peer: &mut Peer<H::Platform>, _: &mut Shared<H>) {
+fn announce<H: Hal>(peer: &mut Peer<H>, _: &mut Shared<H>) {
     if let Some(session) = &mut peer.session {
         session.announce();
     }
@@ -29,45 +28,45 @@ fn announce<H: Hal>(peer: &mut Peer<H::Platform>, _: &mut Shared<H>) {
 
 impl<H: Hal> Transport<H> {
     /// Starts to use a device, in place of any other. Suspended sessions reconnect.
-    // A domain is large, and must not lie in the frame of whoever opens the device.
+    // A device's state is large, and must not lie in the frame of whoever opens the device.
     #[inline(never)]
     pub fn attach(&mut self, hal: H, now: Instant) -> Result {
         self.detach(now);
         let shared = &mut self.shared;
-        let config = rgni_fabric::DomainConfig {
-            local: shared.config.local,
-            message_size: add!(shared.frame_size(), rgni_fabric::HEADER as u32),
-            credits: shared.settings.credits,
-            regions: MR_LIMIT,
-        };
-        let mut domain = Domain::new(hal, config)?;
-        domain.post_wildcard(0)?;
-        shared.domain = Some(domain);
-        shared.poll_again = true;
-        self.attachment = self.attachment.wrapping_add(1);
+        let message_size = add!(shared.frame_size() as usize, CreditHeader::SIZE);
+        shared.device = Some(AttachedDevice::new(hal, message_size)?);
+        self.poll_again = true;
         self.device_failed = H::Platform::fault(Fault::FatalAtReset);
         self.with_all_peers(|peer, _| peer.absence.excused_until = now);
         Ok(())
     }
 
-    /// Destroys every verbs object, and drops the back end. Sessions wait for the next.
+    /// Destroys every verbs object, waits for that, and drops the back end. Sessions wait for
+    /// the next.
     pub fn detach(&mut self, now: Instant) {
         self.shared.now = now;
         self.with_all_peers(cut_off);
-        // With no endpoint left, these events only bring back buffers and payloads.
-        while let Some(event) = self.shared.domain.as_mut().and_then(|domain| {
-            let usage = domain.usage();
-            (usage.work > 0 || usage.rdmas > 0).then(|| domain.poll())?
-        }) {
-            self.dispatch(event);
+        // An MR goes only after the QP whose work names it, so it takes two turns.
+        for _ in 0..2 {
+            if let Some(device) = &mut self.shared.device {
+                device.hal.finish_destroying();
+            }
+            // With no QP in use, these events only bring back buffers and payloads.
+            while let Some(event) = self.shared.device.as_mut().and_then(|it| it.hal.poll()) {
+                self.dispatch(event);
+            }
         }
-        self.shared.domain = None;
+        if (self.shared.device.take()).is_some_and(|device| device.is_destroying()) {
+            bug!("a device did not report all that it destroyed");
+        }
+        self.shared.frames.unmap_all();
+        self.attachment = self.attachment.wrapping_add(1);
         self.device_failed = false;
     }
 
     /// Whether there is a device.
     pub fn is_attached(&self) -> bool {
-        self.shared.domain.is_some()
+        self.shared.device.is_some()
     }
 
     /// Says whether the port can carry traffic. It starts as up.
@@ -88,9 +87,6 @@ impl<H: Hal> Transport<H> {
         let shared = &mut self.shared;
         shared.now = now;
         let before = core::mem::replace(&mut shared.settings, settings);
-        if let Some(domain) = &mut shared.domain {
-            domain.set_credits(settings.credits);
-        }
         if before.timeout != settings.timeout {
             // Peers have kept to the old time-out, so the new one counts from here.
             shared.clock_floor = shared.clock_floor.max(now);
@@ -172,7 +168,15 @@ impl<H: Hal> Transport<H> {
 
     /// Whether a shutdown is over, and every completion has been handed out.
     pub fn is_finished(&self) -> bool {
-        self.shared.shutting_down && self.shared.operations.all.is_empty() && !self.is_closing()
+        let shared = &self.shared;
+        shared.shutting_down
+            && shared.operations.all.is_empty()
+            && shared.frames.payloads == 0
+            && !shared
+                .device
+                .as_ref()
+                .is_some_and(AttachedDevice::is_destroying)
+            && !self.is_closing()
     }
 
     /// Whether any session is closing.

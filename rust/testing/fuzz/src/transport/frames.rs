@@ -6,8 +6,8 @@ use super::owner::{any_cell, any_length};
 use super::rogue::{Cue, Rogue, Transfer, LONGEST_PIECE, MESSAGE_SIZE};
 use super::scene::Scene;
 use crate::Input;
-use rgni_fabric::{credits, HEADER};
 use rgni_hal::Remote;
+use rgni_wire::credit::CreditHeader;
 use rgni_wire::frame::{
     self, Builder, Errand, ErrandResult, Flow, FrameHeader, FrameRecord, Offer, PieceReport,
     Verdict,
@@ -185,7 +185,7 @@ impl Forger<'_, '_> {
     }
 
     fn frame(&mut self, conn: u32) -> Vec<u8> {
-        let mut bytes = vec![0; MESSAGE_SIZE - HEADER];
+        let mut bytes = vec![0; MESSAGE_SIZE - CreditHeader::SIZE];
         let mut builder = Builder::new(&mut bytes);
         for _ in 0..self.input.pick(&[1, 1, 1, 1, 0, 2, 3, 6]) {
             let (record, copies) = (self.record(), if self.input.one_in(48) { 300 } else { 1 });
@@ -236,7 +236,7 @@ impl Forger<'_, '_> {
     }
 }
 
-fn any_account(credits: &mut credits::Credits, input: &mut Input<'_>) -> credits::CreditHeader {
+fn any_account(credits: &mut credits::Credits, input: &mut Input<'_>) -> CreditHeader {
     let choice = input.below(64);
     if choice < 8 {
         credits.grow(2);

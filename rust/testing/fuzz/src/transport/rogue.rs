@@ -5,12 +5,13 @@
 use super::node::{destination, KEYS, ROGUE, VICTIM};
 use super::scene::MTU;
 use rgni_atomic::Verb;
-use rgni_fabric::credits::{self, Credits};
 use rgni_hal::{
-    Connection, Direction, Hal, HalEvent, MappingId, NewQp, Rdma, Remote, Waiter, Work,
+    Connection, Direction, Hal, HalEvent, MappingId, Priority, QpId, Rdma, Remote, Waiter, Work,
 };
 use rgni_sim::{host, Network, Pages, Shape, Sim, SimHal, ROOMY};
+use rgni_transport::credits::Credits;
 use rgni_util::{Fault, Platform};
+use rgni_wire::credit::CreditHeader;
 use rgni_wire::datagram::{Handshake, HandshakeBody, Hello};
 use rgni_wire::frame::{
     self, Flow, FrameHeader, FrameRecord, Offer, PieceReport, Records, TransferId,
@@ -69,7 +70,7 @@ pub(super) struct Session {
 }
 
 pub(super) struct Conn {
-    pair: NewQp,
+    qp: QpId,
     pub(super) victim_nonce: u64,
     pub(super) credits: Credits,
     /// The victim's key to its words.
@@ -82,7 +83,7 @@ pub(super) struct Rogue {
     pub(super) nonce: u64,
     pub(super) hello: Hello,
     /// The QP that the hello names, until it is connected.
-    unconnected: Option<NewQp>,
+    unconnected: Option<QpId>,
     pub(super) conn: Option<Conn>,
     pub(super) session: Session,
     /// The victim's latest request or reply.
@@ -111,7 +112,7 @@ impl Rogue {
                 incarnation: 1,
                 session: 1,
                 psn: 0xff_fffe,
-                frame_size: (MESSAGE_SIZE - rgni_fabric::HEADER) as u32,
+                frame_size: (MESSAGE_SIZE - CreditHeader::SIZE) as u32,
                 timeout: 1,
                 transfers: 8,
                 mtu: MTU,
@@ -134,16 +135,18 @@ impl Rogue {
     /// Takes a new nonce and a new QP.
     pub(super) fn begin_attempt(&mut self) {
         self.nonce += 1;
-        self.unconnected = self.hal.create_qp().ok();
-        if let Some(pair) = self.unconnected {
-            self.hello.number = pair.number;
-        }
+        self.unconnected = self.hal.create_qp_now().ok().map(|(qp, number)| {
+            self.hello.number = number;
+            qp
+        });
     }
 
     pub(super) fn send_datagram(&mut self, body: HandshakeBody, echo: u64) {
         let nonce = self.nonce;
         let bytes = Handshake { nonce, echo, body }.emit();
-        self.hal.send_datagram(destination(VICTIM), &bytes).unwrap();
+        self.hal
+            .send_datagram(destination(VICTIM), &bytes, Priority::Normal)
+            .unwrap();
     }
 
     pub(super) fn request_conn(&mut self) {
@@ -153,7 +156,7 @@ impl Rogue {
 
     /// Connects the attempt's QP to the one that the victim named last.
     pub(super) fn bind(&mut self) -> Option<()> {
-        let (pair, (datagram, theirs)) = self.unconnected.zip(self.heard)?;
+        let (qp, (datagram, theirs)) = self.unconnected.zip(self.heard)?;
         let connection = Connection {
             peer: VICTIM,
             number: theirs.number,
@@ -162,16 +165,16 @@ impl Rogue {
             mtu: MTU,
             reads: theirs.reads,
         };
-        self.hal.connect(pair.id, &connection).ok()?;
+        self.hal.connect_now(qp, &connection).ok()?;
         self.unconnected = None;
         let conn = Conn {
-            pair,
+            qp,
             victim_nonce: datagram.nonce,
             credits: Credits::default(),
             words: None,
         };
         if let Some(old) = self.conn.replace(conn) {
-            self.hal.destroy_qp(old.pair.id);
+            self.hal.destroy_qp(old.qp);
         }
         if self.session.victim_id != theirs.session {
             self.session = Session::default();
@@ -187,9 +190,9 @@ impl Rogue {
     }
 
     fn post(&mut self, work: Work<<Sim as Platform>::Buffer>) -> Option<()> {
-        let pair = self.conn.as_ref()?.pair.id;
-        self.hal.post(pair, 0, work).ok()?;
-        self.hal.ring(pair);
+        let qp = self.conn.as_ref()?.qp;
+        self.hal.post(qp, 0, work).ok()?;
+        self.hal.ring(qp);
         Some(())
     }
 
@@ -199,7 +202,6 @@ impl Rogue {
         self.post(Work::Send {
             buffer,
             len: message.len() as u32,
-            inline: false,
             invalidate,
         })
     }
@@ -217,13 +219,13 @@ impl Rogue {
 
     /// A key to `len` zeroes, or to room for as many.
     pub(super) fn open(&mut self, len: u32, is_source: bool) -> Option<Remote> {
-        let (mapping, mr_id) = (self.map(len, is_source)?, self.hal.create_mr().ok()?);
+        let (mapping, mr_id) = (self.map(len, is_source)?, self.hal.create_mr_now().ok()?);
         let remote = self.hal.bind_mr(mr_id, mapping).ok()?;
         self.post(Work::Register(mr_id)).and(Some(remote))
     }
 
     pub(super) fn open_words(&mut self) -> Option<Remote> {
-        let mr_id = self.hal.create_mr().ok()?;
+        let mr_id = self.hal.create_mr_now().ok()?;
         let remote = self.hal.bind_words(mr_id).ok()?;
         self.post(Work::Register(mr_id)).and(Some(remote))
     }
@@ -245,8 +247,8 @@ impl Rogue {
     }
 
     pub(super) fn add_to_word(&mut self, word: Remote) -> Option<()> {
-        let (buffer, verb) = (Sim::buffer(8).ok()?, Verb::FetchAdd(1));
-        self.post(Work::Atomic { buffer, word, verb })
+        let verb = Verb::FetchAdd(1);
+        self.post(Work::Atomic { word, verb })
     }
 
     /// Takes in what has arrived, and checks that it is well-formed.
@@ -268,9 +270,9 @@ impl Rogue {
         while let Some(event) = self.hal.poll() {
             let buffer = match event {
                 HalEvent::Received {
-                    qp_id, buffer, len, ..
+                    qp, buffer, len, ..
                 } => {
-                    if self.conn.as_ref().is_some_and(|it| it.pair.id == qp_id) {
+                    if self.conn.as_ref().is_some_and(|it| it.qp == qp) {
                         self.hear(&buffer[..len as usize]);
                     }
                     buffer
@@ -292,13 +294,13 @@ impl Rogue {
     }
 
     fn hear(&mut self, message: &[u8]) {
-        let account = credits::CreditHeader::parse(message).expect("a short message");
+        let account = CreditHeader::parse(message).expect("a short message");
         let conn = self.conn.as_mut().expect("it came on the link");
         // After a lie of our own the account need not add up.
         if conn.credits.receive(account).is_some() {
             conn.credits.release(u16::MAX);
         }
-        let frame = &message[rgni_fabric::HEADER..];
+        let frame = &message[CreditHeader::SIZE..];
         if account.update {
             return assert!(frame.is_empty());
         }

@@ -15,6 +15,7 @@ use rgni_transport::{
     Delivery, Dialect, Incoming, Notice, Objects, PeerAction, TransportConfig, TransportEvent,
 };
 use rgni_util::{Error, Instant, Random, Span, Unaccepted};
+use rgni_wire::credit::CreditHeader;
 use rgni_wire::frame::FrameHeader;
 use std::collections::VecDeque;
 
@@ -472,7 +473,7 @@ impl Cluster {
     /// Lets `change` alter each frame on the wire, given its sender.
     pub(crate) fn rewrite_frames(&self, mut change: impl FnMut(usize, &mut [u8]) + 'static) {
         self.network.on_send(move |from, message| {
-            let frame = &mut message[rgni_fabric::HEADER..];
+            let frame = &mut message[CreditHeader::SIZE..];
             if !frame.is_empty() {
                 change(node_at(from), frame);
             }

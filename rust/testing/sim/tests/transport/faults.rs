@@ -9,6 +9,7 @@ use rgni_sim::host::{self, Trigger};
 use rgni_sim::{for_seeds, Dice, SMALL};
 use rgni_transport::{Cause, Notice, Outcome, PeerAction};
 use rgni_util::{Fault, Random, Span};
+use rgni_wire::credit::CreditHeader;
 use rgni_wire::frame::{FrameHeader, FrameRecord, Records};
 
 /// Connects, moves data, resets, quiesces, idles and closes, which passes every fault point.
@@ -155,8 +156,8 @@ fn garble(seed: u64) {
     let mut random = Random::new(seed);
     cluster.network.on_send(move |_, message| {
         // A longer time-out is a peer's right, and would only draw the test out.
-        let timeout = rgni_fabric::HEADER + 28..rgni_fabric::HEADER + 30;
-        let frame = message.get(rgni_fabric::HEADER..).unwrap_or_default();
+        let timeout = CreditHeader::SIZE + 28..CreditHeader::SIZE + 30;
+        let frame = message.get(CreditHeader::SIZE..).unwrap_or_default();
         let control =
             Records::of_frame(frame).all(|r| !matches!(r, Ok(FrameRecord::Immediate { .. })));
         let at = random.below(message.len().min(150) as u64) as usize;

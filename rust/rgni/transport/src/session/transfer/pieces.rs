@@ -2,21 +2,21 @@
 
 //! Offers, moves and checks the pieces of a transfer.
 
-use super::TransferStep;
+use crate::conn::Conn;
 use crate::frames::Contents;
 use crate::history::History;
 use crate::session::{spoiled_if, Session};
 use crate::shared::{count, tally, SendError, Shared, PROTOCOL_ERROR};
+use crate::transfer::{PayloadRange, TransferStep};
 use crate::{Cause, Checksum, Dialect, Notice, Outcome};
-use rgni_fabric::{Domain, EndpointId, MrAccess, PayloadRange, RegistrationId};
-use rgni_hal::{Hal, PayloadOf, Remote};
-use rgni_util::{add, must, sub, Error, Fault, Id, Payload, Platform, Result, Span, Unaccepted};
+use rgni_hal::{Direction, Hal, Remote};
+use rgni_util::{add, must, sub, Error, Fault, Id, Payload, Platform, Result, Span};
 use rgni_wire::frame::{Builder, FrameRecord, Offer, PieceReport, Verdict, CONTROL_SIZE};
 
 impl<H: Hal> Shared<H> {
     /// The checksum of a reported piece, or zero.
     fn piece_checksum(&mut self, id: Id, report: &PieceReport) -> Result<u16> {
-        let payload = self.operation(id)?.payload.take();
+        let payload = self.operations.get(id)?.payload.take();
         let payload = must!(payload).ok_or(Error::InvalidState)?;
         let checksum = self.checksum(&payload, range_of(report));
         self.operations.restore(id, payload);
@@ -38,7 +38,10 @@ impl<H: Hal> Shared<H> {
             return Err(SendError::Wait);
         }
         // A limit on the rate may delay a transfer, but must not make it time out.
-        let (started, patience) = (self.operation(id)?.started, self.settings.timeout.0 / 2);
+        let (started, patience) = (
+            self.operations.get(id)?.started,
+            self.settings.timeout.0 / 2,
+        );
         if !self.throttle.admits(&self.settings, self.now)
             && !self.has_expired(started, started, Span(patience))
         {
@@ -48,19 +51,15 @@ impl<H: Hal> Shared<H> {
         Ok(())
     }
 
-    /// Hands an operation's payload to a call of the domain, and takes it back if that fails.
-    fn lend<T>(
-        &mut self,
-        id: Id,
-        call: impl FnOnce(&mut Domain<H>, PayloadOf<H>) -> Result<T, Unaccepted<Option<PayloadOf<H>>>>,
-    ) -> Result<T> {
-        let domain = self.domain.as_mut().ok_or(Error::InvalidState)?;
-        let operation = must!(self.operations.all.get_mut(id)).ok_or(Error::NoMatch)?;
-        let payload = operation.payload.take().ok_or(Error::NotYet)?;
-        call(domain, payload).map_err(|Unaccepted(error, payload)| {
-            operation.payload = payload;
-            error
-        })
+    /// The start of `range` that one key opens, or else that one RDMA moves.
+    fn piece(&mut self, id: Id, range: PayloadRange, for_key: bool) -> Result<PayloadRange> {
+        let limits = self.device()?.limits;
+        let fragments = match for_key {
+            true => limits.mr_pages,
+            false => limits.fragments,
+        };
+        let payload = self.operations.get(id)?.payload.as_ref();
+        Ok(range.cut(payload.ok_or(Error::NotYet)?, fragments, for_key))
     }
 }
 
@@ -71,33 +70,40 @@ fn range_of(report: &PieceReport) -> PayloadRange {
     }
 }
 
-impl<P: Platform> Session<P> {
-    pub(super) fn close_key<H: Hal<Platform = P>>(
+impl<H: Hal> Session<H> {
+    pub(super) fn close_key(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
         id: Id,
-        key: RegistrationId,
+        key: Id,
     ) -> Result {
-        let closed = shared.domain()?.deregister(key, id.to_bits())?;
-        shared.transfer(id)?.step = TransferStep::Closing;
-        if let Some(payload) = closed {
+        let device = shared.device()?;
+        let open = device.mrs.open_mr(key).is_some();
+        match &mut self.conn {
+            Some(conn) => conn.close_key(device, key)?,
+            None if open => device.mrs.revoke(&mut device.hal, key),
+            None => {}
+        }
+        let closed = (!open).then(|| device.mrs.release(&mut device.hal, key));
+        shared.operations.transfer(id)?.step = TransferStep::Closing;
+        if let Some((_, payload)) = closed.flatten() {
             shared.operations.restore(id, payload);
             self.payload_returned(shared, history, id, true)?;
         }
         Ok(())
     }
 
-    /// Goes on with a transfer whose pages the fabric has given back.
-    pub(crate) fn payload_returned<H: Hal<Platform = P>>(
+    /// Goes on with a transfer whose pages the device has given back.
+    pub(crate) fn payload_returned(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
         id: Id,
         succeeded: bool,
     ) -> Result {
-        let concluded = shared.operation(id)?.outcome.is_some();
-        let transfer = shared.transfer(id)?;
+        let concluded = shared.operations.get(id)?.outcome.is_some();
+        let transfer = shared.operations.transfer(id)?;
         match transfer.step {
             TransferStep::Reading(report, offer) if succeeded => {
                 transfer.moved = add!(report.offset, report.len);
@@ -114,7 +120,7 @@ impl<P: Platform> Session<P> {
         self.settle(shared, id)
     }
 
-    fn count_piece<H: Hal<Platform = P>>(
+    fn count_piece(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
@@ -128,7 +134,7 @@ impl<P: Platform> Session<P> {
         if ours != 0 && ours != report.checksum {
             count(&mut shared.counters.checksum_errors);
             let mut start = [0; 16];
-            if let Some(payload) = &shared.operation(id)?.payload {
+            if let Some(payload) = &shared.operations.get(id)?.payload {
                 let room = start.get_mut(..report.len.min(16) as usize);
                 payload.read(report.offset, room.unwrap_or_default())?;
             }
@@ -138,8 +144,8 @@ impl<P: Platform> Session<P> {
         }
         tally(&mut shared.counters.checksums_verified, (ours != 0).into());
         let moved = add!(report.offset, report.len);
-        shared.transfer(id)?.moved = moved;
-        if report.last || moved == shared.operation(id)?.size {
+        shared.operations.transfer(id)?.moved = moved;
+        if report.last || moved == shared.operations.get(id)?.size {
             let verdict = Some(Verdict::Moved(moved));
             return self.conclude(shared, id, Outcome::Delivered(moved), verdict);
         }
@@ -147,11 +153,10 @@ impl<P: Platform> Session<P> {
     }
 
     /// Lets the transfers that are due take a step, as long as the frame has room.
-    pub(in crate::session) fn step_transfers<H: Hal<Platform = P>>(
+    pub(in crate::session) fn step_transfers(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
-        endpoint: EndpointId,
         builder: &mut Builder<'_>,
         contents: &mut Contents,
     ) -> Result<(), SendError> {
@@ -164,7 +169,7 @@ impl<P: Platform> Session<P> {
             let Some(id) = self.due.pop(&mut shared.operations.all) else {
                 break;
             };
-            match self.step(shared, history, endpoint, id) {
+            match self.step(shared, history, id) {
                 Ok(None) => {}
                 Ok(Some((record, used_key))) => {
                     must!(builder.push(&record)).map_err(|_| Error::InvalidState)?;
@@ -185,16 +190,15 @@ impl<P: Platform> Session<P> {
     }
 
     /// Returns a record for the peer, with the key of the peer's that it is done with.
-    fn step<H: Hal<Platform = P>>(
+    fn step(
         &mut self,
         shared: &mut Shared<H>,
         history: &mut History,
-        endpoint: EndpointId,
         id: Id,
     ) -> Result<Option<(FrameRecord<'static>, Option<u32>)>, SendError> {
-        let operation = shared.operation(id)?;
+        let operation = shared.operations.get(id)?;
         let resting = operation.outcome.is_some() || operation.payload.is_none();
-        let transfer = shared.transfer(id)?;
+        let transfer = shared.operations.transfer(id)?;
         let name = transfer.id;
         let stepped = match (transfer.step, transfer.offer) {
             (TransferStep::Close(key), _) => {
@@ -203,18 +207,19 @@ impl<P: Platform> Session<P> {
             _ if resting => Ok(None),
             (TransferStep::Offer, _) => {
                 shared.admit_piece(id)?;
-                offer_piece(shared, endpoint, id).map(|o| Some((FrameRecord::Offer(name, o), None)))
+                offer_piece(shared, self.conn()?, id)
+                    .map(|o| Some((FrameRecord::Offer(name, o), None)))
             }
             (TransferStep::Listening, Some(offer)) => {
-                let (moved, size) = (transfer.moved, shared.operation(id)?.size);
+                let (moved, size) = (transfer.moved, shared.operations.get(id)?.size);
                 if offer.len == 0 || offer.offset > moved || offer.offset >= size {
                     return Err(PROTOCOL_ERROR);
                 }
                 shared.admit_piece(id)?;
-                if P::fault(Fault::DelayRdma) {
+                if H::Platform::fault(Fault::DelayRdma) {
                     return Err(SendError::Starved);
                 }
-                move_piece(shared, endpoint, id, offer)
+                move_piece(shared, self.conn()?, id, offer)
                     .map(|written| written.map(|r| (FrameRecord::Report(name, r), Some(offer.key))))
             }
             (TransferStep::Read(mut report, offer), _) => {
@@ -226,7 +231,7 @@ impl<P: Platform> Session<P> {
         };
         match stepped {
             Err(Error::InvalidArgument) => {
-                let cause = match &shared.operation(id)?.payload {
+                let cause = match &shared.operations.get(id)?.payload {
                     Some(payload) if !payload.cpu_accessible() => Cause::DeviceMemory,
                     _ => Cause::Memory,
                 };
@@ -237,25 +242,19 @@ impl<P: Platform> Session<P> {
     }
 }
 
-fn offer_piece<H: Hal>(shared: &mut Shared<H>, endpoint: EndpointId, id: Id) -> Result<Offer> {
-    let transfer = shared.transfer(id)?;
-    let offset = transfer.moved;
-    let access = if transfer.is_source() {
-        MrAccess::Read
-    } else {
-        MrAccess::Write
-    };
-    let len = sub!(shared.operation(id)?.size, offset);
-    let registration = shared.lend(id, |domain, payload| {
-        domain.register(endpoint, payload, PayloadRange { offset, len }, access)
-    })?;
-    shared.transfer(id)?.step = TransferStep::Offered(registration.id, registration.len);
-    shared.throttle.spend(registration.len);
+fn offer_piece<H: Hal>(shared: &mut Shared<H>, conn: &mut Conn, id: Id) -> Result<Offer> {
+    let transfer = shared.operations.transfer(id)?;
+    let (offset, direction) = (transfer.moved, transfer.direction());
+    let len = sub!(shared.operations.get(id)?.size, offset);
+    let piece = shared.piece(id, PayloadRange { offset, len }, true)?;
+    let (key, remote) = conn.open_key(shared, id, piece, direction)?;
+    shared.operations.transfer(id)?.step = TransferStep::Offered(key, piece.len);
+    shared.throttle.spend(piece.len);
     Ok(Offer {
         offset,
-        len: registration.len,
-        address: registration.remote.address,
-        key: registration.remote.key,
+        len: piece.len,
+        address: remote.address,
+        key: remote.key,
         wants_checksum: shared.settings.checksum == Checksum::Bulk,
     })
 }
@@ -264,16 +263,14 @@ fn offer_piece<H: Hal>(shared: &mut Shared<H>, endpoint: EndpointId, id: Id) -> 
 /// right behind the data; a read's must wait.
 fn move_piece<H: Hal>(
     shared: &mut Shared<H>,
-    endpoint: EndpointId,
+    conn: &mut Conn,
     id: Id,
     offer: Offer,
 ) -> Result<Option<PieceReport>> {
-    let domain = shared.domain.as_ref().ok_or(Error::InvalidState)?;
-    let operation = must!(shared.operations.all.get(id)).ok_or(Error::NoMatch)?;
-    let (offset, left) = (offer.offset, sub!(operation.size, offer.offset));
+    let offset = offer.offset;
+    let left = sub!(shared.operations.get(id)?.size, offset);
     let len = offer.len.min(left);
-    let payload = operation.payload.as_ref().ok_or(Error::NotYet)?;
-    let len = domain.reach(payload, PayloadRange { offset, len });
+    let len = shared.piece(id, PayloadRange { offset, len }, false)?.len;
     let mut report = PieceReport {
         offset,
         len,
@@ -284,25 +281,15 @@ fn move_piece<H: Hal>(
         address: offer.address,
         key: offer.key,
     };
-    let writing = shared.transfer(id)?.is_source();
+    let direction = shared.operations.transfer(id)?.direction();
+    let writing = direction == Direction::ToDevice;
     if writing {
         shared.sum_report(id, &mut report, offer.wants_checksum)?;
     }
-    let rdma = if writing { Domain::put } else { Domain::get };
-    shared.lend(id, |domain, payload| {
-        rdma(
-            domain,
-            endpoint,
-            payload,
-            range_of(&report),
-            remote,
-            id.to_bits(),
-        )
-        .map_err(|Unaccepted(error, payload)| Unaccepted(error, Some(payload)))
-    })?;
+    conn.start_rdma(shared, id, range_of(&report), remote, direction)?;
     shared.throttle.spend(len);
 
-    let transfer = shared.transfer(id)?;
+    let transfer = shared.operations.transfer(id)?;
     transfer.offer = None;
     if writing {
         transfer.moved = add!(offset, len);

@@ -2,11 +2,11 @@
 
 //! A peer that we cannot reach: how long its messages wait, whose fault it is, and the back-off.
 
-use crate::peer::Peer;
+use super::Peer;
 use crate::shared::Shared;
 use crate::{Cause, Lack, Notice, Outcome};
 use rgni_hal::Hal;
-use rgni_util::{Instant, Platform, Span};
+use rgni_util::{Instant, Span};
 
 /// How long a peer without a session may leave our requests unanswered.
 pub const CONNECT_WAIT: Span = Span::secs(5);
@@ -41,7 +41,7 @@ impl Absence {
     }
 }
 
-impl<P: Platform> Peer<P> {
+impl<H: Hal> Peer<H> {
     /// Lets the next message call the peer at once.
     pub(crate) fn end_back_off(&mut self) {
         self.retry_at = Instant(0);
@@ -57,14 +57,14 @@ impl<P: Platform> Peer<P> {
     }
 
     /// Notes that the handshake stands still through this node's fault.
-    pub(crate) fn lacks<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, lack: Lack) {
+    pub(crate) fn lacks(&mut self, shared: &mut Shared<H>, lack: Lack) {
         self.absence.lack = Some((lack, shared.now));
         self.absence.excused_until = shared.now;
         shared.report_lack(self.address, lack);
     }
 
     /// `cause`, unless that blames the peer for a silence that is this node's fault.
-    pub(crate) fn blame<H: Hal<Platform = P>>(&self, shared: &Shared<H>, cause: Cause) -> Cause {
+    pub(crate) fn blame(&self, shared: &Shared<H>, cause: Cause) -> Cause {
         match self.absence.lack {
             _ if !matches!(cause, Cause::TimedOut | Cause::Unreachable) => cause,
             _ if !shared.can_call() => Cause::LinkDown,
@@ -74,19 +74,16 @@ impl<P: Platform> Peer<P> {
     }
 
     /// Whether a wait for a new session that began at `start` is over.
-    pub(crate) fn has_waited<H: Hal<Platform = P>>(
-        &self,
-        shared: &Shared<H>,
-        start: Instant,
-    ) -> bool {
+    pub(crate) fn has_waited(&self, shared: &Shared<H>, start: Instant) -> bool {
         let silent = start.max(self.absence.excused_until);
-        let should_answer = shared.can_call() && self.absence.busy_until <= shared.now;
+        let asked = shared.can_call() && !self.is_creating_qp();
+        let should_answer = asked && self.absence.busy_until <= shared.now;
         shared.has_expired(start, start, shared.settings.timeout)
             || (should_answer && shared.has_expired(silent, silent, CONNECT_WAIT))
     }
 
     /// Gives back the messages that have another way around the fault.
-    pub(crate) fn fail_fast<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
+    pub(crate) fn fail_fast(&mut self, shared: &mut Shared<H>) {
         let (now, hopeless) = (shared.now, self.absence.doubtful || !shared.link_up);
         let cause = self.blame(shared, Cause::Unreachable);
         let outcome = Outcome::NotSent(cause);
@@ -104,7 +101,7 @@ impl<P: Platform> Peer<P> {
     }
 
     /// Declares the peer down, fails what waits for it, and backs off.
-    pub(crate) fn give_up<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, cause: Cause) {
+    pub(crate) fn give_up(&mut self, shared: &mut Shared<H>, cause: Cause) {
         let (now, cause) = (shared.now, self.blame(shared, cause));
         self.end_session(shared, cause);
         self.fail_queue(shared, cause);

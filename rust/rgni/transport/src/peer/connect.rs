@@ -1,17 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Runs the [`handshake`](crate::handshake) with one peer over the fabric.
+//! Runs the [`handshake`](crate::handshake) with one peer.
 
-use crate::absence::Absence;
-use crate::handshake::{self, Nonces, Reaction};
-use crate::peer::Peer;
-use crate::session::{Exchange, Session, Terms};
+use super::{Absence, Peer};
+use crate::conn::Conn;
+use crate::handshake::{self, Reaction};
+use crate::session::{Session, Terms};
 use crate::shared::{count, Shared};
 use crate::{Cause, Dialect, Lack, Notice, Refusal};
-use rgni_fabric::{Endpoint, EndpointId, PostId, Retry};
-use rgni_hal::{Address, Connection, Destination, Failure, Hal};
+use rgni_hal::{Address, Connection, Destination, Failure, Hal, Priority, QpEvent, QpId};
 use rgni_util::{add, must, sub, Error, Fault, Id, Instant, Platform, Result, Span, TracePoint};
-use rgni_wire::datagram::{Handshake, HandshakeBody, Hello};
+use rgni_wire::datagram::{self, Handshake, HandshakeBody, Hello};
 
 /// The least time between two attempts, so that no fault and no peer can make a storm of them.
 const PACE: Span = Span::millis(10);
@@ -23,19 +22,32 @@ const RESUME_RETRY: Span = Span::millis(400);
 const CONNECT_RETRY: Span = Span::secs(1);
 /// How long an attempt that has heard the peer may take.
 const BOUND_LIFE: Span = Span::secs(3);
+/// After so long without our QP, a caller is told that we are busy.
+const SLOW_REPLY: Span = Span::secs(1);
 /// A service is absent for a moment while it is reset, so the first refusals do not count.
 const ABSENCE_GRACE: Span = Span::secs(1);
 
 /// One try at making a connection.
 pub(crate) struct Attempt {
-    nonce: u64,
-    endpoint: Endpoint,
+    conn: Conn,
+    /// The QP's number and the port's MTU, once the QP exists.
+    created: Option<(u32, u16)>,
     psn: u32,
     started: Instant,
     /// It counts against the limit on handshakes that others start.
     is_unconfirmed: bool,
-    post: Option<PostId>,
+    call: Option<Call>,
     bound: Option<Bound>,
+}
+
+/// A request or a reply, which is sent again and again until something changes.
+struct Call {
+    to: Destination,
+    bytes: [u8; datagram::SIZE],
+    due: Instant,
+    /// The next pause. Each is twice the last, up to `longest`.
+    pause: Span,
+    longest: Span,
 }
 
 /// The attempt of the peer's that ours answers.
@@ -46,29 +58,30 @@ struct Bound {
     since: Instant,
     /// The peer has echoed our nonce.
     echoed: bool,
-    /// Our endpoint is connected to the peer's.
+    /// Our QP is connected to the peer's.
     connected: bool,
 }
 
 impl Attempt {
-    fn nonces(&self) -> Nonces {
-        Nonces {
-            own: self.nonce,
-            peer: self.bound.map(|bound| bound.nonce),
-        }
+    pub(super) fn next_datagram(&self) -> Instant {
+        self.call.as_ref().map_or(Instant::NEVER, |call| call.due)
     }
 
-    fn cancel_post<H: Hal>(&mut self, shared: &mut Shared<H>) {
-        if let Some((domain, post)) = shared.domain.as_mut().zip(self.post.take()) {
-            // Our posts never expire, so it is there.
-            let _ = must!(domain.cancel_datagram(post));
-        }
-    }
-
-    /// Releases all but the endpoint.
-    fn retire<H: Hal>(&mut self, shared: &mut Shared<H>) {
-        self.cancel_post(shared);
+    fn into_conn<H: Hal>(self, shared: &mut Shared<H>) -> Conn {
         shared.unconfirmed = sub!(shared.unconfirmed, u32::from(self.is_unconfirmed));
+        self.conn
+    }
+}
+
+impl Call {
+    fn send<H: Hal>(&mut self, shared: &mut Shared<H>) -> Result {
+        // Up to a quarter more, so that many callers do not keep in step.
+        let jitter = H::Platform::random()
+            .checked_rem(self.pause.0 / 4)
+            .unwrap_or(0);
+        self.due = shared.now.after(self.pause).after(Span(jitter));
+        self.pause = self.pause.plus(self.pause).min(self.longest);
+        (shared.device()?).send_datagram(self.to, &self.bytes, Priority::Normal)
     }
 }
 
@@ -82,8 +95,8 @@ impl<H: Hal> Shared<H> {
 
     /// Answers a datagram once. If the answer is lost, the question comes again.
     pub(crate) fn answer(&mut self, to: Destination, question: &Handshake, body: HandshakeBody) {
-        if let Some(domain) = &mut self.domain {
-            let _ = domain.send_datagram(to, &question.answer(body).emit());
+        if let Some(device) = &mut self.device {
+            let _ = device.send_datagram(to, &question.answer(body).emit(), Priority::Normal);
         }
     }
 
@@ -92,43 +105,75 @@ impl<H: Hal> Shared<H> {
         count(&mut self.counters.handshakes_deferred);
         let understood = hello.features & self.config.dialect.features & Dialect::BUSY != 0;
         let to = self.destination(address);
-        if let Some(domain) = self.domain.as_mut().filter(|_| understood) {
-            let _ = domain.send_optional_datagram(to, &request.answer(HandshakeBody::Busy).emit());
+        if let Some(device) = self.device.as_mut().filter(|_| understood) {
+            let busy = request.answer(HandshakeBody::Busy).emit();
+            let _ = device.send_datagram(to, &busy, Priority::Low);
         }
     }
 }
 
-impl<P: Platform> Peer<P> {
-    pub(crate) fn attempt_endpoint(&self) -> Option<EndpointId> {
-        self.attempt.as_ref().map(|attempt| attempt.endpoint.id)
+impl<H: Hal> Peer<H> {
+    #[inline]
+    pub(crate) fn is_attempt_on(&self, qp: QpId) -> bool {
+        self.attempt.as_ref().is_some_and(|it| it.conn.qp == qp)
     }
 
-    pub(crate) fn drop_attempt<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
-        if let Some(mut attempt) = self.attempt.take() {
-            attempt.retire(shared);
-            shared.destroy_endpoint(attempt.endpoint.id);
+    pub(super) fn is_creating_qp(&self) -> bool {
+        self.attempt.as_ref().is_some_and(|it| it.created.is_none())
+    }
+
+    pub(crate) fn drop_attempt(&mut self, shared: &mut Shared<H>) {
+        if let Some(attempt) = self.attempt.take() {
+            attempt.into_conn(shared).close(shared);
         }
     }
 
-    fn begin<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        id: Id,
-        asked: bool,
-    ) -> Result {
+    /// Acts on a step in the life of one of the peer's QPs.
+    pub(crate) fn take_qp_event(&mut self, shared: &mut Shared<H>, qp: QpId, event: QpEvent) {
+        let in_use = self.conn_on(qp).is_some();
+        match (event, self.attempt.as_mut().filter(|it| it.conn.qp == qp)) {
+            (QpEvent::Created { number, mtu }, Some(attempt)) => {
+                attempt.created = Some((number, mtu));
+                self.absence.excused_until = shared.now;
+            }
+            (
+                QpEvent::Connected,
+                Some(Attempt {
+                    bound: Some(bound), ..
+                }),
+            ) => bound.connected = true,
+            (QpEvent::Failed(_), Some(attempt)) => {
+                if !attempt.bound.is_some_and(|bound| bound.connected) {
+                    self.lacks(shared, Lack::NewQp);
+                }
+                self.drop_attempt(shared);
+            }
+            (QpEvent::Failed(failure), None) if in_use => {
+                self.suspend(shared, Cause::Conn(failure))
+            }
+            (QpEvent::Destroyed, _) => {
+                if let Some(session) = &mut self.session {
+                    session.qp_destroyed(shared, qp);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn begin(&mut self, shared: &mut Shared<H>, id: Id, asked: bool) -> Result {
         self.drop_attempt(shared);
-        let endpoint = shared.domain()?.create_endpoint(id.to_bits());
-        let endpoint = endpoint.inspect_err(|_| self.lacks(shared, Lack::NewQp))?;
+        let conn = Conn::open(shared.device()?, id);
+        let conn = conn.inspect_err(|_| self.lacks(shared, Lack::NewQp))?;
         let is_unconfirmed = asked && self.session.is_none();
         shared.unconfirmed = add!(shared.unconfirmed, u32::from(is_unconfirmed));
         count(&mut shared.counters.handshakes);
         self.attempt = Some(Attempt {
-            nonce: P::nonce(),
-            endpoint,
-            psn: P::random() as u32 & 0xff_ffff,
+            conn,
+            created: None,
+            psn: H::Platform::random() as u32 & 0xff_ffff,
             started: shared.now,
             is_unconfirmed,
-            post: None,
+            call: None,
             bound: None,
         });
         Ok(())
@@ -136,11 +181,7 @@ impl<P: Platform> Peer<P> {
 
     /// Starts an attempt if one is wanted, and takes it as far as it can go.
     /// After an error, call again soon.
-    pub(crate) fn connect<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        id: Id,
-    ) -> Result {
+    pub(crate) fn connect(&mut self, shared: &mut Shared<H>, id: Id) -> Result {
         if self.wants_attempt(shared) && self.retry_at <= shared.now {
             self.retry_at = shared.now.after(PACE);
             self.begin(shared, id, false)?;
@@ -148,52 +189,57 @@ impl<P: Platform> Peer<P> {
         let Some(attempt) = &mut self.attempt else {
             return Ok(());
         };
-        if let Some(bound) = attempt.bound.as_mut().filter(|bound| !bound.connected) {
-            let domain = shared.domain()?;
-            let connection = Connection {
-                peer: self.address,
-                number: bound.hello.number,
-                send_psn: attempt.psn,
-                receive_psn: bound.hello.psn,
-                mtu: attempt.endpoint.mtu.min(bound.hello.mtu),
-                reads: domain.limits().reads.min(bound.hello.reads),
-            };
-            match domain.bind(attempt.endpoint.id, &connection) {
-                Ok(()) => bound.connected = true,
-                Err(Error::NotYet) => return Ok(()),
-                Err(_) => {
+        let Some((number, mtu)) = attempt.created else {
+            return Ok(());
+        };
+        match attempt.bound {
+            Some(bound) if !bound.connected => {
+                let device = shared.device()?;
+                let connection = Connection {
+                    peer: self.address,
+                    number: bound.hello.number,
+                    send_psn: attempt.psn,
+                    receive_psn: bound.hello.psn,
+                    mtu: mtu.min(bound.hello.mtu),
+                    reads: device.limits.reads.min(bound.hello.reads),
+                };
+                if H::Platform::fault(Fault::EndpointBind)
+                    || device.hal.connect(attempt.conn.qp, &connection).is_err()
+                {
                     self.lacks(shared, Lack::NewQp);
                     self.drop_attempt(shared);
-                    return Ok(());
                 }
             }
-            attempt.cancel_post(shared);
-        }
-        match attempt.bound {
             Some(bound) if bound.echoed => {
                 let reply = Handshake {
                     nonce: bound.nonce,
-                    echo: attempt.nonce,
+                    echo: attempt.conn.nonces.own,
                     body: HandshakeBody::Reply(bound.hello),
                 };
-                shared.answer(
-                    shared.destination(self.address),
-                    &reply,
-                    HandshakeBody::Confirm,
-                );
+                let to = shared.destination(self.address);
+                shared.answer(to, &reply, HandshakeBody::Confirm);
                 self.commit(shared);
-                Ok(())
             }
-            _ if attempt.post.is_none() => {
-                let posted = self.post(shared, id);
-                posted.inspect_err(|_| self.lacks(shared, Lack::Datagram))
+            _ => {
+                if attempt.call.is_none() {
+                    let made = self.start_call(shared, number, mtu);
+                    made.inspect_err(|_| self.lacks(shared, Lack::Datagram))?;
+                }
+                let call = self.attempt.as_mut().and_then(|it| it.call.as_mut());
+                let due = call.filter(|call| call.due <= shared.now);
+                if due.is_some_and(|call| call.send(shared).is_err()) {
+                    self.lacks(shared, Lack::Datagram);
+                }
             }
-            _ => Ok(()),
         }
+        Ok(())
     }
 
-    /// Sends the attempt's request or reply, now and until something changes.
-    fn post<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, id: Id) -> Result {
+    /// Makes the attempt's request or reply, for its QP with this number.
+    fn start_call(&mut self, shared: &mut Shared<H>, number: u32, mtu: u16) -> Result {
+        if H::Platform::fault(Fault::DatagramPost) {
+            return Err(Error::NoResource);
+        }
         let attempt = self.attempt.as_mut().ok_or(Error::NoMatch)?;
         let config = shared.config;
         let mut to = shared.destination(self.address);
@@ -206,22 +252,22 @@ impl<P: Platform> Peer<P> {
             words: shared.words(),
             incarnation: config.incarnation,
             session: self.session_id,
-            number: attempt.endpoint.number,
+            number,
             psn: attempt.psn,
             frame_size: shared.frame_size(),
             pause: shared.wire_pause(),
             timeout: shared.wire_timeout(),
             transfers: config.transfers,
-            mtu: attempt.endpoint.mtu,
-            reads: shared.domain()?.limits().reads,
+            mtu,
+            reads: shared.device()?.limits.reads,
         };
         let (echo, body) = match attempt.bound {
             Some(bound) => (bound.nonce, HandshakeBody::Reply(hello)),
             None => {
-                if P::fault(Fault::SpoilVersion) {
+                if H::Platform::fault(Fault::SpoilVersion) {
                     (hello.oldest, hello.newest) = (u8::MAX, u8::MAX);
                 }
-                if P::fault(Fault::SpoilDestination) {
+                if H::Platform::fault(Fault::SpoilDestination) {
                     to.service = !to.service;
                 }
                 (0, HandshakeBody::Request(hello))
@@ -232,20 +278,19 @@ impl<P: Platform> Peer<P> {
             None if self.eager => shared.settings.max_reconnect.max(CONNECT_RETRY),
             None => CONNECT_RETRY,
         };
-        let retry = Retry {
-            first: FIRST_RETRY,
+        let nonce = attempt.conn.nonces.own;
+        attempt.call = Some(Call {
+            to,
+            bytes: Handshake { nonce, echo, body }.emit(),
+            due: shared.now,
+            pause: FIRST_RETRY,
             longest,
-            deadline: Instant::NEVER,
-        };
-        let nonce = attempt.nonce;
-        let (bytes, now) = (Handshake { nonce, echo, body }.emit(), shared.now);
-        let domain = shared.domain()?;
-        attempt.post = Some(domain.post_datagram(to, &bytes, retry, id.to_bits(), now)?);
+        });
         Ok(())
     }
 
-    /// Makes the attempt the session's connection, if its endpoint is connected.
-    pub(crate) fn commit<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
+    /// Makes the attempt the session's connection, if its QP is connected.
+    pub(crate) fn commit(&mut self, shared: &mut Shared<H>) {
         let bound = self.attempt.as_ref().and_then(|attempt| attempt.bound);
         let Some(Bound { hello, .. }) = bound.filter(|bound| bound.connected) else {
             return;
@@ -267,10 +312,12 @@ impl<P: Platform> Peer<P> {
             return self.end_session(shared, cause);
         }
         self.suspend(shared, Cause::Replaced);
-        let Some(mut attempt) = must!(self.attempt.take()) else {
+        let Some(attempt) = must!(self.attempt.take()) else {
             return;
         };
-        attempt.retire(shared);
+        let mut conn = attempt.into_conn(shared);
+        conn.peer_words = hello.words;
+        conn.owes_words_key = shared.words().by_device && hello.words.initiates;
 
         let session = self.session.get_or_insert_with(|| {
             let terms = Terms {
@@ -281,9 +328,8 @@ impl<P: Platform> Peer<P> {
             };
             Session::new(shared, &hello, terms)
         });
-        let words = Exchange::new(shared.words(), hello.words);
         let counters = &mut shared.counters;
-        let suspended = session.gain_conn(attempt.endpoint.id, attempt.nonces(), words, shared.now);
+        let suspended = session.gain_conn(conn, shared.now);
         let (notice, counter) = match suspended {
             Some(span) => (Notice::Resumed(span), &mut counters.sessions_resumed),
             None => (Notice::Up, &mut counters.sessions_started),
@@ -294,34 +340,26 @@ impl<P: Platform> Peer<P> {
         self.follow_backlog(shared);
 
         if suspended.is_some() {
-            P::trace(TracePoint::Resumed, || self.sample(shared));
+            H::Platform::trace(TracePoint::Resumed, || self.sample(shared));
         }
         self.incarnation = hello.incarnation;
         (self.absence, self.listen_at) = (Absence::default(), Instant(0));
         self.retry_at = self.retry_at.min(shared.now.after(PACE));
         (self.eager, self.marked_down) = (false, false);
-        if P::fault(Fault::BreakAtConnect) {
+        if H::Platform::fault(Fault::BreakAtConnect) {
             self.suspend(shared, Cause::Conn(Failure::Flushed));
         }
     }
 
     /// Acts on a datagram of the peer's, whose hello has been checked.
-    pub(crate) fn take_datagram<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        id: Id,
-        datagram: &Handshake,
-    ) {
+    pub(crate) fn take_datagram(&mut self, shared: &mut Shared<H>, id: Id, datagram: &Handshake) {
         let conn = self.session.as_ref().and_then(|s| s.conn.as_ref());
-        let attempt = self.attempt.as_ref().map(Attempt::nonces);
+        let attempt = self.attempt.as_ref().map(|attempt| attempt.conn.nonces);
         let peer = shared.destination(self.address);
         match handshake::react(conn.map(|conn| conn.nonces), attempt, datagram) {
             Reaction::Ignore => {}
             Reaction::Begin(hello) => {
-                let crowded = self.session.is_none()
-                    && self.attempt.is_none()
-                    && shared.unconfirmed >= shared.config.handshakes;
-                if crowded {
+                if self.session.is_none() && self.attempt.is_none() && shared.is_crowded() {
                     return shared.put_off(self.address, datagram, &hello);
                 }
                 let hasty = shared.now < self.listen_at;
@@ -331,7 +369,14 @@ impl<P: Platform> Peer<P> {
                 self.listen_at = shared.now.after(PACE);
                 self.bind(shared, datagram.nonce, hello, false);
             }
-            Reaction::Reply(hello) => self.bind(shared, datagram.nonce, hello, false),
+            Reaction::Reply(hello) => {
+                let bound = self.attempt.as_ref().and_then(|attempt| attempt.bound);
+                if bound.is_some_and(|it| !it.connected && it.since.after(SLOW_REPLY) <= shared.now)
+                {
+                    shared.put_off(self.address, datagram, &hello);
+                }
+                self.bind(shared, datagram.nonce, hello, false);
+            }
             Reaction::Accept(hello) => self.bind(shared, datagram.nonce, hello, true),
             Reaction::Commit => self.commit(shared),
             Reaction::Confirm => shared.answer(peer, datagram, HandshakeBody::Confirm),
@@ -341,18 +386,12 @@ impl<P: Platform> Peer<P> {
             Reaction::Refused(reason) => self.refused(shared, reason),
             Reaction::Wait => self.hear_busy(shared.now),
         }
-        // The peer's first frames may be right behind, so the connection cannot wait for the
-        // next transmission. That one retries whatever fails here.
+        // The next datagram may be the peer's answer to this step. The next transmission retries
+        // whatever fails here.
         let _ = self.connect(shared, id);
     }
 
-    fn bind<H: Hal<Platform = P>>(
-        &mut self,
-        shared: &mut Shared<H>,
-        nonce: u64,
-        hello: Hello,
-        echoed: bool,
-    ) {
+    fn bind(&mut self, shared: &mut Shared<H>, nonce: u64, hello: Hello, echoed: bool) {
         let Some(attempt) = must!(self.attempt.as_mut()) else {
             return;
         };
@@ -364,14 +403,15 @@ impl<P: Platform> Peer<P> {
             connected: false,
         });
         bound.echoed |= echoed;
+        attempt.conn.nonces.peer = Some(bound.nonce);
         self.absence.excused_until = shared.now;
         // A repeated request gets its reply at once.
-        attempt.cancel_post(shared);
+        attempt.call = None;
     }
 
-    fn refused<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>, reason: Refusal) {
+    fn refused(&mut self, shared: &mut Shared<H>, reason: Refusal) {
         let started = self.attempt.as_ref().map_or(shared.now, |a| a.started);
-        if self.endpoint().is_some() {
+        if self.is_connected() {
             return self.drop_attempt(shared);
         }
         // A session outlasts the loss of the peer's device, which looks the same.
@@ -385,13 +425,13 @@ impl<P: Platform> Peer<P> {
     }
 
     /// Has a slowly repeated request sent at once, for a message that cannot wait for the next.
-    pub(crate) fn hurry<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
+    pub(crate) fn hurry(&mut self) {
         if let Some(attempt) = self.attempt.as_mut().filter(|_| self.eager) {
-            attempt.cancel_post(shared);
+            attempt.call = None;
         }
     }
 
-    pub(crate) fn expire_attempt<H: Hal<Platform = P>>(&mut self, shared: &mut Shared<H>) {
+    pub(crate) fn expire_attempt(&mut self, shared: &mut Shared<H>) {
         let now = shared.now;
         let lapsed = self.absence.calling_until.is_some_and(|until| until <= now);
         if lapsed {
@@ -401,10 +441,6 @@ impl<P: Platform> Peer<P> {
             return;
         };
         let (started, bound) = (attempt.started, attempt.bound);
-        let post = shared.domain.as_mut().zip(attempt.post);
-        if post.is_some_and(|(domain, post)| domain.take_send_failure(post)) {
-            self.lacks(shared, Lack::Datagram);
-        }
         // A session and a message have time-outs of their own.
         let needed = self.session.is_some() || !self.queue.list().is_empty();
         match bound {

@@ -2,12 +2,10 @@
 
 //! The device's atomics, and the keys to a back end's words.
 
-use crate::fabric_pair::Node;
+use crate::hal_pair::End;
 use crate::{Failed, Fixture, Verdict};
 use rgni_atomic::Verb;
-use rgni_fabric::FabricEvent;
-use rgni_hal::{Atomicity, Failure, Hal, Remote};
-use rgni_util::Error;
+use rgni_hal::{Atomicity, Failure, Hal, HalEvent, Remote, WcOpcode, Work};
 
 cases![
     verbs_return_the_old_word,
@@ -15,11 +13,11 @@ cases![
     the_cpu_keeps_off_unless_that_is_atomic,
 ];
 
-impl<F: Fixture> Node<F> {
+impl<F: Fixture> End<F> {
     fn open_words(&mut self, fixture: &mut F) -> Verdict<Remote> {
-        let first = self.domain.open_words(self.id)?;
-        check!(self.domain.open_words(self.id) == Err(Error::InvalidState));
-        self.settle(fixture)?;
+        let mr = self.create_mr(fixture)?;
+        let first = self.hal.bind_words(mr)?;
+        check!(self.run(fixture, Work::Register(mr))?.is_ok());
         Ok(first)
     }
 
@@ -30,15 +28,16 @@ impl<F: Fixture> Node<F> {
         word: Remote,
         verb: Verb,
     ) -> Verdict<Result<u64, Failure>> {
-        self.domain.atomic(self.id, word, verb, 7)?;
-        loop {
-            match self.event(fixture)? {
-                FabricEvent::Fetched {
-                    token: 7, result, ..
-                } => return Ok(result),
-                FabricEvent::Broken(..) => {}
-                _ => return Err(Failed::new("the atomic's end")),
-            }
+        self.hal.post(self.qp, 7, Work::Atomic { word, verb })?;
+        self.hal.ring(self.qp);
+        match self.news(fixture)? {
+            HalEvent::Completed {
+                token: 7,
+                opcode: WcOpcode::Atomic(old),
+                result,
+                ..
+            } => Ok(result.map(|()| old)),
+            _ => Err(Failed::new("the atomic's end")),
         }
     }
 }
@@ -49,7 +48,7 @@ fn nth(first: Remote, index: u32) -> Remote {
 }
 
 fn verbs_return_the_old_word<F: Fixture>(fixture: &mut F) -> Verdict {
-    let (mut near, mut far) = Node::pair(fixture)?;
+    let (mut near, mut far) = End::pair(fixture)?;
     let first = far.open_words(fixture)?;
     let (swap, large) = (|expected, new| Verb::CompareSwap { expected, new }, 1 << 40);
     for (verb, old) in [
@@ -65,8 +64,8 @@ fn verbs_return_the_old_word<F: Fixture>(fixture: &mut F) -> Verdict {
 }
 
 fn a_key_ends_at_the_last_word<F: Fixture>(fixture: &mut F) -> Verdict {
-    let (mut near, mut far) = Node::pair(fixture)?;
-    let (first, count) = (far.open_words(fixture)?, far.domain.limits().words);
+    let (mut near, mut far) = End::pair(fixture)?;
+    let (first, count) = (far.open_words(fixture)?, far.hal.limits().words);
     let mut read = |index| near.fetch(fixture, nth(first, index), Verb::FetchAdd(0));
     check!(read(count.saturating_sub(1))? == Ok(0));
     check!(read(count)? == Err(Failure::Remote));
@@ -74,11 +73,11 @@ fn a_key_ends_at_the_last_word<F: Fixture>(fixture: &mut F) -> Verdict {
 }
 
 fn the_cpu_keeps_off_unless_that_is_atomic<F: Fixture>(fixture: &mut F) -> Verdict {
-    let (mut near, mut far) = Node::pair(fixture)?;
-    let (first, limits) = (far.open_words(fixture)?, *far.domain.limits());
+    let (mut near, mut far) = End::pair(fixture)?;
+    let (first, limits) = (far.open_words(fixture)?, far.hal.limits());
     let global = limits.atomics == Atomicity::Global;
-    check!(far.domain.hal().swap_word(limits.words, 0, 9).is_none());
-    check!(far.domain.hal().swap_word(2, 0, 9) == global.then_some(0));
+    check!(far.hal.swap_word(limits.words, 0, 9).is_none());
+    check!(far.hal.swap_word(2, 0, 9) == global.then_some(0));
     let seen = near.fetch(fixture, nth(first, 2), Verb::FetchAdd(0))?;
     check!(seen == Ok(if global { 9 } else { 0 }));
     Ok(())

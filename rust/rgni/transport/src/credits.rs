@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The credit rule of short messages.
+//! The credit rule of a connection.
 //!
 //! A credit stands for one buffer in the receiver's shared queue. Every message
 //! costs one, and returns those that its sender owes. Both sides start with
@@ -8,52 +8,12 @@
 //! a busy sender, and takes them back when the sender says that it is idle.
 
 use rgni_util::{add, must, sub};
+use rgni_wire::credit::CreditHeader;
 
 /// The smallest window in which credit updates do not answer each other for ever.
 pub const MIN_WINDOW: u16 = 3;
 
-/// What a message says about credits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct CreditHeader {
-    /// Credits for the receiver of this message.
-    pub returned: u16,
-    /// Credits that the sender gives up, beside the one that it spends.
-    pub surrendered: u16,
-    /// The sender has no use for more than the minimum.
-    pub idle: bool,
-    /// The message holds nothing else.
-    pub update: bool,
-}
-
-impl CreditHeader {
-    /// Its size on the wire.
-    pub const SIZE: usize = 8;
-
-    const IDLE: u8 = 1;
-    const UPDATE: u8 = 2;
-
-    /// The wire form.
-    pub fn emit(self) -> [u8; Self::SIZE] {
-        let [r0, r1] = self.returned.to_le_bytes();
-        let [s0, s1] = self.surrendered.to_le_bytes();
-        let flag = |set, bit| if set { bit } else { 0 };
-        let flags = flag(self.idle, Self::IDLE) | flag(self.update, Self::UPDATE);
-        [r0, r1, s0, s1, flags, 0, 0, 0]
-    }
-
-    /// Reads the start of a message.
-    pub fn parse(message: &[u8]) -> Option<Self> {
-        let &[r0, r1, s0, s1, flags, ..] = message.first_chunk::<{ Self::SIZE }>()?;
-        Some(Self {
-            returned: u16::from_le_bytes([r0, r1]),
-            surrendered: u16::from_le_bytes([s0, s1]),
-            idle: flags & Self::IDLE != 0,
-            update: flags & Self::UPDATE != 0,
-        })
-    }
-}
-
-/// One endpoint's side of the account.
+/// One connection's side of the account.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Credits {
     /// Ours to spend.
@@ -79,22 +39,26 @@ impl Default for Credits {
 
 impl Credits {
     /// Credits that we can spend.
+    #[inline]
     pub fn available(&self) -> u16 {
         self.available
     }
 
     /// The buffers that the peer may yet fill, which must be posted.
+    #[inline]
     pub fn promised(&self) -> u16 {
         add!(self.granted, self.owed)
     }
 
     /// All the buffers set aside for the peer.
+    #[inline]
     pub fn window(&self) -> u16 {
         add!(self.promised(), self.held)
     }
 
     /// Whether a message may go. The last credit is kept for one that returns credits,
     /// or both sides could end up with none.
+    #[inline]
     pub fn can_send(&self) -> bool {
         self.available > 1 || (self.available == 1 && self.owed > 0)
     }
@@ -102,11 +66,13 @@ impl Credits {
     /// Whether credits should go back even with nothing to carry them.
     ///
     /// An update returns at least two and costs one, so updates die out.
+    #[inline]
     pub fn update_due(&self) -> bool {
         self.available > 0 && self.owed >= 2 && self.owed > self.granted
     }
 
     /// Pays for a message, if one may go.
+    #[inline]
     pub fn spend(&mut self, idle: bool) -> Option<CreditHeader> {
         if !self.can_send() {
             return None;
@@ -126,6 +92,7 @@ impl Credits {
 
     /// Accounts for a message that arrived. `None` if the peer broke the rule.
     #[must_use]
+    #[inline]
     pub fn receive(&mut self, header: CreditHeader) -> Option<()> {
         let mut next = Self {
             available: self.available.checked_add(header.returned)?,
@@ -145,6 +112,7 @@ impl Credits {
     }
 
     /// Accounts for a released message. Its credit lapses if the window is above `limit`.
+    #[inline]
     pub fn release(&mut self, limit: u16) {
         let keep = self.window() <= limit.max(MIN_WINDOW);
         if let Some(held) = must!(self.held.checked_sub(1)) {
@@ -154,6 +122,7 @@ impl Credits {
     }
 
     /// How many more credits a peer that is running low could use, up to a window of `limit`.
+    #[inline]
     pub fn demand(&self, limit: u16) -> u16 {
         let window = self.window();
         if self.granted > window / 2 {
@@ -163,6 +132,7 @@ impl Credits {
     }
 
     /// Adds credits for the peer, whose buffers are posted.
+    #[inline]
     pub fn grow(&mut self, credits: u16) {
         self.owed = add!(self.owed, credits);
     }
