@@ -169,7 +169,7 @@ impl<H: Hal> Shared<H> {
     /// The rest of our quiesce as the wire has it, in milliseconds.
     pub(crate) fn wire_pause(&self) -> u32 {
         self.quiesce.map_or(0, |quiesce| {
-            let left = quiesce.until.since(self.now).as_millis();
+            let left = quiesce.until.since(self.now).0.div_ceil(1000);
             left.clamp(1, u32::MAX.into()) as u32
         })
     }

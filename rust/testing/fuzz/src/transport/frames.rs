@@ -236,7 +236,10 @@ impl Forger<'_, '_> {
     }
 }
 
-fn any_account(credits: &mut credits::Credits, input: &mut Input<'_>) -> CreditHeader {
+fn any_account(
+    credits: &mut rgni_transport::credits::Credits,
+    input: &mut Input<'_>,
+) -> CreditHeader {
     let choice = input.below(64);
     if choice < 8 {
         credits.grow(2);

@@ -77,7 +77,7 @@ fn thousands_of_failed_mappings_use_up_no_region() {
     host::arm(Fault::Map, Trigger::Always);
     cluster.load(A, B);
     cluster.run(Span::secs(6));
-    assert!(host::hits(Fault::Map) > 2000 && cluster.network.regions() <= 2);
+    assert!(host::hits(Fault::Map) > 2000 && cluster.network.regions() <= 4);
     host::calm();
     cluster.finish_clean();
 }

@@ -15,3 +15,4 @@ mod mute_peers;
 mod operator;
 mod outages;
 mod request_floods;
+mod short_path;

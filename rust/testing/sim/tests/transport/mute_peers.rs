@@ -58,7 +58,7 @@ fn stall(verb: BulkOp, reverse: bool, mutes_start: bool) {
     const MUTES: usize = 4;
     let mut cluster = cluster(MUTES, TRANSFERS, reverse);
     let mut memory = Vec::new();
-    for _ in 0..3 {
+    for _ in 0..5 {
         for mute in (C..C + MUTES).cycle().take(MUTES * 40) {
             match mutes_start {
                 true => cluster.send(mute, A, bulk(verb)),
@@ -76,9 +76,9 @@ fn stall(verb: BulkOp, reverse: bool, mutes_start: bool) {
         check_all_is_given_back(&mut cluster);
         memory.push(host::memory().bytes);
     }
-    // Spare buffers come and go.
-    let slack = memory[1] / 20;
-    assert!(memory[2] <= memory[1] + slack, "memory grows: {memory:?}");
+    // Windows grow in the first rounds, and spare buffers come and go.
+    let slack = memory[3] / 20;
+    assert!(memory[4] <= memory[3] + slack, "memory grows: {memory:?}");
     cluster.finish_within(EXPIRY);
 }
 

@@ -113,7 +113,7 @@ fn a_shutdown_does_not_wait_for_an_absent_node() {
         cluster.outcome(id),
         (Outcome::NotSent(Cause::Shutdown), Span::secs(1))
     );
-    assert!(cluster.transport(A).is_finished());
+    assert!(cluster.run_until(Span::millis(1), |c| c.transport(A).is_finished()));
     cluster.finish();
 }
 

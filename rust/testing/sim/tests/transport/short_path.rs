@@ -1,0 +1,103 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a small message costs, and that no control verb stands in its way.
+
+use crate::cluster::{address, Cluster, A, B, C, TIMEOUT};
+use crate::ledger::Plan;
+use rgni_sim::host::{self, Trigger};
+use rgni_transport::{Cause, Outcome};
+use rgni_util::{Fault, Span};
+
+#[test]
+fn a_message_to_an_idle_peer_is_never_queued() {
+    let mut cluster = Cluster::connected();
+    let (sends, turns) = (cluster.network.stats().sends, host::turns());
+    for _ in 0..100 {
+        for (from, to) in [(A, B), (B, A)] {
+            let id = cluster.send(from, to, Plan::ping());
+            assert_eq!(cluster.peer(from, to).queued, 0);
+            assert_eq!(cluster.outcome(id).0, Outcome::Delivered(16));
+        }
+    }
+    assert!(cluster.network.stats().sends - sends <= 202);
+    // The send itself counts as a turn. Its completion and its arrival take none.
+    assert!(host::turns() - turns <= 210);
+    cluster.finish_clean();
+}
+
+#[test]
+fn a_direct_message_waits_out_a_lost_connection_but_not_its_time_out() {
+    for (outage, outcome) in [
+        (Span::secs(2), Outcome::Delivered(16)),
+        (Span::secs(100), Outcome::Unknown(Cause::TimedOut)),
+    ] {
+        let mut cluster = Cluster::connected();
+        cluster.network.partition(address(A), address(B));
+        let id = cluster.send(A, B, Plan::ping());
+        assert_eq!(cluster.transport(A).objects().operations, 1);
+        cluster.run(outage);
+        cluster.network.heal();
+        let (ended, took) = cluster.outcome(id);
+        assert_eq!(ended, outcome);
+        assert!(took <= TIMEOUT.plus(Span::millis(500)));
+        cluster.finish();
+    }
+}
+
+#[test]
+fn kept_frames_of_tiny_messages_take_little_memory() {
+    let mut cluster = Cluster::connected();
+    // Credits come back, but no acknowledgement.
+    cluster.rewrite_headers(|_, header| header.ack = 0);
+    for _ in 0..20 {
+        cluster.ping(A, B);
+    }
+    let before = host::memory().bytes;
+    for _ in 0..40 {
+        cluster.ping(A, B);
+    }
+    assert!(cluster.peer(A, B).unacknowledged >= 60);
+    assert!(host::memory().bytes - before < 40 * 1024);
+    cluster.rewrite_headers(|_, _| {});
+    cluster.finish_clean();
+}
+
+#[test]
+fn buffers_are_mapped_once_and_hold_no_device_that_has_gone() {
+    let mut cluster = Cluster::connected();
+    let exchange = |cluster: &mut Cluster| {
+        for _ in 0..100 {
+            cluster.ping(A, B);
+            cluster.ping(B, A);
+        }
+        host::memory().maps
+    };
+    assert_eq!(exchange(&mut cluster), exchange(&mut cluster));
+
+    cluster.send(A, B, Plan::ping());
+    for node in [A, B] {
+        cluster.detach(node, Span::secs(1));
+    }
+    assert!(cluster.transport(A).objects().frames > 0);
+    assert_eq!(host::memory().mapped, 0);
+    cluster.finish_clean();
+}
+
+#[test]
+fn slow_verbs_do_not_stall_an_established_peer() {
+    const CALLERS: usize = 200;
+    let mut cluster = Cluster::new(0, C + CALLERS, |_, setup| setup.config.handshakes = 64);
+    cluster.ping(A, B);
+    let usual = cluster.ping(A, B);
+    host::arm(Fault::SlowVerbs, Trigger::Always);
+    for caller in C..C + CALLERS {
+        cluster.send(caller, A, Plan::ping());
+    }
+    while cluster.ledger.waiting > 0 {
+        assert!(cluster.ping(A, B) <= usual.plus(Span::millis(1)));
+        cluster.run(Span::millis(5));
+    }
+    assert!(host::hits(Fault::SlowVerbs) >= 4 * CALLERS as u64);
+    host::calm();
+    cluster.finish_clean();
+}
