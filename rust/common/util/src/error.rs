@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The results of fabric calls.
+//! The results of calls to an engine.
 
 /// Why a call did nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,11 +19,11 @@ pub enum Error {
     InvalidArgument,
     /// The object is in the wrong state for this call.
     InvalidState,
-    /// The device failed the call. Rebuild the object, or the whole domain.
+    /// The device failed the call. Rebuild the object, or all that stands on the device.
     Device,
 }
 
-/// The result of a fabric call.
+/// The result of such a call.
 pub type Result<T = (), E = Error> = core::result::Result<T, E>;
 
 /// An error, with the value that the failed call would have taken over.
