@@ -3,39 +3,44 @@
 //! A table of values named by ids that go stale when the value is removed.
 
 use crate::{add, must, sub, Error, Platform, Result, Storage, Unaccepted};
+use core::num::NonZeroU64;
 
 /// Names a value in a [`Slab`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Id {
-    slot: u32,
-    generation: u32,
-}
+pub struct Id(NonZeroU64);
 
 impl Id {
+    /// Set in every id, so that an `Option<Id>` is one word too. Below it are the slot's
+    /// generation, and the slot.
+    const MARK: NonZeroU64 = NonZeroU64::MIN.saturating_add((1 << 63) - 1);
+
     /// The id as one number.
     #[inline]
     pub fn to_bits(self) -> u64 {
-        (u64::from(self.generation) << 32) | u64::from(self.slot)
+        self.0.get() & !Self::MARK.get()
     }
 
     /// The inverse of [`Id::to_bits`]. A made-up number names nothing, or any value.
     #[inline]
     pub fn from_bits(bits: u64) -> Self {
-        Self {
-            slot: bits as u32,
-            generation: (bits >> 32) as u32,
-        }
+        Self(Self::MARK | bits)
     }
 
     /// The position in the table.
     #[inline]
     pub fn slot(self) -> usize {
-        self.slot as usize
+        self.0.get() as u32 as usize
+    }
+
+    /// The id of the slot's next value.
+    #[inline]
+    fn successor(self) -> Self {
+        Self::from_bits(self.0.get().wrapping_add(1 << 32))
     }
 }
 
 struct SlabEntry<T> {
-    generation: u32,
+    id: Id,
     next_free: Option<u32>,
     value: Option<T>,
 }
@@ -80,6 +85,7 @@ impl<P: Platform, T> Slab<P, T> {
     }
 
     /// Stores `value`.
+    #[inline]
     pub fn insert(&mut self, value: T) -> Result<Id, Unaccepted<T>> {
         let slot = match self.free_slot() {
             Ok(slot) => slot,
@@ -91,10 +97,7 @@ impl<P: Platform, T> Slab<P, T> {
         entry.value = Some(value);
         self.first_free = entry.next_free.take();
         self.len = add!(self.len, 1);
-        Ok(Id {
-            slot,
-            generation: entry.generation,
-        })
+        Ok(entry.id)
     }
 
     fn free_slot(&mut self) -> Result<u32> {
@@ -103,7 +106,7 @@ impl<P: Platform, T> Slab<P, T> {
             None if self.len >= self.limit => Err(Error::NoResource),
             None => {
                 self.entries.push(SlabEntry {
-                    generation: 0,
+                    id: Id::from_bits(self.len.into()),
                     next_free: None,
                     value: None,
                 })?;
@@ -113,25 +116,28 @@ impl<P: Platform, T> Slab<P, T> {
     }
 
     /// Takes the value out.
+    #[inline]
     pub fn remove(&mut self, id: Id) -> Option<T> {
         let entry = self.entries.get_mut(id.slot())?;
-        let value = (entry.generation == id.generation).then(|| entry.value.take())??;
-        entry.generation = entry.generation.wrapping_add(1);
-        entry.next_free = self.first_free.replace(id.slot);
+        let value = (entry.id == id).then(|| entry.value.take())??;
+        entry.id = id.successor();
+        entry.next_free = self.first_free.replace(id.slot() as u32);
         self.len = sub!(self.len, 1);
         Some(value)
     }
 
     /// The value, unless it was removed.
+    #[inline]
     pub fn get(&self, id: Id) -> Option<&T> {
         let entry = self.entries.get(id.slot())?;
-        (entry.generation == id.generation).then_some(entry.value.as_ref())?
+        (entry.id == id).then_some(entry.value.as_ref())?
     }
 
     /// The value, unless it was removed.
+    #[inline]
     pub fn get_mut(&mut self, id: Id) -> Option<&mut T> {
         let entry = self.entries.get_mut(id.slot())?;
-        (entry.generation == id.generation).then_some(entry.value.as_mut())?
+        (entry.id == id).then_some(entry.value.as_mut())?
     }
 
     /// The first id at or after the slot `cursor`, which moves past it.
@@ -143,10 +149,7 @@ impl<P: Platform, T> Slab<P, T> {
             let entry = self.entries.get(slot as usize)?;
             *cursor = slot.checked_add(1)?;
             if entry.value.is_some() {
-                return Some(Id {
-                    slot,
-                    generation: entry.generation,
-                });
+                return Some(entry.id);
             }
         }
     }

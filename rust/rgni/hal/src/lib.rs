@@ -65,8 +65,8 @@ pub trait Hal {
     /// Starts to make a created QP ready to receive and to send, which ends in
     /// [`QpEvent::Connected`] or [`QpEvent::Failed`].
     ///
-    /// Neither comes without a route to the peer. Until then the call may be repeated, with the
-    /// same arguments, to look for one again.
+    /// Neither comes without a route to the peer. Until [`Hal::poll`] has reported one of them, the
+    /// call may be repeated with the same arguments, to look for a route again.
     fn connect(&mut self, qp: QpId, connection: &Connection) -> Result;
 
     /// Starts to destroy a QP, in any state. The caller uses the id no more.

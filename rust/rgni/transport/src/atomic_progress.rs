@@ -12,8 +12,6 @@ pub(crate) enum AtomicStep {
     Due,
     /// The verb is with the device.
     Posted,
-    /// It is on a QP that is being destroyed, and may yet take effect.
-    Stranded,
     /// The request with this number is in the frame with that.
     Asked(u64, u64),
     /// It took effect, and the peer is to be told.

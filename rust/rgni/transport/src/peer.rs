@@ -6,6 +6,7 @@ mod absence;
 mod connect;
 
 pub use absence::{BUSY_WAIT, CONNECT_WAIT};
+pub(crate) use connect::CREATION_LIMIT;
 
 use crate::backlog::{Backlog, HoldLimits};
 use crate::conn::Conn;
@@ -27,6 +28,8 @@ pub(crate) const STARVED: u8 = 1;
 pub(crate) const NEWS: u8 = 2;
 /// Of peers that called us, and of which the owner has never heard.
 pub(crate) const UNCONFIRMED: u8 = 3;
+/// Of peers whose attempts wait until fewer QPs are being created.
+pub(crate) const DEFERRED: u8 = 4;
 
 /// How long a peer without a session stays listed.
 const LINGER: Span = Span::secs(600);
@@ -41,6 +44,10 @@ pub(crate) struct Peer<H: Hal> {
     pub(crate) queue: Queue,
     pub(crate) backlog: Backlog,
     pub(crate) history: History,
+    /// Left by the last session for the next: see [`Session::stale_words`].
+    stale_words: Option<QpId>,
+    /// Its next attempt waits until fewer QPs are being created.
+    pub(crate) is_deferred: bool,
     /// No attempt of ours starts before this.
     pub(crate) retry_at: Instant,
     /// No request of the peer's starts an attempt before this.
@@ -55,6 +62,7 @@ pub(crate) struct Peer<H: Hal> {
     starved: ListNode,
     news: ListNode,
     unconfirmed: ListNode,
+    deferred: ListNode,
 }
 
 macro_rules! list_items {
@@ -66,7 +74,7 @@ macro_rules! list_items {
         }
     )*};
 }
-list_items!(READY: ready, STARVED: starved, NEWS: news, UNCONFIRMED: unconfirmed);
+list_items!(READY: ready, STARVED: starved, NEWS: news, UNCONFIRMED: unconfirmed, DEFERRED: deferred);
 
 impl<H: Hal> Peer<H> {
     pub(crate) fn new(shared: &mut Shared<H>, address: Address) -> Self {
@@ -79,6 +87,8 @@ impl<H: Hal> Peer<H> {
             queue: Queue::default(),
             backlog: Backlog::default(),
             history: History::default(),
+            stale_words: None,
+            is_deferred: false,
             retry_at: Instant(0),
             listen_at: Instant(0),
             absence: Absence::default(),
@@ -89,6 +99,7 @@ impl<H: Hal> Peer<H> {
             starved: ListNode::default(),
             news: ListNode::default(),
             unconfirmed: ListNode::default(),
+            deferred: ListNode::default(),
         }
     }
 
@@ -138,7 +149,7 @@ impl<H: Hal> Peer<H> {
                 (self.keeps_calling() || !self.queue.list().is_empty()) && shared.quiesce.is_none()
             }
         };
-        wants_conn && self.attempt.is_none() && shared.can_call()
+        wants_conn && self.attempt.is_none() && !self.is_deferred && shared.can_call()
     }
 
     /// Connects and sends as far as possible. Returns whether something shared ran short.
@@ -210,7 +221,7 @@ impl<H: Hal> Peer<H> {
     pub(crate) fn drop_session(&mut self, shared: &mut Shared<H>, cause: Cause) -> Option<Cause> {
         let session = self.session.take()?;
         let cause = session.closing().unwrap_or(cause);
-        session.end(shared, &mut self.history, cause);
+        self.stale_words = session.end(shared, &mut self.history, cause);
         Some(cause)
     }
 

@@ -90,8 +90,9 @@ pub(crate) struct Session<H: Hal> {
     last_seen: (u32, u64),
     /// Answers to send, oldest first.
     answers: VecOf<H, (u64, Service)>,
-    /// A QP that is being destroyed, on which the peer had a key to our words.
-    stale_words: Option<QpId>,
+    /// A QP that is being destroyed, on which the peer had a key to our words. Until it is gone
+    /// an old verb can still arrive, so newer atomics wait.
+    pub(crate) stale_words: Option<QpId>,
 
     peer_timeout: Span,
     last_heard: Instant,
@@ -169,12 +170,16 @@ impl<H: Hal> Session<H> {
         self.suspended_at = Some(shared.now);
         let (frames, buffers) = shared.frames();
         self.outbox.rewind(frames, buffers);
-        self.strand_atomics(shared);
         self.rewind_transfers(shared, history);
     }
 
-    /// Fails all that was under way.
-    pub(crate) fn end(mut self, shared: &mut Shared<H>, history: &mut History, cause: Cause) {
+    /// Fails all that was under way. Returns [`Session::stale_words`], for the next session.
+    pub(crate) fn end(
+        mut self,
+        shared: &mut Shared<H>,
+        history: &mut History,
+        cause: Cause,
+    ) -> Option<QpId> {
         self.lose_conn(shared, history);
         let (frames, buffers) = shared.frames();
         self.outbox.clear(frames, buffers, Outcome::Unknown(cause));
@@ -186,6 +191,7 @@ impl<H: Hal> Session<H> {
                 operations.end(id, Outcome::Unknown(cause));
             }
         }
+        self.stale_words
     }
 
     /// Begins an orderly close.

@@ -77,6 +77,8 @@ pub(crate) struct Shared<H: Hal> {
     pub(crate) shutting_down: bool,
     /// Attempts that peers without a session have started.
     pub(crate) unconfirmed: u32,
+    /// Attempts whose QPs are being created.
+    pub(crate) creating: u32,
     /// What a handshake lacked, until the owner has heard of it.
     pub(crate) lack: Option<(Address, Lack)>,
     next_lack_report: Instant,
@@ -110,6 +112,7 @@ impl<H: Hal> Shared<H> {
             clock_floor: Instant(0),
             shutting_down: false,
             unconfirmed: 0,
+            creating: 0,
             lack: None,
             next_lack_report: Instant(0),
             scratch: H::Platform::buffer(SCRATCH_SIZE)?,
@@ -127,11 +130,11 @@ impl<H: Hal> Shared<H> {
         (&mut self.frames, buffers)
     }
 
-    /// Whether a peer without a session must wait with its handshake. QPs that are being
-    /// destroyed count, so that no flood can pile them up.
-    pub(crate) fn is_crowded(&self) -> bool {
+    /// Whether a request must wait, whose handshake would be in addition to `others`. QPs that
+    /// are being destroyed count, so that no flood can pile them up.
+    pub(crate) fn is_crowded(&self, others: u32) -> bool {
         let dying = self.device.as_ref().map_or(0, AttachedDevice::dying_qps);
-        add!(self.unconfirmed, dying) >= self.config.handshakes
+        add!(others, dying) >= self.config.handshakes
     }
 
     /// Whether our own device and link let us call a peer.

@@ -76,6 +76,8 @@ pub(crate) struct Transfer {
     pub(crate) report: Option<PieceReport>,
     /// On the moving side, the read or write that the device has.
     pub(crate) rdma: Option<RdmaProgress>,
+    /// The payload is with a QP or an MR that is being destroyed.
+    pub(crate) stranded: bool,
 }
 
 impl Transfer {
@@ -88,6 +90,7 @@ impl Transfer {
             offer: None,
             report: None,
             rdma: None,
+            stranded: false,
         }
     }
 

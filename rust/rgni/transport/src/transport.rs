@@ -9,7 +9,7 @@ mod unconfirmed;
 
 use crate::device::AttachedDevice;
 use crate::operation::Waiting;
-use crate::peer::{Peer, NEWS, READY, STARVED, UNCONFIRMED};
+use crate::peer::{Peer, CREATION_LIMIT, DEFERRED, NEWS, READY, STARVED, UNCONFIRMED};
 use crate::shared::{count, Shared};
 use crate::{
     AtomicRequest, AtomicTotals, BulkOp, BulkTicket, Cause, Counters, Delivery, HoldLimits,
@@ -43,6 +43,7 @@ pub struct Transport<H: Hal> {
     starved_retry: Instant,
     news: List<NEWS>,
     unconfirmed: List<UNCONFIRMED>,
+    deferred: List<DEFERRED>,
     allowance: Allowance,
     /// A refusal of ours that the owner has not heard of. Its sender need not be a peer.
     refusal: Option<(Address, Refusal)>,
@@ -77,6 +78,7 @@ impl<H: Hal> Transport<H> {
             starved_retry: Instant::NEVER,
             news: List::default(),
             unconfirmed: List::default(),
+            deferred: List::default(),
             allowance: Allowance::default(),
             refusal: None,
             device_failed: false,
@@ -276,7 +278,7 @@ impl<H: Hal> Transport<H> {
     #[inline]
     pub fn transmit(&mut self, now: Instant) {
         self.shared.now = now;
-        if !self.ready.is_empty() {
+        if !self.ready.is_empty() || !self.deferred.is_empty() {
             self.advance_peers(now);
         }
         if self.shared.quiesce.is_some() {
@@ -284,17 +286,30 @@ impl<H: Hal> Transport<H> {
         }
     }
 
+    fn next_ready(&mut self) -> Option<Id> {
+        if !self.ready.is_empty() || self.shared.creating >= CREATION_LIMIT {
+            return self.ready.pop(&mut self.peers);
+        }
+        let id = self.deferred.pop(&mut self.peers)?;
+        must!(self.peers.get_mut(id))?.is_deferred = false;
+        Some(id)
+    }
+
     #[inline(never)]
     fn advance_peers(&mut self, now: Instant) {
-        while let Some(id) = self.ready.pop(&mut self.peers) {
+        while let Some(id) = self.next_ready() {
             let Some(peer) = must!(self.peers.get_mut(id)) else {
                 continue;
             };
             let starved = peer.advance(&mut self.shared, id);
             self.timers.hasten(id, peer.next_tick(&self.shared));
-            if peer.history.has_news() {
+            let (has_news, is_old) = (peer.history.has_news(), peer.can_be_forgotten(now));
+            if peer.is_deferred {
+                self.deferred.push(&mut self.peers, id);
+            }
+            if has_news {
                 self.news.push(&mut self.peers, id);
-            } else if peer.can_be_forgotten(now) {
+            } else if is_old {
                 self.forget(id);
             }
             if starved {
@@ -418,6 +433,7 @@ impl<H: Hal> Transport<H> {
         self.starved.remove(&mut self.peers, id);
         self.news.remove(&mut self.peers, id);
         self.unconfirmed.remove(&mut self.peers, id);
+        self.deferred.remove(&mut self.peers, id);
         self.timers.remove(id);
         if let Some(peer) = self.peers.remove(id) {
             self.by_address.remove(peer.address.0);

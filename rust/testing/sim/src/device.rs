@@ -149,6 +149,8 @@ pub(crate) struct Device {
     /// It will be woken then.
     pub(crate) backlogged: bool,
     pub(crate) routes: BTreeSet<Address>,
+    /// When its last slow verb ends.
+    pub(crate) busy_until: Instant,
     woken: Woken,
 }
 
@@ -171,6 +173,7 @@ impl Device {
             routes: BTreeSet::new(),
             next_datagram: Instant(0),
             backlogged: false,
+            busy_until: Instant(0),
             woken,
         }
     }

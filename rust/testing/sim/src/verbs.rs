@@ -8,7 +8,7 @@ use crate::{host, Sim};
 use rgni_hal::{Failure, HalEvent, MrId, QpEvent, QpId};
 use rgni_util::{Error, Fault, Id, Platform, Result, Span};
 
-/// What [`Fault::SlowVerbs`] adds.
+/// What [`Fault::SlowVerbs`] adds. Such verbs take turns, as in an adapter's firmware.
 const SLOW: Span = Span::millis(10);
 
 #[derive(Clone, Copy)]
@@ -22,9 +22,13 @@ pub(crate) enum ControlVerb {
 
 impl World {
     pub(crate) fn start_verb(&mut self, device: Id, verb: ControlVerb) {
-        let delay = Span(1 + self.random.below(self.weather.verb_delay.0));
-        let extra = [Span::ZERO, SLOW][usize::from(Sim::fault(Fault::SlowVerbs))];
-        self.schedule(delay.plus(extra), Action::Verb(device, verb));
+        let mut delay = Span(1 + self.random.below(self.weather.verb_delay.0));
+        if Sim::fault(Fault::SlowVerbs) {
+            let busy = &mut self.devices.get(device).expect("it is open").busy_until;
+            *busy = self.now.max(*busy).after(SLOW);
+            delay = delay.plus(busy.since(self.now));
+        }
+        self.schedule(delay, Action::Verb(device, verb));
     }
 
     pub(crate) fn finish_verb(&mut self, id: Id, verb: ControlVerb) -> Option<()> {

@@ -69,6 +69,7 @@ impl<H: Hal> Peer<H> {
             _ if !matches!(cause, Cause::TimedOut | Cause::Unreachable) => cause,
             _ if !shared.can_call() => Cause::LinkDown,
             Some((lack, at)) if shared.now < at.after(CONNECT_WAIT) => Cause::Lacking(lack),
+            _ if self.is_qp_overdue(shared.now) => Cause::Lacking(Lack::NewQp),
             _ => cause,
         }
     }
@@ -76,7 +77,7 @@ impl<H: Hal> Peer<H> {
     /// Whether a wait for a new session that began at `start` is over.
     pub(crate) fn has_waited(&self, shared: &Shared<H>, start: Instant) -> bool {
         let silent = start.max(self.absence.excused_until);
-        let asked = shared.can_call() && !self.is_creating_qp();
+        let asked = shared.can_call() && !self.is_deferred && self.creating_qp_since().is_none();
         let should_answer = asked && self.absence.busy_until <= shared.now;
         shared.has_expired(start, start, shared.settings.timeout)
             || (should_answer && shared.has_expired(silent, silent, CONNECT_WAIT))

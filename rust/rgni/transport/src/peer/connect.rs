@@ -20,10 +20,13 @@ const FIRST_RETRY: Span = Span::millis(50);
 const RESUME_RETRY: Span = Span::millis(400);
 /// The longest wait while messages wait for a new session.
 const CONNECT_RETRY: Span = Span::secs(1);
-/// How long an attempt that has heard the peer may take.
+/// The most QPs that our own attempts have in the making, and half of the most for all attempts.
+/// A device's other commands wait behind those.
+pub(crate) const CREATION_LIMIT: u32 = 32;
+/// How long an attempt that has heard the peer may take for each further step.
 const BOUND_LIFE: Span = Span::secs(3);
-/// After so long without our QP, a caller is told that we are busy.
-const SLOW_REPLY: Span = Span::secs(1);
+/// After so long without our QP the delay counts as ours, and a caller is told that we are busy.
+const SLOW_QP: Span = Span::secs(1);
 /// A service is absent for a moment while it is reset, so the first refusals do not count.
 const ABSENCE_GRACE: Span = Span::secs(1);
 
@@ -34,6 +37,8 @@ pub(crate) struct Attempt {
     created: Option<(u32, u16)>,
     psn: u32,
     started: Instant,
+    /// When it heard the peer, or its QP took the last step.
+    stepped: Instant,
     /// It counts against the limit on handshakes that others start.
     is_unconfirmed: bool,
     call: Option<Call>,
@@ -69,6 +74,7 @@ impl Attempt {
 
     fn into_conn<H: Hal>(self, shared: &mut Shared<H>) -> Conn {
         shared.unconfirmed = sub!(shared.unconfirmed, u32::from(self.is_unconfirmed));
+        shared.creating = sub!(shared.creating, u32::from(self.created.is_none()));
         self.conn
     }
 }
@@ -118,8 +124,13 @@ impl<H: Hal> Peer<H> {
         self.attempt.as_ref().is_some_and(|it| it.conn.qp == qp)
     }
 
-    pub(super) fn is_creating_qp(&self) -> bool {
-        self.attempt.as_ref().is_some_and(|it| it.created.is_none())
+    pub(super) fn creating_qp_since(&self) -> Option<Instant> {
+        let attempt = self.attempt.as_ref()?;
+        attempt.created.is_none().then_some(attempt.started)
+    }
+
+    pub(super) fn is_qp_overdue(&self, now: Instant) -> bool {
+        (self.creating_qp_since()).is_some_and(|since| since.after(SLOW_QP) <= now)
     }
 
     pub(crate) fn drop_attempt(&mut self, shared: &mut Shared<H>) {
@@ -133,15 +144,16 @@ impl<H: Hal> Peer<H> {
         let in_use = self.conn_on(qp).is_some();
         match (event, self.attempt.as_mut().filter(|it| it.conn.qp == qp)) {
             (QpEvent::Created { number, mtu }, Some(attempt)) => {
-                attempt.created = Some((number, mtu));
+                shared.creating = sub!(shared.creating, 1);
+                (attempt.created, attempt.stepped) = (Some((number, mtu)), shared.now);
                 self.absence.excused_until = shared.now;
             }
-            (
-                QpEvent::Connected,
-                Some(Attempt {
-                    bound: Some(bound), ..
-                }),
-            ) => bound.connected = true,
+            (QpEvent::Connected, Some(attempt)) => {
+                attempt.stepped = shared.now;
+                if let Some(bound) = must!(attempt.bound.as_mut()) {
+                    bound.connected = true;
+                }
+            }
             (QpEvent::Failed(_), Some(attempt)) => {
                 if !attempt.bound.is_some_and(|bound| bound.connected) {
                     self.lacks(shared, Lack::NewQp);
@@ -152,6 +164,7 @@ impl<H: Hal> Peer<H> {
                 self.suspend(shared, Cause::Conn(failure))
             }
             (QpEvent::Destroyed, _) => {
+                self.stale_words = self.stale_words.filter(|&stale| stale != qp);
                 if let Some(session) = &mut self.session {
                     session.qp_destroyed(shared, qp);
                 }
@@ -166,12 +179,14 @@ impl<H: Hal> Peer<H> {
         let conn = conn.inspect_err(|_| self.lacks(shared, Lack::NewQp))?;
         let is_unconfirmed = asked && self.session.is_none();
         shared.unconfirmed = add!(shared.unconfirmed, u32::from(is_unconfirmed));
+        shared.creating = add!(shared.creating, 1);
         count(&mut shared.counters.handshakes);
         self.attempt = Some(Attempt {
             conn,
             created: None,
             psn: H::Platform::random() as u32 & 0xff_ffff,
             started: shared.now,
+            stepped: shared.now,
             is_unconfirmed,
             call: None,
             bound: None,
@@ -183,6 +198,10 @@ impl<H: Hal> Peer<H> {
     /// After an error, call again soon.
     pub(crate) fn connect(&mut self, shared: &mut Shared<H>, id: Id) -> Result {
         if self.wants_attempt(shared) && self.retry_at <= shared.now {
+            self.is_deferred = shared.creating >= CREATION_LIMIT;
+            if self.is_deferred {
+                return Ok(());
+            }
             self.retry_at = shared.now.after(PACE);
             self.begin(shared, id, false)?;
         }
@@ -328,6 +347,7 @@ impl<H: Hal> Peer<H> {
             };
             Session::new(shared, &hello, terms)
         });
+        session.stale_words = session.stale_words.or(self.stale_words.take());
         let counters = &mut shared.counters;
         let suspended = session.gain_conn(conn, shared.now);
         let (notice, counter) = match suspended {
@@ -359,7 +379,12 @@ impl<H: Hal> Peer<H> {
         match handshake::react(conn.map(|conn| conn.nonces), attempt, datagram) {
             Reaction::Ignore => {}
             Reaction::Begin(hello) => {
-                if self.session.is_none() && self.attempt.is_none() && shared.is_crowded() {
+                let crowded = match (&self.attempt, &self.session) {
+                    (Some(attempt), _) => attempt.created.is_none() || shared.is_crowded(0),
+                    (None, None) => shared.is_crowded(shared.unconfirmed),
+                    (None, Some(_)) => false,
+                };
+                if crowded || shared.creating >= 2 * CREATION_LIMIT {
                     return shared.put_off(self.address, datagram, &hello);
                 }
                 let hasty = shared.now < self.listen_at;
@@ -371,8 +396,7 @@ impl<H: Hal> Peer<H> {
             }
             Reaction::Reply(hello) => {
                 let bound = self.attempt.as_ref().and_then(|attempt| attempt.bound);
-                if bound.is_some_and(|it| !it.connected && it.since.after(SLOW_REPLY) <= shared.now)
-                {
+                if bound.is_some_and(|it| !it.connected && it.since.after(SLOW_QP) <= shared.now) {
                     shared.put_off(self.address, datagram, &hello);
                 }
                 self.bind(shared, datagram.nonce, hello, false);
@@ -395,6 +419,9 @@ impl<H: Hal> Peer<H> {
         let Some(attempt) = must!(self.attempt.as_mut()) else {
             return;
         };
+        if attempt.bound.is_none() {
+            attempt.stepped = shared.now;
+        }
         let bound = attempt.bound.get_or_insert(Bound {
             nonce,
             hello,
@@ -441,10 +468,11 @@ impl<H: Hal> Peer<H> {
             return;
         };
         let (started, bound) = (attempt.started, attempt.bound);
+        let stuck = attempt.created.is_some() && attempt.stepped.after(BOUND_LIFE) <= now;
         // A session and a message have time-outs of their own.
         let needed = self.session.is_some() || !self.queue.list().is_empty();
         match bound {
-            Some(bound) if bound.since.after(BOUND_LIFE) <= now => self.drop_attempt(shared),
+            Some(_) if stuck => self.drop_attempt(shared),
             Some(_) => {}
             None if needed || self.keeps_calling() => {}
             None if lapsed => self.drop_attempt(shared),

@@ -128,7 +128,6 @@ impl<H: Hal> Session<H> {
             next = self.atomics.next(&mut shared.operations.all, id);
             let due = match progress(shared, id) {
                 Some(it) if it.step == AtomicStep::Due => *it,
-                Some(it) if it.step == AtomicStep::Stranded => break,
                 _ => continue,
             };
             // The peer chose the address, and its device checks it.
@@ -139,15 +138,6 @@ impl<H: Hal> Session<H> {
             must!(progress(shared, id)).ok_or(Error::NoMatch)?.step = AtomicStep::Posted;
         }
         Ok(())
-    }
-
-    /// Keeps later verbs from overtaking those of a connection that was just lost.
-    pub(super) fn strand_atomics(&mut self, shared: &mut Shared<H>) {
-        while let Some((id, _)) = self.find_atomic(shared, |it| it.step == AtomicStep::Posted) {
-            if let Some(posted) = must!(progress(shared, id)) {
-                posted.step = AtomicStep::Stranded;
-            }
-        }
     }
 
     /// Takes the word that a verb found.

@@ -240,10 +240,11 @@ impl<H: Hal> Session<H> {
         let mut next = self.transfers.first();
         while let Some(id) = next {
             next = self.transfers.next(&mut shared.operations.all, id);
+            let busy = shared.operations.get(id).is_ok_and(|it| it.is_busy());
             let Ok(transfer) = shared.operations.transfer(id) else {
                 continue;
             };
-            transfer.offer = None;
+            (transfer.offer, transfer.stranded) = (None, busy);
             // Without a connection, keys are closed by destroying their MRs. That cannot fail.
             let rewound = match transfer.step {
                 TransferStep::Offered(key, _) | TransferStep::Close(key) => {
@@ -264,8 +265,9 @@ impl<H: Hal> Session<H> {
         let mut next = self.transfers.first();
         while let Some(id) = next {
             next = self.transfers.next(&mut shared.operations.all, id);
+            let stranded = shared.operations.transfer(id)?.stranded;
             let operation = shared.operations.get(id)?;
-            let (started, busy) = (operation.started, operation.is_busy());
+            let (started, busy) = (operation.started, operation.is_busy() && !stranded);
             if self.has_expired(shared, started) || H::Platform::fault(Fault::TransferTimeout) {
                 self.abort(shared, id, Cause::TimedOut)?;
                 // Only the end of the connection is sure to make the devices let go.

@@ -14,6 +14,9 @@ use rgni_wire::credit::CreditHeader;
 
 /// How long a quiesce waits for unfinished work.
 const DRAIN_LIMIT: Span = Span::secs(5);
+/// A detach takes two, since an MR goes only after the QP whose work names it. A back end that
+/// interrupts a long poll takes more.
+const DETACH_TURNS: u32 = 1 << 16;
 
 fn cut_off<H: Hal>(peer: &mut Peer<H>, shared: &mut Shared<H>) {
     peer.drop_attempt(shared);
@@ -46,10 +49,10 @@ impl<H: Hal> Transport<H> {
     pub fn detach(&mut self, now: Instant) {
         self.shared.now = now;
         self.with_all_peers(cut_off);
-        // An MR goes only after the QP whose work names it, so it takes two turns.
-        for _ in 0..2 {
-            if let Some(device) = &mut self.shared.device {
-                device.hal.finish_destroying();
+        for _ in 0..DETACH_TURNS {
+            match &mut self.shared.device {
+                Some(device) if device.is_destroying() => device.hal.finish_destroying(),
+                _ => break,
             }
             // With no QP in use, these events only bring back buffers and payloads.
             while let Some(event) = self.shared.device.as_mut().and_then(|it| it.hal.poll()) {

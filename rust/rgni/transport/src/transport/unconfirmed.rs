@@ -39,7 +39,7 @@ impl<H: Hal> Transport<H> {
 
     /// Lists the unknown sender of a request, if another handshake may start.
     pub(super) fn admit_unconfirmed(&mut self, address: Address) -> Option<Id> {
-        let room = !self.shared.is_crowded();
+        let room = !self.shared.is_crowded(self.shared.unconfirmed);
         room.then(|| self.add_unconfirmed(address)).flatten()
     }
 

@@ -16,3 +16,4 @@ mod operator;
 mod outages;
 mod request_floods;
 mod short_path;
+mod slow_verbs;

@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a small message costs, and that no control verb stands in its way.
+//! What a small message costs.
 
-use crate::cluster::{address, Cluster, A, B, C, TIMEOUT};
+use crate::cluster::{address, Cluster, A, B, TIMEOUT};
 use crate::ledger::Plan;
-use rgni_sim::host::{self, Trigger};
+use rgni_sim::host;
 use rgni_transport::{Cause, Outcome};
-use rgni_util::{Fault, Span};
+use rgni_util::Span;
 
 #[test]
 fn a_message_to_an_idle_peer_is_never_queued() {
@@ -80,24 +80,5 @@ fn buffers_are_mapped_once_and_hold_no_device_that_has_gone() {
     }
     assert!(cluster.transport(A).objects().frames > 0);
     assert_eq!(host::memory().mapped, 0);
-    cluster.finish_clean();
-}
-
-#[test]
-fn slow_verbs_do_not_stall_an_established_peer() {
-    const CALLERS: usize = 200;
-    let mut cluster = Cluster::new(0, C + CALLERS, |_, setup| setup.config.handshakes = 64);
-    cluster.ping(A, B);
-    let usual = cluster.ping(A, B);
-    host::arm(Fault::SlowVerbs, Trigger::Always);
-    for caller in C..C + CALLERS {
-        cluster.send(caller, A, Plan::ping());
-    }
-    while cluster.ledger.waiting > 0 {
-        assert!(cluster.ping(A, B) <= usual.plus(Span::millis(1)));
-        cluster.run(Span::millis(5));
-    }
-    assert!(host::hits(Fault::SlowVerbs) >= 4 * CALLERS as u64);
-    host::calm();
     cluster.finish_clean();
 }

@@ -104,6 +104,7 @@ impl<H: Hal> Session<H> {
     ) -> Result {
         let concluded = shared.operations.get(id)?.outcome.is_some();
         let transfer = shared.operations.transfer(id)?;
+        transfer.stranded = false;
         match transfer.step {
             TransferStep::Reading(report, offer) if succeeded => {
                 transfer.moved = add!(report.offset, report.len);
