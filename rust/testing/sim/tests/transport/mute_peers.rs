@@ -57,8 +57,10 @@ fn check_all_is_given_back(cluster: &mut Cluster) {
 fn stall(verb: BulkOp, reverse: bool, mutes_start: bool) {
     const MUTES: usize = 4;
     let mut cluster = cluster(MUTES, TRANSFERS, reverse);
+    // Windows that grow would take buffers too, and no two rounds as many.
+    (0..C + MUTES).for_each(|node| cluster.configure(node, |settings| settings.credits = 3));
     let mut memory = Vec::new();
-    for _ in 0..5 {
+    for _ in 0..3 {
         for mute in (C..C + MUTES).cycle().take(MUTES * 40) {
             match mutes_start {
                 true => cluster.send(mute, A, bulk(verb)),
@@ -76,9 +78,9 @@ fn stall(verb: BulkOp, reverse: bool, mutes_start: bool) {
         check_all_is_given_back(&mut cluster);
         memory.push(host::memory().bytes);
     }
-    // Windows grow in the first rounds, and spare buffers come and go.
-    let slack = memory[3] / 20;
-    assert!(memory[4] <= memory[3] + slack, "memory grows: {memory:?}");
+    // Spare buffers come and go.
+    let slack = memory[1] / 20;
+    assert!(memory[2] <= memory[1] + slack, "memory grows: {memory:?}");
     cluster.finish_within(EXPIRY);
 }
 

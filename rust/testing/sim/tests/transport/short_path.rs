@@ -14,7 +14,7 @@ fn a_message_to_an_idle_peer_is_never_queued() {
     let (sends, turns) = (cluster.network.stats().sends, host::turns());
     for _ in 0..100 {
         for (from, to) in [(A, B), (B, A)] {
-            let id = cluster.send(from, to, Plan::ping());
+            let id = cluster.send(from, to, Plan::put(16));
             assert_eq!(cluster.peer(from, to).queued, 0);
             assert_eq!(cluster.outcome(id).0, Outcome::Delivered(16));
         }
@@ -33,7 +33,7 @@ fn a_direct_message_waits_out_a_lost_connection_but_not_its_time_out() {
     ] {
         let mut cluster = Cluster::connected();
         cluster.network.partition(address(A), address(B));
-        let id = cluster.send(A, B, Plan::ping());
+        let id = cluster.send(A, B, Plan::put(16));
         assert_eq!(cluster.transport(A).objects().operations, 1);
         cluster.run(outage);
         cluster.network.heal();
@@ -50,11 +50,11 @@ fn kept_frames_of_tiny_messages_take_little_memory() {
     // Credits come back, but no acknowledgement.
     cluster.rewrite_headers(|_, header| header.ack = 0);
     for _ in 0..20 {
-        cluster.ping(A, B);
+        cluster.exchange(A, B, Plan::put(16));
     }
     let before = host::memory().bytes;
     for _ in 0..40 {
-        cluster.ping(A, B);
+        cluster.exchange(A, B, Plan::put(16));
     }
     assert!(cluster.peer(A, B).unacknowledged >= 60);
     assert!(host::memory().bytes - before < 40 * 1024);
@@ -67,14 +67,14 @@ fn buffers_are_mapped_once_and_hold_no_device_that_has_gone() {
     let mut cluster = Cluster::connected();
     let exchange = |cluster: &mut Cluster| {
         for _ in 0..100 {
-            cluster.ping(A, B);
-            cluster.ping(B, A);
+            cluster.exchange(A, B, Plan::put(16));
+            cluster.exchange(B, A, Plan::put(16));
         }
         host::memory().maps
     };
     assert_eq!(exchange(&mut cluster), exchange(&mut cluster));
 
-    cluster.send(A, B, Plan::ping());
+    cluster.send(A, B, Plan::put(16));
     for node in [A, B] {
         cluster.detach(node, Span::secs(1));
     }
