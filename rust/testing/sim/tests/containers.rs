@@ -48,7 +48,11 @@ fn a_slab_is_a_map_whose_keys_never_return() {
             }
             let mut cursor = 0;
             let found: Vec<Id> = std::iter::from_fn(|| slab.advance(&mut cursor)).collect();
-            assert!(found.iter().eq(model.keys()) && slab.values().eq(model.values()));
+            assert!(
+                found.len() == model.len()
+                    && found.windows(2).all(|it| it[0].slot() < it[1].slot())
+            );
+            assert!(slab.values().eq(found.iter().map(|id| &model[id])));
             assert_eq!(slab.len() as usize, model.len());
         }
     });

@@ -11,6 +11,10 @@ use rgni_util::Span;
 #[test]
 fn a_message_to_an_idle_peer_is_never_queued() {
     let mut cluster = Cluster::connected();
+    // The first messages widen the windows, which takes frames of its own.
+    for (from, to) in [(A, B), (B, A)].repeat(5) {
+        cluster.exchange(from, to, Plan::put(16));
+    }
     let (sends, turns) = (cluster.network.stats().sends, host::turns());
     for _ in 0..100 {
         for (from, to) in [(A, B), (B, A)] {
@@ -47,6 +51,7 @@ fn a_direct_message_waits_out_a_lost_connection_but_not_its_time_out() {
 #[test]
 fn kept_frames_of_tiny_messages_take_little_memory() {
     let mut cluster = Cluster::connected();
+    cluster.configure(B, |settings| settings.credits = 3);
     // Credits come back, but no acknowledgement.
     cluster.rewrite_headers(|_, header| header.ack = 0);
     for _ in 0..20 {
