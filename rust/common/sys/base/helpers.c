@@ -14,6 +14,7 @@
 #include <linux/sched/mm.h>
 #include <linux/spinlock.h>
 #include <linux/topology.h>
+#include <linux/wait.h>
 #include <linux/workqueue.h>
 
 unsigned int rgni_memalloc_noio_save(void)
@@ -44,14 +45,29 @@ void rgni_spin_unlock_irqrestore(spinlock_t *lock, unsigned long flags)
 	spin_unlock_irqrestore(lock, flags);
 }
 
-void rgni_set_current_idle(void)
+void rgni_init_waitqueue_head(struct wait_queue_head *queue)
 {
-	set_current_state(TASK_IDLE);
+	init_waitqueue_head(queue);
 }
 
-void rgni_set_current_running(void)
+void rgni_wake_up_if_active(struct wait_queue_head *queue)
 {
-	__set_current_state(TASK_RUNNING);
+	if (waitqueue_active(queue))
+		wake_up(queue);
+}
+
+void rgni_prepare_to_wait(struct wait_queue_head *queue, struct wait_queue_entry *entry,
+			  bool interruptible)
+{
+	init_wait(entry);
+	prepare_to_wait(queue, entry, interruptible ? TASK_INTERRUPTIBLE : TASK_IDLE);
+}
+
+struct workqueue_struct *rgni_alloc_workqueue(const char *name, bool reclaim, int max_active)
+{
+	unsigned int flags = reclaim ? WQ_MEM_RECLAIM | WQ_HIGHPRI : 0;
+
+	return alloc_workqueue("%s", WQ_UNBOUND | flags, max_active, name);
 }
 
 unsigned int rgni_nr_node_ids(void)

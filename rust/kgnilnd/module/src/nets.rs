@@ -6,9 +6,9 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{new_mutex, Arc, Mutex};
 use rgni_base::param::Listener;
-use rgni_base::signal::Signal;
 use rgni_base::thread::{self, Thread};
 use rgni_base::time::now_us;
+use rgni_base::waker::Waker;
 use rgni_client::Settings;
 use rgni_control::PeerName;
 
@@ -31,7 +31,7 @@ pub(crate) struct Nets {
     #[pin]
     list: Mutex<NetList>,
     #[pin]
-    added: Signal,
+    added: Waker,
     /// The limit on each interface's bulk in MiB/s, or 0.
     bulk_mib: Atomic<u32>,
 }
@@ -40,7 +40,7 @@ impl Nets {
     pub(crate) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
             list <- new_mutex!(NetList::default()),
-            added <- Signal::new(),
+            added <- Waker::new(),
             bulk_mib: Atomic::new(0),
         })
     }
@@ -51,7 +51,7 @@ impl Nets {
         let entry = (list.last_serial, interface.clone());
         list.entries.push(entry, GFP_KERNEL)?;
         drop(list);
-        self.added.raise();
+        self.added.wake();
         // A parameter may have been written since it was opened.
         interface.configure(|| self.settings());
         Ok(())
@@ -113,7 +113,7 @@ impl Nets {
         Thread::spawn(fmt!("kgnilnd"), options, move |me: &thread::Current| {
             let mut timeout = params::timeout();
             while !me.should_stop() {
-                this.added.clear();
+                let seen = this.added.generation();
                 if core::mem::replace(&mut timeout, params::timeout()) != timeout {
                     this.changed();
                 }
@@ -124,7 +124,7 @@ impl Nets {
                     }
                     deadline = now_us().saturating_add(WATCH_PERIOD_US);
                 }
-                me.wait(&this.added, deadline);
+                me.wait(&this.added, seen, deadline);
             }
         })
     }

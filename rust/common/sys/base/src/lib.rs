@@ -5,7 +5,6 @@
 mod bindings;
 pub mod debugfs;
 pub mod errno;
-pub mod generation;
 pub mod jump_label;
 mod lent;
 pub mod loan;
@@ -16,11 +15,12 @@ pub mod numa;
 pub mod pages;
 pub mod param;
 pub mod procfs;
-pub mod signal;
 pub mod sysctl;
 pub mod thread;
 pub mod time;
 pub mod unload;
+pub mod waker;
+pub mod workqueue;
 
 pub use lent::Lent;
 pub use pages::BvecRange;

@@ -3,7 +3,7 @@
 //! A spinlock that interrupt handlers may take.
 
 use kernel::prelude::*;
-use kernel::sync::lock::{spinlock::SpinLockBackend, Backend, Guard, Lock};
+use kernel::sync::lock::{spinlock::SpinLockBackend, Backend, Lock};
 use kernel::sync::LockClassKey;
 
 use crate::bindings;
@@ -52,11 +52,6 @@ impl<T> IrqLock<T> {
             lock <- Lock::new(value, name, key),
         })
     }
-
-    /// For a wait on a `CondVar`. No other guard may be alive meanwhile.
-    pub(crate) fn guard(&self) -> Guard<'_, T, IrqBackend> {
-        self.lock.lock()
-    }
 }
 
 impl<T: Unpin> IrqLock<T> {
@@ -67,7 +62,7 @@ impl<T: Unpin> IrqLock<T> {
     }
 }
 
-pub(crate) struct IrqBackend;
+struct IrqBackend;
 
 // SAFETY: A `spinlock_t` excludes others, and the default `relock` saves the flags anew.
 unsafe impl Backend for IrqBackend {

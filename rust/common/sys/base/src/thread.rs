@@ -14,7 +14,7 @@ use kernel::sync::aref::ARef;
 use kernel::task::Task;
 use kernel::types::{NotThreadSafe, ScopeGuard};
 
-use crate::signal::Signal;
+use crate::waker::Waker;
 use crate::{bindings, noio, numa};
 
 /// How a thread is scheduled.
@@ -132,10 +132,14 @@ impl Current {
         unsafe { bindings::kthread_should_stop() }
     }
 
-    /// Sleeps until `signal` is raised, the thread should stop, or [`now_us`](crate::time::now_us)
-    /// reaches `deadline_us`; perhaps less. It does not count towards the load average.
-    pub fn wait(&self, signal: &Signal, deadline_us: u64) {
-        signal.wait(deadline_us, || self.should_stop());
+    /// Sleeps until the generation of `waker` is not `seen`, the thread should stop, or
+    /// [`now_us`](crate::time::now_us) reaches `deadline_us`; perhaps less. It does not count
+    /// towards the load average.
+    #[inline]
+    pub fn wait(&self, waker: &Waker, seen: u64, deadline_us: u64) {
+        if waker.generation() == seen {
+            waker.sleep(seen, deadline_us, false, || self.should_stop());
+        }
     }
 }
 

@@ -6,9 +6,10 @@ use kernel::sync::atomic::{Acquire, Atomic, Release};
 use kernel::sync::Arc;
 use kernel::time::{delay::fsleep, Delta};
 use rgni_base::log::RateLimit;
-use rgni_base::signal::Signal;
 use rgni_base::thread::{Current, Thread, ThreadOptions};
 use rgni_base::time::now_us;
+use rgni_base::waker::{EventMask, Waker};
+use rgni_base::workqueue::{WorkBox, WorkFn, WorkQueue};
 use rgni_base::{new_irq_lock, noio};
 
 const NEVER: u64 = u64::MAX;
@@ -16,7 +17,7 @@ const NEVER: u64 = u64::MAX;
 #[pin_data]
 struct Shared {
     #[pin]
-    signal: Signal,
+    waker: Waker,
     asked: Atomic<u64>,
     answer: Atomic<u64>,
 }
@@ -34,7 +35,7 @@ impl Shared {
 
 fn start(nice: i32, body: fn(&Shared, &Current)) -> Result<(Arc<Shared>, Thread)> {
     let shared = pin_init!(Shared {
-        signal <- Signal::new(),
+        waker <- Waker::new(),
         asked: Atomic::new(0),
         answer: Atomic::new(0),
     });
@@ -55,23 +56,32 @@ fn is_noio() -> bool {
     unsafe { (*current!().as_ptr()).flags & bindings::PF_MEMALLOC_NOIO != 0 }
 }
 
+/// Raises its bit if it runs without reclaim I/O.
+struct RaiseBit(Arc<EventMask>, u32);
+
+impl WorkFn for RaiseBit {
+    fn run(work: WorkBox<Self>) {
+        work.0.raise(if is_noio() { work.1 } else { 0 });
+    }
+}
+
 #[kunit_tests(rgni_base_threads)]
 mod tests {
     use super::*;
 
     #[test]
-    fn every_raise_is_seen_and_a_drop_ends_the_wait() -> Result {
+    fn every_wake_up_is_seen_and_a_drop_ends_the_wait() -> Result {
         let (shared, thread) = start(0, |shared, me| {
             while !me.should_stop() {
-                shared.signal.clear();
+                let seen = shared.waker.generation();
                 shared.answer.store(shared.asked.load(Acquire), Release);
-                me.wait(&shared.signal, NEVER);
+                me.wait(&shared.waker, seen, NEVER);
             }
             shared.answer.store(NEVER, Release);
         })?;
         let answered = (1..=500).all(|question| {
             shared.asked.store(question, Release);
-            shared.signal.raise();
+            shared.waker.wake();
             shared.answers(|answer| answer == question)
         });
         drop(thread);
@@ -84,7 +94,7 @@ mod tests {
     fn a_wait_ends_at_its_deadline() -> Result {
         let (shared, _thread) = start(0, |shared, me| {
             let began = now_us();
-            me.wait(&shared.signal, began + 20_000);
+            me.wait(&shared.waker, shared.waker.generation(), began + 20_000);
             shared.answer.store(now_us() - began, Release);
         })?;
         assert!(shared.answers(|waited| waited >= 20_000));
@@ -102,6 +112,25 @@ mod tests {
         })?;
         assert!(shared.answers(|priority| priority == 120 - 7));
         assert!(start(20, |_, _| ()).is_err());
+        Ok(())
+    }
+
+    #[test]
+    fn work_starts_no_io_and_its_events_end_a_wait() -> Result {
+        let (waker, queue) = (Waker::shared()?, WorkQueue::for_reclaim(c"rgni_kunit", 2)?);
+        let (events, seen) = (EventMask::new(waker.clone())?, waker.generation());
+        assert!(waker.wait_interruptible(seen, now_us() + 1000) == Err(ETIMEDOUT));
+        for bit in [1, 4] {
+            queue.enqueue(WorkBox::new(RaiseBit(events.clone(), bit))?);
+        }
+        let (deadline, mut raised) = (now_us() + 10_000_000, 0);
+        waker.wait_until(deadline, || {
+            raised |= events.take();
+            raised == 5
+        });
+        drop(queue);
+        assert!(raised == 5 && now_us() < deadline && events.take() == 0);
+        assert!(waker.wait_interruptible(seen, 0) == Ok(seen + 2));
         Ok(())
     }
 
