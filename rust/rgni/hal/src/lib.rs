@@ -19,6 +19,8 @@
     )
 )]
 
+pub mod sizing;
+pub mod spares;
 mod types;
 
 pub use types::*;

@@ -29,7 +29,7 @@ pub struct Destination {
 }
 
 /// A datagram that arrived.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Datagram {
     /// Who sent it.
     pub from: Destination,

@@ -125,7 +125,7 @@ impl MadHeader {
 }
 
 /// A MAD of our class.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MadPacket {
     /// What it is about.
     pub header: MadHeader,
