@@ -41,12 +41,13 @@ $(call crate,rgni_atomic,rust/rgni/atomic)
 $(call crate,rgni_hal,rust/rgni/hal,rgni_atomic rgni_util)
 $(call crate,rgni_mad,rust/rgni/mad,rgni_hal rgni_util)
 $(call crate,rgni_wire,rust/rgni/wire,rgni_util)
-$(call crate,rgni_server,rust/rgni/sys/server,rgni_base,bindings.h exports.c)
 $(call crate,rgni_transport,rust/rgni/transport,rgni_atomic rgni_hal rgni_util rgni_wire)
 $(call crate,rgni_conformance,rust/testing/conformance,rgni_atomic rgni_hal rgni_transport rgni_util)
+$(call crate,rgni_server,rust/rgni/sys/server,rgni_base,bindings.h exports.c)
 $(call crate,rgni_trace,rust/rgni/sys/trace,rgni_base,bindings.h events.c)
-$(call crate,rgni_verbs,rust/rgni/sys/ib,rgni_atomic rgni_base rgni_hal rgni_mad rgni_util \
-	$(call kunit-only,rgni_conformance),bindings.h helpers.c)
+$(call crate,rgni_ib,rust/rgni/sys/ib,rgni_base,bindings.h helpers.c)
+$(call crate,rgni_verbs,rust/rgni/verbs,rgni_atomic rgni_base rgni_hal rgni_ib rgni_mad rgni_util \
+	$(call kunit-only,rgni_conformance))
 $(call crate,rgni,rust/rgni/module,rgni_atomic rgni_base rgni_command rgni_control rgni_hal rgni_mad \
 	rgni_server rgni_trace rgni_transport rgni_util rgni_verbs rgni_wire $(call kunit-only,rgni_base_tests))
 

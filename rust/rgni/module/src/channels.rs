@@ -5,47 +5,23 @@
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
 use rgni_base::errno::ESHUTDOWN;
-use rgni_base::generation::Generation;
 use rgni_base::limited;
+use rgni_base::waker::Waker;
 use rgni_hal::Address;
 use rgni_mad::{ChannelShape, MadFilter, MadFilterId, MadKind, MadRecord, Place};
 use rgni_server::{abi, Admit, RawFilter};
 use rgni_util::{Error as EngineError, Instant, Span};
-use rgni_verbs::{
-    kernel_error, IbClient, MadChannel, MadSender, NetAddress, Predicate, Veto, Waker,
-};
+use rgni_verbs::{kernel_error, IbClient, MadChannel, MadSender, NetAddress, Predicate, Veto};
 
 use crate::config::Name;
 use crate::{convert_mad, now};
-
-/// Wakes all tasks that wait for something.
-#[pin_data]
-pub(crate) struct Gong {
-    #[pin]
-    pub(crate) generation: Generation,
-}
-
-impl Gong {
-    pub(crate) fn new() -> Result<Arc<Self>> {
-        Arc::pin_init(
-            pin_init!(Self { generation <- Generation::new() }),
-            GFP_KERNEL,
-        )
-    }
-}
-
-impl rgni_verbs::Wake for Gong {
-    fn wake(&self) {
-        self.generation.advance();
-    }
-}
 
 /// A channel on the port of one address, which tasks can wait on.
 pub(crate) struct Station {
     pub(crate) channel: MadChannel,
     address: Address,
     place: Place,
-    gong: Arc<Gong>,
+    waker: Arc<Waker>,
 }
 
 impl Station {
@@ -63,27 +39,27 @@ impl Station {
                 format_args!("{address}: {error}")
             ));
         });
-        let (place, gong) = (port?.place, Gong::new()?);
+        let (place, waker) = (port?.place, Waker::shared()?);
         let shape = ChannelShape {
             depth,
             reserved,
             place: Some(place),
             takes_unclaimed: false,
         };
-        let channel = MadChannel::open(verbs, fmt!("{name}"), shape, gong.clone());
+        let channel = MadChannel::open(verbs, fmt!("{name}"), shape, waker.clone());
         Ok(Self {
             channel: channel.map_err(kernel_error)?,
             address,
             place,
-            gong,
+            waker,
         })
     }
 
     pub(crate) fn receive(&self, deadline: Instant) -> Result<MadRecord> {
         loop {
-            let seen = self.gong.generation.get();
+            let seen = self.waker.generation();
             match self.channel.receive(deadline) {
-                Err(EngineError::NotYet) => self.gong.generation.wait(seen, deadline.0)?,
+                Err(EngineError::NotYet) => self.waker.wait_interruptible(seen, deadline.0)?,
                 Err(EngineError::NoMatch) => return Err(ESHUTDOWN),
                 result => return result.map_err(kernel_error),
             };
@@ -127,8 +103,8 @@ pub(crate) struct Channels {
 }
 
 impl Channels {
-    /// `waker` belongs to the thread that tends the courier.
-    pub(crate) fn new(verbs: &IbClient, waker: Waker) -> impl PinInit<Self, Error> + '_ {
+    /// `waker` belongs to the thread that tends the MAD sender.
+    pub(crate) fn new(verbs: &IbClient, waker: Arc<Waker>) -> impl PinInit<Self, Error> + '_ {
         try_pin_init!(Self {
             table <- new_mutex!(ChannelTable::default()),
             mad_sender <- MadSender::new(verbs, waker),

@@ -13,7 +13,7 @@ use rgni_verbs::{kernel_error, DmaWords, HalOptions, OpenError, PortInfo, Watch}
 use crate::interface::Iface;
 use crate::shard::Shard;
 use crate::status::{DeviceState, ShardStatus};
-use crate::{now, Host};
+use crate::{now, KernelHal};
 
 const FIRST_RETRY: Span = Span::millis(10);
 const LONGEST_RETRY: Span = Span::secs(1);
@@ -29,7 +29,7 @@ pub(crate) fn attach(
     words: Option<&Arc<DmaWords>>,
     shard: &Shard,
 ) -> Result<(), OpenError> {
-    let hal = verbs.open::<Host>(options, words.cloned(), shard.bell.clone())?;
+    let hal = KernelHal::open(verbs, options, words.cloned(), shard.waker.clone())?;
     let attached = shard.lock().transport.attach(hal, now());
     attached.map_err(|error| OpenError::Failed(kernel_error(error)))
 }
@@ -63,7 +63,7 @@ impl Supervisor {
     ) -> Result<Self> {
         Ok(Self {
             options,
-            watch: verbs.watch(shard.bell.clone())?,
+            watch: verbs.watch(shard.waker.clone())?,
             status: ShardStatus::default(),
             port_up: Some(true),
             place: None,

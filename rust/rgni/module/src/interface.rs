@@ -137,7 +137,7 @@ impl Iface {
     }
 
     pub(crate) fn shard_of(&self, peer: Address) -> Result<&Shard> {
-        let index = rgni_verbs::shard_of(peer, self.parts.options.shards) as usize;
+        let index = rgni_mad::shard_of(peer, self.parts.options.shards) as usize;
         must!(self.parts.shards.get(index))
             .map(|shard| &**shard)
             .ok_or(EINVAL)

@@ -4,12 +4,12 @@
 
 use kernel::prelude::*;
 use kernel::sync::{new_mutex, Arc, Mutex};
+use rgni_base::waker::Waker;
 use rgni_util::{Instant, Span};
 
-use crate::channels::{Channels, Gong};
+use crate::channels::Channels;
 use crate::interface::Iface;
 use crate::quiesce::Quiesce;
-use crate::shard::Bell;
 use crate::{now, KernelTransport};
 
 /// The open interfaces, each with a number that is higher than those before it.
@@ -24,11 +24,11 @@ pub(crate) struct Node {
     #[pin]
     pub(crate) channels: Channels,
     /// Wakes the responder.
-    pub(crate) bell: Arc<Bell>,
+    pub(crate) waker: Arc<Waker>,
     pub(crate) started: Instant,
     /// For an address on which no interface is open.
     pub(crate) incarnation: u64,
-    pub(crate) port_changes: Arc<Gong>,
+    pub(crate) port_changes: Arc<Waker>,
     _port_watch: rgni_verbs::Watch,
     verbs: rgni_verbs::IbClient,
     /// Callbacks take this lock, so nobody waits for a worker while holding it.
@@ -41,10 +41,10 @@ pub(crate) struct Node {
 impl Node {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let verbs = rgni_verbs::IbClient::register()?;
-        let (verbs, bell, port_changes) = (&verbs, Bell::new()?, Gong::new()?);
+        let (verbs, waker, port_changes) = (&verbs, Waker::shared()?, Waker::shared()?);
         let node = try_pin_init!(Self {
-            channels <- Channels::new(verbs, bell.clone()),
-            bell,
+            channels <- Channels::new(verbs, waker.clone()),
+            waker,
             started: now(),
             incarnation: crate::incarnation(),
             _port_watch: verbs.watch(port_changes.clone())?,

@@ -87,7 +87,7 @@ impl NodeOps for Node {
     }
 
     fn wait_ports(&self, seen: u64, deadline_us: u64) -> Result<u64> {
-        self.port_changes.generation.wait(seen, deadline_us)
+        self.port_changes.wait_interruptible(seen, deadline_us)
     }
 
     fn channels(&self) -> &dyn rgni_server::ChannelOps {

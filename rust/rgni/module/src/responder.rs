@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The node's own thread: it answers questions about the node, and tends the courier.
+//! The node's own thread: it answers questions about the node, and tends the MAD sender.
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
@@ -38,7 +38,7 @@ pub(crate) fn spawn(node: Arc<Node>) -> Result<Thread> {
             place: None,
             takes_unclaimed: attribute.is_none(),
         };
-        let channel = MadChannel::open(node.verbs(), fmt!("{name}"), shape, node.bell.clone())?;
+        let channel = MadChannel::open(node.verbs(), fmt!("{name}"), shape, node.waker.clone())?;
         if let Some(attribute) = attribute {
             channel.add_filter(MadFilter {
                 kind: Some(MadKind::External),
@@ -66,9 +66,9 @@ pub(crate) fn spawn(node: Arc<Node>) -> Result<Thread> {
 impl Responder {
     fn run(&mut self, me: &Current) {
         let node = self.node.clone();
-        let (signal, mad_sender) = (&node.bell.signal, &node.channels.mad_sender);
+        let (waker, mad_sender) = (&node.waker, &node.channels.mad_sender);
         while !me.should_stop() {
-            signal.clear();
+            let seen = waker.generation();
             let mut deadline = mad_sender.tend();
             for index in 0..self.channels.len() {
                 for _ in 0..TURN {
@@ -83,7 +83,7 @@ impl Responder {
                 }
             }
             if deadline != Instant(0) {
-                me.wait(signal, deadline.0);
+                me.wait(waker, seen, deadline.0);
             }
             thread::relax();
         }

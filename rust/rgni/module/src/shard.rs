@@ -6,7 +6,7 @@ use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{new_condvar, new_mutex, Arc, CondVar, Mutex, MutexGuard};
 use kernel::task::Pid;
-use rgni_base::signal::Signal;
+use rgni_base::waker::Waker;
 use rgni_util::Instant;
 use rgni_verbs::kernel_error;
 
@@ -15,25 +15,6 @@ use crate::status::ShardStatus;
 use crate::{now, KernelTransport};
 
 const NOBODY: Pid = -1;
-
-/// Wakes a worker. The device holds it too, so it is apart from the shard that holds the device.
-#[pin_data]
-pub(crate) struct Bell {
-    #[pin]
-    pub(crate) signal: Signal,
-}
-
-impl Bell {
-    pub(crate) fn new() -> Result<Arc<Self>> {
-        Arc::pin_init(pin_init!(Self { signal <- Signal::new() }), GFP_KERNEL)
-    }
-}
-
-impl rgni_verbs::Wake for Bell {
-    fn wake(&self) {
-        self.signal.raise();
-    }
-}
 
 /// Where a worker is while the lock is free.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,7 +42,8 @@ pub(crate) struct Shard {
     state: Mutex<ShardState>,
     #[pin]
     progress: CondVar,
-    pub(crate) bell: Arc<Bell>,
+    /// Wakes the worker.
+    pub(crate) waker: Arc<Waker>,
     /// The worker's id, or [`NOBODY`].
     worker: Atomic<Pid>,
 }
@@ -73,7 +55,7 @@ impl Shard {
         engine: rgni_transport::TransportConfig,
         settings: IfaceSettings,
     ) -> Result<Pin<KBox<Self>>> {
-        let bell = Bell::new()?;
+        let waker = Waker::shared()?;
         let transport = KBox::new_uninit(GFP_KERNEL)?;
         let transport = match KernelTransport::new(engine, settings.transport) {
             Ok(made) => KBox::write(transport, made),
@@ -89,7 +71,7 @@ impl Shard {
         let shard = pin_init!(Self {
             state <- new_mutex!(state),
             progress <- new_condvar!(),
-            bell,
+            waker,
             worker: Atomic::new(NOBODY),
         });
         KBox::pin_init(shard, GFP_KERNEL)
@@ -111,7 +93,7 @@ impl Shard {
     }
 
     pub(crate) fn wake(&self) {
-        self.bell.signal.raise();
+        self.waker.wake();
     }
 
     /// Gives the engine work, and sees to it that the work is done.

@@ -45,16 +45,15 @@ impl Worker {
     }
 
     pub(crate) fn run(&mut self, interface: &Iface, shard: &Shard, me: &Current) {
-        let signal = &shard.bell.signal;
         while !me.should_stop() {
-            signal.clear();
+            let seen = shard.waker.generation();
             let deadline = if interface.is_started() {
                 self.round(interface, shard)
             } else {
                 Some(Instant::NEVER)
             };
             if let Some(deadline) = deadline {
-                me.wait(signal, deadline.0);
+                me.wait(&shard.waker, seen, deadline.0);
             }
             thread::relax();
         }

@@ -3,9 +3,9 @@
 
 #include <linux/if_arp.h>
 #include <linux/inetdevice.h>
+#include <linux/mutex.h>
 #include <linux/netdevice.h>
 #include <linux/scatterlist.h>
-#include <linux/workqueue.h>
 #include <rdma/ib_addr.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_mad.h>
@@ -14,9 +14,16 @@
 #include <rdma/rdma_cm.h>
 #include <rgni.h>
 
-struct workqueue_struct *rgni_alloc_unbound_workqueue(const char *name)
+static DEFINE_MUTEX(registration_mutex);
+
+void rgni_registration_lock(void)
 {
-	return alloc_workqueue("%s", WQ_UNBOUND, 0, name);
+	mutex_lock(&registration_mutex);
+}
+
+void rgni_registration_unlock(void)
+{
+	mutex_unlock(&registration_mutex);
 }
 
 struct net_device *rgni_dev_get_by_index(int ifindex)
@@ -220,10 +227,25 @@ int rgni_ib_dma_map_single(struct ib_device *device, void *bytes, size_t len,
 	return ib_dma_mapping_error(device, *address);
 }
 
-void rgni_ib_dma_unmap_single(struct ib_device *device, u64 address, size_t len,
-			      enum dma_data_direction direction)
+/* The CPU has the bytes already, and a bounce buffer must not be copied over them. */
+void rgni_ib_dma_unmap_single_synced(struct ib_device *device, u64 address, size_t len,
+				     enum dma_data_direction direction)
 {
-	ib_dma_unmap_single(device, address, len, direction);
+	if (!ib_uses_virt_dma(device))
+		dma_unmap_single_attrs(device->dma_device, address, len, direction,
+				       DMA_ATTR_SKIP_CPU_SYNC);
+}
+
+void rgni_ib_dma_sync_single_for_cpu(struct ib_device *device, u64 address, size_t len,
+				     enum dma_data_direction direction)
+{
+	ib_dma_sync_single_for_cpu(device, address, len, direction);
+}
+
+void rgni_ib_dma_sync_single_for_device(struct ib_device *device, u64 address, size_t len,
+					enum dma_data_direction direction)
+{
+	ib_dma_sync_single_for_device(device, address, len, direction);
 }
 
 /* With dma_ops, a struct rgni_dma_ops, it is those that map the list. */
@@ -248,9 +270,9 @@ void rgni_ib_dma_unmap_sg(struct ib_device *device, struct scatterlist *sg, int 
 		ib_dma_unmap_sg(device, sg, entries, direction);
 }
 
-bool rgni_dma_need_sync(struct ib_device *device, dma_addr_t address)
+bool rgni_ib_dma_need_sync(struct ib_device *device, dma_addr_t address)
 {
-	return dma_need_sync(device->dma_device, address);
+	return !ib_uses_virt_dma(device) && dma_need_sync(device->dma_device, address);
 }
 
 unsigned int rgni_ib_dma_max_seg_size(struct ib_device *device)
@@ -258,25 +280,9 @@ unsigned int rgni_ib_dma_max_seg_size(struct ib_device *device)
 	return ib_dma_max_seg_size(device);
 }
 
-phys_addr_t rgni_page_to_phys(struct page *page)
-{
-	return page_to_phys(page);
-}
-
-void rgni_sg_set_page(struct scatterlist *sg, struct page *page, unsigned int len,
-		      unsigned int offset)
-{
-	sg_set_page(sg, page, len, offset);
-}
-
 void rgni_sg_mark_end(struct scatterlist *sg)
 {
 	sg_mark_end(sg);
-}
-
-unsigned int rgni_sg_dma_len(const struct scatterlist *sg)
-{
-	return sg_dma_len(sg);
 }
 
 struct rdma_cm_id *rgni_rdma_create_id(rdma_cm_event_handler handler, void *context)

@@ -1,210 +1,117 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Work requests, gathered for one post.
+//! Work requests, gathered for one doorbell.
 
-use crate::{bindings, cm::AddressHandle, dma::Sge, mr::Mr, platform::quiet};
-use core::ptr;
+use crate::{bindings, cq::WrId, quiet};
 use kernel::prelude::*;
-use rgni_atomic::Verb;
-use rgni_hal::{Direction, Remote};
-
-/// The QP that receives management datagrams, and the key that it asks for.
-const GSI_QP: u32 = 1;
-pub(crate) const GSI_QKEY: u32 = 0x8001_0000;
 
 /// Every kind starts with a plain `ib_send_wr`.
 #[repr(C)]
-union SendWr {
-    plain: bindings::ib_send_wr,
-    rdma: bindings::ib_rdma_wr,
-    atomic: bindings::ib_atomic_wr,
-    register: bindings::ib_reg_wr,
-    datagram: bindings::ib_ud_wr,
+pub(crate) union SendWr {
+    pub(crate) plain: bindings::ib_send_wr,
+    pub(crate) rdma: bindings::ib_rdma_wr,
+    pub(crate) atomic: bindings::ib_atomic_wr,
+    pub(crate) register: bindings::ib_reg_wr,
+    pub(crate) datagram: bindings::ib_ud_wr,
 }
 
-/// The bytes of a send.
-pub(crate) enum SendData<'a> {
-    /// The driver copies them into the request while it posts.
-    Inline(&'a [u8]),
-    Mapped(Sge),
+/// Room for the requests that wait for a doorbell. Many QPs can share it, one at a time.
+///
+/// # Invariants
+///
+/// Both arrays are empty, and only their capacity is used. The first `requests` requests are
+/// initialised and linked, and name the first `sges` SGEs.
+pub struct Chain {
+    request_room: KVVec<SendWr>,
+    sge_room: KVVec<bindings::ib_sge>,
+    requests: usize,
+    sges: usize,
+    /// The queue that the requests are for, or zero.
+    queue: u32,
 }
 
-/// The one kind of access that a key allows.
-#[derive(Clone, Copy)]
-pub(crate) enum Grant {
-    /// Reading or writing, as a mapping's direction allows.
-    Bytes(Direction),
-    Atomics,
-}
-
-/// A chain of requests. Adding to it never allocates, and fails with `ENOSPC` when it is full.
-pub(crate) struct Chain {
-    requests: KVVec<SendWr>,
-    /// Those of all requests, in order.
-    elements: KVVec<bindings::ib_sge>,
-    local_key: u32,
-}
-
-// SAFETY: The pointers are only followed by `Qp::post`, whose caller vouches for them.
+// SAFETY: The pointers are only followed by the QP that added the requests.
 unsafe impl Send for Chain {}
 
 impl Chain {
-    pub(crate) fn new(requests: u32, elements_each: u32, local_key: u32) -> Result<Self> {
-        let elements = requests as usize * elements_each as usize;
+    /// Room for so many requests, with so many SGEs each.
+    pub fn new(requests: u32, sges_each: u32) -> Result<Self> {
+        let sges = requests as usize * sges_each as usize;
         Ok(Self {
-            requests: KVVec::with_capacity(requests as usize, quiet())?,
-            elements: KVVec::with_capacity(elements, quiet())?,
-            local_key,
+            request_room: KVVec::with_capacity(requests as usize, quiet())?,
+            sge_room: KVVec::with_capacity(sges, quiet())?,
+            requests: 0,
+            sges: 0,
+            queue: 0,
         })
     }
 
-    pub(crate) fn clear(&mut self) {
-        self.requests.clear();
-        self.elements.clear();
+    #[inline]
+    pub(crate) fn restart(&mut self, queue: u32) {
+        (self.requests, self.sges, self.queue) = (0, 0, queue);
     }
 
-    fn head(
+    /// Whether it has requests of this queue.
+    #[inline]
+    pub(crate) fn serves(&self, queue: u32) -> bool {
+        self.queue == queue && self.requests != 0
+    }
+
+    #[inline]
+    pub(crate) fn has_room(&self, requests: u32, sges: u32) -> bool {
+        self.request_room.capacity().wrapping_sub(self.requests) >= requests as usize
+            && self.sge_room.capacity().wrapping_sub(self.sges) >= sges as usize
+    }
+
+    /// Appends a request, which `complete` makes from its plain part.
+    ///
+    /// # Safety
+    ///
+    /// There must be room for it and its SGEs, and `complete` must keep the pointers.
+    #[inline]
+    pub(crate) unsafe fn push(
         &mut self,
-        id: u64,
+        id: WrId,
         opcode: bindings::ib_wr_opcode,
-        elements: impl IntoIterator<Item = bindings::ib_sge>,
-    ) -> Result<bindings::ib_send_wr> {
-        let mut head = bindings::ib_send_wr {
+        sges: impl IntoIterator<Item = bindings::ib_sge>,
+        complete: impl FnOnce(bindings::ib_send_wr) -> SendWr,
+    ) {
+        let (first, mut count) = (self.sge_room.as_mut_ptr().wrapping_add(self.sges), 0);
+        for sge in sges {
+            // SAFETY: By the caller's promise.
+            unsafe { first.add(count).write(sge) };
+            count = count.wrapping_add(1);
+        }
+        let mut plain = bindings::ib_send_wr {
+            sg_list: first,
+            num_sge: count as c_int,
             opcode,
             ..Default::default()
         };
-        head.__bindgen_anon_1.wr_id = id;
-        for element in elements {
-            let pushed = self.elements.push_within_capacity(element);
-            pushed.map_err(|_| ENOSPC)?;
-            head.num_sge += 1;
+        plain.__bindgen_anon_1.wr_id = id.0;
+        // SAFETY: By the caller's promise, and the invariant.
+        unsafe {
+            let request = self.request_room.as_mut_ptr().add(self.requests);
+            request.write(complete(plain));
+            if self.requests != 0 {
+                (*request.sub(1)).plain.next = request.cast();
+            }
         }
-        Ok(head)
+        self.requests = self.requests.wrapping_add(1);
+        self.sges = self.sges.wrapping_add(count);
     }
 
-    fn push(&mut self, request: SendWr) -> Result {
-        let pushed = self.requests.push_within_capacity(request);
-        pushed.map_err(|_| ENOSPC)
-    }
-
-    pub(crate) fn send(
-        &mut self,
-        id: u64,
-        message: SendData<'_>,
-        invalidate: Option<u32>,
-    ) -> Result {
-        let (element, flags) = match message {
-            SendData::Inline([]) => (None, 0),
-            SendData::Inline(bytes) => {
-                let element = bindings::ib_sge {
-                    addr: bytes.as_ptr() as u64,
-                    length: bytes.len().try_into()?,
-                    lkey: self.local_key,
-                };
-                (Some(element), bindings::IB_SEND_INLINE)
-            }
-            SendData::Mapped(sge) => (Some(sge.element(self.local_key)), 0),
-        };
-        let mut plain = self.head(id, bindings::IB_WR_SEND, element)?;
-        plain.send_flags = flags as c_int;
-        if let Some(key) = invalidate {
-            plain.opcode = bindings::IB_WR_SEND_WITH_INV;
-            plain.ex.invalidate_rkey = key;
-        }
-        self.push(SendWr { plain })
-    }
-
-    /// A write from SGEs that the device reads, or a read into ones that it writes.
-    pub(crate) fn rdma(
-        &mut self,
-        id: u64,
-        direction: Direction,
-        sges: impl Iterator<Item = Sge>,
-        remote: Remote,
-    ) -> Result {
-        let opcode = match direction {
-            Direction::ToDevice => bindings::IB_WR_RDMA_WRITE,
-            Direction::FromDevice => bindings::IB_WR_RDMA_READ,
-        };
-        let key = self.local_key;
-        let rdma = bindings::ib_rdma_wr {
-            wr: self.head(id, opcode, sges.map(|sge| sge.element(key)))?,
-            remote_addr: remote.address,
-            rkey: remote.key,
-        };
-        self.push(SendWr { rdma })
-    }
-
-    /// An atomic, whose old value the device writes to `result`.
-    pub(crate) fn atomic(&mut self, id: u64, result: Sge, word: Remote, verb: Verb) -> Result {
-        let (opcode, compare_add, swap) = match verb {
-            Verb::FetchAdd(addend) => (bindings::IB_WR_ATOMIC_FETCH_AND_ADD, addend, 0),
-            Verb::CompareSwap { expected, new } => {
-                (bindings::IB_WR_ATOMIC_CMP_AND_SWP, expected, new)
-            }
-        };
-        let atomic = bindings::ib_atomic_wr {
-            wr: self.head(id, opcode, Some(result.element(self.local_key)))?,
-            remote_addr: word.address,
-            rkey: word.key,
-            compare_add,
-            swap,
-            ..Default::default()
-        };
-        self.push(SendWr { atomic })
-    }
-
-    pub(crate) fn register(&mut self, id: u64, mr: &Mr, key: u32, grant: Grant) -> Result {
-        let access = match grant {
-            Grant::Bytes(Direction::ToDevice) => bindings::IB_ACCESS_REMOTE_READ,
-            Grant::Bytes(Direction::FromDevice) => {
-                bindings::IB_ACCESS_LOCAL_WRITE | bindings::IB_ACCESS_REMOTE_WRITE
-            }
-            Grant::Atomics => bindings::IB_ACCESS_LOCAL_WRITE | bindings::IB_ACCESS_REMOTE_ATOMIC,
-        };
-        let register = bindings::ib_reg_wr {
-            wr: self.head(id, bindings::IB_WR_REG_MR, None)?,
-            mr: mr.as_raw(),
-            key,
-            access: access as c_int,
-        };
-        self.push(SendWr { register })
-    }
-
-    pub(crate) fn invalidate(&mut self, id: u64, key: u32) -> Result {
-        let mut plain = self.head(id, bindings::IB_WR_LOCAL_INV, None)?;
-        plain.ex.invalidate_rkey = key;
-        self.push(SendWr { plain })
-    }
-
-    /// A management datagram to a peer's QP1.
-    pub(crate) fn datagram(&mut self, id: u64, sge: Sge, to: &AddressHandle) -> Result {
-        let element = sge.element(self.local_key);
-        let datagram = bindings::ib_ud_wr {
-            wr: self.head(id, bindings::IB_WR_SEND, Some(element))?,
-            ah: to.as_raw(),
-            remote_qpn: GSI_QP,
-            remote_qkey: GSI_QKEY,
-            ..Default::default()
-        };
-        self.push(SendWr { datagram })
-    }
-
-    /// Links the requests, asks for a completion of the last, and returns the first.
-    pub(crate) fn link(&mut self) -> Option<*const bindings::ib_send_wr> {
-        let mut next: *mut bindings::ib_send_wr = ptr::null_mut();
-        let mut elements = self.elements.as_mut_ptr_range().end;
-        for request in self.requests.iter_mut().rev() {
-            // SAFETY: Every kind of request starts with this field.
-            let head = unsafe { &mut request.plain };
-            elements = elements.wrapping_sub(head.num_sge as usize);
-            head.sg_list = elements;
-            head.next = next;
-            if next.is_null() {
-                head.send_flags |= bindings::IB_SEND_SIGNALED as c_int;
-            }
-            next = ptr::from_mut(request).cast();
-        }
-        (!next.is_null()).then_some(next.cast_const())
+    /// Asks for a completion of the last request, and returns the first.
+    ///
+    /// # Safety
+    ///
+    /// There must be a request.
+    #[inline]
+    pub(crate) unsafe fn finish(&mut self) -> *const bindings::ib_send_wr {
+        let last = self.requests.wrapping_sub(1);
+        let first = self.request_room.as_mut_ptr();
+        // SAFETY: By the caller's promise, and the invariant.
+        unsafe { (*first.add(last)).plain.send_flags |= bindings::IB_SEND_SIGNALED as c_int };
+        first.cast()
     }
 }

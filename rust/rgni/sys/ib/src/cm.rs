@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Address and route resolution through `rdma_cm`, which makes no connection for us.
+//!
+//! C header: [`include/rdma/rdma_cm.h`](srctree/include/rdma/rdma_cm.h)
 
 use crate::{
-    bindings,
-    device::{DeviceKey, Mtu, Pd, PortKey},
-    error::created,
-    event_mask::{EventBit, EventMask},
-    interface::NetAddress,
-    platform::quiet,
+    bindings, created,
+    device::{Device, Mtu, Pd},
+    event, quiet,
 };
 use core::{
+    net::Ipv4Addr,
     ptr::{self, NonNull},
     task::Poll,
 };
@@ -22,25 +22,22 @@ use kernel::{
         Arc,
     },
 };
-use rgni_hal::Address;
+use rgni_base::waker::EventMask;
 
-/// Short, because only the start and the end of a look-up revive an ARP entry that gave up.
-const ADDRESS_TIMEOUT_MS: c_ulong = 500;
-/// For InfiniBand's subnet administrator.
-const ROUTE_TIMEOUT_MS: c_ulong = 2000;
-
+/// A kind of device.
 #[derive(Clone, Copy)]
-pub(crate) enum TransportType {
-    /// Includes RoCE.
+pub enum NodeType {
+    /// InfiniBand or RoCE.
     InfiniBand,
+    /// iWARP.
     Iwarp,
 }
 
-fn socket_address(address: Address) -> bindings::sockaddr_in {
+fn socket_address(address: Ipv4Addr) -> bindings::sockaddr_in {
     bindings::sockaddr_in {
         sin_family: bindings::AF_INET as u16,
         sin_addr: bindings::in_addr {
-            s_addr: address.0.to_be(),
+            s_addr: u32::from(address).to_be(),
         },
         ..Default::default()
     }
@@ -49,7 +46,8 @@ fn socket_address(address: Address) -> bindings::sockaddr_in {
 /// What an id's handler shares with the id's owner.
 struct CmProgress {
     state: Atomic<u32>,
-    event_mask: Arc<EventMask>,
+    route_timeout_ms: u32,
+    events: Arc<EventMask>,
 }
 
 impl CmProgress {
@@ -71,13 +69,13 @@ impl CmId {
     ///
     /// `progress` must be null or outlive the result.
     unsafe fn bind(
-        interface: NetAddress,
-        transport: TransportType,
+        (ifindex, address): (i32, Ipv4Addr),
+        node_type: NodeType,
         progress: *const CmProgress,
     ) -> Result<Self> {
-        let node_type = match transport {
-            TransportType::InfiniBand => bindings::RDMA_NODE_IB_CA,
-            TransportType::Iwarp => bindings::RDMA_NODE_RNIC,
+        let node_type = match node_type {
+            NodeType::InfiniBand => bindings::RDMA_NODE_IB_CA,
+            NodeType::Iwarp => bindings::RDMA_NODE_RNIC,
         };
         let context = progress.cast_mut().cast();
         // SAFETY: The handler accepts this context.
@@ -85,24 +83,23 @@ impl CmId {
             bindings::rgni_rdma_create_id(Some(cm_event), context)
         })?);
         let raw = id.0.as_ptr();
-        let mut source = socket_address(interface.address);
+        let mut source = socket_address(address);
         // SAFETY: The id is idle, so its fields are ours. The address is copied.
-        unsafe {
-            (*raw).route.addr.dev_addr.bound_dev_if = interface.ifindex;
+        let device = unsafe {
+            (*raw).route.addr.dev_addr.bound_dev_if = ifindex;
             to_result(bindings::rdma_restrict_node_type(raw, node_type as u8))?;
             to_result(bindings::rdma_bind_addr(raw, (&raw mut source).cast()))?;
-        }
-        Ok(id)
+            (*raw).device
+        };
+        // A wildcard or loopback address binds to no device.
+        (!device.is_null()).then_some(id).ok_or(ENODEV)
     }
 
-    fn port(&self) -> PortKey {
+    /// The device's index, and the port's number.
+    fn port(&self) -> (u32, u32) {
         let raw = self.0.as_ptr();
-        // SAFETY: The id is live, and binding it fixed both fields.
-        let (device, number) = unsafe { ((*raw).device, (*raw).port_num) };
-        PortKey {
-            device: DeviceKey::of(device),
-            number,
-        }
+        // SAFETY: The id is live and holds its device, and binding it fixed both fields.
+        unsafe { ((*(*raw).device).index, (*raw).port_num) }
     }
 }
 
@@ -129,7 +126,8 @@ unsafe extern "C" fn cm_event(
     let state = match event {
         bindings::RDMA_CM_EVENT_ADDR_RESOLVED => {
             // SAFETY: The id is live, and its handler may make this call.
-            match unsafe { bindings::rdma_resolve_route(id, ROUTE_TIMEOUT_MS) } {
+            match unsafe { bindings::rdma_resolve_route(id, progress.route_timeout_ms as c_ulong) }
+            {
                 0 => return 0,
                 _ => CmProgress::FAILED,
             }
@@ -138,15 +136,15 @@ unsafe extern "C" fn cm_event(
         _ => CmProgress::FAILED,
     };
     progress.state.store(state, Release);
-    progress.event_mask.raise(EventBit::Route);
+    progress.events.raise(event::LOOKUP);
     // Anything else would make `rdma_cm` destroy the id.
     0
 }
 
-/// The port of that transport which has the interface's address.
-pub(crate) fn port_of(interface: NetAddress, transport: TransportType) -> Result<Option<PortKey>> {
+/// The index of the device, and the number of the port, that has an interface's address.
+pub fn port_of(ifindex: i32, address: Ipv4Addr, node_type: NodeType) -> Result<Option<(u32, u32)>> {
     // SAFETY: There is no context.
-    match unsafe { CmId::bind(interface, transport, ptr::null()) } {
+    match unsafe { CmId::bind((ifindex, address), node_type, ptr::null()) } {
         Ok(id) => Ok(Some(id.port())),
         Err(error) if error == ENODEV => Ok(None),
         Err(error) => Err(error),
@@ -154,34 +152,54 @@ pub(crate) fn port_of(interface: NetAddress, transport: TransportType) -> Result
 }
 
 /// Where paths start.
-#[derive(Clone, Copy)]
-pub(crate) struct Origin {
-    pub(crate) interface: NetAddress,
-    pub(crate) port: PortKey,
-    pub(crate) tos: Option<u8>,
-    /// These two replace what the route says.
-    pub(crate) service_level: Option<u8>,
-    pub(crate) pkey: Option<u16>,
+#[derive(Clone)]
+pub struct Origin {
+    /// The device.
+    pub device: Arc<Device>,
+    /// Its port.
+    pub port: u32,
+    /// The network interface on that port.
+    pub ifindex: i32,
+    /// One of its addresses.
+    pub address: Ipv4Addr,
+    /// The IP type of service, or the port's default.
+    pub tos: Option<u8>,
+    /// Replaces the service level of the route.
+    pub service_level: Option<u8>,
+    /// Replaces its partition.
+    pub pkey: Option<u16>,
 }
 
-/// A search for the path to a peer. Its end raises [`EventBit::Route`]; dropping it cancels it.
-pub(crate) struct Lookup {
+/// A search for the path to a peer. Its end raises [`event::LOOKUP`]; dropping it cancels it.
+///
+/// # Invariants
+///
+/// `id` is bound to the port of `origin`.
+pub struct Lookup {
     // Dropped before its context.
     id: CmId,
-    progress: KBox<CmProgress>,
+    progress: Pin<KBox<CmProgress>>,
+    origin: Origin,
 }
 
 impl Lookup {
-    pub(crate) fn start(
+    /// Starts one. The time-outs are for the peer's link-layer address, and then for its route.
+    pub fn start(
         origin: &Origin,
-        peer: Address,
-        event_mask: Arc<EventMask>,
+        peer: Ipv4Addr,
+        (address_timeout_ms, route_timeout_ms): (u32, u32),
+        events: Arc<EventMask>,
     ) -> Result<Self> {
-        let state = Atomic::new(CmProgress::RUNNING);
-        let progress = KBox::new(CmProgress { state, event_mask }, quiet())?;
+        let progress = CmProgress {
+            state: Atomic::new(CmProgress::RUNNING),
+            route_timeout_ms,
+            events,
+        };
+        let progress = KBox::pin(progress, quiet())?;
+        let source = (origin.ifindex, origin.address);
         // SAFETY: Both here and in `Self`, the id is dropped before the box.
-        let id = unsafe { CmId::bind(origin.interface, TransportType::InfiniBand, &*progress) }?;
-        if id.port() != origin.port {
+        let id = unsafe { CmId::bind(source, NodeType::InfiniBand, &*progress) }?;
+        if id.port() != (origin.device.index(), origin.port) {
             return Err(ENODEV);
         }
         let raw = id.0.as_ptr();
@@ -193,21 +211,54 @@ impl Lookup {
         // SAFETY: The id is bound, so it needs no source. The address is copied.
         to_result(unsafe {
             let peer = (&raw const peer).cast();
-            bindings::rdma_resolve_addr(raw, ptr::null_mut(), peer, ADDRESS_TIMEOUT_MS)
+            bindings::rdma_resolve_addr(raw, ptr::null_mut(), peer, address_timeout_ms as c_ulong)
         })?;
-        Ok(Self { id, progress })
+        Ok(Self {
+            id,
+            progress,
+            origin: origin.clone(),
+        })
     }
 
-    /// The path, for use in `pd`.
-    pub(crate) fn poll(&self, origin: &Origin, pd: &Arc<Pd>) -> Poll<Result<Path>> {
+    /// The path, once the search has ended.
+    pub fn poll(&self) -> Poll<Result<Path>> {
         match self.progress.state.load(Acquire) {
             CmProgress::RUNNING => Poll::Pending,
-            CmProgress::RESOLVED if self.id.port().device == pd.device().key() => {
-                // SAFETY: The route is resolved, on the PD's device.
-                Poll::Ready(unsafe { Path::new(&self.id, origin, pd) })
-            }
+            // SAFETY: The route is resolved.
+            CmProgress::RESOLVED => Poll::Ready(unsafe { self.path() }),
             _ => Poll::Ready(Err(ENXIO)),
         }
+    }
+
+    /// # Safety
+    ///
+    /// The id's route must be resolved.
+    unsafe fn path(&self) -> Result<Path> {
+        let (raw, Origin { device, port, .. }) = (self.id.0.as_ptr(), &self.origin);
+        let mut attributes = bindings::rdma_ah_attr::default();
+        // SAFETY: A resolved id has a path record and a source GID, and changes neither. By the
+        // invariant they are for this port.
+        let (pkey_index, mtu) = unsafe {
+            let record = (*raw).route.path_rec;
+            let gid = (*raw).route.addr.dev_addr.sgid_attr;
+            let pkey = self.origin.pkey.unwrap_or(u16::from_be((*record).pkey));
+            let pkey_index = device.pkey_index(*port, pkey)?;
+            to_result(bindings::ib_init_ah_attr_from_path(
+                device.as_raw(),
+                *port,
+                record,
+                &mut attributes,
+                gid,
+            ))?;
+            (pkey_index, (*record).mtu)
+        };
+        attributes.sl = self.origin.service_level.unwrap_or(attributes.sl);
+        Ok(Path {
+            attributes,
+            pkey_index,
+            mtu: Mtu::from_raw(mtu.into()).filter(|_| !device.is_roce(*port)),
+            device: device.clone(),
+        })
     }
 }
 
@@ -215,66 +266,64 @@ impl Lookup {
 ///
 /// # Invariants
 ///
-/// `attributes` is for the device of `pd`, and owns a reference to its source GID, if any.
-pub(crate) struct Path {
+/// `attributes` is for `device`, and owns a reference to its source GID, if any.
+pub struct Path {
     attributes: bindings::rdma_ah_attr,
     pkey_index: u16,
     /// On InfiniBand the narrowest link on the way, which both ends learn alike.
     mtu: Option<Mtu>,
-    pd: Arc<Pd>,
+    device: Arc<Device>,
 }
 
 // SAFETY: Any thread may use and drop a reference to a GID.
 unsafe impl Send for Path {}
+// SAFETY: A shared reference only reads.
+unsafe impl Sync for Path {}
 
 impl Path {
-    /// # Safety
-    ///
-    /// The id's route must be resolved, and its device be that of `pd`.
-    unsafe fn new(id: &CmId, origin: &Origin, pd: &Arc<Pd>) -> Result<Self> {
-        let (device, port) = (pd.device().as_raw(), id.port().number);
-        let raw = id.0.as_ptr();
-        let mut attributes = bindings::rdma_ah_attr::default();
-        // SAFETY: A resolved id has a path record and a source GID, and changes neither.
-        let (pkey_index, mtu) = unsafe {
-            let record = (*raw).route.path_rec;
-            let gid = (*raw).route.addr.dev_addr.sgid_attr;
-            let pkey = origin.pkey.unwrap_or(u16::from_be((*record).pkey));
-            let pkey_index = pd.device().pkey_index(port, pkey)?;
-            to_result(bindings::ib_init_ah_attr_from_path(
-                device,
-                port,
-                record,
-                &mut attributes,
-                gid,
-            ))?;
-            (pkey_index, (*record).mtu)
-        };
-        attributes.sl = origin.service_level.unwrap_or(attributes.sl);
-        Ok(Self {
-            attributes,
-            pkey_index,
-            mtu: Mtu::from_raw(mtu.into()).filter(|_| !pd.device().is_roce(port)),
-            pd: pd.clone(),
-        })
+    /// A copy that borrows the reference to the GID. `EINVAL` if `pd` is on another device.
+    pub(crate) fn attributes(&self, pd: &Pd) -> Result<bindings::rdma_ah_attr> {
+        let fits = Arc::ptr_eq(&self.device, pd.device());
+        fits.then_some(self.attributes).ok_or(EINVAL)
     }
 
-    /// A copy that borrows the reference to the GID.
-    pub(crate) fn attributes(&self) -> bindings::rdma_ah_attr {
-        self.attributes
-    }
-
-    pub(crate) fn port(&self) -> u32 {
-        self.attributes.port_num
-    }
-
-    pub(crate) fn pkey_index(&self) -> u16 {
+    /// Where its partition is in the port's table.
+    pub fn pkey_index(&self) -> u16 {
         self.pkey_index
+    }
+
+    /// Its service level and its traffic class.
+    #[cfg(rgni_kunit)]
+    pub fn service(&self) -> (u8, u8) {
+        (self.attributes.sl, self.attributes.grh.traffic_class)
     }
 
     /// The most of `wanted` that fits.
     pub(crate) fn limit(&self, wanted: Mtu) -> Mtu {
         self.mtu.map_or(wanted, |mtu| mtu.min(wanted))
+    }
+
+    /// Whether an [`Ah`] of either leads to the same place in the same way. The flow label may
+    /// differ, since `rdma_cm` derives it from the port number that it picked for the look-up.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let gist = |path: &Self| {
+            let (it, grh) = (&path.attributes, &path.attributes.grh);
+            let link = &it.__bindgen_anon_1;
+            // SAFETY: Any GID is sixteen bytes, and `type_` names the member of the union.
+            let (gid, link) = unsafe {
+                let link = match it.type_ {
+                    bindings::RDMA_AH_ATTR_TYPE_ROCE => (link.roce.dmac, 0, 0),
+                    bindings::RDMA_AH_ATTR_TYPE_OPA => {
+                        ([0; 6], link.opa.dlid, link.opa.src_path_bits)
+                    }
+                    _ => ([0; 6], link.ib.dlid.into(), link.ib.src_path_bits),
+                };
+                (grh.dgid.raw, link)
+            };
+            let route = (gid, grh.sgid_attr, grh.hop_limit, grh.traffic_class);
+            (route, link, it.sl, it.static_rate, it.port_num, it.ah_flags)
+        };
+        gist(self) == gist(other)
     }
 }
 
@@ -285,40 +334,38 @@ impl Drop for Path {
     }
 }
 
-/// A path as an unreliable datagram names it.
+/// An AH: a path as a UD QP names it.
 ///
 /// # Invariants
 ///
-/// `raw` is a live handle in `_pd`.
-pub(crate) struct AddressHandle {
-    raw: NonNull<bindings::ib_ah>,
-    _pd: Arc<Pd>,
+/// `raw` is a live AH in `pd`.
+pub struct Ah {
+    pub(crate) raw: NonNull<bindings::ib_ah>,
+    pub(crate) pd: Arc<Pd>,
 }
 
-// SAFETY: Any thread may use and destroy a handle.
-unsafe impl Send for AddressHandle {}
+// SAFETY: Any thread may use and destroy an AH.
+unsafe impl Send for Ah {}
+// SAFETY: Several may use it at once.
+unsafe impl Sync for Ah {}
 
-impl AddressHandle {
-    pub(crate) fn new(path: &Path) -> Result<Self> {
-        let mut attributes = path.attributes();
+impl Ah {
+    /// Creates one.
+    pub fn new(pd: &Arc<Pd>, path: &Path) -> Result<Arc<Self>> {
+        let mut attributes = path.attributes(pd)?;
         let flags = bindings::RDMA_CREATE_AH_SLEEPABLE;
-        // SAFETY: The attributes are for this PD's device. The handle takes
-        // its own reference to the GID.
-        let raw = unsafe { bindings::rdma_create_ah(path.pd.as_raw(), &mut attributes, flags) };
-        Ok(Self {
-            raw: created(raw)?,
-            _pd: path.pd.clone(),
-        })
-    }
-
-    pub(crate) fn as_raw(&self) -> *mut bindings::ib_ah {
-        self.raw.as_ptr()
+        // SAFETY: The attributes are for this PD's device. The AH takes its own reference to
+        // the GID.
+        let raw =
+            created(unsafe { bindings::rdma_create_ah(pd.as_raw(), &mut attributes, flags) })?;
+        let pd = pd.clone();
+        Ok(Arc::new(Self { raw, pd }, quiet())?)
     }
 }
 
-impl Drop for AddressHandle {
+impl Drop for Ah {
     fn drop(&mut self) {
-        // SAFETY: By the invariant. Whoever posted work with the handle kept it until that ended.
-        unsafe { bindings::rgni_rdma_destroy_ah(self.as_raw()) };
+        // SAFETY: By the invariant. Work that names the AH holds a reference to it.
+        unsafe { bindings::rgni_rdma_destroy_ah(self.raw.as_ptr()) };
     }
 }

@@ -1,89 +1,181 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Completion queues.
+//! CQs, their entries, and the ids that tie those to work requests.
 
-use crate::{
-    bindings,
-    device::Pd,
-    error::created,
-    event_mask::{EventBit, EventMask},
-    qp::QpKey,
+use crate::{bindings, created, device::Pd, event};
+use core::ptr::NonNull;
+use kernel::{
+    alloc::flags::__GFP_ZERO,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
 };
-use core::{mem::MaybeUninit, ptr::NonNull, slice};
-use kernel::{prelude::*, sync::Arc};
-use rgni_hal::Failure;
+use rgni_base::waker::EventMask;
 
-/// The most completions that one poll returns.
-pub(crate) const BATCH: usize = 16;
+/// The id of a work request: a queue, an index and a count. It is never a pointer, so a late or
+/// repeated completion finds nothing.
+#[derive(Clone, Copy)]
+pub(crate) struct WrId(pub(crate) u64);
+
+impl WrId {
+    /// The number of indices.
+    pub(crate) const INDICES: u32 = 1 << 20;
+    /// The bits of a count that are kept.
+    pub(crate) const COUNT_MASK: u32 = 0xfff;
+
+    /// A number for a new queue. It is odd for an SRQ, never zero, and does not soon come again.
+    pub(crate) fn new_queue(receives: bool) -> u32 {
+        static NEXT: Atomic<u32> = Atomic::new(2);
+        NEXT.fetch_add(2, Relaxed).max(2) | u32::from(receives)
+    }
+
+    #[inline]
+    pub(crate) fn new(queue: u32, index: u32, count: u32) -> Self {
+        Self((u64::from(queue) << 32) | u64::from((index << 12) | (count & Self::COUNT_MASK)))
+    }
+
+    #[inline]
+    pub(crate) fn queue(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    #[inline]
+    pub(crate) fn index(self) -> u32 {
+        self.0 as u32 >> 12
+    }
+
+    #[inline]
+    pub(crate) fn count(self) -> u32 {
+        self.0 as u32 & Self::COUNT_MASK
+    }
+}
+
+/// Why a work request failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WcError {
+    /// The QP was already lost.
+    Flushed,
+    /// The peer did not answer.
+    RetryExceeded,
+    /// The peer had no receive buffer.
+    RnrRetryExceeded,
+    /// The peer refused the key, the range or the request.
+    Remote,
+    /// This device refused the request.
+    Local,
+}
 
 /// The end of a work request.
 ///
 /// # Invariants
 ///
-/// A driver filled it in. It sets the id, the status and the QP, and for a
-/// successful receive also the length, the flags and the key that those announce.
-#[repr(transparent)]
-pub(crate) struct Wc(MaybeUninit<bindings::ib_wc>);
-
-/// Room for one poll.
-pub(crate) struct Batch([Wc; BATCH]);
-
-// SAFETY: The pointers in a completion are never followed.
-unsafe impl Send for Batch {}
-
-impl Batch {
-    pub(crate) fn new() -> Result<KBox<Self>> {
-        let batch = KBox::<Self>::new_uninit(GFP_KERNEL | kernel::alloc::flags::__GFP_ZERO)?;
-        // SAFETY: The array holds only `MaybeUninit`s.
-        Ok(unsafe { batch.assume_init() })
-    }
+/// The driver of `device` filled `raw` in. It sets the id, the status and the QP, and for a
+/// successful receive also the opcode, the length, the flags and the key that those announce.
+pub struct Wc<'a> {
+    raw: &'a bindings::ib_wc,
+    pub(crate) device: *const bindings::ib_device,
 }
 
-impl Wc {
-    fn raw(&self) -> &bindings::ib_wc {
-        // SAFETY: Completions live in a batch, which starts as zeros: a valid `ib_wc`.
-        unsafe { self.0.assume_init_ref() }
-    }
-
-    /// As given when the work was posted.
-    pub(crate) fn id(&self) -> u64 {
+impl Wc<'_> {
+    #[inline]
+    pub(crate) fn id(&self) -> WrId {
         // SAFETY: Any bits are a valid number.
-        unsafe { self.raw().__bindgen_anon_1.wr_id }
+        WrId(unsafe { self.raw.__bindgen_anon_1.wr_id })
     }
 
-    /// The QP, which may no longer exist.
-    pub(crate) fn qp_id(&self) -> QpKey {
-        QpKey::of(self.raw().qp)
+    /// The index of the [`Qp`](crate::Qp) that the work was posted to. `None` for a receive.
+    #[inline]
+    pub fn qp_index(&self) -> Option<u32> {
+        (self.id().queue() & 1 == 0).then_some(self.id().index())
     }
 
-    pub(crate) fn result(&self) -> Result<(), Failure> {
-        Err(match self.raw().status {
-            bindings::IB_WC_SUCCESS => return Ok(()),
-            bindings::IB_WC_WR_FLUSH_ERR | bindings::IB_WC_FATAL_ERR => Failure::Flushed,
+    /// The address of the QP, which may no longer exist.
+    #[inline]
+    pub(crate) fn qp_address(&self) -> usize {
+        self.raw.qp as usize
+    }
+
+    /// How the request ended.
+    #[inline]
+    pub fn status(&self) -> Result<(), WcError> {
+        match self.raw.status {
+            bindings::IB_WC_SUCCESS => Ok(()),
+            _ => Err(self.error()),
+        }
+    }
+
+    #[cold]
+    fn error(&self) -> WcError {
+        match self.raw.status {
+            bindings::IB_WC_WR_FLUSH_ERR | bindings::IB_WC_FATAL_ERR => WcError::Flushed,
             bindings::IB_WC_RETRY_EXC_ERR | bindings::IB_WC_RESP_TIMEOUT_ERR => {
-                Failure::Unreachable
+                WcError::RetryExceeded
             }
-            bindings::IB_WC_RNR_RETRY_EXC_ERR => Failure::ReceiverNotReady,
+            bindings::IB_WC_RNR_RETRY_EXC_ERR => WcError::RnrRetryExceeded,
             bindings::IB_WC_REM_INV_REQ_ERR
             | bindings::IB_WC_REM_ACCESS_ERR
             | bindings::IB_WC_REM_OP_ERR
             | bindings::IB_WC_REM_ABORT_ERR
-            | bindings::IB_WC_BAD_RESP_ERR => Failure::Remote,
-            _ => Failure::Local,
-        })
+            | bindings::IB_WC_BAD_RESP_ERR => WcError::Remote,
+            _ => WcError::Local,
+        }
     }
 
-    /// For a successful receive, the bytes in the buffer. An RDMA write with
-    /// immediate data uses up a buffer too, but puts no message in it.
+    /// For a successful receive, the bytes in the buffer. An RDMA write with immediate data uses
+    /// up a buffer too, but puts no message in it.
+    #[inline]
     pub(crate) fn message_len(&self) -> Option<u32> {
-        (self.raw().opcode == bindings::IB_WC_RECV).then_some(self.raw().byte_len)
+        (self.raw.opcode == bindings::IB_WC_RECV).then_some(self.raw.byte_len)
     }
 
     /// For a successful receive, the key that the sender invalidated.
-    pub(crate) fn invalidated(&self) -> Option<u32> {
+    #[inline]
+    pub fn invalidated(&self) -> Option<u32> {
+        let flagged = self.raw.wc_flags as u32 & bindings::IB_WC_WITH_INVALIDATE != 0;
         // SAFETY: Any bits are a valid number.
-        let key = unsafe { self.raw().ex.invalidate_rkey };
-        (self.raw().wc_flags as u32 & bindings::IB_WC_WITH_INVALIDATE != 0).then_some(key)
+        let key = unsafe { self.raw.ex.invalidate_rkey };
+        (flagged && self.status().is_ok() && self.qp_index().is_none()).then_some(key)
+    }
+}
+
+/// The completions of one poll.
+///
+/// # Invariants
+///
+/// The driver of `device` filled in the first `len` entries.
+pub struct WcBatch {
+    next: usize,
+    len: usize,
+    device: *const bindings::ib_device,
+    entries: [bindings::ib_wc; Self::SIZE],
+}
+
+// SAFETY: None of the pointers is ever followed.
+unsafe impl Send for WcBatch {}
+
+impl WcBatch {
+    /// The most completions that one poll returns.
+    pub const SIZE: usize = 16;
+
+    /// An empty batch.
+    pub fn new() -> Result<KBox<Self>> {
+        let batch = KBox::<Self>::new_uninit(crate::quiet() | __GFP_ZERO)?;
+        // SAFETY: Zeroes are a value of each field.
+        Ok(unsafe { batch.assume_init() })
+    }
+
+    /// Takes out the oldest completion.
+    #[inline]
+    pub fn pop(&mut self) -> Option<Wc<'_>> {
+        let raw = self
+            .entries
+            .get(self.next)
+            .filter(|_| self.next < self.len)?;
+        self.next += 1;
+        let device = self.device;
+        Some(Wc { raw, device })
     }
 }
 
@@ -91,24 +183,25 @@ impl Wc {
 ///
 /// # Invariants
 ///
-/// `raw` is a live queue on the device of `pd`, and its context is `event_mask`.
-pub(crate) struct Cq {
-    raw: NonNull<bindings::ib_cq>,
-    event_mask: Arc<EventMask>,
-    pd: Arc<Pd>,
+/// `raw` is a live CQ on the device of `pd`, and its context is `events`.
+pub struct Cq {
+    pub(crate) raw: NonNull<bindings::ib_cq>,
+    pub(crate) events: Arc<EventMask>,
+    pub(crate) pd: Arc<Pd>,
 }
 
-// SAFETY: Any thread may use and destroy a queue.
+// SAFETY: Any thread may use and destroy a CQ.
 unsafe impl Send for Cq {}
 // SAFETY: Drivers lock around polling and arming.
 unsafe impl Sync for Cq {}
 
 impl Cq {
-    pub(crate) fn new(
+    /// Creates one for the QPs of `pd`. They and it report to `events`.
+    pub fn new(
         pd: Arc<Pd>,
         entries: u32,
         vector: u32,
-        event_mask: Arc<EventMask>,
+        events: Arc<EventMask>,
     ) -> Result<Arc<Self>> {
         let attributes = bindings::ib_cq_init_attr {
             cqe: entries,
@@ -121,84 +214,58 @@ impl Cq {
                 pd.device().as_raw(),
                 Some(completed),
                 Some(failed),
-                Arc::as_ptr(&event_mask).cast_mut().cast(),
+                Arc::as_ptr(&events).cast_mut().cast(),
                 &attributes,
             )
         })?;
-        Ok(Arc::new(
-            Self {
-                raw,
-                event_mask,
-                pd,
-            },
-            GFP_KERNEL,
-        )?)
+        Ok(Arc::new(Self { raw, events, pd }, GFP_KERNEL)?)
     }
 
-    pub(crate) fn as_raw(&self) -> *mut bindings::ib_cq {
-        self.raw.as_ptr()
+    /// Fills `batch` anew, and says whether that emptied the CQ.
+    #[inline]
+    pub fn poll(&self, batch: &mut WcBatch) -> Result<bool> {
+        let (room, first) = (WcBatch::SIZE as c_int, batch.entries.as_mut_ptr());
+        // SAFETY: The CQ is live, and the batch has room for that many entries.
+        let count = unsafe { bindings::rgni_ib_poll_cq(self.raw.as_ptr(), room, first) };
+        (batch.next, batch.len) = (0, count.max(0) as usize);
+        batch.device = self.pd.device().as_raw();
+        (count >= 0).then_some(count < room).ok_or(EIO)
     }
 
-    pub(crate) fn pd(&self) -> &Arc<Pd> {
-        &self.pd
-    }
-
-    pub(crate) fn event_mask(&self) -> &Arc<EventMask> {
-        &self.event_mask
-    }
-
-    /// Takes completions out; fewer than [`BATCH`] if the queue ran empty.
-    /// A failure raises [`EventBit::Fatal`].
-    pub(crate) fn poll<'a>(&self, batch: &'a mut Batch) -> &'a [Wc] {
-        let first = batch.0.as_mut_ptr();
-        // SAFETY: The queue is live, and the batch has room for that many `ib_wc`s.
-        let count =
-            unsafe { bindings::rgni_ib_poll_cq(self.as_raw(), BATCH as c_int, first.cast()) };
-        let Ok(count) = usize::try_from(count) else {
-            self.event_mask.raise(EventBit::Fatal);
-            return &[];
-        };
-        // SAFETY: The driver filled in `count` entries, no more than it was asked for.
-        unsafe { slice::from_raw_parts(first, count) }
-    }
-
-    /// Asks for [`EventBit::Completion`] at the next completion. False if one came too early for
-    /// that.
-    pub(crate) fn arm(&self) -> bool {
+    /// Asks for a wake-up at the next completion. False if one came too early for that.
+    #[inline]
+    pub fn arm(&self) -> Result<bool> {
         let flags = bindings::IB_CQ_NEXT_COMP | bindings::IB_CQ_REPORT_MISSED_EVENTS;
-        // SAFETY: The queue is live.
-        let missed = unsafe { bindings::rgni_ib_req_notify_cq(self.as_raw(), flags) };
-        if missed < 0 {
-            self.event_mask.raise(EventBit::Fatal);
-        }
-        missed <= 0
+        // SAFETY: The CQ is live.
+        let missed = unsafe { bindings::rgni_ib_req_notify_cq(self.raw.as_ptr(), flags) };
+        (missed >= 0).then_some(missed == 0).ok_or(EIO)
     }
 }
 
 impl Drop for Cq {
     fn drop(&mut self) {
-        // SAFETY: Every QP on the queue holds a reference to it, so none is left.
-        unsafe { bindings::rgni_ib_destroy_cq(self.as_raw()) };
+        // SAFETY: Every QP on the CQ holds a reference to it, so none is left.
+        unsafe { bindings::rgni_ib_destroy_cq(self.raw.as_ptr()) };
     }
 }
 
 /// # Safety
 ///
-/// `context` must point to live [`EventMask`].
+/// `context` must point to a live [`EventMask`].
 unsafe extern "C" fn completed(_cq: *mut bindings::ib_cq, context: *mut c_void) {
     // SAFETY: By the caller's promise.
-    unsafe { &*context.cast::<EventMask>() }.raise(EventBit::Completion);
+    unsafe { &*context.cast::<EventMask>() }.waker().wake();
 }
 
 /// Handles the events of a CQ or an SRQ.
 ///
 /// # Safety
 ///
-/// `event` must be valid, and `context` point to live [`EventMask`].
-pub(crate) unsafe extern "C" fn failed(event: *mut bindings::ib_event, context: *mut c_void) {
+/// `raw` must be valid, and `context` point to a live [`EventMask`].
+pub(crate) unsafe extern "C" fn failed(raw: *mut bindings::ib_event, context: *mut c_void) {
     // SAFETY: By the caller's promise.
-    let (event, event_mask) = unsafe { ((*event).event, &*context.cast::<EventMask>()) };
-    if let bindings::IB_EVENT_CQ_ERR | bindings::IB_EVENT_SRQ_ERR = event {
-        event_mask.raise(EventBit::Fatal);
+    let (kind, events) = unsafe { ((*raw).event, &*context.cast::<EventMask>()) };
+    if let bindings::IB_EVENT_CQ_ERR | bindings::IB_EVENT_SRQ_ERR = kind {
+        events.raise(event::FATAL);
     }
 }

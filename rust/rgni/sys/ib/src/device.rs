@@ -1,39 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Verbs devices and PDs.
+//!
+//! C header: [`include/rdma/ib_verbs.h`](srctree/include/rdma/ib_verbs.h)
 
-use crate::{bindings, error::created};
-use core::{fmt, ptr::NonNull};
-use kernel::{
-    error::to_result,
-    new_condvar, new_mutex,
-    prelude::*,
-    sync::{Arc, CondVar, Mutex},
-    workqueue::Queue,
-};
-use rgni_hal::Atomicity;
-use rgni_mad::Place;
+use crate::{bindings, created};
+use core::{fmt, net::Ipv6Addr, ptr::NonNull};
+use kernel::{error::to_result, prelude::*, sync::Arc};
+use rgni_base::{waker::Waker, workqueue::WorkQueue};
 
 /// One of a device's limits, which have a sign in some kernels.
-pub(crate) fn most(limit: impl TryInto<u32>) -> u32 {
+fn most(limit: impl TryInto<u32>) -> u32 {
     limit.try_into().unwrap_or(0)
-}
-
-/// Tells registered devices apart.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct DeviceKey(pub(crate) usize);
-
-impl DeviceKey {
-    pub(crate) fn of(device: *const bindings::ib_device) -> Self {
-        Self(device as usize)
-    }
-}
-
-/// Tells ports apart.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct PortKey {
-    pub(crate) device: DeviceKey,
-    pub(crate) number: u32,
 }
 
 /// A device's name, such as `mlx5_0`.
@@ -53,23 +31,83 @@ impl fmt::Display for DeviceName {
     }
 }
 
-/// A device, from the client's `add` callback to its `remove` callback.
+/// What a device says that its atomics are atomic against.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum AtomicCap {
+    /// It has none.
+    None,
+    /// Its own other atomics.
+    Hca,
+    /// Those of the CPUs too.
+    Global,
+}
+
+/// The drivers that a caller may have to tell apart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[expect(missing_docs)]
+pub enum DriverId {
+    Mlx5,
+    Other,
+}
+
+/// The fields of `struct ib_device_attr`, under their own names.
+#[derive(Clone, Copy)]
+#[expect(missing_docs)]
+pub struct DeviceAttr {
+    pub max_qp: u32,
+    pub max_qp_wr: u32,
+    pub max_send_sge: u32,
+    pub max_sge_rd: u32,
+    pub max_cqe: u32,
+    pub max_mr: u32,
+    pub max_ah: u32,
+    pub max_srq: u32,
+    pub max_srq_wr: u32,
+    pub max_qp_rd_atom: u32,
+    pub max_qp_init_rd_atom: u32,
+    pub max_fast_reg_page_list_len: u32,
+    pub mem_mgt_extensions: bool,
+    pub atomic_cap: AtomicCap,
+}
+
+/// The fields of `struct ib_port_attr`.
+#[derive(Clone, Copy)]
+#[expect(missing_docs)]
+pub struct PortAttr {
+    pub active: bool,
+    pub active_mtu: Option<Mtu>,
+    pub max_mtu: Option<Mtu>,
+    pub lid: u32,
+    pub gid_tbl_len: i32,
+    pub pkey_tbl_len: u16,
+    /// Zero if it is unknown.
+    pub rate_mbps: u32,
+}
+
+/// Wakes the removal of a device when it is dropped.
+pub(crate) struct ReleaseNotice(pub(crate) Arc<Waker>);
+
+impl Drop for ReleaseNotice {
+    fn drop(&mut self) {
+        self.0.wake();
+    }
+}
+
+/// A verbs device. Its removal waits until the last reference is dropped.
 ///
 /// # Invariants
 ///
-/// `raw` is registered, and `disposal` is a live workqueue, until [`Device::retire`] returns.
-#[pin_data]
-pub(crate) struct Device {
+/// `raw` is registered for as long as the value exists.
+pub struct Device {
     raw: NonNull<bindings::ib_device>,
-    disposal: NonNull<kernel::bindings::workqueue_struct>,
-    /// The number of [`DeviceRef`]s.
-    #[pin]
-    users: Mutex<usize>,
-    #[pin]
-    unused: CondVar,
+    software: bool,
+    /// Where QPs are destroyed if that may take long.
+    pub(crate) disposal: Arc<WorkQueue>,
+    // Dropped last.
+    _notice: ReleaseNotice,
 }
 
-// SAFETY: Any thread may use a verbs device and a workqueue.
+// SAFETY: Any thread may use a verbs device.
 unsafe impl Send for Device {}
 // SAFETY: Several may do so at once.
 unsafe impl Sync for Device {}
@@ -77,131 +115,107 @@ unsafe impl Sync for Device {}
 impl Device {
     /// # Safety
     ///
-    /// `raw` must stay registered until the caller has called [`Device::retire`].
-    pub(crate) unsafe fn new(raw: NonNull<bindings::ib_device>) -> Result<Arc<Self>> {
-        // SAFETY: The name is a C string, and is copied.
-        let queue =
-            unsafe { bindings::rgni_alloc_unbound_workqueue(c"rgni_dispose".as_char_ptr()) };
-        let disposal = created(queue)?.cast();
-        let device = pin_init!(Self {
+    /// `raw` must stay registered until `notice` has been dropped.
+    pub(crate) unsafe fn new(
+        raw: NonNull<bindings::ib_device>,
+        disposal: Arc<WorkQueue>,
+        notice: ReleaseNotice,
+    ) -> Self {
+        Self {
             raw,
+            // SAFETY: The device is registered.
+            software: unsafe { bindings::rgni_ib_uses_virt_dma(raw.as_ptr()) },
             disposal,
-            users <- new_mutex!(0),
-            unused <- new_condvar!(),
-        });
-        Arc::pin_init(device, GFP_KERNEL).inspect_err(|_| {
-            // SAFETY: Nothing else knows the queue.
-            unsafe { kernel::bindings::destroy_workqueue(disposal.as_ptr()) }
-        })
-    }
-
-    pub(crate) fn key(&self) -> DeviceKey {
-        DeviceKey::of(self.raw.as_ptr())
-    }
-
-    /// Waits until nothing stands on the device.
-    ///
-    /// # Safety
-    ///
-    /// Call it once, after the last [`DeviceRef::new`].
-    pub(crate) unsafe fn retire(&self) {
-        let mut users = self.users.lock();
-        while *users != 0 {
-            self.unused.wait(&mut users);
+            _notice: notice,
         }
-        drop(users);
-        // SAFETY: Only a `DeviceRef` reaches the queue, and there will be none again.
-        unsafe { kernel::bindings::destroy_workqueue(self.disposal.as_ptr()) };
-    }
-}
-
-/// Holds up the removal of a device.
-///
-/// # Invariants
-///
-/// The value counts in [`Device::users`], so the device has not been retired.
-pub(crate) struct DeviceRef(Arc<Device>);
-
-impl DeviceRef {
-    /// # Safety
-    ///
-    /// [`Device::retire`] must not have been called.
-    pub(crate) unsafe fn new(device: &Arc<Device>) -> Self {
-        *device.users.lock() += 1;
-        Self(device.clone())
     }
 
+    #[inline]
     pub(crate) fn as_raw(&self) -> *mut bindings::ib_device {
-        self.0.raw.as_ptr()
+        self.raw.as_ptr()
     }
 
-    pub(crate) fn key(&self) -> DeviceKey {
-        self.0.key()
+    /// The RDMA core's number for it.
+    pub fn index(&self) -> u32 {
+        // SAFETY: The device is registered, and the field is constant.
+        unsafe { (*self.as_raw()).index }
     }
 
-    /// Where objects are destroyed if that may take long.
-    pub(crate) fn disposal(&self) -> &Queue {
-        // SAFETY: By the invariants the queue outlives `self`.
-        unsafe { Queue::from_raw(self.0.disposal.as_ptr()) }
-    }
-
-    pub(crate) fn attributes(&self) -> &bindings::ib_device_attr {
-        // SAFETY: The device is registered, and its attributes were set before that.
-        unsafe { &(*self.as_raw()).attrs }
-    }
-
-    pub(crate) fn name(&self) -> DeviceName {
+    /// Its present name.
+    pub fn name(&self) -> DeviceName {
         // SAFETY: The device is registered. A concurrent rename can only garble the copy.
         DeviceName(unsafe { (&raw const (*self.as_raw()).name).read_volatile() })
     }
 
-    pub(crate) fn place(&self, port: u32) -> Place {
+    /// Its driver.
+    pub fn driver(&self) -> DriverId {
         // SAFETY: The device is registered, and the field is constant.
-        let device = unsafe { (*self.as_raw()).index };
-        Place { device, port }
-    }
-
-    pub(crate) fn atomicity(&self) -> Atomicity {
-        // SAFETY: The device is registered, and the field is constant.
-        let driver = unsafe { bindings::rgni_ib_driver_id(self.as_raw()) };
-        match self.attributes().atomic_cap {
-            // It has atomics for user space, and refuses them on a kernel QP.
-            _ if driver == bindings::RDMA_DRIVER_MLX5 => Atomicity::None,
-            bindings::IB_ATOMIC_HCA => Atomicity::Device,
-            bindings::IB_ATOMIC_GLOB => Atomicity::Global,
-            _ => Atomicity::None,
+        match unsafe { bindings::rgni_ib_driver_id(self.as_raw()) } {
+            bindings::RDMA_DRIVER_MLX5 => DriverId::Mlx5,
+            _ => DriverId::Other,
         }
     }
 
-    pub(crate) fn numa_node(&self) -> i32 {
+    /// Its limits.
+    pub fn attr(&self) -> DeviceAttr {
+        // SAFETY: The device is registered, and its attributes were set before that.
+        let raw = unsafe { &(*self.as_raw()).attrs };
+        let extensions = bindings::IB_DEVICE_MEM_MGT_EXTENSIONS as u64;
+        DeviceAttr {
+            max_qp: most(raw.max_qp),
+            max_qp_wr: most(raw.max_qp_wr),
+            max_send_sge: most(raw.max_send_sge),
+            max_sge_rd: most(raw.max_sge_rd),
+            max_cqe: most(raw.max_cqe),
+            max_mr: most(raw.max_mr),
+            max_ah: most(raw.max_ah),
+            max_srq: most(raw.max_srq),
+            max_srq_wr: most(raw.max_srq_wr),
+            max_qp_rd_atom: most(raw.max_qp_rd_atom),
+            max_qp_init_rd_atom: most(raw.max_qp_init_rd_atom),
+            max_fast_reg_page_list_len: raw.max_fast_reg_page_list_len,
+            mem_mgt_extensions: raw.device_cap_flags & extensions != 0,
+            atomic_cap: match raw.atomic_cap {
+                bindings::IB_ATOMIC_HCA => AtomicCap::Hca,
+                bindings::IB_ATOMIC_GLOB => AtomicCap::Global,
+                _ => AtomicCap::None,
+            },
+        }
+    }
+
+    /// Its NUMA node. A software device has none.
+    pub fn numa_node(&self) -> Option<u32> {
         // SAFETY: The device is registered.
-        unsafe { bindings::rgni_ibdev_to_node(self.as_raw()) }
+        let node = unsafe { bindings::rgni_ibdev_to_node(self.as_raw()) };
+        node.try_into().ok()
+    }
+
+    /// The NUMA node of the network adapter under a port.
+    pub fn netdev_numa_node(&self, port: u32) -> Option<u32> {
+        // SAFETY: The device is registered, and the callee checks the port.
+        let node = unsafe { bindings::rgni_ib_port_netdev_to_node(self.as_raw(), port) };
+        node.try_into().ok()
     }
 
     pub(crate) fn completion_vectors(&self) -> u32 {
         // SAFETY: The device is registered, and the field is constant.
-        let vectors = unsafe { (*self.as_raw()).num_comp_vectors };
-        vectors.max(1).unsigned_abs()
+        most(unsafe { (*self.as_raw()).num_comp_vectors }).max(1)
     }
 
     /// Whether the CPU does the device's work.
-    pub(crate) fn is_software(&self) -> bool {
-        // SAFETY: The device is registered.
-        unsafe { bindings::rgni_ib_uses_virt_dma(self.as_raw()) }
-    }
-
-    /// Whether each registration follows an invalidation of the MR's last key.
-    ///
-    /// A retransmission on rxe runs every registration behind it again, which fails the queue
-    /// QP or reopens a closed key. An invalidation waits for all earlier work, so nothing is
-    /// left to retransmit.
-    pub(crate) fn fences_registrations(&self) -> bool {
-        self.is_software()
+    #[inline]
+    pub fn is_software(&self) -> bool {
+        self.software
     }
 
     /// The most requests that one piece of work becomes.
-    pub(crate) fn requests_per_work(&self) -> u32 {
-        1 + u32::from(self.fences_registrations())
+    ///
+    /// A retransmission on rxe runs every registration behind it again, which fails the QP or
+    /// reopens a closed key. So on a software device each registration follows an invalidation of
+    /// the MR's last key. That waits for all earlier work, so nothing is left to retransmit.
+    #[inline]
+    pub fn requests_per_work(&self) -> u32 {
+        1 + u32::from(self.software)
     }
 
     pub(crate) fn max_segment(&self) -> u32 {
@@ -209,65 +223,90 @@ impl DeviceRef {
         unsafe { bindings::rgni_ib_dma_max_seg_size(self.as_raw()) }
     }
 
-    pub(crate) fn ports(&self) -> impl Iterator<Item = u32> {
+    /// The numbers of its ports.
+    pub fn ports(&self) -> core::ops::RangeInclusive<u32> {
         // SAFETY: The device is registered, and the field is constant.
         1..=unsafe { (*self.as_raw()).phys_port_cnt }
     }
 
     fn has_port(&self, port: u32) -> bool {
-        self.ports().any(|number| number == port)
+        self.ports().contains(&port)
     }
 
-    pub(crate) fn is_roce(&self, port: u32) -> bool {
+    /// Whether the port speaks RoCE.
+    pub fn is_roce(&self, port: u32) -> bool {
         // SAFETY: The device is registered and has the port.
         self.has_port(port) && unsafe { bindings::rgni_rdma_protocol_roce(self.as_raw(), port) }
     }
 
-    pub(crate) fn is_iwarp(&self, port: u32) -> bool {
+    /// Whether the port speaks iWARP.
+    pub fn is_iwarp(&self, port: u32) -> bool {
         // SAFETY: The device is registered and has the port.
         self.has_port(port) && unsafe { bindings::rgni_rdma_protocol_iwarp(self.as_raw(), port) }
     }
 
-    /// Where the port's table has this partition, as a full member if it can.
-    pub(crate) fn pkey_index(&self, port: u32, pkey: u16) -> Result<u16> {
-        let mut index = 0;
-        // SAFETY: The device is registered, and the callee checks the port.
-        to_result(unsafe { bindings::ib_find_cached_pkey(self.as_raw(), port, pkey, &mut index) })?;
-        Ok(index)
-    }
-
     /// Whether the port has a QP1.
-    pub(crate) fn has_datagrams(&self, port: u32) -> bool {
+    pub fn has_gsi(&self, port: u32) -> bool {
         // SAFETY: The device is registered and has the port.
         self.has_port(port) && unsafe { bindings::rgni_rdma_cap_ib_cm(self.as_raw(), port) }
     }
 
-    pub(crate) fn is_active(&self, port: u32) -> bool {
+    /// Whether the port is active, by the RDMA core's cache.
+    pub fn is_active(&self, port: u32) -> bool {
         let mut state = bindings::IB_PORT_DOWN;
         // SAFETY: The device is registered. A bad port leaves `state` as it is.
         unsafe { bindings::ib_get_cached_port_state(self.as_raw(), port, &mut state) };
         state == bindings::IB_PORT_ACTIVE
     }
 
-    /// Some drivers take the RTNL to answer.
-    pub(crate) fn query_port(&self, port: u32) -> Result<bindings::ib_port_attr> {
-        let mut attributes = bindings::ib_port_attr::default();
+    /// Asks the driver about a port. Some take the RTNL to answer.
+    pub fn query_port(&self, port: u32) -> Result<PortAttr> {
+        let mut raw = bindings::ib_port_attr::default();
         // SAFETY: The device is registered, and the callee checks the port.
-        to_result(unsafe { bindings::ib_query_port(self.as_raw(), port, &mut attributes) })?;
-        Ok(attributes)
+        to_result(unsafe { bindings::ib_query_port(self.as_raw(), port, &mut raw) })?;
+        let mut speed = bindings::ib_port_speed_info::default();
+        // SAFETY: Both are valid. After a failure the rate is still zero.
+        unsafe { bindings::ib_port_attr_to_speed_info(&mut raw, &mut speed) };
+        Ok(PortAttr {
+            active: raw.state == bindings::IB_PORT_ACTIVE,
+            active_mtu: Mtu::from_raw(raw.active_mtu),
+            max_mtu: Mtu::from_raw(raw.max_mtu),
+            lid: raw.lid,
+            gid_tbl_len: raw.gid_tbl_len,
+            pkey_tbl_len: raw.pkey_tbl_len,
+            rate_mbps: most(speed.rate).saturating_mul(100),
+        })
     }
-}
 
-impl Drop for DeviceRef {
-    fn drop(&mut self) {
-        *self.0.users.lock() -= 1;
-        self.0.unused.notify_all();
+    /// An entry of the port's GID table.
+    pub fn gid(&self, port: u32, index: i32) -> Result<Ipv6Addr> {
+        let mut gid = bindings::ib_gid::default();
+        // SAFETY: The device is registered, and the callee checks the port and the index.
+        to_result(unsafe { bindings::rdma_query_gid(self.as_raw(), port, index, &mut gid) })?;
+        // SAFETY: Any GID is sixteen bytes.
+        Ok(Ipv6Addr::from(unsafe { gid.raw }))
+    }
+
+    /// An entry of the port's P_Key table, if it is valid.
+    pub fn pkey(&self, port: u32, index: u16) -> Option<u16> {
+        let mut pkey = 0;
+        // SAFETY: The device is registered, and the callee checks the port and the index.
+        unsafe { bindings::ib_get_cached_pkey(self.as_raw(), port, index.into(), &mut pkey) };
+        (pkey & 0x7fff != 0).then_some(pkey)
+    }
+
+    /// Where the port's table has this partition, as a full member if it can.
+    pub fn pkey_index(&self, port: u32, pkey: u16) -> Result<u16> {
+        let mut index = 0;
+        // SAFETY: The device is registered, and the callee checks the port.
+        to_result(unsafe { bindings::ib_find_cached_pkey(self.as_raw(), port, pkey, &mut index) })?;
+        Ok(index)
     }
 }
 
 /// A path MTU.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Mtu(bindings::ib_mtu);
+pub struct Mtu(pub(crate) bindings::ib_mtu);
 
 impl Mtu {
     const ALL: core::ops::RangeInclusive<bindings::ib_mtu> =
@@ -277,15 +316,13 @@ impl Mtu {
         Self::ALL.contains(&raw).then_some(Self(raw))
     }
 
-    pub(crate) fn from_bytes(bytes: u16) -> Option<Self> {
+    /// `None` unless `bytes` is a power of two from 256 to 4096.
+    pub fn from_bytes(bytes: u16) -> Option<Self> {
         Self::ALL.map(Self).find(|mtu| mtu.bytes() == bytes)
     }
 
-    pub(crate) fn as_raw(self) -> bindings::ib_mtu {
-        self.0
-    }
-
-    pub(crate) fn bytes(self) -> u16 {
+    /// Its size.
+    pub fn bytes(self) -> u16 {
         128 << self.0
     }
 }
@@ -295,9 +332,9 @@ impl Mtu {
 /// # Invariants
 ///
 /// `raw` is a live PD of `device`.
-pub(crate) struct Pd {
+pub struct Pd {
     raw: NonNull<bindings::ib_pd>,
-    device: DeviceRef,
+    device: Arc<Device>,
 }
 
 // SAFETY: Any thread may use and free a PD.
@@ -306,7 +343,8 @@ unsafe impl Send for Pd {}
 unsafe impl Sync for Pd {}
 
 impl Pd {
-    pub(crate) fn new(device: DeviceRef) -> Result<Arc<Self>> {
+    /// Allocates one.
+    pub fn new(device: Arc<Device>) -> Result<Arc<Self>> {
         // SAFETY: The device is registered.
         let raw = created(unsafe { bindings::rgni_ib_alloc_pd(device.as_raw()) })?;
         Ok(Arc::new(Self { raw, device }, GFP_KERNEL)?)
@@ -316,14 +354,17 @@ impl Pd {
         self.raw.as_ptr()
     }
 
-    pub(crate) fn device(&self) -> &DeviceRef {
+    /// Its device.
+    #[inline]
+    pub fn device(&self) -> &Arc<Device> {
         &self.device
     }
 
     /// The local key for DMA addresses.
+    #[inline]
     pub(crate) fn local_key(&self) -> u32 {
         // SAFETY: The PD is live, and the field is constant.
-        unsafe { (*self.as_raw()).local_dma_lkey }
+        unsafe { (*self.raw.as_ptr()).local_dma_lkey }
     }
 }
 

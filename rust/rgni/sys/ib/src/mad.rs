@@ -1,43 +1,58 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Receives datagrams on QP1.
+//! MAD agents that receive on QP1.
 //!
-//! Nothing is sent from QP1: on rxe one failed transmit ends a QP for
-//! good, and QP1 cannot be rebuilt. The MAD layer itself answers a Get or a Set
-//! that has no agent, so ours takes those too.
+//! C header: [`include/rdma/ib_mad.h`](srctree/include/rdma/ib_mad.h)
 
-use crate::{
-    bindings,
-    device::{DeviceKey, DeviceRef, PortKey},
-    error::created,
-    registry,
-};
-use core::ptr::{self, NonNull};
-use kernel::prelude::*;
-use rgni_mad::{envelope, MadKind, MadPacket, MadRecord, Place};
+use crate::{bindings, created, device::Device};
+use core::ptr::NonNull;
+use kernel::{prelude::*, sync::Arc};
 
-/// Passes a port's datagrams to the registry.
+/// The MADs that an agent asks for.
+pub struct MadClass {
+    /// A vendor's management class.
+    pub class: u8,
+    /// Its version.
+    pub version: u8,
+    /// The vendor.
+    pub oui: [u8; 3],
+    /// One bit for each method.
+    pub methods: u32,
+}
+
+/// Receives the MADs of an agent.
+pub trait MadHandler: Send + Sync + 'static {
+    /// Runs in a workqueue of the MAD layer, and may sleep.
+    fn receive(&self, mad: &[u8; 256]);
+}
+
+/// An agent that does not send.
 ///
 /// # Invariants
 ///
-/// `raw` is a registered agent.
-pub(crate) struct Agent {
+/// `raw` is a registered agent, and its context is `_handler`.
+pub struct MadAgent<H> {
     raw: NonNull<bindings::ib_mad_agent>,
-    _device: DeviceRef,
+    _handler: Arc<H>,
+    _device: Arc<Device>,
 }
 
-impl Agent {
-    pub(crate) fn new(device: DeviceRef, port: u32) -> Result<Self> {
+// SAFETY: Any thread may unregister an agent.
+unsafe impl<H: MadHandler> Send for MadAgent<H> {}
+
+impl<H: MadHandler> MadAgent<H> {
+    /// Registers. A port has room for one agent of each class and method.
+    pub fn new(device: &Arc<Device>, port: u32, class: &MadClass, handler: H) -> Result<Self> {
+        let handler = Arc::new(handler, GFP_KERNEL)?;
         let mut request = bindings::ib_mad_reg_req {
-            mgmt_class: envelope::CLASS,
-            mgmt_class_version: envelope::CLASS_VERSION,
-            oui: envelope::OUI,
+            mgmt_class: class.class,
+            mgmt_class_version: class.version,
+            oui: class.oui,
             ..Default::default()
         };
-        request.method_mask[0] =
-            (1 << envelope::GET) | (1 << envelope::SET) | (1 << envelope::SEND);
-        // SAFETY: The device is registered, and the request is copied. An agent
-        // that does not send needs no send handler.
+        request.method_mask[0] = class.methods as c_ulong;
+        // SAFETY: The device is registered, the callee checks the port and copies the request,
+        // and `Self` keeps the context alive. An agent that does not send needs no send handler.
         let raw = created(unsafe {
             bindings::ib_register_mad_agent(
                 device.as_raw(),
@@ -46,25 +61,26 @@ impl Agent {
                 &mut request,
                 0,
                 None,
-                Some(received),
-                ptr::null_mut(),
+                Some(received::<H>),
+                Arc::as_ptr(&handler).cast_mut().cast(),
                 0,
             )
         })?;
         Ok(Self {
             raw,
-            _device: device,
+            _handler: handler,
+            _device: device.clone(),
         })
     }
 
     /// The upper half of the transaction ids whose responses it gets.
-    pub(crate) fn number(&self) -> u32 {
+    pub fn number(&self) -> u32 {
         // SAFETY: The agent is registered, and the field is constant.
         unsafe { (*self.raw.as_ptr()).hi_tid }
     }
 }
 
-impl Drop for Agent {
+impl<H> Drop for MadAgent<H> {
     fn drop(&mut self) {
         // SAFETY: By the invariant. The call waits for running handlers.
         unsafe { bindings::ib_unregister_mad_agent(self.raw.as_ptr()) };
@@ -73,37 +89,23 @@ impl Drop for Agent {
 
 /// # Safety
 ///
-/// Only the MAD layer may call it, which does so from a workqueue.
-unsafe extern "C" fn received(
+/// Only the MAD layer may call it, for a [`MadAgent<H>`].
+unsafe extern "C" fn received<H: MadHandler>(
     agent: *mut bindings::ib_mad_agent,
     _request: *mut bindings::ib_mad_send_buf,
     arrival: *mut bindings::ib_mad_recv_wc,
 ) {
     /// The room for a global route header, which counts in the received length.
-    const PREFIX: usize = 40;
+    const PREFIX: u32 = 40;
 
-    // SAFETY: The agent is live during the call.
-    let (device, number) = unsafe { ((*agent).device, (*agent).port_num) };
-    // SAFETY: `arrival` is ours, and has a completion.
-    let len = unsafe { (*(*arrival).wc).byte_len };
-    // The rest of a short MAD's buffer holds what an earlier one left there.
-    if len as usize >= PREFIX + envelope::SIZE {
-        // SAFETY: `arrival` is ours, and has a buffer of at least that many bytes.
-        let mad = unsafe { &*(*arrival).recv_buf.__bindgen_anon_1.mad.cast() };
-        if let Some(mad) = MadPacket::parse(mad) {
-            let port = PortKey {
-                device: DeviceKey::of(device),
-                number: number.into(),
-            };
-            let place = Place {
-                // SAFETY: The agent keeps its device registered, and the field is constant.
-                device: unsafe { (*device).index },
-                port: port.number,
-            };
-            let kind = MadKind::External;
-            registry::deliver(port, &MadRecord { kind, place, mad });
+    // SAFETY: `arrival` is ours, and has a completion and a buffer of a whole MAD. The agent is
+    // live during the call, and its context is an `H`.
+    unsafe {
+        // The rest of a short MAD's buffer holds what an earlier one left there.
+        if (*(*arrival).wc).byte_len >= PREFIX + 256 {
+            let mad = (*arrival).recv_buf.__bindgen_anon_1.mad;
+            (*(*agent).context.cast::<H>()).receive(&*mad.cast());
         }
+        bindings::ib_free_recv_mad(arrival);
     }
-    // SAFETY: `arrival` is ours, and is not used again.
-    unsafe { bindings::ib_free_recv_mad(arrival) };
 }

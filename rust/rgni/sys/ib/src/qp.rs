@@ -1,279 +1,160 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! QPs: reliable ones on an SRQ, and unreliable ones that only send.
+//! QPs: RC ones on an SRQ, and UD ones that only send. `post.rs` adds their work.
 
 use crate::{
     bindings,
-    chain::{Chain, GSI_QKEY},
     cm::Path,
     cq::Cq,
-    device::Mtu,
-    error::created,
-    event_mask::{EventBit, EventMask},
-    platform::quiet,
+    created,
+    device::{Mtu, Pd},
+    event,
+    owned::InUse,
+    quiet,
+    send_queue::{EndedWr, SendQueue},
     srq::Srq,
 };
 use core::{mem::ManuallyDrop, ptr::NonNull};
 use kernel::{
     error::to_result,
-    impl_has_work, new_work,
     prelude::*,
     sync::{
         atomic::{Atomic, Full, Relaxed},
         Arc,
     },
-    time::msecs_to_jiffies,
-    types::Opaque,
-    workqueue::{Work, WorkItem},
 };
-use rgni_hal::Failure;
+use rgni_base::{
+    waker::{EventMask, Waker},
+    workqueue::{WorkBox, WorkFn},
+};
 
-/// How long a peer waits after it found no receive buffer: 0.64 ms.
-const RNR_TIMER: u8 = 12;
-/// How long a working device may take to flush a QP.
-const FLUSH_TIMEOUT_MS: u32 = 200;
-
-/// Tells the QPs that exist at one time apart.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct QpKey(usize);
-
-impl QpKey {
-    pub(crate) fn of(qp: *const bindings::ib_qp) -> Self {
-        Self(qp as usize)
-    }
-}
+/// The Q_Key that QP1 asks for.
+pub(crate) const GSI_QKEY: u32 = 0x8001_0000;
 
 /// The size of a send queue.
 #[derive(Clone, Copy)]
-pub(crate) struct QpCap {
-    pub(crate) depth: u32,
-    pub(crate) sges: u32,
-    pub(crate) inline: u32,
+pub struct QpCap {
+    /// Work requests.
+    pub depth: u32,
+    /// SGEs in each.
+    pub sges: u32,
+    /// Inline bytes in each.
+    pub inline: u32,
 }
 
-/// When a reliable QP gives up.
+/// What connects an RC QP: the fields of `struct ib_qp_attr`, under their own names.
 #[derive(Clone, Copy)]
-pub(crate) struct Retries {
-    pub(crate) count: u8,
-    pub(crate) rnr_count: u8,
-    pub(crate) ack_timeout: u8,
+#[expect(missing_docs)]
+pub struct ConnectAttr {
+    pub dest_qp_num: u32,
+    pub sq_psn: u32,
+    pub rq_psn: u32,
+    /// The path may lower it.
+    pub path_mtu: Mtu,
+    /// In both directions.
+    pub max_rd_atomic: u8,
+    pub remote_atomic: bool,
+    pub min_rnr_timer: u8,
+    pub timeout: u8,
+    pub retry_cnt: u8,
+    pub rnr_retry: u8,
 }
 
-/// What both ends of a connection agreed on.
-pub(crate) struct Agreement {
-    pub(crate) number: u32,
-    pub(crate) send_psn: u32,
-    pub(crate) receive_psn: u32,
-    pub(crate) mtu: Mtu,
-    pub(crate) reads: u8,
-    /// The peer may be given a key to our words.
-    pub(crate) atomics: bool,
+/// What a device has reported about a QP outside the CQ.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum QpError {
+    /// It is in the error state.
+    Lost = 1,
+    /// It got there by refusing a peer's request.
+    Refused = 2,
 }
 
 /// What a QP's event handler shares with its owner.
 #[pin_data]
-struct Events {
-    state: Atomic<u32>,
-    /// Done once the QP is in error and takes no more receive buffers.
+struct QpContext {
+    /// The first [`QpError`], or zero.
+    error: Atomic<u32>,
+    /// Not zero once the QP is in error and takes no more receive buffers.
+    last_wqe: Atomic<u32>,
     #[pin]
-    flushed: Opaque<kernel::bindings::completion>,
-    event_mask: Arc<EventMask>,
+    flushed: Waker,
+    events: Arc<EventMask>,
 }
 
-impl Events {
-    const WORKING: u32 = 0;
-    const LOST: u32 = 1;
-    const REFUSED: u32 = 2;
-
-    fn new(event_mask: Arc<EventMask>) -> Result<Pin<KBox<Self>>> {
-        let events = pin_init!(Self {
-            state: Atomic::new(Self::WORKING),
-            // SAFETY: The slot is valid for writing, and pinned.
-            flushed <- Opaque::ffi_init(|slot| unsafe { kernel::bindings::init_completion(slot) }),
-            event_mask,
-        });
-        KBox::pin_init(events, quiet())
-    }
-
+impl QpContext {
     /// Keeps the first cause, and says whether this was it.
-    fn record(&self, state: u32) -> bool {
-        self.state.cmpxchg(Self::WORKING, state, Full).is_ok()
+    fn record(&self, error: QpError) -> bool {
+        self.error.cmpxchg(0, error as u32, Full).is_ok()
     }
 }
 
 /// # Safety
 ///
-/// `event` must be valid, and `context` point to live [`Events`].
-unsafe extern "C" fn qp_event(event: *mut bindings::ib_event, context: *mut c_void) {
+/// `raw` must be valid, and `context` point to a live [`QpContext`].
+unsafe extern "C" fn qp_event(raw: *mut bindings::ib_event, context: *mut c_void) {
     // SAFETY: By the caller's promise.
-    let (event, events) = unsafe { ((*event).event, &*context.cast::<Events>()) };
-    let state = match event {
-        bindings::IB_EVENT_QP_REQ_ERR | bindings::IB_EVENT_QP_ACCESS_ERR => Events::REFUSED,
-        bindings::IB_EVENT_QP_FATAL => Events::LOST,
+    let (kind, context) = unsafe { ((*raw).event, &*context.cast::<QpContext>()) };
+    let error = match kind {
+        bindings::IB_EVENT_QP_REQ_ERR | bindings::IB_EVENT_QP_ACCESS_ERR => QpError::Refused,
+        bindings::IB_EVENT_QP_FATAL => QpError::Lost,
         bindings::IB_EVENT_QP_LAST_WQE_REACHED => {
-            // SAFETY: The completion was initialised.
-            unsafe { kernel::bindings::complete(events.flushed.get()) };
-            Events::LOST
+            context.last_wqe.store(1, Relaxed);
+            context.flushed.wake();
+            QpError::Lost
         }
         _ => return,
     };
-    if events.record(state) {
-        events.event_mask.raise(EventBit::NewQp);
+    if context.record(error) {
+        context.events.raise(event::QP_ERROR);
     }
 }
 
 /// # Invariants
 ///
-/// `raw` is a live QP on `cq` and `_srq`, and its context is `events`.
-struct Object {
+/// `raw` is a live QP on `cq` and `srq`, and its context is `context`.
+struct QpObject {
     raw: NonNull<bindings::ib_qp>,
-    events: ManuallyDrop<Pin<KBox<Events>>>,
+    context: ManuallyDrop<Pin<KBox<QpContext>>>,
     cq: Arc<Cq>,
-    _srq: Option<Arc<Srq>>,
+    srq: Option<Arc<Srq>>,
 }
 
-// SAFETY: Any thread may use and destroy a QP, and complete a completion.
-unsafe impl Send for Object {}
-// SAFETY: Only `Qp` uses the QP, and changes it only through `&mut self`.
-unsafe impl Sync for Object {}
+// SAFETY: Any thread may use and destroy a QP.
+unsafe impl Send for QpObject {}
 
-impl Drop for Object {
+impl Drop for QpObject {
     fn drop(&mut self) {
         // SAFETY: By the invariant.
         match unsafe { bindings::rgni_ib_destroy_qp(self.raw.as_ptr()) } {
             // SAFETY: The handler can no longer run, and the field is not used again.
-            0 => unsafe { ManuallyDrop::drop(&mut self.events) },
+            0 => unsafe { ManuallyDrop::drop(&mut self.context) },
             error => pr_err!("destroying a queue pair failed with error {}\n", error),
         }
     }
 }
 
-/// Lets a workqueue destroy a QP.
-#[pin_data]
-struct Disposable {
-    object: Object,
-    #[pin]
-    work: Work<Disposable>,
-}
-
-impl_has_work! {
-    impl HasWork<Self> for Disposable { self.work }
-}
-
-impl WorkItem for Disposable {
-    type Pointer = Arc<Self>;
-
-    fn run(last_reference: Arc<Self>) {
-        drop(last_reference);
+impl WorkFn for QpObject {
+    fn run(object: WorkBox<Self>) {
+        drop(object);
     }
 }
 
-/// A QP. Once it is dropped, it touches no memory and adds no completion.
-pub(crate) struct Qp {
-    /// The only reference.
-    shared: ManuallyDrop<Arc<Disposable>>,
+/// Once this is dropped, the QP touches no memory and adds no completion.
+pub(crate) struct LiveQp {
+    object: ManuallyDrop<WorkBox<QpObject>>,
+    /// It has been ready to receive.
     started: bool,
-    inline: u32,
 }
 
-impl Qp {
-    pub(crate) fn reliable(cq: &Arc<Cq>, srq: &Arc<Srq>, port: u32, shape: QpCap) -> Result<Self> {
-        Self::new(cq, Some(srq), port, shape)
+impl LiveQp {
+    #[inline]
+    pub(crate) fn as_raw(&self) -> *mut bindings::ib_qp {
+        self.object.raw.as_ptr()
     }
 
-    /// A QP that is ready to send management datagrams in the partition of `path`.
-    pub(crate) fn unreliable(cq: &Arc<Cq>, path: &Path, shape: QpCap) -> Result<Self> {
-        let mut qp = Self::new(cq, None, path.port(), shape)?;
-        let mut attributes = bindings::ib_qp_attr {
-            port_num: path.port(),
-            pkey_index: path.pkey_index(),
-            // A device sends a privileged key only if it is the QP's own.
-            qkey: GSI_QKEY,
-            ..Default::default()
-        };
-        let init = bindings::IB_QP_PORT | bindings::IB_QP_PKEY_INDEX | bindings::IB_QP_QKEY;
-        qp.modify(bindings::IB_QPS_INIT, &mut attributes, init)?;
-        qp.modify(bindings::IB_QPS_RTR, &mut attributes, 0)?;
-        qp.modify(
-            bindings::IB_QPS_RTS,
-            &mut attributes,
-            bindings::IB_QP_SQ_PSN,
-        )?;
-        qp.started = true;
-        Ok(qp)
-    }
-
-    fn new(cq: &Arc<Cq>, srq: Option<&Arc<Srq>>, port: u32, shape: QpCap) -> Result<Self> {
-        let events = Events::new(cq.event_mask().clone())?;
-        // Some devices cannot do without a receive queue.
-        let receives = u32::from(srq.is_none());
-        let mut attributes = bindings::ib_qp_init_attr {
-            event_handler: Some(qp_event),
-            qp_context: core::ptr::from_ref::<Events>(&events).cast_mut().cast(),
-            send_cq: cq.as_raw(),
-            recv_cq: cq.as_raw(),
-            srq: srq.map_or(core::ptr::null_mut(), |srq| srq.as_raw()),
-            cap: bindings::ib_qp_cap {
-                max_send_wr: shape.depth,
-                max_send_sge: shape.sges,
-                max_inline_data: shape.inline,
-                max_recv_wr: receives,
-                max_recv_sge: receives,
-                ..Default::default()
-            },
-            sq_sig_type: bindings::IB_SIGNAL_REQ_WR,
-            qp_type: srq.map_or(bindings::IB_QPT_UD, |_| bindings::IB_QPT_RC),
-            port_num: port,
-            ..Default::default()
-        };
-        // SAFETY: `Object` keeps the queues and the handler's context alive.
-        let raw = unsafe { bindings::rgni_ib_create_qp(cq.pd().as_raw(), &mut attributes) };
-        let object = Object {
-            raw: created(raw)?,
-            events: ManuallyDrop::new(events),
-            cq: cq.clone(),
-            _srq: srq.cloned(),
-        };
-        let shared = pin_init!(Disposable {
-            object,
-            work <- new_work!("rgni::Disposable"),
-        });
-        Ok(Self {
-            shared: ManuallyDrop::new(Arc::pin_init(shared, quiet())?),
-            started: false,
-            inline: attributes.cap.max_inline_data.min(shape.inline),
-        })
-    }
-
-    fn as_raw(&self) -> *mut bindings::ib_qp {
-        self.shared.object.raw.as_ptr()
-    }
-
-    fn events(&self) -> &Events {
-        &self.shared.object.events
-    }
-
-    pub(crate) fn key(&self) -> QpKey {
-        QpKey::of(self.as_raw())
-    }
-
-    pub(crate) fn number(&self) -> u32 {
-        // SAFETY: The QP is live, and the field is constant.
-        unsafe { (*self.as_raw()).qp_num }
-    }
-
-    /// The inline bytes that the device granted.
-    pub(crate) fn inline(&self) -> u32 {
-        self.inline
-    }
-
-    /// What the device reported outside the CQ.
-    pub(crate) fn failure(&self) -> Option<Failure> {
-        match self.events().state.load(Relaxed) {
-            Events::WORKING => None,
-            Events::REFUSED => Some(Failure::Local),
-            _ => Some(Failure::Flushed),
-        }
+    #[inline]
+    pub(crate) fn pd(&self) -> &Arc<Pd> {
+        &self.object.cq.pd
     }
 
     fn modify(
@@ -283,35 +164,201 @@ impl Qp {
         fields: bindings::ib_qp_attr_mask,
     ) -> Result {
         attributes.qp_state = state;
+        self.started |= state == bindings::IB_QPS_RTR;
         let fields = (fields | bindings::IB_QP_STATE) as c_int;
-        // SAFETY: The QP is live. The one pointer among the attributes is a
-        // path's GID, which the caller borrows.
+        // SAFETY: The QP is live. The one pointer among the attributes is a path's GID, which
+        // the caller borrows.
         to_result(unsafe { bindings::ib_modify_qp(self.as_raw(), attributes, fields) })
     }
 
-    pub(crate) fn connect(&mut self, path: &Path, peer: &Agreement, retries: Retries) -> Result {
+    fn enter(&mut self, state: bindings::ib_qp_state) -> bool {
+        self.modify(state, &mut Default::default(), 0).is_ok()
+    }
+}
+
+impl Drop for LiveQp {
+    fn drop(&mut self) {
+        // A reset stops all work at once. Destruction on a software device also waits for the
+        // packets that were sent, which may sit in an ARP queue for seconds.
+        let device = self.pd().device().clone();
+        let reset = self.started && device.is_software() && self.enter(bindings::IB_QPS_RESET);
+        // SAFETY: The field is not used again.
+        let object = unsafe { ManuallyDrop::take(&mut self.object) };
+        if reset {
+            device.disposal.enqueue(object);
+        }
+    }
+}
+
+/// What a QP takes as work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Readiness {
+    /// Nothing yet.
+    New,
+    /// Nothing, ever.
+    Unusable,
+    Connected,
+    Datagrams,
+}
+
+/// A QP, with all that its work holds. Dropping it stops the device first.
+///
+/// # Invariants
+///
+/// All that a request names is in `queue` until the device is done with it. An RC QP has not been
+/// ready to receive unless `receives` is set.
+pub struct Qp {
+    // Dropped first.
+    pub(crate) live: LiveQp,
+    pub(crate) queue: SendQueue,
+    /// Keeps the buffers of the SRQ.
+    pub(crate) receives: Option<InUse>,
+    pub(crate) readiness: Readiness,
+    /// The device has refused a chain, so a later completion would not speak for all before it.
+    pub(crate) jammed: bool,
+    pub(crate) cap: QpCap,
+    pub(crate) local_key: u32,
+}
+
+impl Qp {
+    /// Creates an RC QP. The completions of its work carry `index`, which is below 2²⁰.
+    pub fn new_rc(srq: &Arc<Srq>, port: u32, cap: QpCap, index: u32) -> Result<Self> {
+        Self::new(&srq.cq, Some(srq), port, cap, index)
+    }
+
+    /// Creates a UD QP that is ready to send MADs, on the port and in the partition of `path`.
+    pub fn new_ud(cq: &Arc<Cq>, path: &Path, cap: QpCap) -> Result<Self> {
         use bindings::*;
 
-        let atomics = if peer.atomics {
-            IB_ACCESS_REMOTE_ATOMIC
-        } else {
-            0
-        };
+        let port_num = path.attributes(&cq.pd)?.port_num;
+        let mut qp = Self::new(cq, None, port_num, cap, 0)?;
         let mut attributes = ib_qp_attr {
-            port_num: path.port(),
+            port_num,
             pkey_index: path.pkey_index(),
-            qp_access_flags: (IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE | atomics) as c_int,
-            ah_attr: path.attributes(),
-            path_mtu: path.limit(peer.mtu).as_raw(),
-            dest_qp_num: peer.number,
-            rq_psn: peer.receive_psn,
-            max_dest_rd_atomic: peer.reads,
-            min_rnr_timer: RNR_TIMER,
-            sq_psn: peer.send_psn,
-            max_rd_atomic: peer.reads,
-            timeout: retries.ack_timeout,
-            retry_cnt: retries.count,
-            rnr_retry: retries.rnr_count,
+            // A device sends a privileged key only if it is the QP's own.
+            qkey: GSI_QKEY,
+            ..Default::default()
+        };
+        let init = IB_QP_PORT | IB_QP_PKEY_INDEX | IB_QP_QKEY;
+        qp.live.modify(IB_QPS_INIT, &mut attributes, init)?;
+        qp.live.modify(IB_QPS_RTR, &mut attributes, 0)?;
+        qp.live.modify(IB_QPS_RTS, &mut attributes, IB_QP_SQ_PSN)?;
+        qp.readiness = Readiness::Datagrams;
+        Ok(qp)
+    }
+
+    fn new(
+        cq: &Arc<Cq>,
+        srq: Option<&Arc<Srq>>,
+        port: u32,
+        cap: QpCap,
+        index: u32,
+    ) -> Result<Self> {
+        if !cq.pd.device().ports().contains(&port) {
+            return Err(EINVAL);
+        }
+        let queue = SendQueue::new(index)?;
+        let context = pin_init!(QpContext {
+            error: Atomic::new(0),
+            last_wqe: Atomic::new(0),
+            flushed <- Waker::new(),
+            events: cq.events.clone(),
+        });
+        let context = KBox::pin_init(context, quiet())?;
+        // Some devices cannot do without a receive queue.
+        let receives = u32::from(srq.is_none());
+        let mut attributes = bindings::ib_qp_init_attr {
+            event_handler: Some(qp_event),
+            qp_context: core::ptr::from_ref::<QpContext>(&context).cast_mut().cast(),
+            send_cq: cq.raw.as_ptr(),
+            recv_cq: cq.raw.as_ptr(),
+            srq: srq.map_or(core::ptr::null_mut(), |srq| srq.raw.as_ptr()),
+            cap: bindings::ib_qp_cap {
+                max_send_wr: cap.depth,
+                max_send_sge: cap.sges,
+                max_inline_data: cap.inline,
+                max_recv_wr: receives,
+                max_recv_sge: receives,
+                ..Default::default()
+            },
+            sq_sig_type: bindings::IB_SIGNAL_REQ_WR,
+            qp_type: srq.map_or(bindings::IB_QPT_UD, |_| bindings::IB_QPT_RC),
+            port_num: port,
+            ..Default::default()
+        };
+        // SAFETY: `QpObject` keeps the queues and the handler's context alive.
+        let raw = unsafe { bindings::rgni_ib_create_qp(cq.pd.as_raw(), &mut attributes) };
+        let object = WorkBox::new(QpObject {
+            raw: created(raw)?,
+            context: ManuallyDrop::new(context),
+            cq: cq.clone(),
+            srq: srq.cloned(),
+        })?;
+        let inline = attributes.cap.max_inline_data.min(cap.inline);
+        Ok(Self {
+            live: LiveQp {
+                object: ManuallyDrop::new(object),
+                started: false,
+            },
+            queue,
+            receives: None,
+            readiness: Readiness::New,
+            jammed: false,
+            cap: QpCap { inline, ..cap },
+            local_key: cq.pd.local_key(),
+        })
+    }
+
+    pub(crate) fn is_on(&self, srq: &Arc<Srq>) -> bool {
+        (self.live.object.srq.as_ref()).is_some_and(|own| Arc::ptr_eq(own, srq))
+    }
+
+    /// Its name on the wire.
+    pub fn number(&self) -> u32 {
+        // SAFETY: The QP is live, and the field is constant.
+        unsafe { (*self.live.as_raw()).qp_num }
+    }
+
+    /// What the device granted.
+    pub fn cap(&self) -> QpCap {
+        self.cap
+    }
+
+    /// What the device reported outside the CQ. The first report raises [`event::QP_ERROR`].
+    pub fn error(&self) -> Option<QpError> {
+        let error = self.live.object.context.error.load(Relaxed);
+        [QpError::Lost, QpError::Refused]
+            .into_iter()
+            .find(|&it| it as u32 == error)
+    }
+
+    /// Makes an RC QP ready to receive and to send, in three commands. It gets one try, and must
+    /// have been [attached](crate::RecvQueue::attach).
+    pub fn connect(&mut self, path: &Path, peer: &ConnectAttr) -> Result {
+        use bindings::*;
+
+        if self.readiness != Readiness::New || self.receives.is_none() {
+            return Err(EINVAL);
+        }
+        self.readiness = Readiness::Unusable;
+        let atomic = peer.remote_atomic.then_some(IB_ACCESS_REMOTE_ATOMIC);
+        let access = IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE | atomic.unwrap_or(0);
+        let ah_attr = path.attributes(self.live.pd())?;
+        let mut attributes = ib_qp_attr {
+            port_num: ah_attr.port_num,
+            pkey_index: path.pkey_index(),
+            qp_access_flags: access as c_int,
+            ah_attr,
+            path_mtu: path.limit(peer.path_mtu).0,
+            dest_qp_num: peer.dest_qp_num,
+            rq_psn: peer.rq_psn,
+            max_dest_rd_atomic: peer.max_rd_atomic,
+            min_rnr_timer: peer.min_rnr_timer,
+            sq_psn: peer.sq_psn,
+            max_rd_atomic: peer.max_rd_atomic,
+            timeout: peer.timeout,
+            retry_cnt: peer.retry_cnt,
+            rnr_retry: peer.rnr_retry,
             ..Default::default()
         };
         let init = IB_QP_PORT | IB_QP_PKEY_INDEX | IB_QP_ACCESS_FLAGS;
@@ -326,64 +373,58 @@ impl Qp {
             | IB_QP_TIMEOUT
             | IB_QP_RETRY_CNT
             | IB_QP_RNR_RETRY;
-        self.modify(IB_QPS_INIT, &mut attributes, init)?;
-        self.modify(IB_QPS_RTR, &mut attributes, receive)?;
-        self.started = true;
-        self.modify(IB_QPS_RTS, &mut attributes, send)
+        self.live.modify(IB_QPS_INIT, &mut attributes, init)?;
+        self.live.modify(IB_QPS_RTR, &mut attributes, receive)?;
+        self.live.modify(IB_QPS_RTS, &mut attributes, send)?;
+        self.readiness = Readiness::Connected;
+        Ok(())
     }
 
-    /// Posts the chain. After an error, its first requests may run all the same.
+    /// Whether the SRQ may lose buffers unless the QP is flushed, and the CQ polled, before it
+    /// is stopped.
     ///
-    /// # Safety
-    ///
-    /// The requests must suit the QP's type, shape and PD, and inline bytes must
-    /// still be valid. The mappings, MRs and AHs that they name must stay
-    /// until that request or a later one has completed, or the QP is dropped. A
-    /// registered mapping must stay until its key is closed.
-    pub(crate) unsafe fn post(&mut self, chain: &mut Chain) -> Result {
-        let Some(first) = chain.link() else {
-            return Ok(());
-        };
-        // SAFETY: The QP is live, the chain is linked, and the caller vouches for the rest.
-        to_result(unsafe { bindings::rgni_ib_post_send(self.as_raw(), first) })
+    /// A software device is never flushed: rxe oopses if a QP enters the error state while it
+    /// completes a receive of several packets. The [`RecvQueue`](crate::RecvQueue) finds the
+    /// buffers that such a device loses.
+    pub fn needs_flush(&self) -> bool {
+        self.live.started && self.receives.is_some() && !self.live.pd().device().is_software()
     }
 
-    /// Fails a reliable QP, and waits until the device has completed the receives
-    /// that it took. An adapter would lose those from the shared queue otherwise.
-    pub(crate) fn flush(&mut self) {
-        self.events().record(Events::LOST);
-        let mut attributes = bindings::ib_qp_attr::default();
-        // rxe oopses if a QP enters the error state while it completes a receive of
-        // several packets. The reset in `drop` is enough there.
-        if self.started
-            && !self.shared.object.cq.pd().device().is_software()
-            && self
-                .modify(bindings::IB_QPS_ERR, &mut attributes, 0)
-                .is_ok()
-        {
-            let (flushed, timeout) = (&self.events().flushed, msecs_to_jiffies(FLUSH_TIMEOUT_MS));
-            // SAFETY: The completion was initialised.
-            unsafe { kernel::bindings::wait_for_completion_timeout(flushed.get(), timeout) };
+    /// Fails a QP that [needs it](Qp::needs_flush), and waits until the device has completed the
+    /// receives that it took. Some devices never say so, hence the deadline.
+    pub fn flush(&mut self, deadline_us: u64) {
+        self.readiness = Readiness::Unusable;
+        self.live.object.context.record(QpError::Lost);
+        if self.needs_flush() && self.live.enter(bindings::IB_QPS_ERR) {
+            let context = &self.live.object.context;
+            let done = || context.last_wqe.load(Relaxed) != 0;
+            context.flushed.wait_until(deadline_us, done);
+        }
+    }
+
+    /// Destroys the QP, and keeps its work.
+    pub fn stop(self) -> StoppedQp {
+        let (address, mut queue) = (self.live.as_raw() as usize, self.queue);
+        drop(self.live);
+        queue.abandon();
+        StoppedQp {
+            address,
+            attached: self.receives.is_some(),
+            queue,
         }
     }
 }
 
-impl Drop for Qp {
-    fn drop(&mut self) {
-        // A reset stops all work at once. Destruction on a software device also waits
-        // for the packets that were sent, which may sit in an ARP queue for seconds.
-        let mut attributes = bindings::ib_qp_attr::default();
-        let in_background = self.started
-            && self.shared.object.cq.pd().device().is_software()
-            && self
-                .modify(bindings::IB_QPS_RESET, &mut attributes, 0)
-                .is_ok();
-        // SAFETY: The field is not used again.
-        let shared = unsafe { ManuallyDrop::take(&mut self.shared) };
-        if in_background {
-            let pd = shared.object.cq.pd().clone();
-            // This is the item's one turn, so it cannot be queued already.
-            let _ = pd.device().disposal().enqueue(shared);
-        }
+/// What is left of a QP that touches no memory and adds no completion any more.
+pub struct StoppedQp {
+    pub(crate) address: usize,
+    pub(crate) attached: bool,
+    pub(crate) queue: SendQueue,
+}
+
+impl StoppedQp {
+    /// Takes out its oldest work. What had not completed counts as flushed.
+    pub fn pop_ended(&mut self) -> Option<EndedWr> {
+        self.queue.pop_ended()
     }
 }

@@ -2,12 +2,13 @@
 
 //! Memory that peers reach by atomics, and this node's CPUs at the same time.
 
-use crate::{bindings, device::Pd, error::OpenError};
+use crate::{bindings, device::Device, owned::Owned};
 use kernel::{
     page::PAGE_SIZE,
     prelude::*,
     sync::{atomic::Atomic, Arc},
 };
+use rgni_base::errno::EOPNOTSUPP;
 
 /// Words from `kmalloc`, which start as zero.
 ///
@@ -57,55 +58,61 @@ impl DmaWords {
 
 /// # Invariants
 ///
-/// `entry` holds all of `words`, and is mapped in both directions on the device of `pd`.
-pub(crate) struct MappedWords {
-    entry: KBox<bindings::scatterlist>,
+/// `entry` holds all of `words`, and is mapped in both directions on `device`.
+pub(crate) struct WordsMapping {
+    pub(crate) entry: bindings::scatterlist,
     words: Arc<DmaWords>,
-    pd: Arc<Pd>,
+    pub(crate) device: Arc<Device>,
 }
 
 // SAFETY: The entry only names the words.
-unsafe impl Send for MappedWords {}
+unsafe impl Send for WordsMapping {}
 
-impl MappedWords {
-    pub(crate) fn new(pd: &Arc<Pd>, words: Arc<DmaWords>) -> Result<Self, OpenError> {
-        let (device, both) = (pd.device().as_raw(), bindings::DMA_BIDIRECTIONAL);
-        let mut entry = KBox::new(bindings::scatterlist::default(), GFP_KERNEL)?;
-        let len = size_of_val(words.all()) as u32;
-        // SAFETY: The bytes come from `kmalloc`, and outlive the mapping.
-        let sges = unsafe {
-            bindings::sg_init_one(&mut *entry, words.first.cast(), len);
-            bindings::rgni_ib_dma_map_sg(device, &mut *entry, 1, both, core::ptr::null())
+impl Drop for WordsMapping {
+    fn drop(&mut self) {
+        let (device, both) = (self.device.as_raw(), bindings::DMA_BIDIRECTIONAL);
+        // SAFETY: By the invariant.
+        unsafe {
+            bindings::rgni_ib_dma_unmap_sg(device, &mut self.entry, 1, both, core::ptr::null())
         };
-        if sges != 1 {
-            return Err(OpenError::Failed(ENOMEM));
-        }
-        let (address, pd) = (entry.dma_address, pd.clone());
-        let mapped = Self { entry, words, pd };
-        // A bounce buffer or an incoherent cache would give the device words of its own.
-        // SAFETY: A device that is not software has a DMA device, on which the address is mapped.
-        let incoherent = || unsafe { bindings::rgni_dma_need_sync(device, address) };
-        if !mapped.pd.device().is_software() && incoherent() {
-            return Err(OpenError::Unsupported("the coherent DMA that atomics need"));
-        }
-        Ok(mapped)
-    }
-
-    pub(crate) fn all(&self) -> &[Atomic<u64>] {
-        self.words.all()
-    }
-
-    pub(crate) fn entries(&self) -> &[bindings::scatterlist] {
-        core::slice::from_ref(&self.entry)
     }
 }
 
-impl Drop for MappedWords {
-    fn drop(&mut self) {
-        let (device, both) = (self.pd.device().as_raw(), bindings::DMA_BIDIRECTIONAL);
-        // SAFETY: By the invariant.
-        unsafe {
-            bindings::rgni_ib_dma_unmap_sg(device, &mut *self.entry, 1, both, core::ptr::null())
+/// Words that are mapped for a device.
+pub struct MappedWords(pub(crate) Owned<WordsMapping>);
+
+impl MappedWords {
+    /// Maps them. `EOPNOTSUPP` if a bounce buffer or an incoherent cache would give the device
+    /// words of its own.
+    pub fn new(device: &Arc<Device>, words: Arc<DmaWords>) -> Result<Self> {
+        let (raw, both) = (device.as_raw(), bindings::DMA_BIDIRECTIONAL);
+        let mut entry = bindings::scatterlist::default();
+        // SAFETY: The bytes come from `kmalloc`, and outlive the mapping.
+        let segments = unsafe {
+            bindings::sg_init_one(
+                &mut entry,
+                words.first.cast(),
+                size_of_val(words.all()) as u32,
+            );
+            bindings::rgni_ib_dma_map_sg(raw, &mut entry, 1, both, core::ptr::null())
         };
+        if segments != 1 {
+            return Err(ENOMEM);
+        }
+        let mapping = WordsMapping {
+            entry,
+            words,
+            device: device.clone(),
+        };
+        // SAFETY: The address is mapped on this device.
+        if unsafe { bindings::rgni_ib_dma_need_sync(raw, entry.dma_address) } {
+            return Err(EOPNOTSUPP);
+        }
+        Owned::new(mapping).map(Self)
+    }
+
+    /// All of them.
+    pub fn all(&self) -> &[Atomic<u64>] {
+        self.0.words.all()
     }
 }

@@ -7,23 +7,19 @@ use core::{
     ops::{Deref, DerefMut},
 };
 use kernel::{
-    alloc::{flags::__GFP_NOWARN, Flags},
     prelude::*,
+    time::{delay::fsleep, Delta},
 };
 use rgni_base::Lent;
+use rgni_ib::{quiet, DmaBuffer};
 use rgni_util::{
     Error, Fault, Fragment, Platform, Result, Sample, Slab, Storage, TracePoint, Unaccepted,
 };
 
-/// For allocations whose failure the caller handles.
-pub(crate) fn quiet() -> Flags {
-    GFP_KERNEL | __GFP_NOWARN
-}
-
 /// What the module adds to the platform.
 pub trait Hooks: 'static {
     /// Travels with a payload, and tells its owner which one it is.
-    type Token: Send;
+    type Token: Send + 'static;
 
     /// Whether the failure at `point` is to happen now.
     fn fault(point: Fault) -> bool;
@@ -41,11 +37,16 @@ impl<H: Hooks> Platform for Kernel<H> {
     type Payload = ClientPayload<H::Token>;
 
     fn buffer(len: usize) -> Result<DmaBuffer> {
-        DmaBuffer::new(len, None)
+        Self::buffer_on(len, None)
     }
 
     fn buffer_on(len: usize, node: Option<u32>) -> Result<DmaBuffer> {
-        DmaBuffer::new(len, node)
+        let len = len.try_into().map_err(|_| Error::InvalidArgument)?;
+        DmaBuffer::new(len, node).map_err(|_| Error::NoMemory)
+    }
+
+    fn unmap(buffer: &mut DmaBuffer) {
+        buffer.unmap();
     }
 
     fn random() -> u64 {
@@ -60,6 +61,16 @@ impl<H: Hooks> Platform for Kernel<H> {
     #[inline]
     fn trace(point: TracePoint, sample: impl FnOnce() -> Sample) {
         H::trace(point, sample);
+    }
+}
+
+/// Is called before so many verbs that create, change or destroy a QP, an MR or an AH.
+pub(crate) type SlowVerbs = fn(u32);
+
+/// The [`SlowVerbs`] that follow [`Fault::SlowVerbs`].
+pub(crate) fn slow_verbs<H: Hooks>(verbs: u32) {
+    for _ in (0..verbs).filter(|_| H::fault(Fault::SlowVerbs)) {
+        fsleep(Delta::from_millis(10));
     }
 }
 
@@ -88,12 +99,14 @@ impl<T> Default for Array<T> {
 impl<T> Deref for Array<T> {
     type Target = [T];
 
+    #[inline]
     fn deref(&self) -> &[T] {
         &self.0
     }
 }
 
 impl<T> DerefMut for Array<T> {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         &mut self.0
     }
@@ -105,52 +118,20 @@ impl<T> Storage<T> for Array<T> {
         reserved.map_err(|_| Error::NoMemory)
     }
 
+    #[inline]
     fn push(&mut self, value: T) -> Result<(), Unaccepted<T>> {
-        if let Err(error) = self.reserve(1) {
-            return Err(Unaccepted(error, value));
+        if self.0.len() == self.0.capacity() {
+            if let Err(error) = self.reserve(1) {
+                return Err(Unaccepted(error, value));
+            }
         }
         let pushed = self.0.push_within_capacity(value);
         pushed.map_err(|full| Unaccepted(Error::NoMemory, full.0))
     }
 
+    #[inline]
     fn pop(&mut self) -> Option<T> {
         self.0.pop()
-    }
-}
-
-/// Bytes from `kmalloc`, and so fit for DMA. They stay in place when the value moves.
-pub struct DmaBuffer(KVec<u8>);
-
-impl DmaBuffer {
-    pub(crate) fn new(len: usize, node: Option<u32>) -> Result<Self> {
-        let bytes = rgni_base::numa::zeroed(len, node);
-        bytes.map(Self).map_err(|_| Error::NoMemory)
-    }
-
-    /// The start, without borrowing bytes that a device may be writing.
-    pub(crate) fn as_raw(&self) -> *mut u8 {
-        self.0.as_ptr().cast_mut()
-    }
-
-    /// The length, likewise.
-    pub(crate) fn size(&self) -> usize {
-        self.0.len()
-    }
-}
-
-impl Deref for DmaBuffer {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl DerefMut for DmaBuffer {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
     }
 }
 
@@ -158,10 +139,12 @@ impl DerefMut for DmaBuffer {
 pub struct ClientPayload<T>(pub Lent<T>);
 
 impl<T> rgni_util::Payload for ClientPayload<T> {
+    #[inline]
     fn size(&self) -> u32 {
         self.0.pages().len()
     }
 
+    #[inline]
     fn fragments(&self, offset: u32) -> impl Iterator<Item = Fragment> {
         self.0.pages().pieces(offset).map(|piece| Fragment {
             len: piece.len,
@@ -170,10 +153,12 @@ impl<T> rgni_util::Payload for ClientPayload<T> {
         })
     }
 
+    #[inline]
     fn cpu_accessible(&self) -> bool {
         !self.0.pages().is_device_memory()
     }
 
+    #[inline]
     fn read(&self, offset: u32, to: &mut [u8]) -> Result {
         let copied = self.0.pages().read(offset, to);
         copied.map_err(|_| Error::InvalidArgument)

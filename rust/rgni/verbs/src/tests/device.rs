@@ -2,16 +2,18 @@
 
 //! The conformance suite on a real device, and what that suite cannot know of.
 
-use super::fixture::{Bell, TestHost, TestPort, ADDRESS};
-use crate::cm::{Lookup, Origin};
-use crate::{device::Pd, event_mask::EventMask, interface::IbPort};
-use crate::{DmaBuffer, HalOptions, MadChannel, NetAddress, OpenError, Verbs};
+use super::fixture::{TestHost, TestPort, ADDRESS};
+use crate::{port::IbPort, HalOptions, MadChannel, NetAddress, OpenError, Verbs};
 use core::task::Poll;
 use kernel::{
     prelude::*,
     time::{delay::fsleep, Delta},
 };
-use rgni_hal::{Address, Connection, Destination, Failure, Hal, HalEvent, NewQp, Work};
+use rgni_base::waker::{EventMask, Waker};
+use rgni_hal::{
+    Address, Connection, Destination, Failure, Hal, HalEvent, Priority, QpEvent, QpId, Work,
+};
+use rgni_ib::{DmaBuffer, Lookup, Origin};
 
 type TestHal = Verbs<TestHost>;
 
@@ -28,7 +30,23 @@ fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> Result<T> {
         .ok_or(ETIMEDOUT)
 }
 
-fn connect(hal: &mut TestHal, qp_id: NewQp, number: u32) -> Result {
+#[derive(Clone, Copy)]
+struct TestQp {
+    id: QpId,
+    number: u32,
+}
+
+/// Skips all other events.
+fn qp_event(hal: &mut TestHal, id: QpId) -> Result<QpEvent> {
+    until(|| {
+        core::iter::from_fn(|| hal.poll()).find_map(|event| match event {
+            HalEvent::Qp { qp, event, .. } if qp == id => Some(event),
+            _ => None,
+        })
+    })
+}
+
+fn start_connecting(hal: &mut TestHal, qp: TestQp, number: u32) -> Result {
     let connection = Connection {
         peer: ADDRESS,
         number,
@@ -37,17 +55,24 @@ fn connect(hal: &mut TestHal, qp_id: NewQp, number: u32) -> Result {
         mtu: 256,
         reads: 1,
     };
-    until(|| {
-        while hal.poll().is_some() {}
-        hal.connect(qp_id.id, &connection).ok()
-    })
+    hal.connect(qp.id, &connection).map_err(|_| EIO)
 }
 
-fn create(hal: &mut TestHal) -> Result<NewQp> {
-    hal.create_qp().map_err(|_| EIO)
+fn connect(hal: &mut TestHal, qp: TestQp, number: u32) -> Result {
+    start_connecting(hal, qp, number)?;
+    let connected = qp_event(hal, qp.id)? == QpEvent::Connected;
+    connected.then_some(()).ok_or(EIO)
 }
 
-fn join(near: &mut TestHal, far: &mut TestHal) -> Result<(NewQp, NewQp)> {
+fn create(hal: &mut TestHal) -> Result<TestQp> {
+    let id = hal.create_qp(0).map_err(|_| EIO)?;
+    match qp_event(hal, id)? {
+        QpEvent::Created { number, .. } => Ok(TestQp { id, number }),
+        _ => Err(EIO),
+    }
+}
+
+fn join(near: &mut TestHal, far: &mut TestHal) -> Result<(TestQp, TestQp)> {
     let (from, to) = (create(near)?, create(far)?);
     connect(near, from, to.number)?;
     connect(far, to, from.number)?;
@@ -55,20 +80,19 @@ fn join(near: &mut TestHal, far: &mut TestHal) -> Result<(NewQp, NewQp)> {
 }
 
 fn post_receive(hal: &mut TestHal) -> Result {
-    let buffer = DmaBuffer::new(LONG as usize, None).map_err(|_| ENOMEM)?;
+    let buffer = DmaBuffer::new(LONG, None)?;
     hal.post_receive(buffer).map_err(|_| EIO)
 }
 
 /// Sends `len` bytes and waits for the result.
-fn send(hal: &mut TestHal, qp_id: NewQp, len: u32) -> Result<Result<(), Failure>> {
+fn send(hal: &mut TestHal, qp: TestQp, len: u32) -> Result<Result<(), Failure>> {
     let work = Work::Send {
-        buffer: DmaBuffer::new(len as usize, None).map_err(|_| ENOMEM)?,
+        buffer: DmaBuffer::new(len, None)?,
         len,
-        inline: false,
         invalidate: None,
     };
-    hal.post(qp_id.id, 0, work).map_err(|_| EIO)?;
-    hal.ring(qp_id.id);
+    hal.post(qp.id, 0, work).map_err(|_| EIO)?;
+    hal.ring(qp.id);
     until(|| match hal.poll()? {
         HalEvent::Completed { result, .. } => Some(result),
         _ => None,
@@ -83,6 +107,7 @@ fn interrupt(near: &mut TestHal, far: &mut TestHal) -> Result<bool> {
     connect(far, to, deaf.number)?;
     let sent = send(near, from, LONG)?;
     far.destroy_qp(to.id);
+    far.finish_destroying();
     match (sent, drain(far)) {
         (Err(Failure::Unreachable), (0, 0)) => Ok(true),
         (Err(Failure::Unreachable), (0, 1)) => post_receive(far).and(Ok(false)),
@@ -152,34 +177,32 @@ mod cases {
             place: None,
             takes_unclaimed: false,
         };
-        let before = port.client.handles();
+        let before = port.client.0.handles();
         let channels = [(); 5]
-            .map(|()| MadChannel::open(&port.client, fmt!("kunit"), shape, port.bell.clone()));
-        let during = port.client.handles();
+            .map(|()| MadChannel::open(&port.client, fmt!("kunit"), shape, port.waker.clone()));
+        let during = port.client.0.handles();
         drop(channels);
-        assert!(during == before + 5 && port.client.handles() == before);
+        assert!(during == before + 5 && port.client.0.handles() == before);
         Ok(())
     }
 
     #[test]
     fn a_path_has_the_service_level_and_traffic_class_that_were_asked() -> Result {
         let port = TestPort::new()?;
-        let found = IbPort::find(&port.client, port.interface)?;
         let origin = Origin {
-            interface: port.interface,
-            port: found.key(),
             tos: Some(0x68),
             service_level: Some(5),
             pkey: Some(0x7fff),
+            ..IbPort::find(port.client.registry(), port.interface)?.origin()
         };
-        let pd = Pd::new(found.device)?;
-        let lookup = Lookup::start(&origin, ADDRESS, EventMask::new(port.bell.clone())?)?;
-        let path = until(|| match lookup.poll(&origin, &pd) {
+        let events = EventMask::new(port.waker.clone())?;
+        let lookup = Lookup::start(&origin, ADDRESS.0.into(), (500, 500), events)?;
+        let path = until(|| match lookup.poll() {
             Poll::Ready(path) => Some(path),
             Poll::Pending => None,
         })??;
-        let got = (path.attributes().sl, path.attributes().grh.traffic_class);
-        drop((path, lookup, pd));
+        let got = path.service();
+        drop((path, lookup, origin));
         assert!(got == (5, 0x68));
         Ok(())
     }
@@ -218,36 +241,65 @@ mod cases {
 
     #[test]
     fn watch_starts_with_one_change() -> Result {
-        let (port, bell) = (TestPort::new()?, Bell::new()?);
-        let watch = port.client.watch(bell.clone())?;
-        assert!(bell.take() == 1 && watch.take_change() && !watch.take_change());
+        let port = TestPort::new()?;
+        let (seen, watch) = (
+            port.waker.generation(),
+            port.client.watch(port.waker.clone())?,
+        );
+        assert!(port.waker.generation() == seen + 1 && watch.take_change() && !watch.take_change());
         Ok(())
     }
 
     #[test]
     fn arrivals_wake_a_hal_that_found_nothing() -> Result {
-        let (mut port, bell) = (TestPort::new()?, Bell::new()?);
+        let (mut port, waker) = (TestPort::new()?, Waker::shared()?);
         let mut near = port.open_with(&port.options(1))?;
-        port.bell = bell.clone();
+        port.waker = waker.clone();
         let mut far = port.open_with(&port.options(2))?;
         let (from, _) = join(&mut near, &mut far)?;
         for _ in 0..3 {
             post_receive(&mut far)?;
             assert!(far.poll().is_none());
-            bell.take();
+            let seen = waker.generation();
             assert!(send(&mut near, from, 1)?.is_ok());
-            until(|| (bell.take() != 0).then_some(()))?;
+            until(|| (waker.generation() != seen).then_some(()))?;
             assert!(drain(&mut far) == (1, 0));
         }
         let to = Destination {
             address: ADDRESS,
             service: 2,
         };
-        assert!(near.send_datagram(to, b"x").is_ok());
-        until(|| (bell.take() != 0).then_some(()))?;
+        let seen = waker.generation();
+        assert!(near.send_datagram(to, b"x", Priority::Normal).is_ok());
+        until(|| (waker.generation() != seen).then_some(()))?;
         assert!(far.receive_datagram().is_some());
-        assert!(near.send_optional_datagram(to, b"x").is_ok());
+        assert!(near.send_datagram(to, b"x", Priority::Low).is_ok());
         until(|| far.receive_datagram().map(drop))
+    }
+
+    #[test]
+    fn a_message_does_not_overtake_the_report_of_its_connection() -> Result {
+        let (mut near, mut far) = two_hals(&TestPort::new()?)?;
+        // With the path known, the next connection needs no poll to get under way.
+        join(&mut near, &mut far)?;
+        let (from, to) = (create(&mut near)?, create(&mut far)?);
+        connect(&mut near, from, to.number)?;
+        (0..2).try_for_each(|_| post_receive(&mut far))?;
+        start_connecting(&mut far, to, from.number)?;
+        fsleep(Delta::from_millis(200));
+        assert!(send(&mut near, from, 1)?.is_ok() && send(&mut near, from, 2)?.is_ok());
+        let event = until(|| far.poll())?;
+        assert!(matches!(
+            event,
+            HalEvent::Qp {
+                event: QpEvent::Connected,
+                ..
+            }
+        ));
+        for sent in [1, 2] {
+            assert!(matches!(until(|| far.poll())?, HalEvent::Received { len, .. } if len == sent));
+        }
+        Ok(())
     }
 
     #[test]

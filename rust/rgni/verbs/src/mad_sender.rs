@@ -1,29 +1,28 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Sends the MADs of all channels, from any address of the node.
-
-#![forbid(unsafe_code)]
+//!
+//! No data waits for these, so the caller's own thread runs the verbs.
 
 use crate::{
-    channel,
     client::{IbClient, Watch},
-    cm::Origin,
-    cq::Batch,
-    device::Pd,
     error::{kernel_error, OpenError},
-    event_mask::{EventBit, EventMask, Waker},
-    interface::{IbPort, NetAddress},
-    registry,
-    routes::Routes,
-    sender::Sender,
+    port::{IbPort, NetAddress},
+    sender::{KernelRoutes, UdSender},
 };
 use kernel::{
+    new_mutex,
     prelude::*,
     static_lock_class,
     sync::{Arc, Mutex},
 };
-use rgni_base::{lock_class_name, time::now_us};
-use rgni_hal::Address;
+use rgni_base::{
+    lock_class_name,
+    time::now_us,
+    waker::{EventMask, Waker},
+};
+use rgni_hal::{Address, Priority};
+use rgni_ib::Pd;
 use rgni_mad::{MadKind, MadPacket, MadRecord, Place};
 use rgni_util::{Instant, Span};
 
@@ -36,69 +35,61 @@ struct Outlet {
     place: Place,
     /// The upper half of the transaction ids whose answers come to our agent.
     agent: u32,
-    routes: Routes,
-    sender: Sender,
-    batch: KBox<Batch>,
-    event_mask: Arc<EventMask>,
+    routes: Pin<KBox<Mutex<KernelRoutes>>>,
+    sender: UdSender,
+    events: Arc<EventMask>,
     closes: Instant,
 }
 
 impl Outlet {
-    fn open(client: &IbClient, address: Address, waker: Waker) -> Result<Self, OpenError> {
-        let interface = NetAddress::with_address(address)?;
-        let port = IbPort::find(client, interface)?;
-        let (key, place) = (port.key(), port.place());
-        let origin = Origin {
-            interface,
-            port: key,
-            tos: None,
-            service_level: None,
-            pkey: None,
-        };
-        let (pd, event_mask) = (Pd::new(port.device)?, EventMask::new(waker)?);
+    fn open(client: &IbClient, address: Address, waker: Arc<Waker>) -> Result<Self, OpenError> {
+        let port = IbPort::find(client.registry(), NetAddress::with_address(address)?)?;
+        let (pd, events) = (Pd::new(port.device.clone())?, EventMask::new(waker)?);
         Ok(Self {
             address,
-            place,
-            agent: registry::agent(key).ok_or(OpenError::NoDevice)?,
-            routes: Routes::new(origin, pd.clone(), event_mask.clone()),
-            sender: Sender::new(pd, event_mask.clone()),
-            batch: Batch::new()?,
-            event_mask,
+            place: port.place(),
+            agent: (client.registry().agent(port.place())).ok_or(OpenError::NoDevice)?,
+            routes: KBox::pin_init(new_mutex!(KernelRoutes::default()), GFP_KERNEL)?,
+            sender: UdSender::new(port.origin(), pd, |_| (), events.clone()),
+            events,
             closes: Instant::NEVER,
         })
     }
 
     fn send(&mut self, mad: MadPacket) -> Result {
-        let sent = self.sender.send(&mut self.routes, mad, &mut self.batch);
-        sent.map_err(kernel_error)
+        let queued = (self.routes.lock()).send(&mad, Priority::Normal, Instant(now_us()));
+        queued.and_then(|()| self.drain()).map_err(kernel_error)
+    }
+
+    /// Does all that is due, and returns the first failure.
+    fn drain(&mut self) -> rgni_util::Result {
+        let (sender, routes) = (&mut self.sender, &*self.routes);
+        let steps = core::iter::from_fn(|| sender.send(routes).or_else(|| sender.search(routes)));
+        steps.fold(Ok(()), rgni_util::Result::and)
     }
 
     /// Sends what waited for a route.
     fn catch_up(&mut self) {
-        if self.event_mask.take().has(EventBit::Route) {
-            self.routes.collect();
-        }
-        while let Some((_, waiting)) = self.routes.next_found() {
-            // It may be lost like any other.
-            let _ = waiting.mad.map(|mad| self.send(mad));
-        }
+        self.sender.hear(self.events.take(), &self.routes);
+        // It may be lost like any other.
+        let _ = self.drain();
     }
 }
 
-/// Its owner calls [`MadSender::tend`] whenever the waker is called. The removal of a device waits
+/// Its owner calls [`MadSender::tend`] whenever the waker is woken. The removal of a device waits
 /// for that.
 #[pin_data]
 pub struct MadSender {
     #[pin]
     outlets: Mutex<KVec<Outlet>>,
     watch: Watch,
-    waker: Waker,
+    waker: Arc<Waker>,
     client: IbClient,
 }
 
 impl MadSender {
     /// A sender that holds nothing of any device yet.
-    pub fn new(client: &IbClient, waker: Waker) -> impl PinInit<Self, Error> + '_ {
+    pub fn new(client: &IbClient, waker: Arc<Waker>) -> impl PinInit<Self, Error> + '_ {
         try_pin_init!(Self {
             outlets <- Mutex::new(KVec::new(), lock_class_name!(), static_lock_class!()),
             watch: client.watch(waker.clone())?,
@@ -132,7 +123,11 @@ impl MadSender {
             return outlet.send(mad);
         };
         let (kind, place) = (MadKind::External, outlet.place);
-        channel::expect(MadRecord { kind, place, mad }, deadline).map_err(kernel_error)?;
+        let (demux, question) = (
+            &self.client.registry().demux,
+            MadRecord { kind, place, mad },
+        );
+        (demux.with(|demux| demux.expect(question, deadline))).map_err(kernel_error)?;
         // From here a failure is told as a loss is, by the error record, and so only once.
         let _ = outlet.send(mad);
         Ok(())
@@ -152,6 +147,6 @@ impl MadSender {
         outlets.retain(|outlet| now < outlet.closes);
         outlets.iter_mut().for_each(Outlet::catch_up);
         let closings = outlets.iter().map(|outlet| outlet.closes);
-        closings.fold(channel::expire(), Instant::min)
+        closings.fold(self.client.registry().demux.expire(), Instant::min)
     }
 }

@@ -2,9 +2,11 @@
 
 //! Errors, and their translation.
 
-use core::{fmt, ptr::NonNull};
-use kernel::{alloc::AllocError, error::from_err_ptr, prelude::*};
+use core::fmt;
+use kernel::{alloc::AllocError, prelude::*};
 use rgni_base::errno::{EADDRINUSE, ENOBUFS, EOPNOTSUPP, EPROTONOSUPPORT, ESHUTDOWN};
+use rgni_hal::Failure;
+use rgni_ib::WcError;
 
 /// Why an interface cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,6 +99,27 @@ pub(crate) fn engine_error(error: Error) -> rgni_util::Error {
     }
 }
 
+/// What the wrappers' refusal of work means to an engine.
+#[cold]
+pub(crate) fn work_error(error: Error) -> rgni_util::Error {
+    match error {
+        EINVAL => rgni_util::Error::InvalidArgument,
+        EBUSY => rgni_util::Error::InvalidState,
+        _ => engine_error(error),
+    }
+}
+
+#[inline]
+pub(crate) fn failure(error: WcError) -> Failure {
+    match error {
+        WcError::Flushed => Failure::Flushed,
+        WcError::RetryExceeded => Failure::Unreachable,
+        WcError::RnrRetryExceeded => Failure::ReceiverNotReady,
+        WcError::Remote => Failure::Remote,
+        WcError::Local => Failure::Local,
+    }
+}
+
 /// What an engine's error means to the kernel.
 pub fn kernel_error(error: rgni_util::Error) -> Error {
     use rgni_util::Error::*;
@@ -111,9 +134,4 @@ pub fn kernel_error(error: rgni_util::Error) -> Error {
         InvalidState => ESHUTDOWN,
         Device => EIO,
     }
-}
-
-/// The object that a verb returned, or the error that it encoded in the pointer.
-pub(crate) fn created<T>(pointer: *mut T) -> Result<NonNull<T>> {
-    NonNull::new(from_err_ptr(pointer)?).ok_or(ENOMEM)
 }

@@ -1,0 +1,213 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The devices that are present, who wants to hear of them, and where their MADs go.
+
+use crate::{
+    demux::NodeDemux,
+    error::OpenError,
+    event::{FATAL, PORT},
+};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Mutex},
+};
+use rgni_base::{noio, waker::EventMask, workqueue::WorkQueue};
+use rgni_ib::{Device, DeviceClient, DeviceNews, MadAgent, MadClass, MadHandler};
+use rgni_mad::{envelope, ChannelId, MadKind, MadPacket, MadRecord, Mailbox, Place};
+
+/// The most items that each workqueue runs at once. A flush may sleep for 200 ms.
+const MAX_ACTIVE: u8 = 16;
+
+/// Nothing is sent from QP1: on rxe one failed transmit ends a QP for good, and QP1 cannot be
+/// rebuilt. The MAD layer itself answers a Get or a Set that has no agent, so ours takes those too.
+const CLASS: MadClass = MadClass {
+    class: envelope::CLASS,
+    version: envelope::CLASS_VERSION,
+    oui: envelope::OUI,
+    methods: (1 << envelope::GET) | (1 << envelope::SET) | (1 << envelope::SEND),
+};
+
+struct DeviceEntry {
+    device: Arc<Device>,
+    /// Each port that has an agent, with the agent's number.
+    agents: KVec<(u32, u32)>,
+}
+
+/// A hal, as the registry knows it.
+pub(crate) struct HalEntry {
+    pub(crate) mailbox: Mailbox,
+    pub(crate) ifindex: i32,
+    pub(crate) events: Arc<EventMask>,
+    pub(crate) channel: ChannelId,
+}
+
+#[derive(Default)]
+struct RegistryTables {
+    devices: KVec<DeviceEntry>,
+    hals: KVec<HalEntry>,
+    watches: KVec<Arc<EventMask>>,
+}
+
+impl RegistryTables {
+    fn device(&self, index: u32) -> Option<&DeviceEntry> {
+        self.devices.iter().find(|it| it.device.index() == index)
+    }
+
+    /// Raises `bit` for the hals that it `concerns`, and tells every watch.
+    fn announce(&self, bit: u32, concerns: impl Fn(&HalEntry) -> bool) {
+        for hal in self.hals.iter().filter(|hal| concerns(hal)) {
+            hal.events.raise(bit);
+        }
+        for watch in &self.watches {
+            watch.raise(PORT);
+        }
+    }
+}
+
+#[pin_data]
+pub(crate) struct Registry {
+    /// Callbacks take this lock under the RTNL and the RDMA core's locks, so call neither while
+    /// holding it.
+    #[pin]
+    tables: Mutex<RegistryTables>,
+    #[pin]
+    pub(crate) demux: NodeDemux,
+}
+
+impl Registry {
+    pub(crate) fn device(&self, index: u32) -> Option<Arc<Device>> {
+        Some(self.tables.lock().device(index)?.device.clone())
+    }
+
+    /// The ports of all devices, counted in the order in which those came.
+    pub(crate) fn port_at(&self, index: u32) -> Option<(Arc<Device>, u32)> {
+        let tables = self.tables.lock();
+        let devices = tables.devices.iter().map(|it| &it.device);
+        let mut ports = devices.flat_map(|device| device.ports().map(move |port| (device, port)));
+        let found = ports.nth(index as usize);
+        found.map(|(device, port)| (device.clone(), port))
+    }
+
+    /// See [`MadAgent::number`].
+    pub(crate) fn agent(&self, place: Place) -> Option<u32> {
+        let tables = self.tables.lock();
+        let mut agents = tables.device(place.device)?.agents.iter();
+        agents.find(|it| it.0 == place.port).map(|it| it.1)
+    }
+
+    pub(crate) fn add_watch(&self, events: Arc<EventMask>) -> Result {
+        noio::scope(|| Ok(self.tables.lock().watches.push(events, GFP_KERNEL)?))
+    }
+
+    pub(crate) fn remove_watch(&self, events: &Arc<EventMask>) {
+        let watches = &mut self.tables.lock().watches;
+        watches.retain(|other| !Arc::ptr_eq(other, events));
+    }
+
+    pub(crate) fn add_hal(&self, hal: HalEntry) -> Result<(), OpenError> {
+        let mut tables = self.tables.lock();
+        // A removal that has begun would wait for a hal that it never told.
+        if tables.device(hal.mailbox.place.device).is_none() {
+            return Err(OpenError::NoDevice);
+        }
+        if (tables.hals.iter()).any(|other| other.mailbox.collides(&hal.mailbox)) {
+            return Err(OpenError::InUse);
+        }
+        Ok(noio::scope(|| tables.hals.push(hal, GFP_KERNEL))?)
+    }
+
+    pub(crate) fn remove_hal(&self, channel: ChannelId) {
+        self.tables.lock().hals.retain(|hal| hal.channel != channel);
+    }
+}
+
+/// Passes a port's MADs to the channels.
+pub(crate) struct PortReceiver(Arc<Registry>, Place);
+
+impl MadHandler for PortReceiver {
+    fn receive(&self, mad: &[u8; envelope::SIZE]) {
+        let (Self(registry, place), Some(mad)) = (self, MadPacket::parse(mad)) else {
+            return;
+        };
+        let (kind, place, tables) = (MadKind::External, *place, registry.tables.lock());
+        let mailboxes = tables.hals.iter().map(|hal| (&hal.mailbox, hal.channel));
+        let chosen = Mailbox::choose(mailboxes, place, &mad.datagram);
+        drop(tables);
+        (registry.demux).dispatch(&MadRecord { kind, place, mad }, chosen);
+    }
+}
+
+/// What all users of verbs in the module share.
+pub(crate) struct VerbsClient {
+    pub(crate) registry: Arc<Registry>,
+    /// For the commands on QPs and MRs.
+    pub(crate) commands: WorkQueue,
+    /// For datagrams and look-ups, which must not wait behind those.
+    pub(crate) datagrams: WorkQueue,
+}
+
+impl VerbsClient {
+    pub(crate) fn new() -> Result<Self> {
+        let registry = pin_init!(Registry {
+            tables <- new_mutex!(RegistryTables::default()),
+            demux <- NodeDemux::new(),
+        });
+        Ok(Self {
+            registry: Arc::pin_init(registry, GFP_KERNEL)?,
+            commands: WorkQueue::for_reclaim(c"rgni_commands", MAX_ACTIVE)?,
+            datagrams: WorkQueue::for_reclaim(c"rgni_datagrams", MAX_ACTIVE)?,
+        })
+    }
+}
+
+impl DeviceClient for VerbsClient {
+    const NAME: &'static CStr = c"rgni";
+
+    type DeviceData = KVec<MadAgent<PortReceiver>>;
+
+    fn add(&self, device: &Arc<Device>) -> Result<Self::DeviceData> {
+        let (mut agents, mut numbers) = (KVec::new(), KVec::new());
+        for port in device.ports().filter(|&port| device.has_gsi(port)) {
+            let place = Place {
+                device: device.index(),
+                port,
+            };
+            let receiver = PortReceiver(self.registry.clone(), place);
+            let agent = MadAgent::new(device, port, &CLASS, receiver).inspect_err(|error| {
+                let name = device.name();
+                pr_warn!(
+                    "{} is unusable: receiving MADs on port {} failed with {:?}\n",
+                    format_args!("{name}"),
+                    port,
+                    error
+                );
+            })?;
+            numbers.push((port, agent.number()), GFP_KERNEL)?;
+            agents.push(agent, GFP_KERNEL)?;
+        }
+        let entry = DeviceEntry {
+            device: device.clone(),
+            agents: numbers,
+        };
+        let mut tables = self.registry.tables.lock();
+        noio::scope(|| tables.devices.push(entry, GFP_KERNEL))?;
+        tables.announce(PORT, |_| false);
+        Ok(agents)
+    }
+
+    fn notify(&self, news: DeviceNews) {
+        let mut tables = self.registry.tables.lock();
+        let is_on = |index| move |hal: &HalEntry| hal.mailbox.place.device == index;
+        match news {
+            DeviceNews::Removed(index) => {
+                tables.devices.retain(|it| it.device.index() != index);
+                tables.announce(FATAL, is_on(index));
+            }
+            DeviceNews::Fatal(index) => tables.announce(FATAL, is_on(index)),
+            DeviceNews::Port(index) => tables.announce(PORT, is_on(index)),
+            DeviceNews::Netdev(ifindex) => tables.announce(PORT, |hal| hal.ifindex == ifindex),
+            DeviceNews::Other => tables.announce(PORT, |_| false),
+        }
+    }
+}
