@@ -200,7 +200,7 @@ PROVOCATIONS = {
     **dict.fromkeys(["domain_create", "endpoint_create", "endpoint_bind", "buffer_alloc"], RESET),
     **dict.fromkeys(["datagram_post", "datagram_send", "datagram_receive"], RESET),
     **dict.fromkeys(["spoil_version", "spoil_destination"], RESET),
-    **dict.fromkeys(["break_at_connect", "fatal_at_reset"], RESET),
+    **dict.fromkeys(["break_at_connect", "fatal_at_reset", "slow_verbs"], RESET),
     **dict.fromkeys(["withhold_close", "break_at_close"], CLOSE),
     "break_at_quiesce": f"echo quiesce >{fabric.CONTROL}; echo resume >{fabric.CONTROL}",
 }

@@ -2,6 +2,7 @@
 /*
  * Opens an interface on each of "count" addresses from "first" on, so that one guest can stand
  * for many nodes. Each write of an address to "greet" has all of them send it a message.
+ * While "chatter" is set, each message that has been confirmed is followed by another.
  */
 
 #include <linux/module.h>
@@ -15,7 +16,11 @@ module_param(count, uint, 0);
 module_param(queue_entries, uint, 0);
 module_param(timeout, uint, 0);
 
+static bool chatter;
+module_param(chatter, bool, 0600);
+
 static struct rgni_iface **ifaces;
+static struct rgni_request greeting = { .op = RGNI_PUT, .flags = RGNI_CONFIRM };
 
 static void on_receive(void *context, const struct rgni_message *message)
 {
@@ -26,11 +31,12 @@ static void on_receive(void *context, const struct rgni_message *message)
 /* The interfaces' counters tell how it went. */
 static void on_complete(void *context, void *token, const struct rgni_completion *completion)
 {
+	if (READ_ONCE(chatter) && !completion->error)
+		rgni_submit(*(struct rgni_iface **)context, &greeting, NULL);
 }
 
 static int greet(const char *text, const struct kernel_param *parameter)
 {
-	struct rgni_request greeting = { .op = RGNI_PUT, .flags = RGNI_CONFIRM };
 	int error = kstrtou32(text, 0, &greeting.peer);
 
 	for (u32 index = 0; !error && index < count; index++)

@@ -1,19 +1,21 @@
 # SPDX-License-Identifier: GPL-2.0
-"""One interface with 1,000 connections, and what they cost while they are idle."""
+"""One interface with many connections: making them, and what they cost while they are idle."""
 
 import time
 from ipaddress import IPv4Address
+from itertools import pairwise
 
 import pytest
 
 from testlib import fabric, memory
 from testlib.api import number
-from testlib.node import each, wait_until
+from testlib.node import Node, each, wait_until
 
 # A device has at most 256 GIDs.
 EACH, CROWDS = 250, 4
 PEERS = EACH * CROWDS
 KEEPALIVE_SECONDS, IDLE_SECONDS = 15, 60
+PARAMETERS = "/sys/module/crowd_probe/parameters"
 
 
 def costs(node):
@@ -27,29 +29,72 @@ def costs(node):
     return fabric.counters(node)["crowd0"] | measured | {"seconds": time.monotonic()}
 
 
+def open_one(node: Node, probes: str, options: str) -> None:
+    node.add_verbs_device()
+    node.run(f"modprobe rgni && insmod {probes}/crowd_probe.ko first={number(node)} {options}")
+
+
+def gather(node: Node, probes: str, count: int, server: Node) -> None:
+    """Makes the node stand for `count` peers of the server."""
+    first = IPv4Address(f"198.18.{node.number}.1")
+    additions = "\n".join(f"address add {first + n}/32 dev eth0" for n in range(count))
+    node.run("ip -batch -", stdin=additions)
+    node.add_verbs_device()
+    load = f"modprobe rgni && insmod {probes}/crowd_probe.ko"
+    node.run(f"{load} first={int(first):#x} count={count}", timeout=600)
+    server.run(f"ip route add {first - 1}/24 via {node.address()}")
+
+
+@pytest.mark.cluster(nodes=3)
+@pytest.mark.parametrize("callers", [60, pytest.param(200, marks=pytest.mark.soak)])
+def test_slow_verbs_do_not_stall_a_connected_peer(
+    nodes: list[Node], probes: str, callers: int
+) -> None:
+    server, crowd, regular = nodes
+    open_one(server, probes, "queue_entries=32768")
+    open_one(regular, probes, "chatter=1")
+    gather(crowd, probes, callers, server)
+    regular.write(f"{PARAMETERS}/greet", number(server))
+    wait_until(lambda: fabric.counters(server)["crowd0"]["immediate_received"] > 0)
+
+    # The server's sessions, and the regular peer's round trips. A caller sends one message.
+    samples: list[tuple[int, int]] = []
+
+    def all_are_connected() -> bool:
+        counters = fabric.counters(server)["crowd0"]
+        sessions = counters["sessions_started"]
+        samples.append((sessions, counters["immediate_received"] - sessions))
+        return sessions > callers
+
+    fabric.arm(server, "slow_verbs", "always")
+    all_are_connected()
+    crowd.write(f"{PARAMETERS}/greet", number(server))
+    wait_until(all_are_connected, 120)
+    slept = fabric.hits(server)["slow_verbs"]
+    fabric.arm(server, "slow_verbs", "off")
+    regular.write(f"{PARAMETERS}/chatter", "0")
+    print(samples)
+
+    # A QP is created and changed three times, and its peer needs an AH.
+    assert slept >= 5 * callers
+    # A shard that waited for those verbs would connect several peers between two round trips.
+    for (sessions, trips), (later_sessions, later_trips) in pairwise(samples):
+        assert later_sessions - sessions < 10 or later_trips - trips > later_sessions - sessions
+    assert fabric.counters(regular)["crowd0"]["failures"] == 0
+
+
 @pytest.mark.soak
 @pytest.mark.cluster(nodes=1 + CROWDS)
 def test_a_thousand_connections(nodes, probes):
     server, *crowds = nodes
-    load = f"modprobe rgni && insmod {probes}/crowd_probe.ko"
-
-    def gather(node):
-        first = IPv4Address(f"198.18.{node.number}.1")
-        additions = "\n".join(f"address add {first + n}/32 dev eth0" for n in range(EACH))
-        node.run("ip -batch -", stdin=additions)
-        node.add_verbs_device()
-        node.run(f"{load} first={int(first):#x} count={EACH}", timeout=600)
-        server.run(f"ip route add {first - 1}/24 via {node.address()}")
 
     def greet(round_number):
-        path = "/sys/module/crowd_probe/parameters/greet"
-        each(crowds, lambda node: node.write(path, number(server)))
+        each(crowds, lambda node: node.write(f"{PARAMETERS}/greet", number(server)))
         wanted = round_number * PEERS
         wait_until(lambda: fabric.counters(server)["crowd0"]["immediate_received"] == wanted, 120)
 
-    server.add_verbs_device()
-    server.run(f"{load} first={number(server)} queue_entries=32768")
-    each(crowds, gather)
+    open_one(server, probes, "queue_entries=32768")
+    each(crowds, lambda node: gather(node, probes, EACH, server))
     before, began = memory.kernel_kib(server), time.monotonic()
     greet(1)
     print(f"connected in {time.monotonic() - began:.1f} s")
