@@ -14,6 +14,7 @@ from testlib.node import Node, each, wait_until
 # A device has at most 256 GIDs.
 EACH, CROWDS = 250, 4
 PEERS = EACH * CROWDS
+CALLERS = 200
 KEEPALIVE_SECONDS, IDLE_SECONDS = 15, 60
 PARAMETERS = "/sys/module/crowd_probe/parameters"
 
@@ -46,14 +47,11 @@ def gather(node: Node, probes: str, count: int, server: Node) -> None:
 
 
 @pytest.mark.cluster(nodes=3)
-@pytest.mark.parametrize("callers", [60, pytest.param(200, marks=pytest.mark.soak)])
-def test_slow_verbs_do_not_stall_a_connected_peer(
-    nodes: list[Node], probes: str, callers: int
-) -> None:
+def test_slow_verbs_do_not_stall_a_connected_peer(nodes: list[Node], probes: str) -> None:
     server, crowd, regular = nodes
     open_one(server, probes, "queue_entries=32768")
     open_one(regular, probes, "chatter=1")
-    gather(crowd, probes, callers, server)
+    gather(crowd, probes, CALLERS, server)
     regular.write(f"{PARAMETERS}/greet", number(server))
     wait_until(lambda: fabric.counters(server)["crowd0"]["immediate_received"] > 0)
 
@@ -64,7 +62,7 @@ def test_slow_verbs_do_not_stall_a_connected_peer(
         counters = fabric.counters(server)["crowd0"]
         sessions = counters["sessions_started"]
         samples.append((sessions, counters["immediate_received"] - sessions))
-        return sessions > callers
+        return sessions > CALLERS
 
     fabric.arm(server, "slow_verbs", "always")
     all_are_connected()
@@ -76,7 +74,7 @@ def test_slow_verbs_do_not_stall_a_connected_peer(
     print(samples)
 
     # A QP is created and changed three times, and its peer needs an AH.
-    assert slept >= 5 * callers
+    assert slept >= 5 * CALLERS
     # A shard that waited for those verbs would connect several peers between two round trips.
     for (sessions, trips), (later_sessions, later_trips) in pairwise(samples):
         assert later_sessions - sessions < 10 or later_trips - trips > later_sessions - sessions
