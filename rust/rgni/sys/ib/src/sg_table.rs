@@ -6,7 +6,7 @@
 
 use crate::{bindings, buffer::DmaDirection, device::Device, owned::Owned, quiet};
 use core::ptr;
-use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
+use kernel::{page::PAGE_SHIFT, prelude::*, sync::Arc};
 use rgni_base::{BvecRange, Lent};
 
 /// The longest merged segment; half of what a bounce buffer can take.
@@ -87,6 +87,8 @@ impl<T> Drop for SgState<T> {
 }
 
 /// Lists `len` bytes at `offset`, and merges pages that are neighbours, up to `longest` bytes.
+///
+/// It runs for each page, so it calls nothing, and fails with `NoMemory` if `list` is too small.
 fn fill(
     list: &mut KVVec<bindings::scatterlist>,
     pages: &BvecRange,
@@ -94,37 +96,41 @@ fn fill(
     longest: u32,
 ) -> Result<(), MapError> {
     list.clear();
-    let mut missing = len;
-    // Where a piece has to start so as to continue the last entry.
-    let mut sequel = (ptr::null_mut(), 0);
+    let mut room = list.spare_capacity_mut().iter_mut();
+    let (mut missing, mut count) = (len, 0usize);
+    // The length of the last entry, which at first is full, and where a piece would continue it.
+    let mut full = longest;
+    let (mut last, mut sequel) = (&mut full, 0);
     for piece in pages.pieces(offset).take(fragments as usize) {
         let length = piece.len.min(missing);
-        let continues = sequel == (piece.page, piece.offset);
-        match list.last_mut().filter(|_| continues) {
-            Some(last) if last.length + length <= longest => last.length += length,
-            _ => {
-                if list.len() == list.capacity() {
-                    list.reserve(16, quiet()).map_err(|_| MapError::NoMemory)?;
-                }
-                // This is `sg_set_page` on a zeroed entry.
-                let entry = bindings::scatterlist {
-                    page_link: piece.page as c_ulong,
-                    offset: piece.offset,
-                    length,
-                    ..Default::default()
-                };
-                (list.push_within_capacity(entry)).map_err(|_| MapError::NoMemory)?;
-            }
+        // Up to a constant, this is the physical address if the memory map is flat.
+        let frame = (piece.page as usize / size_of::<kernel::bindings::page>()) as u64;
+        let start = (frame << PAGE_SHIFT).wrapping_add(piece.offset.into());
+        if FLAT_MEMMAP && start == sequel && last.wrapping_add(length) <= longest {
+            *last = last.wrapping_add(length);
+        } else {
+            let Some(entry) = room.next() else {
+                return Err(MapError::NoMemory);
+            };
+            // This is `sg_set_page` on a zeroed entry.
+            let entry = entry.write(bindings::scatterlist {
+                page_link: piece.page as c_ulong,
+                offset: piece.offset,
+                length,
+                ..Default::default()
+            });
+            (last, count) = (&mut entry.length, count.wrapping_add(1));
         }
-        sequel = match piece.offset.wrapping_add(length) {
-            end if FLAT_MEMMAP && end == PAGE_SIZE as u32 => (piece.page.wrapping_add(1), 0),
-            end => (piece.page, end),
-        };
-        missing = missing.wrapping_sub(length);
+        (sequel, missing) = (
+            start.wrapping_add(length.into()),
+            missing.wrapping_sub(length),
+        );
         if missing == 0 {
             break;
         }
     }
+    // SAFETY: So many entries were written.
+    unsafe { list.inc_len(count) };
     let last = list.last_mut().filter(|_| missing == 0 && len != 0);
     // SAFETY: The entry is valid.
     unsafe { bindings::rgni_sg_mark_end(last.ok_or(MapError::Invalid)?) };
@@ -172,8 +178,12 @@ impl<T: Send + 'static> SgTable<T> {
             true => 0,
             false => state.device.max_segment().min(MAX_SEGMENT),
         };
-        if let Err(error) = fill(&mut state.list, pages, (offset, len, fragments), longest) {
-            return Err((error, lent));
+        // A list that is too small is doubled, which ends at twice `fragments`.
+        while let Err(error) = fill(&mut state.list, pages, (offset, len, fragments), longest) {
+            let room = (state.list.capacity() * 2).max(16);
+            if error != MapError::NoMemory || state.list.reserve(room, quiet()).is_err() {
+                return Err((error, lent));
+            }
         }
         // SAFETY: The list is complete. Its pages, and the operations that are meant for them,
         // outlive the mapping.
