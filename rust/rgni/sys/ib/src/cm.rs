@@ -356,9 +356,8 @@ impl Ah {
         let flags = bindings::RDMA_CREATE_AH_SLEEPABLE;
         // SAFETY: The attributes are for this PD's device. The AH takes its own reference to
         // the GID.
-        let raw =
-            created(unsafe { bindings::rdma_create_ah(pd.as_raw(), &mut attributes, flags) })?;
-        let pd = pd.clone();
+        let raw = unsafe { bindings::rdma_create_ah(pd.as_raw(), &mut attributes, flags) };
+        let (raw, pd) = (created(raw)?, pd.clone());
         Ok(Arc::new(Self { raw, pd }, quiet())?)
     }
 }

@@ -40,8 +40,8 @@ impl Srq {
             ..Default::default()
         };
         // SAFETY: The PD is live, and `Self` keeps the handler's context alive.
-        let raw =
-            created(unsafe { bindings::rgni_ib_create_srq(cq.pd.as_raw(), &mut attributes) })?;
+        let raw = unsafe { bindings::rgni_ib_create_srq(cq.pd.as_raw(), &mut attributes) };
+        let raw = created(raw)?;
         Ok(Arc::new(Self { raw, cq }, GFP_KERNEL)?)
     }
 }
