@@ -4,7 +4,7 @@
 //!
 //! C header: [`include/linux/kthread.h`](srctree/include/linux/kthread.h)
 
-use core::ptr::{self, NonNull};
+use core::ptr::NonNull;
 
 use kernel::cpumask::Cpumask;
 use kernel::error::{from_err_ptr, to_result};
@@ -56,18 +56,19 @@ impl Thread {
         let node = options
             .node
             .and_then(|node| Some((node, numa::cpus(node)?)));
+        let name = kernel::str::CString::try_from_fmt(name)?;
         let body = KBox::into_raw(KBox::new(Some(body), GFP_KERNEL)?).cast();
         // SAFETY: It only runs if no thread got the body.
         let unused = ScopeGuard::new(|| unsafe { free::<F>(body) });
-        // SAFETY: The node exists, `%pA` prints `Arguments`, and
+        // SAFETY: The node exists, the name is a C string, and
         // `drop` keeps the body until the thread has ended.
         let task = from_err_ptr(unsafe {
             bindings::kthread_create_on_node(
                 Some(run::<F>),
                 body,
                 node.map_or(bindings::NUMA_NO_NODE, |(node, _)| node as c_int),
-                c"%pA".as_char_ptr(),
-                ptr::from_ref(&name),
+                c"%s".as_char_ptr(),
+                name.as_char_ptr(),
             )
         })?;
         unused.dismiss();

@@ -91,8 +91,10 @@ impl CmId {
             to_result(bindings::rdma_bind_addr(raw, (&raw mut source).cast()))?;
             (*raw).device
         };
-        // A wildcard or loopback address binds to no device.
-        (!device.is_null()).then_some(id).ok_or(ENODEV)
+        // A wildcard or loopback address binds to no device, and not every kernel restricts its type.
+        // SAFETY: The id keeps the device to which it is bound.
+        let suits = !device.is_null() && unsafe { (*device).node_type } == node_type as u8;
+        suits.then_some(id).ok_or(ENODEV)
     }
 
     /// The device's index, and the port's number.

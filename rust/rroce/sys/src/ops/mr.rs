@@ -86,12 +86,13 @@ pub(super) unsafe extern "C" fn create_pinned<P: Provider>(
     length: u64,
     address: u64,
     access: c_int,
-    hints: *mut bindings::ib_dmah,
+    #[cfg(not(rgni_lacks_dmah))] hints: *mut bindings::ib_dmah,
     _: *mut ib_udata,
 ) -> *mut ib_mr {
     // SAFETY: By the core's contract, and the device was registered without one for DMA.
     unsafe {
         create_mr::<P>(pd, access, || {
+            #[cfg(not(rgni_lacks_dmah))]
             require(hints.is_null(), EOPNOTSUPP)?;
             Ok(Backing::Pinned(
                 PinnedMemory::new((*pd).device, start, length, access)?,
