@@ -1,0 +1,5 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+
+#include <linux/miscdevice.h>
+
+#include "helpers.c"
