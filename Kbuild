@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-# make -C KERNEL M=CHECKOUT MO=OUTPUT LLVM=1 [OPTION...] modules
+# scripts/kbuild KERNEL CHECKOUT OUTPUT [OPTION...] modules
 #
 #   LUSTRE=TREE		a built Lustre tree; without one, kgnilnd.ko is left out
 #   RGNI_KUNIT=y	adds the KUnit suites, which run as each module loads
@@ -27,6 +27,13 @@ ifneq ($(LUSTRE),)
 lustre-only = $1
 include $(src)/rust/kgnilnd/sys/releases.mk
 RUSTFLAGS_crates/rgni_lnet.o := $(lustre-rustflags)
+endif
+
+# A `kernel` crate from before pin_init was split off lacks much that we use.
+ifeq ($(wildcard $(objtree)/rust/libpin_init.rmeta),)
+include $(src)/rust/common/sys/compat/probes.mk
+$(call crate,rgni_compat,rust/common/sys/compat,,bindings.h helpers.c)
+kernel-crate := rgni_compat
 endif
 
 # What the products share.

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
 
 SHELL := /bin/bash
-FLAVOUR := $(if $(filter-out 0,$(DEBUG)),debug,base)
+FLAVOUR := $(if $(filter-out 0,$(DEBUG)),debug,$(if $(filter-out 0,$(STOCK)),stock,base))
+$(if $(and $(filter-out 0,$(DEBUG)),$(filter-out 0,$(STOCK))),$(error DEBUG and STOCK each name a kernel: give one of them))
 PREFIX ?= /usr/local
 
 define HELP
@@ -17,9 +18,10 @@ In guests, with their own toolchain (as root; the first run sets everything up):
   make guest-modules [DEBUG=1]    build the modules for the guests' kernel
   make rustdoc                    write the pages of the Rust interface for other modules
   make kernel-dir [DEBUG=1]       print that kernel's source and build folders
+       STOCK=1 in place of DEBUG=1 means Debian's own kernel, also for demo and guest-test
   make shell [CMD=...]            enter the toolchain's root
 For your own kernel:
-  make [KDIR=...] [LUSTRE=...]    build the modules
+  make [KDIR=...] [LUSTRE=...]    build the modules; KSOURCE=... names the source of a kernel without Rust
   make install [DESTDIR=...]      install them, with the commands and their manual pages
   make install-tools [PREFIX=...] install only the commands and the manual
   make deb [KERNEL=RELEASE]       Debian packages: DKMS, the tools, and modules for that kernel
@@ -34,12 +36,16 @@ endef
 NATIVE := $(CURDIR)/build/native
 remembered = $(if $(filter install,$(MAKECMDGOALS)),$(file <$(NATIVE)/$(1)))
 KDIR ?= $(or $(call remembered,kdir),/lib/modules/$(shell uname -r)/build)
-KBUILD = $(MAKE) -C $(KDIR) M=$(CURDIR) MO=$(NATIVE) \
-	$(shell grep -qs '^CONFIG_CC_IS_CLANG=y' $(KDIR)/.config && echo LLVM=$(or $(LLVM),1))
+from-cache = $(shell . scripts/cache.sh && $(1))
+# For a kernel without Rust, a copy of its headers that has the crates.
+CRATES_DIR = $(call from-cache,{ has_rust $(KDIR) && echo $(KDIR) || echo $$RUNTIME; })
+RELEASE = $(call from-cache,kernel_release $(KDIR))
+KBUILD = scripts/kbuild $(CRATES_DIR) $(CURDIR) $(NATIVE)
 
 modules:
 	@scripts/check-kernel $(KDIR)
-	@test -e $(KDIR)/rust/libkernel.rmeta || { echo "rgni: $(KDIR) lacks the kernel's Rust crates:" \
+	@test $(CRATES_DIR) = $(KDIR) || packaging/build-runtime $(KDIR) $(CRATES_DIR)
+	@test -e $(CRATES_DIR)/rust/libkernel.rmeta || { echo "rgni: $(KDIR) lacks the kernel's Rust crates:" \
 		"set KDIR to its whole build folder, or on Debian use make deb or packaging/build-modules" >&2; exit 1; }
 	@mkdir -p $(NATIVE)
 	+lustre=$$(scripts/find-lustre $(KDIR) '$(or $(LUSTRE),$(call remembered,lustre))') && \
@@ -49,6 +55,8 @@ modules:
 # Does not build, since root seldom has the user's rustc on its PATH.
 install: install-tools | $(if $(filter-out $(call remembered,kdir),$(abspath $(KDIR))),modules)
 	+$(KBUILD) LUSTRE='$(file <$(NATIVE)/lustre)' $(if $(DESTDIR),INSTALL_MOD_PATH=$(abspath $(DESTDIR))) modules_install
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/rgni/$(RELEASE) $(NATIVE)/Module.symvers
+	$(if $(DESTDIR),,depmod $(RELEASE))
 
 install-tools:
 	install -D -t $(DESTDIR)$(PREFIX)/sbin $(shell find tools -maxdepth 1 -type f -executable)
@@ -80,16 +88,15 @@ help:
 IN_ROOT := scripts/enter env -u MAKEFLAGS -u MAKELEVEL -u MFLAGS PYTHONDONTWRITEBYTECODE=1
 
 demo:
-	@scripts/setup base
-	@$(IN_ROOT) scripts/demo
+	@kernel=$$(scripts/prepare-demo $(if $(STOCK),$(FLAVOUR))) && $(IN_ROOT) scripts/demo $$kernel
 
 test:
-	@scripts/setup linters base
+	@scripts/setup linters base stock
 	@$(IN_ROOT) scripts/run-tests
 
 guest-test:
 	@scripts/setup $(FLAVOUR)
-	@$(IN_ROOT) pytest $(if $(filter debug,$(FLAVOUR)),--debug-kernel) $(ARGS)
+	@$(IN_ROOT) $(if $(filter stock,$(FLAVOUR)),RGNI_STOCK=1) pytest $(if $(filter debug,$(FLAVOUR)),--debug-kernel) $(ARGS)
 
 lint:
 	@scripts/lint
@@ -117,7 +124,7 @@ rustdoc:
 
 kernel-dir:
 	@scripts/setup $(FLAVOUR)
-	@. scripts/cache.sh && echo "$$LINUX_SOURCE" && kernel_build $(FLAVOUR)
+	@. scripts/cache.sh && build=$$(kernel_build $(FLAVOUR)) && kernel_srctree "$$build" && realpath "$$build"
 
 # CMD reaches bash as it was typed, without make's expansion.
 unexport CMD

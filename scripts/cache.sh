@@ -25,7 +25,17 @@ words() { sed 's/^#.*//' "$@" | xargs -n 1; }
 digest() { sort | sha256sum | cut -c 1-12; }
 
 ROOT=$CACHE/root-$SUITE-$(words "$TOP/scripts/packages.txt" | digest)
-STOCK_ROOT=$CACHE/stock-$SUITE-$(words "$TOP/scripts/stock-packages.txt" | digest)
+
+# Debian's own stable kernel, unpacked, and the Rust crates that modules bring along for it.
+STOCK_KERNEL=$CACHE/stock-kernel-$SUITE
+AMENDMENTS=$TOP/rust/common/sys/compat/amendments
+STOCK_RUNTIME=$STOCK_KERNEL/runtime-$(sha256sum "$TOP/packaging/build-runtime" "$AMENDMENTS"/* | cut -c 1-64 | digest)
+
+# The same crates, for the kernel that `make` or a package is building for.
+RUNTIME=$TOP/build/runtime
+
+# package_root stock|backports: a root with that kernel installed, in which our packages are tested.
+package_root() { echo "$CACHE/$1-$SUITE-$(words "$TOP/scripts/package-test-packages.txt" | digest)"; }
 
 # kernel_config base|debug
 kernel_config() {
@@ -33,8 +43,56 @@ kernel_config() {
 	[ "$1" = base ] || grep -h '^CONFIG_' "$TOP/scripts/guest-kernel/$1.config"
 }
 
-# kernel_build base|debug
-kernel_build() { echo "$LINUX_SOURCE-$SUITE-$1-$(kernel_config "$1" | digest)"; }
+# kernel_build base|debug|stock
+kernel_build() {
+	if [ "$1" = stock ]; then
+		echo "$STOCK_KERNEL/build"
+	else
+		echo "$LINUX_SOURCE-$SUITE-$1-$(kernel_config "$1" | digest)"
+	fi
+}
+
+# modules_build base|debug|stock: the folder that Rust modules for that kernel are built against.
+modules_build() { if [ "$1" = stock ]; then echo "$STOCK_RUNTIME"; else kernel_build "$1"; fi; }
+
+# kernel_release KDIR
+kernel_release() { sed -n 's/^#define UTS_RELEASE "\(.*\)"/\1/p' "$1/include/generated/utsrelease.h"; }
+
+# kernel_srctree KDIR: a kernel that was built outside its source includes the Makefile from there.
+kernel_srctree() { sed -n 's|^include \(/.*\)/Makefile$|\1|p' "$1/Makefile" | grep . || echo "$1"; }
+
+# has_rust KDIR
+has_rust() { grep -qs '^CONFIG_RUST=y' "$1/.config"; }
+
+# llvm_option KDIR: what has make use the compiler that built the kernel.
+llvm_option() { ! grep -qs '^CONFIG_CC_IS_CLANG=y' "$1/.config" || echo "LLVM=${LLVM:-1}"; }
+
+# debian_source RELEASE: the tarball that matches an installed kernel's headers.
+debian_source() {
+	local package wanted query=(dpkg-query --show --showformat="\${Version}")
+	package=linux-source-$(grep -oE '^[0-9]+\.[0-9]+' <<<"$1")
+	wanted=$("${query[@]}" "linux-headers-$1" 2>/dev/null) ||
+		die "Rust modules for Linux $1 need its source: use the kernel's whole build folder or, without CONFIG_RUST, set KSOURCE"
+	[ "$("${query[@]}" "$package" 2>/dev/null)" = "$wanted" ] ||
+		die "Rust modules for Linux $1 need its source: apt install $package=$wanted"
+	echo "/usr/src/$package.tar.xz"
+}
+
+# rust_source KDIR: the folder or tarball with the Rust code of a kernel that was built without it.
+rust_source() {
+	local srctree
+	srctree=$(kernel_srctree "$1")
+	if [ -n "${KSOURCE:-}" ]; then
+		echo "$KSOURCE"
+	elif [ -e "$srctree/rust/kernel/lib.rs" ]; then
+		echo "$srctree"
+	else
+		debian_source "$(kernel_release "$1")"
+	fi
+}
+
+# The source of rustc's standard library.
+rust_library() { echo "${RUST_LIB_SRC:-$("${RUSTC:-rustc}" --print sysroot)/lib/rustlib/src/rust/library}"; }
 
 # Python tools that Debian lacks.
 VENV=$CACHE/venv-$SUITE-$(words "$TOP/scripts/requirements.txt" | digest)
@@ -42,9 +100,10 @@ VENV=$CACHE/venv-$SUITE-$(words "$TOP/scripts/requirements.txt" | digest)
 # Only `make fuzz` needs it, so it is no part of the root.
 LIBFUZZER=$CACHE/libfuzzer-$SUITE/libFuzzer.a
 
-# lustre_tree base|debug
+# lustre_tree base|debug|stock
 lustre_tree() {
-	local named=${LUSTRE:-}
-	[ "$1" = base ] || named=${LUSTRE_DEBUG:-}
-	"$TOP/scripts/find-lustre" "$(kernel_build "$1")" "$named"
+	local named=${LUSTRE:-} required=${REQUIRE_LUSTRE:-0}
+	[ "$1" != debug ] || named=${LUSTRE_DEBUG:-}
+	[ "$1" != stock ] || named=${LUSTRE_STOCK:-} required=0
+	REQUIRE_LUSTRE=$required "$TOP/scripts/find-lustre" "$(kernel_build "$1")" "$named"
 }

@@ -7,10 +7,13 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-PACKAGES = "tests/guest/common/test_packages.py::test_packages_on_the_stock_kernel"
+PACKAGES = "tests/guest/common/test_packages.py::test_packages_on_debian*"
+# These boot the stock kernel, whichever the others get.
+OWN_KERNEL = "tests/guest/common/test_stock.py::*"
 # These name their verbs providers, or use none, so on rxe they would only be repeated.
 OWN_PROVIDER = [
     PACKAGES,
+    OWN_KERNEL,
     "tests/guest/rroce/*",
     *(f"*/test_{name}*" for name in ("abuse_", "many_peers.", "atomics.", "insmod.", "observe.")),
     "*::test_bulk_runs_clean[[]tcp]",
@@ -38,7 +41,8 @@ def _is(item: pytest.Item, *patterns: str) -> bool:
 
 def _on_debug(item: pytest.Item) -> bool:
     soak = item.get_closest_marker("soak")
-    return _is(item, "tests/guest/*") and (not soak or bool(soak.kwargs.get("debug")))
+    short = not soak or bool(soak.kwargs.get("debug"))
+    return _is(item, "tests/guest/*") and short and not _is(item, OWN_KERNEL)
 
 
 def _long(item: pytest.Item) -> bool:
@@ -51,19 +55,27 @@ def _on_rxe(item: pytest.Item) -> bool:
     return _is(item, "tests/guest/*") and not abuse and not _is(item, *OWN_PROVIDER)
 
 
+def _on_stock(item: pytest.Item) -> bool:
+    left_out = item.get_closest_marker("abuse") or _is(item, PACKAGES, OWN_KERNEL)
+    return _is(item, "tests/guest/*") and not left_out
+
+
 RROCE, RXE = {"RGNI_PROVIDER": "rroce"}, {"RGNI_PROVIDER": "rxe"}
 
 TEST = {
     "linters": Part(("linters", "base")),
     "cargo": Part(("root",)),
-    "pytest": Part(("base",), lambda _: True),
+    "pytest": Part(("base", "stock"), lambda _: True),
 }
 SOAK = {
     "host": Part(("root",)),
     "fuzz": Part(("fuzzer",)),
     "debug": Part(("debug",), _on_debug, ("--soak", "--debug-kernel"), RROCE),
     "long": Part(("base",), _long, ("--soak",), RROCE),
-    "packages": Part(("stock",), lambda item: _is(item, PACKAGES), ("--soak",), RROCE),
+    "packages": Part(
+        ("stock-root", "backports"), lambda item: _is(item, PACKAGES), ("--soak",), RROCE
+    ),
+    "stock": Part(("stock",), _on_stock, ("--soak",), RROCE | {"RGNI_STOCK": "1"}),
     "rxe": Part(("base",), _on_rxe, ("--soak",), RXE),
 }
 ALL = TEST | SOAK

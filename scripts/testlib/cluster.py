@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """Keeps scripts/cluster running for as long as a Python program needs guests."""
 
+import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +11,19 @@ from testlib.memory import KMEMLEAK
 from testlib.node import Node
 
 TOP = Path(__file__).resolve().parents[2]
+# Whether guests that name no kernel get Debian's.
+STOCK = os.environ.get("RGNI_STOCK", "0") not in ("", "0")
+
+
+def cache_path(command: str) -> Path:
+    """A path that a command prints, with the functions of scripts/cache.sh."""
+    script = f". scripts/cache.sh; {command}"
+    return Path(subprocess.check_output(["bash", "-c", script], cwd=TOP, text=True).rstrip("\n"))
 
 
 def cache_variable(name: str) -> Path:
     """A path that scripts/cache.sh defines."""
-    script = f'. scripts/cache.sh; printf %s "${name}"'
-    return Path(subprocess.check_output(["bash", "-c", script], cwd=TOP, text=True))
+    return cache_path(f'printf %s "${name}"')
 
 
 class ClusterError(Exception):
@@ -42,14 +50,18 @@ def boot(
     leaks: bool = False,
     *,
     debug: bool = False,
+    stock: bool = STOCK,
     count: bool = False,
     root: Path | None = None,
+    systemd: bool = False,
 ) -> Iterator[Cluster]:
     command = [
         *(f"{TOP}/scripts/cluster", f"--nodes={nodes}", f"--cpus={cpus}"),
         *(["--numa"] if numa else []),
         *([f"--root={root}"] if root else []),
         *(["--debug"] if debug else []),
+        *(["--stock"] if stock and not root else []),
+        *(["--append=services=systemd"] if systemd else []),
         *(["--count"] if count else []),
         # Tracking leaks unwinds the stack at every allocation.
         *(["--append=kmemleak=off"] if debug and not leaks else []),

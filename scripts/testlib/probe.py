@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from testlib.cluster import TOP, Cluster
+from testlib.cluster import STOCK, TOP, Cluster, cache_path
 from testlib.node import Node
 
 PARAMETERS = "/sys/module/lnet_probe/parameters"
@@ -16,18 +16,18 @@ PARAMETERS = "/sys/module/lnet_probe/parameters"
 @functools.cache
 def build_module(name: str, source: Path, *options: str, debug: bool) -> Path:
     """Builds against the guests' kernel and rgni, and returns the folder of the result."""
-    ours = TOP / "build" / ("debug" if debug else "base")
-    output = ours.with_name(f"{ours.name}-{name}")
+    flavour = "debug" if debug else "stock" if STOCK else "base"
+    ours = TOP / "build" / flavour
+    output = ours.with_name(f"{flavour}-{name}")
     output.mkdir(parents=True, exist_ok=True)
-    folders = ["make", "-sC", str(TOP), "kernel-dir", f"DEBUG={int(debug)}"]
-    kernel = subprocess.check_output(folders, text=True).splitlines()[1]
+    kernel = cache_path(f"scripts/setup {flavour} && modules_build {flavour}")
     symbols = f"KBUILD_EXTRA_SYMBOLS={ours}/Module.symvers"
     # Kbuild would take these two from the environment.
     plain = "LUSTRE=", "RGNI_KUNIT=n"
-    options = (f"M={source}", f"MO={output}", symbols, "LLVM=1", *plain, *options)
     # Another run of the tests may be building the same.
-    make = ["flock", f"{output}.lock", f"{TOP}/scripts/enter", "make", "-sC", kernel]
-    subprocess.run([*make, *options], check=True)
+    lock = "flock", f"{output}.lock"
+    kbuild = TOP / "scripts/enter", TOP / "scripts/kbuild", kernel, source, output
+    subprocess.run([*lock, *kbuild, "-s", symbols, *plain, *options], check=True)
     return output
 
 

@@ -43,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--cpus", type=integer(1, 8), default=1, metavar="C", help="CPUs in each (default 1)")
     add("--numa", action="store_true", help="two NUMA nodes, with the NICs on the second")
     add("--debug", action="store_true", help="with KASAN, lockdep, kmemleak and fault injection")
+    add("--stock", action="store_true", help="on Debian's own stable kernel, which has no Rust")
     add("--count", action="store_true", help="count the kernels' instructions; never with KVM")
     add("--root", type=Path, help="boot this Debian root and its kernel, with none of our builds")
     add("--append", action="append", default=[], metavar="ARGS", help="for the kernel")
@@ -50,6 +51,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.numa and args.cpus < 2:
         parser.error("--numa needs --cpus 2 or more")
+    if args.stock and (args.debug or args.root):
+        parser.error("--stock names a kernel, and so do --debug and --root: give one of them")
     if args.root and not (args.root / "vmlinuz").exists():
         parser.error(f"{args.root} has no /vmlinuz")
     if args.script:
@@ -133,7 +136,7 @@ async def run(plan: qemu.Plan, script: list[str]) -> int:
 
 def main() -> int:
     args = parse_arguments()
-    flavour = "debug" if args.debug else "base"
+    flavour = "debug" if args.debug else "stock" if args.stock else "base"
     # Not under TMPDIR, since a socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="rgni-", dir="/tmp") as folder:
         source = str(args.root.resolve()) if args.root else flavour
