@@ -1,7 +1,18 @@
 # SPDX-License-Identifier: GPL-2.0
 """Options and markers of all the tests."""
 
+from fnmatch import fnmatchcase
+
 import pytest
+
+from testlib.cluster import STOCK
+
+NOT_ON_STOCK = {
+    "*/test_kunit.py::*": "Debian's kernel has no KUnit",
+    "*/test_upgrade.py::*": "the previous release does not build for the stock kernel",
+    "*::test_unusable_interfaces_are_refused": "Debian's kernel has no siw",
+    "*::test_the_list_follows_hot_plug": "Debian's kernel has no siw",
+}
 
 
 def pytest_addoption(parser):
@@ -17,3 +28,6 @@ def pytest_runtest_setup(item):
         pytest.skip(*marker.args)
     if not on_debug and item.get_closest_marker("abuse"):
         pytest.skip("needs the debug kernel; run by make soak")
+    for pattern, why in NOT_ON_STOCK.items():
+        if STOCK and fnmatchcase(item.nodeid, pattern):
+            pytest.skip(why)

@@ -7,31 +7,37 @@ from pathlib import Path
 
 import pytest
 
-from testlib.cluster import TOP
+from testlib.cluster import TOP, cache_variable
 
+RELEASE_HEADER = "include/generated/utsrelease.h"
 VERSION_HEADER = "include/generated/uapi/linux/version.h"
 
 
-@pytest.fixture(scope="module")
-def kernel():
-    folders = subprocess.check_output(["make", "-sC", TOP, "kernel-dir"], text=True)
+def kernel_dir(*options):
+    folders = subprocess.check_output(["make", "-sC", TOP, "kernel-dir", *options], text=True)
     return Path(folders.splitlines()[1])
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "cure"),
+    ("stock", "old", "new", "cure"),
     [
-        ("CONFIG_RUST=y", "", "built with CONFIG_RUST=y"),
-        ("CONFIG_INFINIBAND_ADDR_TRANS=y", "", "built with CONFIG_INFINIBAND"),
-        ('TEXT="rustc 1.', 'TEXT="rustc 0.', "needs rustc 0."),
-        ("MAJOR 7", "MAJOR 6", "use 7.0 or later"),
-        ("", "", "packaging/build-modules"),
+        (0, "CONFIG_RUST=y", "", "built with CONFIG_RUST=y"),
+        (0, "CONFIG_INFINIBAND_ADDR_TRANS=y", "", "built with CONFIG_INFINIBAND"),
+        (0, 'TEXT="rustc 1.', 'TEXT="rustc 0.', "needs rustc 0."),
+        (0, "MAJOR 7", "MAJOR 6", "use 7.0 or later"),
+        (0, "", "", "packaging/build-modules"),
+        (1, "PATCHLEVEL 12", "PATCHLEVEL 1", "use 6.12, or 7.0"),
+        (1, "CONFIG_X86_KERNEL_IBT=y", "", "built with CONFIG_X86_KERNEL_IBT"),
+        (1, "# CONFIG_KASAN is not set", "CONFIG_KASAN=y", "cannot have CONFIG_KASAN"),
+        (1, "", "", "set KSOURCE"),
     ],
 )
-def test_an_unsuitable_kernel_gets_one_line_with_the_cure(kernel, tmp_path, old, new, cure):
-    for name in ".config", VERSION_HEADER:
+def test_an_unsuitable_kernel_gets_one_line_with_the_cure(tmp_path, stock, old, new, cure):
+    kernel = kernel_dir(f"STOCK={stock}")
+    for name in ".config", "Module.symvers", RELEASE_HEADER, VERSION_HEADER:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text((kernel / name).read_text().replace(old, new))
+    (tmp_path / "Makefile").touch()
     result = subprocess.run(
         ["make", "-sC", TOP, f"KDIR={tmp_path}"], capture_output=True, text=True
     )
@@ -48,9 +54,15 @@ def test_the_modules_know_the_version_of_the_packages():
 
 
 @pytest.mark.soak
-def test_the_tarball_builds_and_installs(kernel, tmp_path):
+@pytest.mark.parametrize("stock", [0, 1], ids=["with_rust", "without_rust"])
+def test_the_tarball_builds_and_installs(tmp_path, stock):
+    options = f"KDIR={kernel_dir(f'STOCK={stock}')}"
+    if stock:
+        options += f" KSOURCE={cache_variable('STOCK_KERNEL')}/source.tar.xz REQUIRE_LUSTRE=0"
     subprocess.run(["make", "-sC", TOP, "dist", f"DIST={tmp_path}"], check=True)
-    script = f"tar xf *.tar.gz; cd rgni-*/; make -j2 KDIR={kernel}; make install DESTDIR=../image"
+    script = f"tar xf *.tar.gz; cd rgni-*/; make -j2 {options}; make install DESTDIR=../image"
     subprocess.run(["bash", "-ec", script], cwd=tmp_path, check=True)
-    installed = {path.name for path in (tmp_path / "image").rglob("*") if path.is_file()}
+    files = (path for path in (tmp_path / "image").rglob("*") if path.is_file())
+    installed = {path.name.removesuffix(".xz") for path in files}
     assert {"rgni.ko", "rdma_rroce.ko", "rgni", "rgni.8", "rroce@.service", "rgni.h"} <= installed
+    assert "Module.symvers" in installed

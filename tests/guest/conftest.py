@@ -51,7 +51,7 @@ def get_cluster(pytestconfig):
 def cluster(request, get_cluster):
     cluster = get_cluster(*shape(request.node))
     if request.node.get_closest_marker("lustre") and not cluster.lustre:
-        pytest.skip("no Lustre tree built for the guests' kernel; set LUSTRE or LUSTRE_DEBUG")
+        pytest.skip("no Lustre tree built for the guests' kernel; see Documentation/testing.md")
     return cluster
 
 

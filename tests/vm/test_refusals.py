@@ -14,7 +14,9 @@ def run(script, *arguments, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("arguments", [["--nodes", "0"], ["--cpus", "x"], ["/no/such/script"]])
+@pytest.mark.parametrize(
+    "arguments", [["--nodes", "0"], ["--cpus", "x"], ["/no/such/script"], ["--stock", "--debug"]]
+)
 def test_cluster_refuses_bad_arguments(arguments):
     result = run("cluster", *arguments)
     assert result.returncode == 2

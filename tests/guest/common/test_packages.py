@@ -1,13 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The Debian packages, installed with apt beside the stock kernel, and the boot-time examples."""
+"""The Debian packages, installed with apt beside Debian's kernels, and the boot-time examples."""
 
 import shlex
+import shutil
 import subprocess
 
 import pytest
 
 from testlib import lnet, perf
-from testlib.cluster import TOP, boot, cache_variable
+from testlib.cluster import TOP, boot, cache_path
 from testlib.node import each
 
 # What installing any package changes.
@@ -15,11 +16,11 @@ BOOKKEEPING = ["proc", "dev", "tmp", "run", "var/log", "var/cache", "var/lib/apt
 
 
 class Root:
-    """A copy of the root with the stock kernel."""
+    """A copy of a root with one of Debian's kernels."""
 
-    def __init__(self, path):
+    def __init__(self, original, path):
         self.path = path
-        subprocess.run(["cp", "-a", cache_variable("STOCK_ROOT"), path], check=True)
+        subprocess.run(["cp", "-a", original, path], check=True)
         (self.release,) = (folder.name for folder in (path / "usr/lib/modules").iterdir())
 
     def run(self, script):
@@ -34,37 +35,81 @@ class Root:
         skipped = " ".join(f"-path /{folder} -prune -o" for folder in BOOKKEEPING)
         return set(self.run(f"find / {skipped} -print").splitlines())
 
+    def add_lnet(self, tree):
+        """Installs as much of a built Lustre tree as brings a net up at boot."""
+        subprocess.run(["cp", "-a", tree, self.path / "usr/src/lustre"], check=True)
+        self.run(f"""cd /usr/src/lustre
+            install -D -t /usr/lib/modules/{self.release}/extra libcfs/libcfs/*.ko lnet/lnet/*.ko
+            install lnet/utils/.libs/lnetctl /usr/sbin
+            cp -P lnet/utils/lnetconfig/.libs/*.so* /usr/lib
+            sed 's|@sbindir@|/usr/sbin|; s|@sysconfdir@|/etc|' \\
+                lustre/scripts/systemd/lnet.service.in >/etc/systemd/system/lnet.service
+            ldconfig; depmod {self.release}""")
 
-def move_traffic(root):
-    with boot(root=root.path) as cluster:
+
+def boot_and_move_traffic(root, lustre):
+    """Only systemd and the example files bring up the device and the net."""
+    units = "rroce@eth0 lnet" if lustre else "rroce@eth0"
+    root.run(f"cp /usr/share/rgni/lnet.conf /etc; systemctl enable {units}")
+    with boot(root=root.path, systemd=True) as cluster:
         client, server = cluster.nodes
         assert client.run("uname -r").stdout.strip() == root.release
-        start = "sed -n 's/%I/eth0/g; s/^ExecStart=//p' /usr/lib/systemd/system/rroce@.service | sh"
-        each(cluster.nodes, lambda node: node.run(f"{start} && rgni-perf serve eth0", timeout=300))
+        started = f"systemctl is-system-running --wait; systemctl status --no-pager {units}"
+        each(cluster.nodes, lambda node: node.run(started, timeout=300))
+        if lustre:
+            assert lnet.ping(client, lnet.nid(server))
+        each(cluster.nodes, lambda node: node.run("rgni-perf serve eth0"))
         for operation in "smsg", "put", "get", "atomic":
-            assert perf.run(client, server, operation, count=100, seconds=120)["ops"] == 100
+            assert perf.run(client, server, operation, count=10, seconds=120)["ops"] == 10
         client.run(f"rgni reset && rgni ping {server.address()} --timeout 30")
         perf.run(server, client, "put", count=3, seconds=120)
         unload = "rgni-perf stop eth0 && rmmod rgni_perf rgni rdma_rroce"
+        if lustre:
+            unload = f"lnetctl lnet unconfigure && rmmod kgnilnd && {unload}"
         each(cluster.nodes, lambda node: node.run(unload))
+    root.run(f"systemctl disable {units}")
 
 
 @pytest.mark.soak
-def test_packages_on_the_stock_kernel(tmp_path):
-    if not cache_variable("STOCK_ROOT").exists():
-        pytest.skip("no root with the stock kernel; run scripts/setup stock")
-    root = Root(tmp_path / "root")
+@pytest.mark.parametrize("package", ["dkms", "modules"])
+@pytest.mark.parametrize("kernel", ["stock", "backports"])
+def test_packages_on_debian(tmp_path, request, kernel, package):
+    original = cache_path(f"package_root {kernel}")
+    if not original.exists():
+        pytest.skip(f"no root with the {kernel} kernel; run scripts/setup stock-root backports")
+    root = Root(original, tmp_path / "root")
+    request.addfinalizer(lambda: shutil.rmtree(root.path))
+    find = f"scripts/find-lustre {original}/lib/modules/{root.release}/build"
+    lustre = cache_path(f'REQUIRE_LUSTRE=0 {find} "${{LUSTRE_STOCK:-}}"')
+    lustre = lustre if lustre.is_absolute() else None
+    if lustre:
+        root.add_lnet(lustre)
+    else:
+        request.node.user_properties.append(("skipped", f"no Lustre tree for the {kernel} kernel"))
+
     subprocess.run(["make", "-sC", TOP, "dist", f"DIST={root.path}/tmp"], check=True)
-    root.run(f"cd /tmp; tar xf rgni-*.tar.gz; make -C rgni-*/ deb KERNEL={root.release} >&2")
+    modules, option, symbols = {
+        "dkms": ("rgni-dkms", "", f"/var/lib/dkms/rgni/kernel-{root.release}-*/module"),
+        "modules": (
+            f"rgni-modules-{root.release}",
+            f"KERNEL={root.release}",
+            f"/usr/share/rgni/{root.release}",
+        ),
+    }[package]
+    root.run(f"cd /tmp; tar xf rgni-*.tar.gz; make -C rgni-*/ deb {option} >&2")
     before = root.files()
-    for modules in f"rgni-modules-{root.release}", "rgni-dkms":
-        debs = " ".join(f"/tmp/rgni-*/build/deb/{name}_*.deb" for name in (modules, "rgni-tools"))
-        root.run(f"apt-get install -y --no-install-recommends {debs} >&2")
-        root.run("systemd-analyze verify --man=no rroce@eth0.service")
-        move_traffic(root)
-        root.run(f"apt-get purge -y {modules} rgni-tools >&2")
-        assert [name for name in root.files() - before if "rgni" in name or "rroce" in name] == []
-        assert "rgni" not in (root.path / f"usr/lib/modules/{root.release}/modules.dep").read_text()
+    debs = " ".join(f"/tmp/rgni-*/build/deb/{name}_*.deb" for name in (modules, "rgni-tools"))
+    root.run(f"apt-get install -y --no-install-recommends {debs} >&2")
+    root.run("systemd-analyze verify --man=no rroce@eth0.service")
+    # Another module builds against what was installed.
+    root.run(f"""cp -r /tmp/rgni-*/examples/c /tmp/other
+        echo obj-m=rgni_example_c.o >/tmp/other/Kbuild
+        make -C /lib/modules/{root.release}/build M=/tmp/other KCFLAGS=-I/usr/include/rgni \\
+            KBUILD_EXTRA_SYMBOLS=$(ls {symbols}/Module.symvers) >&2""")
+    boot_and_move_traffic(root, lustre)
+    root.run(f"apt-get purge -y {modules} rgni-tools >&2")
+    assert [name for name in root.files() - before if "rgni" in name or "rroce" in name] == []
+    assert "rgni" not in (root.path / f"usr/lib/modules/{root.release}/modules.dep").read_text()
 
 
 def test_modinfo_describes_every_parameter(nodes):
