@@ -48,6 +48,14 @@ impl<T> Storage<T> for AccountedVec<T> {
     fn pop(&mut self) -> Option<T> {
         self.0.pop()
     }
+
+    // A QP's slots are filled byte by byte, so the loop must not reserve again.
+    fn filled(len: usize, mut make: impl FnMut() -> T) -> rgni_util::Result<Self> {
+        let mut array = Self::default();
+        array.reserve(len)?;
+        while array.0.len() < len && array.0.push_within_capacity(make()).is_ok() {}
+        Ok(array)
+    }
 }
 
 impl<T> Default for AccountedVec<T> {

@@ -107,7 +107,8 @@ impl KernelQp {
     /// # Safety
     ///
     /// The client is posting it to this QP, and is told of success if this returns that. If it
-    /// `lends` the SGEs, they are readable until it ends, and writable if `wqe` says so.
+    /// `lends` the SGEs, those with the DMA key are readable until it ends, and writable if `wqe`
+    /// says so.
     pub(crate) unsafe fn record(
         &self,
         wqe: Wqe,
