@@ -20,7 +20,7 @@ pub(crate) fn spares(message: &LnetMsg) -> FailFast {
 #[inline(never)]
 fn search(route: &TxRoute<'_>) -> FailFast {
     let mut spares = FailFast::default();
-    route.find_path(|path| add(&mut spares, path));
+    route.paths().for_each(|path| add(&mut spares, path));
     if spares == FailFast::default() {
         return spares;
     }
@@ -33,14 +33,13 @@ fn search(route: &TxRoute<'_>) -> FailFast {
     }
 }
 
-/// Counts a path, and returns whether no further one could add anything.
+/// Counts a path.
 ///
 /// A local fault takes another interface of ours, and a remote one another of the peer's. The other
 /// end may stay the same.
-fn add(spares: &mut FailFast, path: LnetPath) -> bool {
+fn add(spares: &mut FailFast, path: LnetPath) {
     spares.local |= path.up && !path.same_ni;
     spares.remote |= path.up && !path.same_peer_ni;
-    spares.local && spares.remote
 }
 
 #[cfg(rgni_kunit)]
@@ -52,7 +51,7 @@ mod tests {
     fn a_working_path_is_a_spare_for_the_end_that_it_changes() {
         let mut spares = FailFast::default();
         let mut count = |same_ni, same_peer_ni, up| {
-            let done = add(
+            add(
                 &mut spares,
                 LnetPath {
                     same_ni,
@@ -60,11 +59,11 @@ mod tests {
                     up,
                 },
             );
-            [spares.local, spares.remote, done]
+            [spares.local, spares.remote]
         };
-        assert_eq!(count(true, true, true), [false; 3]);
-        assert_eq!(count(false, false, false), [false; 3]);
-        assert_eq!(count(false, true, true), [true, false, false]);
-        assert_eq!(count(true, false, true), [true; 3]);
+        assert_eq!(count(true, true, true), [false; 2]);
+        assert_eq!(count(false, false, false), [false; 2]);
+        assert_eq!(count(false, true, true), [true, false]);
+        assert_eq!(count(true, false, true), [true; 2]);
     }
 }

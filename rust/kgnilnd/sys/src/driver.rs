@@ -224,9 +224,14 @@ impl<D: Driver> LndTable<D> {
         // LNet has waited for the interface's messages, but a parse that found it active may since
         // have made another.
         LndCall::wait_for_all();
+        let mut naps = 0u64;
         // SAFETY: LNet lends us the interface.
         while unsafe { bindings::rgni_lnet_ni_is_referenced(ni) } {
             fsleep(Delta::from_millis(10));
+            naps = naps.wrapping_add(1);
+            if naps >= 512 && naps.is_power_of_two() {
+                pr_warn!("removing a net waits for a message that its service has not taken\n");
+            }
         }
         LndCall::wait_for_all();
         // SAFETY: `startup` stored the box. No reference and no call is left, and none can begin.

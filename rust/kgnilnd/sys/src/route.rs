@@ -81,10 +81,21 @@ impl TxRoute<'_> {
         Delta::from_micros(nanos / 1000)
     }
 
-    /// Shows `found` the paths to a multi-rail next hop, until it returns `true`.
-    ///
-    /// It runs under LNet's spinlock, so it must not sleep or call LNet.
-    pub fn find_path(&self, mut found: impl FnMut(LnetPath) -> bool) {
+    /// The kinds of path to a multi-rail next hop, each once.
+    pub fn paths(&self) -> impl Iterator<Item = LnetPath> {
+        let kinds = self.path_kinds();
+        (0..8u8)
+            .filter(move |kind| (kinds >> kind) & 1 != 0)
+            .map(|kind| LnetPath {
+                same_ni: kind & 1 != 0,
+                same_peer_ni: kind & 2 != 0,
+                up: kind & 4 != 0,
+            })
+    }
+
+    /// A bit for each combination of the fields of [`LnetPath`].
+    fn path_kinds(&self) -> u8 {
+        let mut kinds = 0;
         // SAFETY: By the type's invariant. LNet's lock guards its nets and peers, and this thread
         // releases it.
         unsafe {
@@ -93,7 +104,7 @@ impl TxRoute<'_> {
             let _lock = ScopeGuard::new(|| bindings::rgni_lnet_unlock(partition));
             let peer = (*(*used_peer_ni).lpni_peer_net).lpn_peer;
             if (*peer).lp_state & bindings::RGNI_PEER_MULTI_RAIL == 0 {
-                return;
+                return 0;
             }
             let link = offset_of!(lnet_peer_net, lpn_peer_nets);
             let peer_nets = entries::<lnet_peer_net>(addr_of_mut!((*peer).lp_peer_nets), link);
@@ -105,17 +116,13 @@ impl TxRoute<'_> {
                 let peer_up = (*peer_ni).lpni_ns_status != bindings::RGNI_NI_STATUS_DOWN;
                 let nis = addr_of_mut!((*(*peer_ni).lpni_net).net_ni_list);
                 for ni in entries::<lnet_ni>(nis, offset_of!(lnet_ni, ni_netlist)) {
-                    let path = LnetPath {
-                        same_ni: ni == used_ni,
-                        same_peer_ni: peer_ni == used_peer_ni,
-                        up: peer_up && !bindings::rgni_lnet_ni_is_down(ni),
-                    };
-                    if found(path) {
-                        return;
-                    }
+                    let up = peer_up && !bindings::rgni_lnet_ni_is_down(ni);
+                    let same = u8::from(ni == used_ni) | (u8::from(peer_ni == used_peer_ni) << 1);
+                    kinds |= 1 << (same | (u8::from(up) << 2));
                 }
             }
         }
+        kinds
     }
 }
 

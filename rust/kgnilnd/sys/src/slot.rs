@@ -51,6 +51,13 @@ struct RxSlot<P> {
     lock: Mutex<()>,
 }
 
+/// Neither inlined nor generic, since lockdep compares the address of the name, which each copy
+/// would have.
+#[inline(never)]
+fn new_slot_lock() -> impl PinInit<Mutex<()>> {
+    new_mutex!(())
+}
+
 /// A slot that the parser has not shared with another thread.
 ///
 /// # Invariants
@@ -59,7 +66,6 @@ struct RxSlot<P> {
 pub(crate) struct OwnSlot<P>(NonNull<RxSlot<P>>);
 
 impl<P> OwnSlot<P> {
-    /// Not inlined, since lockdep compares the address of the name, which each copy would have.
     #[cold]
     #[inline(never)]
     fn new() -> Option<Self> {
@@ -70,7 +76,7 @@ impl<P> OwnSlot<P> {
                 private: None,
                 direct_get: false,
             }),
-            lock <- new_mutex!(()),
+            lock <- new_slot_lock(),
         });
         let slot = Arc::pin_init(slot, GFP_KERNEL).ok()?;
         // INVARIANT: These are the two references.

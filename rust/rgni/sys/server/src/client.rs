@@ -217,7 +217,9 @@ impl ApiClient {
         // Two calls that agree in all this lend the same, so either may stand for the other.
         let own = Arc::ptr_eq(&token.client.0, &self.0)
             && (token.call, lent.is_writable()) == (call, sink)
-            && pages.is(payload.bvec, payload.offset, payload.len);
+            && pages.is(payload.bvec, payload.offset, payload.len)
+            && (payload.len == 0 || pages.is_device_memory() == payload.device_memory)
+            && lent.dma_ops() == core::ptr::NonNull::new(payload.dma_ops.cast_mut().cast());
         if !own {
             rgni_base::limited!(pr_crit!("a call failed with the pages of another\n"));
             return Ok(());
