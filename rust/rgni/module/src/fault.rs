@@ -7,15 +7,21 @@
 use kernel::fmt;
 use kernel::prelude::*;
 use kernel::sync::atomic::{Acquire, Atomic, Full, Relaxed};
+use kernel::sync::Arc;
+use kernel::time::{delay::fsleep, Delta};
 use kernel::uaccess::UserSliceReader;
 use rgni_base::random_u64;
+use rgni_base::workqueue::{WorkBox, WorkFn, WorkQueue};
 use rgni_control::{FaultLine, Rule};
 use rgni_server::fault_hook;
-use rgni_util::Fault;
+use rgni_util::{Fault, Span};
+
+use crate::now;
 
 /// Points are numbered from 1, and each has that bit of [`Points::armed`].
 const SLOTS: usize = 64;
 const LONGEST_LINE: usize = 128;
+const PATCH_PATIENCE: Span = Span::millis(100);
 
 static_assert!(Fault::ALL.len() < SLOTS);
 
@@ -33,21 +39,54 @@ pub(crate) fn hit(fault: Fault) -> bool {
     AnyArmed::is_enabled() && POINTS.hit(fault)
 }
 
-/// Turns the branches on if the hook's word was set, and off if nothing is armed any more.
+/// Until when callers wait for the [`Patch`] that is under way, or zero if none is.
+static PATCH_DEADLINE: Atomic<u64> = Atomic::new(0);
+
+struct Patch;
+
+impl WorkFn for Patch {
+    fn run(_: WorkBox<Self>) {
+        AnyArmed::update();
+        PATCH_DEADLINE.store(0, Relaxed);
+    }
+}
+
+/// Keeps the branches in step with the hook's word, of whose changes nobody tells.
 ///
-/// Nobody tells of a store to that word, so each entry to an engine calls this first. It may
-/// sleep and take the CPU hotplug lock, so no shard may be locked.
-#[inline(always)]
-pub(crate) fn refresh() {
-    #[cold]
-    fn settle() {
-        if AnyArmed::is_enabled() != is_any_armed() {
-            AnyArmed::update();
+/// Patching code takes the CPU hotplug lock, whose holder may be waiting for write-back. So a
+/// workqueue does it, and the data path waits for that only briefly.
+pub(crate) struct Patcher(WorkQueue);
+
+impl Patcher {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        let queue = WorkQueue::background(c"rgni_faults")?;
+        Ok(Arc::new(Self(queue), GFP_KERNEL)?)
+    }
+
+    /// Each entry to an engine calls this first. It may sleep.
+    #[inline(always)]
+    pub(crate) fn refresh(&self) {
+        if AnyArmed::is_enabled() || fault_hook::is_armed() {
+            self.settle();
         }
     }
 
-    if AnyArmed::is_enabled() || fault_hook::is_armed() {
-        settle();
+    #[cold]
+    fn settle(&self) {
+        if AnyArmed::is_enabled() == is_any_armed() {
+            return;
+        }
+        let deadline = now().after(PATCH_PATIENCE).0;
+        if PATCH_DEADLINE.cmpxchg(0, deadline, Relaxed).is_ok() {
+            match WorkBox::new(Patch) {
+                Ok(patch) => self.0.enqueue(patch),
+                Err(_) => PATCH_DEADLINE.store(0, Relaxed),
+            }
+        }
+        // Whoever armed a point expects it to act on the very next call.
+        while !AnyArmed::is_enabled() && now().0 < PATCH_DEADLINE.load(Relaxed) {
+            fsleep(Delta::from_millis(1));
+        }
     }
 }
 
@@ -216,7 +255,8 @@ mod tests {
         assert!(!hit(Fault::SpoilBulk));
         AnyArmed::update();
         assert!(hit(Fault::SpoilBulk) && !hit(Fault::SpoilBulk));
-        refresh();
+        // Dropping a patcher waits for its work.
+        Patcher::new()?.refresh();
         assert!(!AnyArmed::is_enabled());
         Ok(())
     }

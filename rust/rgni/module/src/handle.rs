@@ -22,7 +22,7 @@ use crate::interface::{Cursor, Iface, IfaceParts};
 use crate::node::Node;
 use crate::shard::{Shard, WorkerPhase};
 use crate::worker::Worker;
-use crate::{convert, device, fault, now, ports, report, KernelTransport};
+use crate::{convert, device, now, ports, report, KernelTransport};
 
 #[pin_data]
 pub(crate) struct IfaceHandle {
@@ -41,7 +41,7 @@ impl IfaceHandle {
         config: &RawConfig<'_>,
         client: ApiClient,
     ) -> Result<Arc<Self>> {
-        fault::refresh();
+        node.patcher.refresh();
         let name = Name::new(config.name)?;
         let settings = IfaceSettings::new(&name, &config.settings, config.thread_cpus.len())?;
         let (found, port) = ports::locate(node.verbs(), &name, config)?;
@@ -60,7 +60,7 @@ impl IfaceHandle {
         for shard in 0..options.shards {
             let options = HalOptions { shard, ..options };
             let made = numa::run_on(port.node, || {
-                let shard = Shard::new(engine, settings).inspect_err(|error| {
+                let shard = Shard::new(engine, settings, node.patcher.clone()).inspect_err(|error| {
                     pr_err!(
                         "{}: cannot create the transport: {error:?}\n",
                         name.as_str()

@@ -8,6 +8,7 @@ use rgni_base::waker::Waker;
 use rgni_util::{Instant, Span};
 
 use crate::channels::Channels;
+use crate::fault::Patcher;
 use crate::interface::Iface;
 use crate::quiesce::Quiesce;
 use crate::{now, KernelTransport};
@@ -29,6 +30,7 @@ pub(crate) struct Node {
     /// For an address on which no interface is open.
     pub(crate) incarnation: u64,
     pub(crate) port_changes: Arc<Waker>,
+    pub(crate) patcher: Arc<Patcher>,
     _port_watch: rgni_verbs::Watch,
     verbs: rgni_verbs::IbClient,
     /// Callbacks take this lock, so nobody waits for a worker while holding it.
@@ -49,6 +51,7 @@ impl Node {
             incarnation: crate::incarnation(),
             _port_watch: verbs.watch(port_changes.clone())?,
             port_changes,
+            patcher: Patcher::new()?,
             verbs: verbs.clone(),
             registry <- new_mutex!(IfaceList::default()),
             quiesce: Arc::new(Quiesce::new(), GFP_KERNEL)?,

@@ -11,6 +11,7 @@ use rgni_util::Instant;
 use rgni_verbs::kernel_error;
 
 use crate::config::IfaceSettings;
+use crate::fault::Patcher;
 use crate::status::ShardStatus;
 use crate::{now, KernelTransport};
 
@@ -44,6 +45,7 @@ pub(crate) struct Shard {
     progress: CondVar,
     /// Wakes the worker.
     pub(crate) waker: Arc<Waker>,
+    pub(crate) patcher: Arc<Patcher>,
     /// The worker's id, or [`NOBODY`].
     worker: Atomic<Pid>,
 }
@@ -54,6 +56,7 @@ impl Shard {
     pub(crate) fn new(
         engine: rgni_transport::TransportConfig,
         settings: IfaceSettings,
+        patcher: Arc<Patcher>,
     ) -> Result<Pin<KBox<Self>>> {
         let waker = Waker::shared()?;
         let transport = KBox::new_uninit(GFP_KERNEL)?;
@@ -72,6 +75,7 @@ impl Shard {
             state <- new_mutex!(state),
             progress <- new_condvar!(),
             waker,
+            patcher,
             worker: Atomic::new(NOBODY),
         });
         KBox::pin_init(shard, GFP_KERNEL)
@@ -100,7 +104,7 @@ impl Shard {
     ///
     /// The caller transmits, so a message needs no wake-up unless it brings a timer forward.
     pub(crate) fn drive<R>(&self, action: impl FnOnce(&mut KernelTransport, Instant) -> R) -> R {
-        crate::fault::refresh();
+        self.patcher.refresh();
         let mut state = self.lock();
         let now = now();
         let result = action(&mut state.transport, now);

@@ -12,7 +12,7 @@ use crate::device::Supervisor;
 use crate::interface::Iface;
 use crate::peer_log::{self, PeerLog};
 use crate::shard::{Shard, WorkerPhase};
-use crate::{convert, errors, fault, now, KernelPlatform};
+use crate::{convert, errors, now, KernelPlatform};
 
 /// The most events in one round, whatever the poll budget.
 const BATCH: usize = 256;
@@ -61,7 +61,7 @@ impl Worker {
 
     /// Handles one batch of events. Returns the time until which it may sleep, if it may.
     fn round(&mut self, interface: &Iface, shard: &Shard) -> Option<Instant> {
-        fault::refresh();
+        shard.patcher.refresh();
         self.supervisor.run(interface, shard, &self.client, now());
 
         let mut state = shard.lock();
