@@ -91,7 +91,7 @@ pub struct Tally {
 
 impl Tally {
     pub(crate) fn count(&mut self, fetched: bool) {
-        crate::shared::count(match fetched {
+        crate::report::count(match fetched {
             true => &mut self.reads,
             false => &mut self.writes,
         });

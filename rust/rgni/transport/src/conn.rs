@@ -47,7 +47,7 @@ pub(crate) struct Conn {
 }
 
 /// How to send a buffer.
-pub(crate) struct Outgoing {
+pub(crate) struct SendAttr {
     pub(crate) token: u64,
     /// The length behind the credit header.
     pub(crate) len: u32,
@@ -143,7 +143,7 @@ impl Conn {
         &mut self,
         device: &mut AttachedDevice<H>,
         mut buffer: BufferOf<H>,
-        outgoing: &Outgoing,
+        attr: &SendAttr,
     ) -> Result<(), Unaccepted<BufferOf<H>>> {
         // No credit may leave without its buffer.
         if !device.receive_buffers.is_covered() {
@@ -152,18 +152,18 @@ impl Conn {
             }
         }
         let mut credits = self.credits;
-        let header = credits.spend(outgoing.idle);
+        let header = credits.spend(attr.idle);
         let Some((mut header, room)) = must!(header.zip(buffer.first_chunk_mut())) else {
             return Err(Unaccepted(Error::InvalidState, buffer));
         };
-        header.update = outgoing.token == CREDIT_UPDATE;
+        header.update = attr.token == CREDIT_UPDATE;
         *room = header.emit();
         let work = Work::Send {
             buffer,
-            len: add!(outgoing.len, CreditHeader::SIZE as u32),
-            invalidate: outgoing.invalidate,
+            len: add!(attr.len, CreditHeader::SIZE as u32),
+            invalidate: attr.invalidate,
         };
-        match self.post(device, outgoing.token, work) {
+        match self.post(device, attr.token, work) {
             Ok(()) => self.credits = credits,
             Err(Unaccepted(error, Work::Send { buffer, .. })) => {
                 return Err(Unaccepted(error, buffer))
@@ -206,13 +206,13 @@ impl Conn {
         }
         self.room(device)?;
         let buffer = device.send_buffers.take_urgent()?;
-        let outgoing = Outgoing {
+        let attr = SendAttr {
             token: CREDIT_UPDATE,
             len: 0,
             invalidate: None,
             idle: false,
         };
-        self.send(device, buffer, &outgoing)
+        self.send(device, buffer, &attr)
             .map_err(|Unaccepted(error, buffer)| {
                 device.send_buffers.give(buffer);
                 error

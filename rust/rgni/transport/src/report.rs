@@ -352,3 +352,13 @@ named_numbers! {
         receive_credits,
     }
 }
+
+/// Adds to a counter.
+pub(crate) fn tally(counter: &mut u64, amount: u32) {
+    *counter = counter.wrapping_add(amount.into());
+}
+
+/// Counts one event.
+pub(crate) fn count(counter: &mut u64) {
+    tally(counter, 1);
+}

@@ -5,6 +5,7 @@
 use crate::device::AttachedDevice;
 use crate::frames::{Frames, Recycler};
 use crate::operation::Operations;
+use crate::report::count;
 use crate::throttle::Throttle;
 use crate::transfer::PayloadRange;
 use crate::{AtomicTotals, Cause, Counters, Lack, TransportConfig, TransportSettings, MAX_HEADER};
@@ -49,9 +50,9 @@ impl From<Error> for SendError {
 
 pub(crate) const PROTOCOL_ERROR: SendError = SendError::Session(Cause::Protocol);
 
-/// Our own quiesce.
+/// A quiesce of this node, as against a peer's.
 #[derive(Clone, Copy)]
-pub(crate) struct Quiesce {
+pub(crate) struct OwnQuiesce {
     pub(crate) until: Instant,
     /// `None` once the drain is over.
     pub(crate) drain_deadline: Option<Instant>,
@@ -71,7 +72,7 @@ pub(crate) struct Shared<H: Hal> {
     pub(crate) atomic_counters: AtomicTotals,
     pub(crate) throttle: Throttle,
     pub(crate) link_up: bool,
-    pub(crate) quiesce: Option<Quiesce>,
+    pub(crate) quiesce: Option<OwnQuiesce>,
     /// No time-out counts the time before this. It lies ahead during a quiesce.
     pub(crate) clock_floor: Instant,
     pub(crate) shutting_down: bool,
@@ -83,16 +84,6 @@ pub(crate) struct Shared<H: Hal> {
     pub(crate) lack: Option<(Address, Lack)>,
     next_lack_report: Instant,
     scratch: BufferOf<H>,
-}
-
-/// Adds to a counter.
-pub(crate) fn tally(counter: &mut u64, amount: u32) {
-    *counter = counter.wrapping_add(amount.into());
-}
-
-/// Counts one event.
-pub(crate) fn count(counter: &mut u64) {
-    tally(counter, 1);
 }
 
 impl<H: Hal> Shared<H> {

@@ -10,7 +10,8 @@ mod unconfirmed;
 use crate::device::AttachedDevice;
 use crate::operation::Waiting;
 use crate::peer::{Peer, CREATION_LIMIT, DEFERRED, NEWS, READY, STARVED, UNCONFIRMED};
-use crate::shared::{count, Shared};
+use crate::report::count;
+use crate::shared::Shared;
 use crate::{
     AtomicRequest, AtomicTotals, BulkOp, BulkTicket, Cause, Counters, Delivery, HoldLimits,
     Objects, Outcome, PeerSnapshot, Refusal, SendRequest, TransportConfig, TransportSettings,

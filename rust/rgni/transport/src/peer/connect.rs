@@ -5,8 +5,9 @@
 use super::{Absence, Peer};
 use crate::conn::Conn;
 use crate::handshake::{self, Reaction};
+use crate::report::count;
 use crate::session::{Session, Terms};
-use crate::shared::{count, Shared};
+use crate::shared::Shared;
 use crate::{Cause, Dialect, Lack, Notice, Refusal};
 use rgni_hal::{Address, Connection, Destination, Failure, Hal, Priority, QpEvent, QpId};
 use rgni_util::{add, must, sub, Error, Fault, Id, Instant, Platform, Result, Span, TracePoint};

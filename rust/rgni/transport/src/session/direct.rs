@@ -4,7 +4,8 @@
 
 use super::{Session, OUTBOX_LIMIT};
 use crate::frames::Contents;
-use crate::shared::{count, tally, SendError, Shared};
+use crate::report::{count, tally};
+use crate::shared::{SendError, Shared};
 use crate::{BulkOp, SendRequest, MAX_HEADER};
 use rgni_hal::{BufferOf, Hal, PayloadOf};
 use rgni_util::{add, must, Payload};

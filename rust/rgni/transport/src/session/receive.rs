@@ -5,7 +5,8 @@
 use super::{complete_up_to, Session};
 use crate::backlog::Backlog;
 use crate::history::History;
-use crate::shared::{count, tally, SendError, Shared, PROTOCOL_ERROR};
+use crate::report::{count, tally};
+use crate::shared::{SendError, Shared, PROTOCOL_ERROR};
 use crate::{Cause, Notice, MAX_HEADER, MAX_PAYLOAD};
 use rgni_hal::{Hal, Remote};
 use rgni_util::{add, sub, Span};

@@ -3,11 +3,12 @@
 //! Packs a session's work into frames, and sends them.
 
 use super::{complete_up_to, Session};
-use crate::conn::{Conn, Outgoing};
+use crate::conn::{Conn, SendAttr};
 use crate::frames::Contents;
 use crate::history::History;
 use crate::operation::{Queue, Stage};
-use crate::shared::{count, tally, SendError, Shared, MAX_TIMEOUT};
+use crate::report::{count, tally};
+use crate::shared::{SendError, Shared, MAX_TIMEOUT};
 use crate::transfer::Transfer;
 use crate::{BulkOp, Cause, Checksum, Outcome};
 use rgni_hal::{Failure, Hal, PayloadOf};
@@ -416,14 +417,14 @@ impl<H: Hal> Session<H> {
         let bytes = buffer.get_mut(CreditHeader::SIZE..end).unwrap_or_default();
         must!(seal::<H>(header, level, bytes)).map_err(|_| Error::InvalidState)?;
 
-        let outgoing = Outgoing {
+        let attr = SendAttr {
             token: id.to_bits(),
             len: contents.len,
             invalidate: contents.invalidate,
             idle: contents.idle,
         };
         let buffer = frame.buffer.take().ok_or(SendError::Wait)?;
-        if let Err(Unaccepted(error, buffer)) = conn.send(device, buffer, &outgoing) {
+        if let Err(Unaccepted(error, buffer)) = conn.send(device, buffer, &attr) {
             frame.buffer = Some(buffer);
             return Err(error.into());
         }

@@ -5,7 +5,8 @@
 use super::atomics::{ACTIVE_LIMIT, TRIES};
 use super::Session;
 use crate::atomic::permit;
-use crate::shared::{count, SendError, Shared, PROTOCOL_ERROR};
+use crate::report::count;
+use crate::shared::{SendError, Shared, PROTOCOL_ERROR};
 use crate::Cause;
 use rgni_atomic::{Atomic, ByteOrder, Cell, Op, Type};
 use rgni_hal::{Hal, QpId, Remote};

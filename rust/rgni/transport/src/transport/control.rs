@@ -6,7 +6,7 @@ use super::Transport;
 use crate::device::AttachedDevice;
 use crate::peer::Peer;
 use crate::session::Session;
-use crate::shared::{Quiesce, Shared};
+use crate::shared::{OwnQuiesce, Shared};
 use crate::{Cause, PeerAction, TransportSettings};
 use rgni_hal::{Address, Failure, Hal};
 use rgni_util::{add, bug, Error, Fault, Instant, Platform, Result, Span};
@@ -107,7 +107,7 @@ impl<H: Hal> Transport<H> {
         }
         let until = now.after(longest);
         shared.clock_floor = until;
-        let quiesce = shared.quiesce.get_or_insert(Quiesce {
+        let quiesce = shared.quiesce.get_or_insert(OwnQuiesce {
             until,
             drain_deadline: Some(now.after(DRAIN_LIMIT)),
             cursor: 0,

@@ -3,7 +3,7 @@
 //! Polls for the owner, and routes timers and datagrams to their peers.
 
 use super::Transport;
-use crate::shared::{count, tally};
+use crate::report::{count, tally};
 use crate::{handshake, Cause, Notice, Outcome, Refusal, TransportEvent};
 use rgni_hal::{Address, Datagram, Hal};
 use rgni_util::{add, Fault, Instant, Platform};

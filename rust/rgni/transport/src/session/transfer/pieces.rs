@@ -5,8 +5,9 @@
 use crate::conn::Conn;
 use crate::frames::Contents;
 use crate::history::History;
+use crate::report::{count, tally};
 use crate::session::{spoiled_if, Session};
-use crate::shared::{count, tally, SendError, Shared, PROTOCOL_ERROR};
+use crate::shared::{SendError, Shared, PROTOCOL_ERROR};
 use crate::transfer::{PayloadRange, TransferStep};
 use crate::{Cause, Checksum, Dialect, Notice, Outcome};
 use rgni_hal::{Direction, Hal, Remote};
