@@ -10,12 +10,14 @@ import pytest
 from testlib.cluster import TOP, cache_variable
 
 RELEASE_HEADER = "include/generated/utsrelease.h"
+VERBS_HEADER = "include/rdma/ib_verbs.h"
 VERSION_HEADER = "include/generated/uapi/linux/version.h"
 
 
-def kernel_dir(*options):
-    folders = subprocess.check_output(["make", "-sC", TOP, "kernel-dir", *options], text=True)
-    return Path(folders.splitlines()[1])
+def kernel_dirs(stock):
+    """The source and the build."""
+    command = ["make", "-sC", TOP, "kernel-dir", "DEBUG=0", f"STOCK={stock}"]
+    return list(map(Path, subprocess.check_output(command, text=True).splitlines()))
 
 
 @pytest.mark.parametrize(
@@ -27,16 +29,18 @@ def kernel_dir(*options):
         (0, "MAJOR 7", "MAJOR 6", "use 7.0 or later"),
         (0, "", "", "packaging/build-modules"),
         (1, "PATCHLEVEL 12", "PATCHLEVEL 1", "use 6.12, or 7.0"),
+        (1, "pre_destroy_cq", "", "use Linux 6.12.110 or later"),
         (1, "CONFIG_X86_KERNEL_IBT=y", "", "built with CONFIG_X86_KERNEL_IBT"),
         (1, "# CONFIG_KASAN is not set", "CONFIG_KASAN=y", "cannot have CONFIG_KASAN"),
         (1, "", "", "set KSOURCE"),
     ],
 )
 def test_an_unsuitable_kernel_gets_one_line_with_the_cure(tmp_path, stock, old, new, cure):
-    kernel = kernel_dir(f"STOCK={stock}")
-    for name in ".config", "Module.symvers", RELEASE_HEADER, VERSION_HEADER:
+    source, kernel = kernel_dirs(stock)
+    built = [".config", "Module.symvers", RELEASE_HEADER, VERSION_HEADER]
+    for folder, name in [(source, VERBS_HEADER), *((kernel, name) for name in built)]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text((kernel / name).read_text().replace(old, new))
+        (tmp_path / name).write_text((folder / name).read_text().replace(old, new))
     (tmp_path / "Makefile").touch()
     result = subprocess.run(
         ["make", "-sC", TOP, f"KDIR={tmp_path}"], capture_output=True, text=True
@@ -56,7 +60,7 @@ def test_the_modules_know_the_version_of_the_packages():
 @pytest.mark.soak
 @pytest.mark.parametrize("stock", [0, 1], ids=["with_rust", "without_rust"])
 def test_the_tarball_builds_and_installs(tmp_path, stock):
-    options = f"KDIR={kernel_dir(f'STOCK={stock}')}"
+    options = f"KDIR={kernel_dirs(stock)[1]}"
     if stock:
         options += f" KSOURCE={cache_variable('STOCK_KERNEL')}/source.tar.xz REQUIRE_LUSTRE=0"
     subprocess.run(["make", "-sC", TOP, "dist", f"DIST={tmp_path}"], check=True)

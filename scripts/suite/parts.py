@@ -71,7 +71,7 @@ SOAK = {
     "host": Part(("root",)),
     "fuzz": Part(("fuzzer",)),
     "debug": Part(("debug",), _on_debug, ("--soak", "--debug-kernel"), RROCE),
-    "long": Part(("base",), _long, ("--soak",), RROCE),
+    "long": Part(("base", "stock"), _long, ("--soak",), RROCE),
     "packages": Part(
         ("stock-root", "backports"), lambda item: _is(item, PACKAGES), ("--soak",), RROCE
     ),

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from testlib import probe, release
-from testlib.cluster import ClusterError, boot
+from testlib.cluster import STOCK, ClusterError, boot
 from testlib.node import CommandError, each
 from vm import kernel_log
 
@@ -121,6 +121,8 @@ def probes(cluster, pytestconfig):
 @pytest.fixture
 def released(cluster, pytestconfig):
     """The folder of the previous release's modules, for `release.install`."""
+    if STOCK:
+        pytest.skip("the previous release does not build for the stock kernel")
     try:
         return release.build(cluster, debug=pytestconfig.getoption("--debug-kernel"))
     except release.NoHistoryError as error:

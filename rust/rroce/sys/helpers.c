@@ -187,6 +187,22 @@ struct net_device *rgni_notified_netdev(void *info)
 	return netdev_notifier_info_to_dev(info);
 }
 
+/* An ib_core that follows the network device's state does this itself. */
+void rgni_ib_report_port_state(struct net_device *port)
+{
+#ifdef RGNI_LACKS_PORT_EVENTS
+	struct ib_event event = { .element.port_num = 1 };
+
+	event.device = ib_device_get_by_netdev(port, RDMA_DRIVER_RXE);
+	if (!event.device)
+		return;
+	event.event = ib_get_curr_port_state(port) == IB_PORT_ACTIVE ? IB_EVENT_PORT_ACTIVE :
+								       IB_EVENT_PORT_ERR;
+	ib_dispatch_event(&event);
+	ib_device_put(event.device);
+#endif
+}
+
 struct net *rgni_dev_net(const struct net_device *dev)
 {
 	return dev_net(dev);

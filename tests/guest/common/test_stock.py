@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0
 """The modules on Debian's own kernel, to which they bring their Rust. `make soak` runs far more."""
 
+from functools import partial
+
 import pytest
 
 from testlib import fabric, lnet, lst, perf
 from testlib.cluster import boot
-from testlib.node import each
+from testlib.node import each, wait_until
 
 TRACING = "/sys/kernel/tracing"
 # Any module that its distribution did not build and sign sets these two.
@@ -46,8 +48,18 @@ def test_text_is_formatted_without_the_kernels_help(nodes):
     assert not node.succeeds("modprobe rgni quiesce_limit=0")
     node.wait_for_log(r"\] rgni: quiesce_limit.* 3600")
     node.modprobe("rgni", quiesce_limit=77)
-    assert "77" in node.read("/proc/rgni/status")
+    assert "quiesce_limit=77" in node.read("/proc/rgni/status")
     assert node.succeeds("pgrep -x rgni_mad")
+
+
+def test_programs_hear_of_the_ports_state(nodes):
+    node = nodes[0]
+    node.add_verbs_device(driver="rroce")
+    node.background("stdbuf -oL ibv_asyncwatch >/tmp/events")
+    wait_until(lambda: node.succeeds("grep -q 'async event FD' /tmp/events"), what="the program")
+    for up, event in (False, "PORT_ERR"), (True, "PORT_ACTIVE"):
+        node.set_link(up=up)
+        wait_until(partial(node.succeeds, f"grep -q {event} /tmp/events"), what=event)
 
 
 def test_lnet_selftest(stock, request):

@@ -35,11 +35,6 @@ unsigned long rgni_spin_lock_irqsave(spinlock_t *lock)
 	return flags;
 }
 
-bool rgni_spin_trylock_irqsave(spinlock_t *lock, unsigned long *flags)
-{
-	return spin_trylock_irqsave(lock, *flags);
-}
-
 void rgni_spin_unlock_irqrestore(spinlock_t *lock, unsigned long flags)
 {
 	spin_unlock_irqrestore(lock, flags);

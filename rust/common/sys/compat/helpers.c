@@ -4,7 +4,6 @@
 #include <linux/completion.h>
 #include <linux/cpumask.h>
 #include <linux/delay.h>
-#include <linux/mutex.h>
 #include <linux/sched/mm.h>
 #include <linux/slab.h>
 #include <rdma/ib_verbs.h>
@@ -82,26 +81,6 @@ void rgni_compat_rcu_read_unlock(void)
 void rgni_compat_init_completion(struct completion *completion)
 {
 	init_completion(completion);
-}
-
-bool rgni_compat_mutex_try(struct mutex *lock)
-{
-	return mutex_trylock(lock);
-}
-
-void rgni_compat_mutex_assert_held(struct mutex *lock)
-{
-	lockdep_assert_held(lock);
-}
-
-bool rgni_compat_spinlock_try(spinlock_t *lock)
-{
-	return spin_trylock(lock);
-}
-
-void rgni_compat_spinlock_assert_held(spinlock_t *lock)
-{
-	lockdep_assert_held(lock);
 }
 
 #ifdef RGNI_LACKS_HRTIMER_SETUP

@@ -15,7 +15,9 @@
 use core::fmt::Write;
 
 use kernel::prelude::*;
+use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{new_mutex, Arc, Mutex};
+use kernel::types::ScopeGuard;
 use rgni_client::{AtomicOp, Cell, Type};
 
 use crate::atomics::{self, AtomicRun};
@@ -34,6 +36,7 @@ impl rgni_command::CommandService for PerfService {
     fn open(&self) -> Result<Arc<dyn rgni_command::CommandSession>> {
         let session = pin_init!(PerfSession {
             ports: self.0.clone(),
+            busy: Atomic::new(0),
             run <- new_mutex!(None),
         });
         Ok(Arc::pin_init(session, GFP_KERNEL)?)
@@ -48,6 +51,8 @@ enum Job {
 #[pin_data]
 struct PerfSession {
     ports: Arc<Ports>,
+    /// Set during a call.
+    busy: Atomic<u32>,
     #[pin]
     run: Mutex<Option<Job>>,
 }
@@ -89,7 +94,11 @@ impl rgni_command::CommandSession for PerfSession {
         let (verb, arguments) = command.split_once(' ').unwrap_or((command, ""));
         let arguments = Arguments(arguments);
         // Another thread may be driving the run for as long as it likes.
-        let mut run = self.run.try_lock().ok_or(EBUSY)?;
+        if self.busy.xchg(1, Relaxed) != 0 {
+            return Err(EBUSY);
+        }
+        let _idle = ScopeGuard::new(|| self.busy.store(0, Relaxed));
+        let mut run = self.run.lock();
         match (verb, &mut *run) {
             ("serve", _) => self.ports.serve(arguments.location()?)?,
             ("stop", _) => {

@@ -8,8 +8,8 @@ use kernel::sync::{
     atomic::{Atomic, Relaxed},
     Arc, Mutex,
 };
-use kernel::{prelude::*, static_lock_class, str::CString};
-use rgni_base::{lock_class_name, noio, time::now_us, waker::Waker};
+use kernel::{new_mutex, prelude::*, str::CString};
+use rgni_base::{noio, time::now_us, waker::Waker};
 use rgni_mad::{
     Allotment, ChannelId, DemuxHost, DemuxLimits, MadDelivery, MadFilterId, MadLoss, MadRecord,
 };
@@ -110,10 +110,11 @@ pub(crate) struct NodeDemux {
 }
 
 impl NodeDemux {
+    /// Lockdep compares names by address, so the mutex's must not be copied into other crates.
+    #[inline(never)]
     pub(crate) fn new() -> impl PinInit<Self> {
-        pin_init!(Self {
-            demux <- Mutex::new(KernelDemux::new(LIMITS), lock_class_name!(), static_lock_class!()),
-        })
+        let demux = new_mutex!(KernelDemux::new(LIMITS));
+        pin_init!(Self { demux <- demux })
     }
 
     pub(crate) fn with<R>(&self, action: impl FnOnce(&mut KernelDemux) -> R) -> R {

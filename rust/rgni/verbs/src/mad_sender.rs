@@ -13,11 +13,9 @@ use crate::{
 use kernel::{
     new_mutex,
     prelude::*,
-    static_lock_class,
     sync::{Arc, Mutex},
 };
 use rgni_base::{
-    lock_class_name,
     time::now_us,
     waker::{EventMask, Waker},
 };
@@ -89,9 +87,12 @@ pub struct MadSender {
 
 impl MadSender {
     /// A sender that holds nothing of any device yet.
+    // Lockdep compares names by address, so the mutex's must not be copied into other crates.
+    #[inline(never)]
     pub fn new(client: &IbClient, waker: Arc<Waker>) -> impl PinInit<Self, Error> + '_ {
+        let outlets = new_mutex!(KVec::new());
         try_pin_init!(Self {
-            outlets <- Mutex::new(KVec::new(), lock_class_name!(), static_lock_class!()),
+            outlets <- outlets,
             watch: client.watch(waker.clone())?,
             waker,
             client: client.clone(),

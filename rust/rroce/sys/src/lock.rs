@@ -2,10 +2,9 @@
 
 //! A spinlock that softirqs may take, and under which packets may be sent.
 
-use kernel::bindings::{lock_class_key, spinlock_t};
 use kernel::prelude::*;
-use kernel::sync::lock::{spinlock::SpinLockBackend, Backend, Lock};
 use kernel::sync::LockClassKey;
+use rgni_base::lock::SpinCell;
 
 use crate::bindings;
 
@@ -27,7 +26,7 @@ macro_rules! new_bh_lock {
 #[pin_data]
 pub struct BhLock<T> {
     #[pin]
-    lock: Lock<T, BhBackend>,
+    cell: SpinCell<T>,
 }
 
 impl<T> BhLock<T> {
@@ -38,16 +37,21 @@ impl<T> BhLock<T> {
         key: Pin<&'static LockClassKey>,
     ) -> impl PinInit<Self> {
         pin_init!(Self {
-            lock <- Lock::new(value, name, key),
+            cell <- SpinCell::new(value, name, key),
         })
     }
-}
 
-impl<T: Unpin> BhLock<T> {
     /// Runs `action` under the lock. Interrupts stay as they are, also if they are off.
     #[inline]
     pub fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
-        action(&mut self.lock.lock())
+        let (lock, value) = self.cell.parts();
+        // SAFETY: The lock is initialised, and held for as long as the value is borrowed.
+        unsafe {
+            let disabled = bindings::rgni_spin_lock_bh(lock.cast());
+            let result = action(&mut *value);
+            bindings::rgni_spin_unlock_bh(lock.cast(), disabled);
+            result
+        }
     }
 }
 
@@ -56,43 +60,6 @@ impl<T: Unpin> BhLock<T> {
 pub fn interrupts_are_on() -> bool {
     // SAFETY: Both are callable from any context.
     unsafe { !bindings::rgni_irqs_disabled() && !bindings::rgni_in_hardirq() }
-}
-
-struct BhBackend;
-
-// SAFETY: A `spinlock_t` excludes others, and the default `relock` locks as `lock` does.
-unsafe impl Backend for BhBackend {
-    type State = spinlock_t;
-    /// Whether it has turned softirqs off.
-    type GuardState = bool;
-
-    unsafe fn init(lock: *mut Self::State, name: *const c_char, key: *mut lock_class_key) {
-        // SAFETY: The same lock type, with the same requirements.
-        unsafe { SpinLockBackend::init(lock, name, key) }
-    }
-
-    #[inline]
-    unsafe fn lock(lock: *mut Self::State) -> bool {
-        // SAFETY: The caller has initialised it.
-        unsafe { bindings::rgni_spin_lock_bh(lock.cast()) }
-    }
-
-    /// It may always fail, and `BhLock` does not offer it.
-    unsafe fn try_lock(_: *mut Self::State) -> Option<bool> {
-        None
-    }
-
-    #[inline]
-    unsafe fn unlock(lock: *mut Self::State, bh: &bool) {
-        // SAFETY: The caller holds it.
-        unsafe { bindings::rgni_spin_unlock_bh(lock.cast(), *bh) }
-    }
-
-    #[inline]
-    unsafe fn assert_is_held(lock: *mut Self::State) {
-        // SAFETY: The same lock type, with the same requirements.
-        unsafe { SpinLockBackend::assert_is_held(lock) }
-    }
 }
 
 #[cfg(rgni_kunit)]

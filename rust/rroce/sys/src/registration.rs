@@ -170,10 +170,17 @@ unsafe extern "C" fn on_netdev<P: Provider>(
 ) -> c_int {
     // SAFETY: This chain passes the information of a device that is valid for the call.
     let port = unsafe { NetDevice::from_raw(bindings::rgni_notified_netdev(info)) };
-    if event == bindings::NETDEV_UNREGISTER as c_ulong {
-        if let Some(device) = port.and_then(link::Held::<P>::on) {
-            device.remove_later();
+    match (event as bindings::netdev_cmd, port) {
+        (bindings::NETDEV_UNREGISTER, Some(port)) => {
+            if let Some(device) = link::Held::<P>::on(port) {
+                device.remove_later();
+            }
         }
+        (bindings::NETDEV_UP | bindings::NETDEV_DOWN | bindings::NETDEV_CHANGE, Some(port)) => {
+            // SAFETY: The device is valid.
+            unsafe { bindings::rgni_ib_report_port_state(port.as_raw()) }
+        }
+        _ => {}
     }
     bindings::NOTIFY_DONE as c_int
 }

@@ -2,11 +2,14 @@
 
 //! A spinlock that interrupt handlers may take.
 
-use kernel::prelude::*;
-use kernel::sync::lock::{spinlock::SpinLockBackend, Backend, Lock};
-use kernel::sync::LockClassKey;
+use core::cell::UnsafeCell;
 
-use crate::bindings;
+use kernel::prelude::*;
+use kernel::sync::lock::{spinlock::SpinLockBackend, Backend};
+use kernel::sync::LockClassKey;
+use kernel::types::Opaque;
+
+use crate::bindings::{self, spinlock_t};
 
 /// Names a lock class after the caller's line.
 ///
@@ -31,6 +34,44 @@ macro_rules! new_irq_lock {
     };
 }
 
+/// A `spinlock_t` and the value that it guards, for a type that knows how to take it.
+#[pin_data]
+pub struct SpinCell<T> {
+    #[pin]
+    lock: Opaque<spinlock_t>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: A free lock belongs to no thread.
+unsafe impl<T: Send> Send for SpinCell<T> {}
+// SAFETY: Only the holder of the lock may reach the value.
+unsafe impl<T: Send> Sync for SpinCell<T> {}
+
+impl<T> SpinCell<T> {
+    /// A free lock.
+    pub fn new(
+        value: T,
+        name: &'static CStr,
+        key: Pin<&'static LockClassKey>,
+    ) -> impl PinInit<Self> {
+        pin_init!(Self {
+            // SAFETY: The slot is pinned, the name and the key are static, and a `LockClassKey`
+            // is a transparent, opaque `lock_class_key`.
+            lock <- Opaque::ffi_init(|slot| unsafe {
+                let key = core::ptr::from_ref(key.get_ref()).cast_mut().cast();
+                SpinLockBackend::init(slot, name.as_char_ptr(), key)
+            }),
+            value: UnsafeCell::new(value),
+        })
+    }
+
+    /// The initialised lock, and the value, which only its holder may reach.
+    #[inline]
+    pub fn parts(&self) -> (*mut spinlock_t, *mut T) {
+        (self.lock.get(), self.value.get())
+    }
+}
+
 /// A spinlock that is held with interrupts off.
 ///
 /// It has no guard, since guards can be dropped out of order. That would turn interrupts on
@@ -38,7 +79,7 @@ macro_rules! new_irq_lock {
 #[pin_data]
 pub struct IrqLock<T> {
     #[pin]
-    lock: Lock<T, IrqBackend>,
+    cell: SpinCell<T>,
 }
 
 impl<T> IrqLock<T> {
@@ -49,57 +90,20 @@ impl<T> IrqLock<T> {
         key: Pin<&'static LockClassKey>,
     ) -> impl PinInit<Self> {
         pin_init!(Self {
-            lock <- Lock::new(value, name, key),
+            cell <- SpinCell::new(value, name, key),
         })
     }
-}
 
-impl<T: Unpin> IrqLock<T> {
     /// Runs `action` under the lock.
     #[inline]
     pub fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
-        action(&mut self.lock.lock())
-    }
-}
-
-struct IrqBackend;
-
-// SAFETY: A `spinlock_t` excludes others, and the default `relock` saves the flags anew.
-unsafe impl Backend for IrqBackend {
-    type State = bindings::spinlock_t;
-    type GuardState = c_ulong;
-
-    unsafe fn init(
-        lock: *mut Self::State,
-        name: *const c_char,
-        key: *mut bindings::lock_class_key,
-    ) {
-        // SAFETY: The same lock type, with the same requirements.
-        unsafe { SpinLockBackend::init(lock, name, key) }
-    }
-
-    #[inline]
-    unsafe fn lock(lock: *mut Self::State) -> c_ulong {
-        // SAFETY: The caller has initialised it.
-        unsafe { bindings::rgni_spin_lock_irqsave(lock) }
-    }
-
-    #[inline]
-    unsafe fn try_lock(lock: *mut Self::State) -> Option<c_ulong> {
-        let mut flags = 0;
-        // SAFETY: The caller has initialised it.
-        unsafe { bindings::rgni_spin_trylock_irqsave(lock, &mut flags) }.then_some(flags)
-    }
-
-    #[inline]
-    unsafe fn unlock(lock: *mut Self::State, flags: &c_ulong) {
-        // SAFETY: The caller holds it, and got these flags with it.
-        unsafe { bindings::rgni_spin_unlock_irqrestore(lock, *flags) }
-    }
-
-    #[inline]
-    unsafe fn assert_is_held(lock: *mut Self::State) {
-        // SAFETY: The same lock type, with the same requirements.
-        unsafe { SpinLockBackend::assert_is_held(lock) }
+        let (lock, value) = self.cell.parts();
+        // SAFETY: The lock is initialised, and held for as long as the value is borrowed.
+        unsafe {
+            let flags = bindings::rgni_spin_lock_irqsave(lock);
+            let result = action(&mut *value);
+            bindings::rgni_spin_unlock_irqrestore(lock, flags);
+            result
+        }
     }
 }

@@ -5,14 +5,11 @@
 //! No other crate can add that, so `packaging/build-runtime` makes this a module of `core`.
 
 use crate::ffi::CStr;
-use crate::fmt::{Display, Formatter, Result, Write};
+use crate::fmt::{Display, Formatter, Result};
 
 #[stable(feature = "rust1", since = "1.0.0")]
 impl Display for CStr {
     fn fmt(&self, out: &mut Formatter<'_>) -> Result {
-        self.to_bytes().iter().try_for_each(|&byte| match byte {
-            b' '..=b'~' => out.write_char(byte.into()),
-            _ => write!(out, "\\x{byte:02x}"),
-        })
+        Display::fmt(&self.to_bytes().escape_ascii(), out)
     }
 }

@@ -207,13 +207,10 @@ impl<T, A: Allocator> Vec<T, A> {
 
     /// Drops the elements that `wanted` refuses, and keeps the others in order.
     pub fn retain(&mut self, mut wanted: impl FnMut(&mut T) -> bool) {
-        let mut kept = 0;
-        for index in 0..self.len() {
-            if wanted(&mut self[index]) {
-                self.swap(kept, index);
-                kept += 1;
-            }
-        }
+        let kept = (0..self.len()).fold(0, |kept, candidate| {
+            self.swap(kept, candidate);
+            kept + usize::from(wanted(&mut self[kept]))
+        });
         self.truncate(kept);
     }
 

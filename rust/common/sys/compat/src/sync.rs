@@ -2,17 +2,22 @@
 
 //! Synchronisation.
 
-pub use kernel::sync::{Arc, ArcBorrow, CondVarTimeoutResult, LockClassKey, UniqueArc};
+use kernel::sync::lock::{mutex::MutexBackend, Guard};
+pub use kernel::sync::{
+    lock, new_condvar, new_mutex, Arc, ArcBorrow, CondVar, CondVarTimeoutResult, LockClassKey,
+    Mutex, UniqueArc,
+};
 
 pub mod atomic;
 mod completion;
-mod condvar;
-pub mod lock;
+mod global;
 
-pub use crate::{global_lock, new_condvar, new_mutex};
+pub use crate::global_lock;
 pub use completion::Completion;
-pub use condvar::CondVar;
-pub use lock::mutex::{Mutex, MutexGuard};
+pub use global::StaticMutex;
+
+/// The value of a [`Mutex`] that is held.
+pub type MutexGuard<'a, T> = Guard<'a, T, MutexBackend>;
 
 /// Counted references to C's objects.
 pub mod aref {
