@@ -116,3 +116,18 @@ def test_threads_and_memory_stay_on_the_adapters_node(nodes, probes):
     caller.run("clean_up")
     perf.serve(nodes)
     assert node.run("taskset -p $(pgrep rgni/perf)").stdout.split()[-1] == "2"
+
+
+def test_another_namespace_wakes_nothing(nodes):
+    node = nodes[0]
+    node.add_verbs_device()
+    node.modprobe("rgni")
+    flap = "for i in {1..20}; do ip link set lo down; ip link set lo up; sleep 0.02; done"
+
+    def wake_ups(command):
+        count = "awk '/^voluntary/ { print $2 }' /proc/$(pgrep -x rgni_mad)/status"
+        before, after = map(int, node.run(f"{count}; {command}; {count}").stdout.split())
+        return after - before
+
+    assert wake_ups(flap) >= 20
+    assert wake_ups(f"unshare --net bash -c '{flap}'") < 10

@@ -51,11 +51,17 @@ void rgni_wake_up_if_active(struct wait_queue_head *queue)
 		wake_up(queue);
 }
 
+enum rgni_sleep {
+	RGNI_SLEEP_INTERRUPTIBLE = TASK_INTERRUPTIBLE,
+	RGNI_SLEEP_UNINTERRUPTIBLE = TASK_UNINTERRUPTIBLE,
+	RGNI_SLEEP_IDLE = TASK_IDLE,
+};
+
 void rgni_prepare_to_wait(struct wait_queue_head *queue, struct wait_queue_entry *entry,
-			  bool interruptible)
+			  enum rgni_sleep sleep)
 {
 	init_wait(entry);
-	prepare_to_wait(queue, entry, interruptible ? TASK_INTERRUPTIBLE : TASK_IDLE);
+	prepare_to_wait(queue, entry, sleep);
 }
 
 struct workqueue_struct *rgni_alloc_workqueue(const char *name, bool reclaim, int max_active)

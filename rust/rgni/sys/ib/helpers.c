@@ -107,9 +107,22 @@ int rgni_ib_port_netdev_to_node(struct ib_device *device, u32 port)
 	return node;
 }
 
+/* Zero for an interface of another namespace, where any user may be able to cause events. */
+static int initial_ifindex(const struct net_device *dev)
+{
+	return net_eq(dev_net(dev), &init_net) ? dev->ifindex : 0;
+}
+
 int rgni_netdev_notifier_ifindex(const void *info)
 {
-	return netdev_notifier_info_to_dev(info)->ifindex;
+	return initial_ifindex(netdev_notifier_info_to_dev(info));
+}
+
+int rgni_inetaddr_notifier_ifindex(const void *info)
+{
+	const struct in_ifaddr *address = info;
+
+	return initial_ifindex(address->ifa_dev->dev);
 }
 
 int rgni_ibdev_to_node(struct ib_device *device)

@@ -31,7 +31,7 @@ use rgni_hal::{
     spares::MAX_SPARES, Atomicity, Connection, Datagram, Destination, Direction, Hal, HalEvent,
     Limits, MappingId, MrId, Priority, QpEvent, QpId, Remote, Work,
 };
-use rgni_ib::{Chain, Cq, DmaBuffer, DmaWords, MappedWords, Pd, RecvQueue, StoppedQp, WcBatch};
+use rgni_ib::{Chain, Cq, CqPoller, DmaBuffer, DmaWords, MappedWords, Pd, RecvQueue, StoppedQp};
 use rgni_mad::MadPacket;
 use rgni_util::{must, Error, Result, Unaccepted};
 
@@ -65,8 +65,7 @@ struct HalState {
     backlog: u32,
     /// `None` until the device fails, and then whether that has been reported.
     fatal: Option<bool>,
-    batch: KBox<WcBatch>,
-    cq: Arc<Cq>,
+    poller: CqPoller,
     cq_entries: u32,
     qps: QpTable,
     sends: SendSide,
@@ -111,8 +110,8 @@ impl HalState {
         // The CQ has room for all that can be posted.
         let (pd, receives) = (Pd::new(device.clone())?, limits.receives + MAX_SPARES);
         let cq_entries = receives + limits.work * device.requests_per_work();
-        let cq = Cq::new(pd.clone(), cq_entries, options.shard, events.clone())?;
-        let queue = RecvQueue::new(cq.clone(), receives)?;
+        let poller = Cq::create(pd.clone(), cq_entries, options.shard, events.clone())?;
+        let queue = RecvQueue::new(poller.cq().clone(), receives)?;
         let cap = HalOptions::probe_qp(port, queue.srq(), &limits)?;
         let blueprint = Blueprint {
             pd: pd.clone(),
@@ -130,8 +129,7 @@ impl HalState {
             news: 0,
             backlog: 0,
             fatal: None,
-            batch: WcBatch::new()?,
-            cq,
+            poller,
             cq_entries,
             qps: QpTable::new(device.attr().max_qp, events.clone()),
             sends: SendSide::new(limits, Chain::new(cap.depth, cap.sges)?),
@@ -193,7 +191,7 @@ impl HalState {
             if let event @ Some(_) = self.sends.next_ended(&mut self.qps, &mut self.mrs) {
                 return event;
             }
-            if let Some(wc) = self.batch.pop() {
+            if let Some(wc) = self.poller.pop() {
                 if let Some(index) = wc.qp_index() {
                     self.sends.complete(&wc, index, &mut self.qps);
                 } else if let event @ Some(_) =
@@ -218,7 +216,7 @@ impl HalState {
                     if let Some(buffer) = self.receives.queue.reclaim() {
                         return Some(HalEvent::Unused(buffer));
                     }
-                    let armed = self.cq.arm().unwrap_or_else(|_| self.lose_cq());
+                    let armed = self.poller.cq().arm().unwrap_or_else(|_| self.lose_cq());
                     self.step = if armed {
                         PollStep::Sleep
                     } else {
@@ -241,12 +239,9 @@ impl HalState {
                 self.hear();
             }
         }
-        let drained = self
-            .cq
-            .poll(&mut self.batch)
-            .unwrap_or_else(|_| self.lose_cq());
+        let drained = self.poller.poll().unwrap_or_else(|_| self.lose_cq());
         // Under a steady load the CQ may never be empty, but it can only have held so many.
-        self.backlog = self.backlog.saturating_sub(WcBatch::SIZE as u32);
+        self.backlog = self.backlog.saturating_sub(CqPoller::BATCH as u32);
         if self.news != 0 && (drained || self.backlog == 0) {
             self.step = PollStep::Control;
         } else if drained {

@@ -16,7 +16,7 @@ use kernel::{
 use rgni_base::{time::now_us, waker::EventMask};
 use rgni_hal::{Address, Priority};
 use rgni_ib::{
-    quiet, Ah, Chain, Cq, DmaBuffer, Lookup, Origin, Path, Pd, Qp, QpCap, WcBatch, WrHeld,
+    quiet, Ah, Chain, Cq, CqPoller, DmaBuffer, Lookup, Origin, Path, Pd, Qp, QpCap, WrHeld,
 };
 use rgni_mad::{
     envelope,
@@ -42,8 +42,7 @@ pub(crate) type KernelRoutes = Routes<Kernel<Plain>, Arc<Path>>;
 /// completions of those before it.
 struct UdQp {
     qp: Qp,
-    cq: Arc<Cq>,
-    batch: KBox<WcBatch>,
+    poller: CqPoller,
     chain: Chain,
     idle_buffer: Option<DmaBuffer>,
     pkey_index: u16,
@@ -58,11 +57,10 @@ impl UdQp {
             sges: 1,
             inline: 0,
         };
-        let cq = Cq::new(pd.clone(), cap.depth, 0, events.clone())?;
+        let poller = Cq::create(pd.clone(), cap.depth, 0, events.clone())?;
         Ok(Self {
-            qp: Qp::new_ud(&cq, path, cap)?,
-            cq,
-            batch: WcBatch::new()?,
+            qp: Qp::new_ud(poller.cq(), path, cap)?,
+            poller,
             chain: Chain::new(1, 1)?,
             idle_buffer: None,
             pkey_index: path.pkey_index(),
@@ -74,10 +72,10 @@ impl UdQp {
     fn collect(&mut self) -> bool {
         let mut works = true;
         loop {
-            let Ok(drained) = self.cq.poll(&mut self.batch) else {
+            let Ok(drained) = self.poller.poll() else {
                 return false;
             };
-            while let Some(wc) = self.batch.pop() {
+            while let Some(wc) = self.poller.pop() {
                 works &= wc.status().is_ok();
                 self.qp.complete(&wc);
             }

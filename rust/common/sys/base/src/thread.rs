@@ -139,7 +139,9 @@ impl Current {
     #[inline]
     pub fn wait(&self, waker: &Waker, seen: u64, deadline_us: u64) {
         if waker.generation() == seen {
-            waker.sleep(seen, deadline_us, false, || self.should_stop());
+            waker.sleep(seen, deadline_us, bindings::RGNI_SLEEP_IDLE, || {
+                self.should_stop()
+            });
         }
     }
 }

@@ -75,19 +75,30 @@ impl Waker {
                 generation if generation != seen => return Ok(generation),
                 _ if now_us() >= deadline_us => return Err(ETIMEDOUT),
                 _ if current!().signal_pending() => return Err(EINTR),
-                _ => self.sleep(seen, deadline_us, true, || false),
+                _ => self.sleep(
+                    seen,
+                    deadline_us,
+                    bindings::RGNI_SLEEP_INTERRUPTIBLE,
+                    || false,
+                ),
             }
         }
     }
 
     /// Waits until `done` holds or [`now_us`] reaches `deadline_us`, whatever signals come.
+    /// The hung task detector sees the wait.
     pub fn wait_until(&self, deadline_us: u64, mut done: impl FnMut() -> bool) {
         loop {
             let seen = self.generation();
             if done() || now_us() >= deadline_us {
                 return;
             }
-            self.sleep(seen, deadline_us, false, || false);
+            self.sleep(
+                seen,
+                deadline_us,
+                bindings::RGNI_SLEEP_UNINTERRUPTIBLE,
+                || false,
+            );
         }
     }
 
@@ -98,14 +109,14 @@ impl Waker {
         &self,
         seen: u64,
         deadline_us: u64,
-        interruptible: bool,
+        state: bindings::rgni_sleep,
         stop: impl FnOnce() -> bool,
     ) {
         might_sleep();
         let entry = Opaque::<bindings::wait_queue_entry>::uninit();
         // SAFETY: The entry stays in place until `finish_wait`, and nothing but the scheduler
         // sleeps meanwhile.
-        unsafe { bindings::rgni_prepare_to_wait(self.sleepers.get(), entry.get(), interruptible) };
+        unsafe { bindings::rgni_prepare_to_wait(self.sleepers.get(), entry.get(), state) };
         if self.generation.load(Relaxed) == seen && !stop() {
             match i64::try_from(deadline_us.saturating_mul(1000)) {
                 // SAFETY: We may sleep, and the time outlives the call.

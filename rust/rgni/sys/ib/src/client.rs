@@ -374,8 +374,10 @@ unsafe extern "C" fn interface_changed<C: DeviceClient>(
     {
         // SAFETY: Every notification starts with a `netdev_notifier_info`.
         let ifindex = unsafe { bindings::rgni_netdev_notifier_ifindex(info) };
-        // SAFETY: By the caller's promise.
-        unsafe { receiver::<C>() }.notify(DeviceNews::Netdev(ifindex));
+        if ifindex != 0 {
+            // SAFETY: By the caller's promise.
+            unsafe { receiver::<C>() }.notify(DeviceNews::Netdev(ifindex));
+        }
     }
     bindings::NOTIFY_DONE as c_int
 }
@@ -386,9 +388,12 @@ unsafe extern "C" fn interface_changed<C: DeviceClient>(
 unsafe extern "C" fn address_changed<C: DeviceClient>(
     _notifier: *mut bindings::notifier_block,
     _event: c_ulong,
-    _address: *mut c_void,
+    address: *mut c_void,
 ) -> c_int {
-    // SAFETY: By the caller's promise.
-    unsafe { receiver::<C>() }.notify(DeviceNews::Other);
+    // SAFETY: This chain passes an `in_ifaddr`.
+    if unsafe { bindings::rgni_inetaddr_notifier_ifindex(address) } != 0 {
+        // SAFETY: By the caller's promise.
+        unsafe { receiver::<C>() }.notify(DeviceNews::Other);
+    }
     bindings::NOTIFY_DONE as c_int
 }

@@ -140,46 +140,67 @@ impl Wc<'_> {
     }
 }
 
-/// The completions of one poll.
+/// The one reader of a CQ, with the completions of its last poll.
+///
+/// There is no second one, and a [`Wc`] borrows this one. So none can be kept until its id comes
+/// round again.
 ///
 /// # Invariants
 ///
-/// The driver of `device` filled in the first `len` entries.
-pub struct WcBatch {
+/// The driver of `cq` filled in the first `len` entries.
+pub struct CqPoller {
     next: usize,
     len: usize,
-    device: *const bindings::ib_device,
-    entries: [bindings::ib_wc; Self::SIZE],
+    entries: KBox<[bindings::ib_wc; Self::BATCH]>,
+    cq: Arc<Cq>,
 }
 
-// SAFETY: None of the pointers is ever followed.
-unsafe impl Send for WcBatch {}
+// SAFETY: None of the entries' pointers is ever followed.
+unsafe impl Send for CqPoller {}
 
-impl WcBatch {
+impl CqPoller {
     /// The most completions that one poll returns.
-    pub const SIZE: usize = 16;
+    pub const BATCH: usize = 16;
 
-    /// An empty batch.
-    pub fn new() -> Result<KBox<Self>> {
-        let batch = KBox::<Self>::new_uninit(crate::quiet() | __GFP_ZERO)?;
-        // SAFETY: Zeroes are a value of each field.
-        Ok(unsafe { batch.assume_init() })
+    fn new(cq: Arc<Cq>) -> Result<Self> {
+        let entries = KBox::new_uninit(crate::quiet() | __GFP_ZERO)?;
+        Ok(Self {
+            next: 0,
+            len: 0,
+            // SAFETY: Zeroes are a value of each field.
+            entries: unsafe { entries.assume_init() },
+            cq,
+        })
     }
 
-    /// Takes out the oldest completion.
+    /// What to create queues on.
+    #[inline]
+    pub fn cq(&self) -> &Arc<Cq> {
+        &self.cq
+    }
+
+    /// Fetches a new batch, and says whether that emptied the CQ.
+    #[inline]
+    pub fn poll(&mut self) -> Result<bool> {
+        let (room, first) = (Self::BATCH as c_int, self.entries.as_mut_ptr());
+        // SAFETY: The CQ is live, and there is room for that many entries.
+        let count = unsafe { bindings::rgni_ib_poll_cq(self.cq.raw.as_ptr(), room, first) };
+        (self.next, self.len) = (0, count.max(0) as usize);
+        (count >= 0).then_some(count < room).ok_or(EIO)
+    }
+
+    /// Takes out the oldest completion of the batch.
     #[inline]
     pub fn pop(&mut self) -> Option<Wc<'_>> {
-        let raw = self
-            .entries
-            .get(self.next)
-            .filter(|_| self.next < self.len)?;
+        (self.next < self.len).then_some(())?;
+        let raw = self.entries.get(self.next)?;
         self.next += 1;
-        let device = self.device;
+        let device = self.cq.pd.device().as_raw();
         Some(Wc { raw, device })
     }
 }
 
-/// A CQ that its owner polls.
+/// A CQ, which its [`CqPoller`] reads.
 ///
 /// # Invariants
 ///
@@ -197,12 +218,12 @@ unsafe impl Sync for Cq {}
 
 impl Cq {
     /// Creates one for the QPs of `pd`. They and it report to `events`.
-    pub fn new(
+    pub fn create(
         pd: Arc<Pd>,
         entries: u32,
         vector: u32,
         events: Arc<EventMask>,
-    ) -> Result<Arc<Self>> {
+    ) -> Result<CqPoller> {
         let attributes = bindings::ib_cq_init_attr {
             cqe: entries,
             comp_vector: vector % pd.device().completion_vectors(),
@@ -218,18 +239,7 @@ impl Cq {
                 &attributes,
             )
         })?;
-        Ok(Arc::new(Self { raw, events, pd }, GFP_KERNEL)?)
-    }
-
-    /// Fills `batch` anew, and says whether that emptied the CQ.
-    #[inline]
-    pub fn poll(&self, batch: &mut WcBatch) -> Result<bool> {
-        let (room, first) = (WcBatch::SIZE as c_int, batch.entries.as_mut_ptr());
-        // SAFETY: The CQ is live, and the batch has room for that many entries.
-        let count = unsafe { bindings::rgni_ib_poll_cq(self.raw.as_ptr(), room, first) };
-        (batch.next, batch.len) = (0, count.max(0) as usize);
-        batch.device = self.pd.device().as_raw();
-        (count >= 0).then_some(count < room).ok_or(EIO)
+        CqPoller::new(Arc::new(Self { raw, events, pd }, GFP_KERNEL)?)
     }
 
     /// Asks for a wake-up at the next completion. False if one came too early for that.

@@ -16,14 +16,14 @@
 //! Send a buffer on a connected QP, and take it back once the device is done with it:
 //!
 //! ```ignore
-//! fn send(qp: &mut Qp, cq: &Cq, buffer: DmaBuffer) -> Result<DmaBuffer> {
-//!     let (mut chain, mut batch) = (Chain::new(1, 1)?, WcBatch::new()?);
+//! fn send(qp: &mut Qp, cq: &mut CqPoller, buffer: DmaBuffer) -> Result<DmaBuffer> {
+//!     let mut chain = Chain::new(1, 1)?;
 //!     let len = buffer.len() as u32;
 //!     qp.send(&mut chain, 0, buffer, len, None).map_err(|(error, _)| error)?;
 //!     qp.ring(&mut chain)?;
 //!     loop {
-//!         cq.poll(&mut batch)?;
-//!         while let Some(wc) = batch.pop() {
+//!         cq.poll()?;
+//!         while let Some(wc) = cq.pop() {
 //!             qp.complete(&wc);
 //!         }
 //!         if let Some(EndedWr { held: WrHeld::Send(buffer), status, .. }) = qp.pop_ended() {
@@ -59,7 +59,7 @@ pub use buffer::{DmaBuffer, DmaDirection};
 pub use chain::Chain;
 pub use client::{DeviceClient, DeviceNews, IbRegistration};
 pub use cm::{port_of, Ah, Lookup, NodeType, Origin, Path};
-pub use cq::{Cq, Wc, WcBatch, WcError};
+pub use cq::{Cq, CqPoller, Wc, WcError};
 pub use device::{AtomicCap, Device, DeviceAttr, DeviceName, DriverId, Mtu, Pd, PortAttr};
 pub use mad::{MadAgent, MadClass, MadHandler};
 pub use mr::{Invalidation, Mr, RemoteAddr};
