@@ -62,5 +62,4 @@ pub use route::{LnetPath, TxRoute};
 pub use setup::{Inet, InetList, Setup, Tunables};
 pub use slot::LentBytes;
 
-#[cfg(rgni_kunit)]
-const __LOG_PREFIX: &[u8] = b"rgni_lnet\0";
+const __LOG_PREFIX: &[u8] = b"kgnilnd\0";
