@@ -2,6 +2,7 @@
 
 //! What the modules need and the `kernel` crate lacks.
 
+mod alarm;
 mod bindings;
 pub mod debugfs;
 pub mod errno;

@@ -4,6 +4,7 @@
 //!
 //! C header: [`include/linux/kthread.h`](srctree/include/linux/kthread.h)
 
+use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
 use kernel::cpumask::Cpumask;
@@ -12,8 +13,9 @@ use kernel::fmt;
 use kernel::prelude::*;
 use kernel::sync::aref::ARef;
 use kernel::task::Task;
-use kernel::types::{NotThreadSafe, ScopeGuard};
+use kernel::types::ScopeGuard;
 
+use crate::alarm::Alarm;
 use crate::waker::Waker;
 use crate::{bindings, noio, numa};
 
@@ -57,7 +59,8 @@ impl Thread {
             .node
             .and_then(|node| Some((node, numa::cpus(node)?)));
         let name = kernel::str::CString::try_from_fmt(name)?;
-        let body = KBox::into_raw(KBox::new(Some(body), GFP_KERNEL)?).cast();
+        let start: Start<F> = (Some(body), MaybeUninit::uninit());
+        let body = KBox::into_raw(KBox::new(start, GFP_KERNEL)?).cast();
         // SAFETY: It only runs if no thread got the body.
         let unused = ScopeGuard::new(|| unsafe { free::<F>(body) });
         // SAFETY: The node exists, the name is a C string, and
@@ -99,21 +102,25 @@ impl Drop for Thread {
     }
 }
 
+/// The argument of a kthread.
+type Start<F> = (Option<F>, MaybeUninit<Alarm>);
+
 /// # Safety
 ///
-/// `body` must be a raw `KBox<Option<F>>` that nothing uses again.
+/// `body` must be a raw `KBox<Start<F>>` that nothing uses again.
 unsafe fn free<F>(body: *mut c_void) {
     // SAFETY: By the caller's promise.
-    drop(unsafe { KBox::from_raw(body.cast::<Option<F>>()) });
+    drop(unsafe { KBox::from_raw(body.cast::<Start<F>>()) });
 }
 
 /// # Safety
 ///
-/// The caller must be a kthread that has the `Option<F>` at `body` to itself.
+/// The caller must be a kthread that has the `Start<F>` at `body` to itself.
 unsafe extern "C" fn run<F: FnOnce(&Current)>(body: *mut c_void) -> c_int {
     // SAFETY: By the caller's promise.
-    if let Some(body) = unsafe { (*body.cast::<Option<F>>()).take() } {
-        noio::scope(|| body(&Current(NotThreadSafe)));
+    let (body, room) = unsafe { &mut *body.cast::<Start<F>>() };
+    if let Some(body) = body.take() {
+        Alarm::scope(room, |alarm| noio::scope(|| body(&Current(alarm.into()))));
     }
     0
 }
@@ -122,8 +129,8 @@ unsafe extern "C" fn run<F: FnOnce(&Current)>(body: *mut c_void) -> c_int {
 ///
 /// # Invariants
 ///
-/// It only exists on a kthread.
-pub struct Current(NotThreadSafe);
+/// It only exists on a kthread, within the scope of that thread's alarm.
+pub struct Current(NonNull<Alarm>);
 
 impl Current {
     /// Whether the [`Thread`] is being dropped.
@@ -139,8 +146,13 @@ impl Current {
     #[inline]
     pub fn wait(&self, waker: &Waker, seen: u64, deadline_us: u64) {
         if waker.generation() == seen {
-            waker.sleep(seen, deadline_us, bindings::RGNI_SLEEP_IDLE, || {
-                self.should_stop()
+            waker.sleep(seen, bindings::RGNI_SLEEP_IDLE, || {
+                if !self.should_stop() {
+                    // SAFETY: By the type's invariant.
+                    unsafe { self.0.as_ref() }.ring_by(deadline_us);
+                    // SAFETY: We may sleep.
+                    unsafe { bindings::schedule() };
+                }
             });
         }
     }

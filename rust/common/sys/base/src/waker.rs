@@ -10,11 +10,9 @@ use kernel::sync::Arc;
 use kernel::task::might_sleep;
 use kernel::types::Opaque;
 
+use crate::alarm::SLACK_NS;
 use crate::bindings;
 use crate::time::now_us;
-
-/// How late a timed wait may end, so that the kernel can merge timer interrupts.
-const SLACK_NS: u64 = 100_000;
 
 /// A wait queue with a generation: a number that grows with each wake-up, and is never zero.
 ///
@@ -75,12 +73,9 @@ impl Waker {
                 generation if generation != seen => return Ok(generation),
                 _ if now_us() >= deadline_us => return Err(ETIMEDOUT),
                 _ if current!().signal_pending() => return Err(EINTR),
-                _ => self.sleep(
-                    seen,
-                    deadline_us,
-                    bindings::RGNI_SLEEP_INTERRUPTIBLE,
-                    || false,
-                ),
+                _ => self.sleep(seen, bindings::RGNI_SLEEP_INTERRUPTIBLE, || {
+                    schedule_until(deadline_us)
+                }),
             }
         }
     }
@@ -93,43 +88,38 @@ impl Waker {
             if done() || now_us() >= deadline_us {
                 return;
             }
-            self.sleep(
-                seen,
-                deadline_us,
-                bindings::RGNI_SLEEP_UNINTERRUPTIBLE,
-                || false,
-            );
+            self.sleep(seen, bindings::RGNI_SLEEP_UNINTERRUPTIBLE, || {
+                schedule_until(deadline_us)
+            });
         }
     }
 
-    /// Sleeps while the generation is `seen`, until `deadline_us` or until `stop` holds; perhaps
-    /// less. `stop` must not sleep.
-    #[inline]
-    pub(crate) fn sleep(
-        &self,
-        seen: u64,
-        deadline_us: u64,
-        state: bindings::rgni_sleep,
-        stop: impl FnOnce() -> bool,
-    ) {
+    /// Marks the task as sleeping, and calls `schedule` if the generation is still `seen`. That
+    /// must sleep only in the scheduler itself.
+    #[inline(always)]
+    pub(crate) fn sleep(&self, seen: u64, state: bindings::rgni_sleep, schedule: impl FnOnce()) {
         might_sleep();
         let entry = Opaque::<bindings::wait_queue_entry>::uninit();
         // SAFETY: The entry stays in place until `finish_wait`, and nothing but the scheduler
         // sleeps meanwhile.
         unsafe { bindings::rgni_prepare_to_wait(self.sleepers.get(), entry.get(), state) };
-        if self.generation.load(Relaxed) == seen && !stop() {
-            match i64::try_from(deadline_us.saturating_mul(1000)) {
-                // SAFETY: We may sleep, and the time outlives the call.
-                Ok(mut nanos) => unsafe {
-                    let mode = bindings::hrtimer_mode_HRTIMER_MODE_ABS;
-                    bindings::schedule_hrtimeout_range(&mut nanos, SLACK_NS, mode);
-                },
-                // SAFETY: We may sleep.
-                Err(_) => unsafe { bindings::schedule() },
-            }
+        if self.generation.load(Relaxed) == seen {
+            schedule();
         }
         // SAFETY: The entry was prepared on this queue.
         unsafe { bindings::finish_wait(self.sleepers.get(), entry.get()) };
+    }
+}
+
+fn schedule_until(deadline_us: u64) {
+    match i64::try_from(deadline_us.saturating_mul(1000)) {
+        // SAFETY: We may sleep, and the time outlives the call.
+        Ok(mut nanos) => unsafe {
+            let mode = bindings::hrtimer_mode_HRTIMER_MODE_ABS;
+            bindings::schedule_hrtimeout_range(&mut nanos, SLACK_NS, mode);
+        },
+        // SAFETY: We may sleep.
+        Err(_) => unsafe { bindings::schedule() },
     }
 }
 

@@ -102,6 +102,27 @@ mod tests {
     }
 
     #[test]
+    fn a_nearer_deadline_replaces_one_whose_wait_was_cut_short() -> Result {
+        let (shared, _thread) = start(0, |shared, me| {
+            shared.answer.store(1, Release);
+            me.wait(
+                &shared.waker,
+                shared.waker.generation(),
+                now_us() + 600_000_000,
+            );
+            for _ in 0..2 {
+                me.wait(&shared.waker, shared.waker.generation(), now_us() + 1000);
+            }
+            shared.answer.store(2, Release);
+        })?;
+        assert!(shared.answers(|step| step == 1));
+        kernel::time::delay::fsleep(kernel::time::Delta::from_millis(50));
+        shared.waker.wake();
+        assert!(shared.answers(|step| step == 2));
+        Ok(())
+    }
+
+    #[test]
     fn a_thread_has_its_priority_and_starts_no_io() -> Result {
         let (shared, _thread) = start(-7, |shared, _| {
             // SAFETY: The task exists, and nothing else renices it.
