@@ -75,6 +75,7 @@ impl<P: Platform, T> Slab<P, T> {
     }
 
     /// Makes sure that the next `additional` insertions succeed.
+    #[inline]
     pub fn reserve(&mut self, additional: u32) -> Result {
         let wanted = self.len.saturating_add(additional);
         if wanted > self.limit {

@@ -149,6 +149,7 @@ impl<H: Hal> ReceiveBuffers<H> {
     }
 
     /// Posts a used buffer again, unless the queue has enough.
+    #[inline(always)]
     pub(crate) fn restock(&mut self, hal: &mut H, mut buffer: BufferOf<H>) {
         H::Platform::discard_contents(&mut buffer);
         if self.posted >= add!(self.shares.promised, self.slack) {

@@ -112,7 +112,7 @@ impl Conn {
         self.room(shared.device()?)
     }
 
-    #[inline]
+    #[inline(always)]
     fn post<H: Hal>(
         &mut self,
         device: &mut AttachedDevice<H>,
@@ -139,6 +139,7 @@ impl Conn {
     }
 
     /// Posts a send, after [`Conn::can_send`]. It arrives after all earlier sends and writes.
+    #[inline(always)]
     pub(crate) fn send<H: Hal>(
         &mut self,
         device: &mut AttachedDevice<H>,
@@ -257,7 +258,7 @@ impl Conn {
     }
 
     /// Takes back the buffer of a message that was charged, and with it the peer's credit.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn release<H: Hal>(&mut self, shared: &mut Shared<H>, buffer: BufferOf<H>) {
         let Some(device) = must!(shared.device.as_mut()) else {
             return;

@@ -7,13 +7,15 @@
 //! [`MIN_WINDOW`], so their settings need not agree: a receiver adds credits for
 //! a busy sender, and takes them back when the sender says that it is idle.
 
-use rgni_util::{add, must, sub};
+use rgni_util::{must, sub};
 use rgni_wire::credit::CreditHeader;
 
 /// The smallest window in which credit updates do not answer each other for ever.
 pub const MIN_WINDOW: u16 = 3;
 
 /// One connection's side of the account.
+///
+/// The window fits a `u16`, since only [`Credits::grow`] widens it, and that checks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Credits {
     /// Ours to spend.
@@ -47,13 +49,13 @@ impl Credits {
     /// The buffers that the peer may yet fill, which must be posted.
     #[inline]
     pub fn promised(&self) -> u16 {
-        add!(self.granted, self.owed)
+        self.granted.wrapping_add(self.owed)
     }
 
     /// All the buffers set aside for the peer.
     #[inline]
     pub fn window(&self) -> u16 {
-        add!(self.promised(), self.held)
+        self.promised().wrapping_add(self.held)
     }
 
     /// Whether a message may go. The last credit is kept for one that returns credits,
@@ -100,7 +102,7 @@ impl Credits {
                 .granted
                 .checked_sub(1)?
                 .checked_sub(header.surrendered)?,
-            held: self.held.checked_add(1)?,
+            held: self.held.wrapping_add(1),
             owed: self.owed,
         };
         let surplus = next.window().checked_sub(MIN_WINDOW)?;
@@ -117,7 +119,7 @@ impl Credits {
         let keep = self.window() <= limit.max(MIN_WINDOW);
         if let Some(held) = must!(self.held.checked_sub(1)) {
             self.held = held;
-            self.owed = add!(self.owed, u16::from(keep));
+            self.owed = self.owed.wrapping_add(keep.into());
         }
     }
 
@@ -134,6 +136,8 @@ impl Credits {
     /// Adds credits for the peer, whose buffers are posted.
     #[inline]
     pub fn grow(&mut self, credits: u16) {
-        self.owed = add!(self.owed, credits);
+        if must!(self.window().checked_add(credits)).is_some() {
+            self.owed = self.owed.wrapping_add(credits);
+        }
     }
 }

@@ -86,7 +86,7 @@ impl<P: Platform> Frames<P> {
     }
 
     /// Makes a frame, for which the caller has reserved a slot.
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, buffer: P::Buffer, contents: Contents) -> Option<Id> {
         let frame = Frame {
             buffer: Some(buffer),
@@ -100,6 +100,7 @@ impl<P: Platform> Frames<P> {
         must!(self.all.insert(frame)).ok()
     }
 
+    #[inline(always)]
     fn discard(&mut self, id: Id, buffers: Recycler<'_, P>) {
         let Some(frame) = must!(self.all.get_mut(id)) else {
             return;
@@ -218,7 +219,7 @@ impl Outbox {
     }
 
     /// Lists a numbered frame that is on no list.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn place<P: Platform>(&mut self, frames: &mut Frames<P>, id: Id, posted: bool) {
         match posted {
             true => self.unacknowledged.push(&mut frames.all, id),
@@ -269,7 +270,7 @@ impl Outbox {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn acknowledge<P: Platform>(
         &mut self,
         frames: &mut Frames<P>,

@@ -222,7 +222,10 @@ impl HalState {
                     } else {
                         PollStep::Poll
                     };
-                    if !armed && polls >= MAX_FUTILE_POLLS {
+                    if armed {
+                        return None;
+                    }
+                    if polls >= MAX_FUTILE_POLLS {
                         self.waker.wake();
                         return None;
                     }
@@ -421,7 +424,7 @@ impl<H: Hooks> Hal for Verbs<H> {
         state.qps.destroy(qp, &mut state.commands);
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_receive(&mut self, buffer: DmaBuffer) -> Result<(), Unaccepted<DmaBuffer>> {
         self.state.receives.post(buffer)
     }
@@ -474,7 +477,7 @@ impl<H: Hooks> Hal for Verbs<H> {
         state.mrs.destroy(mr, token, &mut state.commands)
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(
         &mut self,
         qp: QpId,

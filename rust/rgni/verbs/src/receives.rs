@@ -35,7 +35,7 @@ impl ReceiveSide {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post(&mut self, buffer: DmaBuffer) -> Result<(), Unaccepted<DmaBuffer>> {
         if self.spares.lent(self.queue.posted()) >= self.limit {
             return Err(Unaccepted(Error::NoResource, buffer));

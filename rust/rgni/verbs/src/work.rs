@@ -46,7 +46,7 @@ impl SendSide {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post<T: Send + 'static>(
         &mut self,
         (qps, mrs, mappings): (&mut QpTable, &mut MrTable, &Mappings<T>),

@@ -33,9 +33,9 @@ impl<'a> Reader<'a> {
     /// Takes `len` bytes and skips their padding.
     #[inline]
     pub(crate) fn padded(&mut self, len: usize) -> Result<&'a [u8], Malformed> {
-        let bytes = self.0.get(..len).ok_or(Malformed)?;
-        self.0 = self.0.get(padded(len)..).ok_or(Malformed)?;
-        Ok(bytes)
+        let (field, rest) = self.0.split_at_checked(padded(len)).ok_or(Malformed)?;
+        self.0 = rest;
+        field.get(..len).ok_or(Malformed)
     }
 }
 
@@ -57,7 +57,7 @@ impl<'a> Writer<'a> {
     write_numbers!(u8 u16 u32 u64);
 
     /// Returns room for `len` bytes, and zeroes their padding.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn padded(&mut self, len: usize) -> Result<&'a mut [u8], NoRoom> {
         if padded(len) > self.0.len() {
             return Err(NoRoom);

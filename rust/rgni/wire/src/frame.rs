@@ -54,7 +54,7 @@ impl FrameHeader {
             | flag(self.close, Self::CLOSE)
             | flag(self.sums_data, Self::SUMS_DATA)
             | flag(self.congested, Self::CONGESTED);
-        let to = &mut Writer(frame);
+        let to = &mut Writer(frame.get_mut(..Self::SIZE).ok_or(NoRoom)?);
         to.u8(self.version)?.u8(flags)?.u16(self.checksum)?;
         to.u32(self.conn)?.u64(self.sequence)?.u64(self.ack)?;
         to.u32(self.pause)?.u16(self.timeout)?.u16(0)?;
@@ -306,7 +306,8 @@ impl<'a> Records<'a> {
     #[inline]
     fn parse(&mut self) -> Result<FrameRecord<'a>, Malformed> {
         let from = &mut self.0;
-        let (kind, flags, short, len) = (from.u8()?, from.u8()?, from.u16()?, from.u32()?);
+        let head = &mut Reader(from.padded(8)?);
+        let (kind, flags, short, len) = (head.u8()?, head.u8()?, head.u16()?, head.u32()?);
         if kind == IMMEDIATE {
             return Ok(FrameRecord::Immediate {
                 header: from.padded(short.into())?,
@@ -445,6 +446,7 @@ impl<'a> Builder<'a> {
 
     /// Appends an immediate record whose `len` bytes of data `fill` supplies.
     /// If that fails, nothing is appended.
+    #[inline(always)]
     pub fn immediate<E>(
         &mut self,
         header: &[u8],
@@ -452,8 +454,9 @@ impl<'a> Builder<'a> {
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<Result<(), E>, NoRoom> {
         let to = &mut Writer(self.frame.get_mut(self.len..).ok_or(NoRoom)?);
-        to.u8(IMMEDIATE)?.u8(0)?.u16(narrow(header.len())?)?;
-        to.u32(narrow(len)?)?;
+        let head = &mut Writer(to.padded(8)?);
+        head.u8(IMMEDIATE)?.u8(0)?.u16(narrow(header.len())?)?;
+        head.u32(narrow(len)?)?;
         to.padded(header.len())?.copy_from_slice(header);
         let filled = fill(to.padded(len)?);
         if filled.is_ok() {

@@ -68,7 +68,7 @@ impl Chain {
     /// # Safety
     ///
     /// There must be room for it and its SGEs, and `complete` must keep the pointers.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn push(
         &mut self,
         id: WrId,

@@ -38,7 +38,7 @@ type Refusable = Result<(), (Error, DmaBuffer)>;
 
 impl Qp {
     /// Sees to room for one piece of work, in the chain and in the queue.
-    #[inline]
+    #[inline(always)]
     fn begin(&mut self, chain: &mut Chain, needs: Readiness, sges: u32) -> Result<WrId> {
         let staged = self.queue.has_staged();
         if self.readiness != needs || (staged && !chain.serves(self.queue.number)) {
@@ -60,7 +60,7 @@ impl Qp {
     }
 
     /// Hands the start of a buffer to the device.
-    #[inline]
+    #[inline(always)]
     fn give(&self, buffer: &mut DmaBuffer, direction: DmaDirection, len: u32) -> Result<u64> {
         if len > buffer.size() {
             return Err(EINVAL);
@@ -70,7 +70,7 @@ impl Qp {
 
     /// Sends the first `len` bytes of a buffer, inline if they fit. Their arrival may invalidate
     /// a key of the peer's.
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &mut self,
         chain: &mut Chain,
@@ -80,12 +80,11 @@ impl Qp {
         invalidate: Option<u32>,
     ) -> Refusable {
         let inline = len <= self.cap.inline.min(buffer.size());
-        let prepared = self.begin(chain, Readiness::Connected, 1).and_then(|id| {
-            Ok(match inline {
-                true => (id, buffer.as_ptr() as u64),
-                false => (id, self.give(&mut buffer, DmaDirection::ToDevice, len)?),
-            })
-        });
+        let prepared = match self.begin(chain, Readiness::Connected, 1) {
+            Ok(id) if inline => Ok((id, buffer.as_ptr() as u64)),
+            Ok(id) => (self.give(&mut buffer, DmaDirection::ToDevice, len)).map(|at| (id, at)),
+            Err(error) => Err(error),
+        };
         let (id, address) = match prepared {
             Ok(prepared) => prepared,
             Err(error) => return Err((error, buffer)),

@@ -180,7 +180,7 @@ impl RecvQueue {
     }
 
     /// Posts a buffer.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, mut buffer: DmaBuffer) -> Result<(), (Error, DmaBuffer)> {
         if self.first_free == 0 {
             if let Err(error) = self.grow() {
@@ -251,6 +251,7 @@ impl RecvQueue {
     /// Takes out a buffer that a stopped QP has swallowed.
     #[inline]
     pub fn reclaim(&mut self) -> Option<DmaBuffer> {
+        (self.order.trusted != 0).then_some(())?;
         let oldest = Some(self.slot(0)?.next).filter(|&oldest| oldest != 0)?;
         let sequence = self.slot(oldest)?.sequence;
         if !self.order.is_missing(sequence) || self.receivers.may_hold(sequence) {

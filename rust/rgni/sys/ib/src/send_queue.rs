@@ -141,7 +141,7 @@ impl SendQueue {
     }
 
     /// Ends the work with this id, and all before it. False if there is none.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn complete(&mut self, id: WrId, status: Result<(), WcError>) -> bool {
         let earlier = id.count().wrapping_sub(self.ended) & WrId::COUNT_MASK;
         if id.queue() != self.number || earlier >= self.rung.wrapping_sub(self.ended) {

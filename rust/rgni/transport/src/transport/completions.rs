@@ -247,7 +247,7 @@ impl<H: Hal> Transport<H> {
     }
 
     /// Takes back the buffer of a message that has cost a peer a credit on this QP.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release_receive(&mut self, id: Id, qp: QpId, buffer: BufferOf<H>) {
         let Some(conn) = self.peers.get_mut(id).and_then(|peer| peer.conn_on(qp)) else {
             if let Some(device) = must!(self.shared.device.as_mut()) {
