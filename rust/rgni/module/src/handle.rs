@@ -60,12 +60,13 @@ impl IfaceHandle {
         for shard in 0..options.shards {
             let options = HalOptions { shard, ..options };
             let made = numa::run_on(port.node, || {
-                let shard = Shard::new(engine, settings, node.patcher.clone()).inspect_err(|error| {
-                    pr_err!(
-                        "{}: cannot create the transport: {error:?}\n",
-                        name.as_str()
-                    )
-                })?;
+                let shard =
+                    Shard::new(engine, settings, node.patcher.clone()).inspect_err(|error| {
+                        pr_err!(
+                            "{}: cannot create the transport: {error:?}\n",
+                            name.as_str()
+                        )
+                    })?;
                 device::attach(node.verbs(), &options, words.as_ref(), &shard).inspect_err(
                     |error| pr_err!("{}: {}\n", name.as_str(), format_args!("{error}")),
                 )?;

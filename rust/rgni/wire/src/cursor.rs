@@ -33,8 +33,8 @@ impl<'a> Reader<'a> {
     /// Takes `len` bytes and skips their padding.
     #[inline]
     pub(crate) fn padded(&mut self, len: usize) -> Result<&'a [u8], Malformed> {
-        let (field, rest) = self.0.split_at_checked(padded(len)).ok_or(Malformed)?;
-        self.0 = rest;
+        let field = self.0.get(..padded(len)).ok_or(Malformed)?;
+        self.0 = self.0.get(field.len()..).unwrap_or_default();
         field.get(..len).ok_or(Malformed)
     }
 }
