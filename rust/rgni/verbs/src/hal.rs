@@ -222,10 +222,7 @@ impl HalState {
                     } else {
                         PollStep::Poll
                     };
-                    if armed {
-                        return None;
-                    }
-                    if polls >= MAX_FUTILE_POLLS {
+                    if !armed && polls >= MAX_FUTILE_POLLS {
                         self.waker.wake();
                         return None;
                     }
