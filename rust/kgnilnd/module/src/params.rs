@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The module's parameters. All but the last four have the names of gnilnd's.
+//! The module's parameters. Those that gnilnd had too keep its names.
 
 use rgni_client::Settings;
 use rgni_lnet::Tunables;
