@@ -124,6 +124,7 @@ impl Drop for MadChannel {
 pub(crate) struct Subscription(MadChannel);
 
 impl Subscription {
+    #[inline(never)]
     pub(crate) fn new(
         client: &IbClient,
         mailbox: Mailbox,

@@ -187,6 +187,7 @@ pub(crate) struct SlowCommands {
 }
 
 impl SlowCommands {
+    #[inline(never)]
     pub(crate) fn new(
         client: &IbClient,
         blueprint: Blueprint,

@@ -76,6 +76,7 @@ pub(crate) struct DatagramQueue {
 }
 
 impl DatagramQueue {
+    #[inline(never)]
     pub(crate) fn new(client: &IbClient, sender: UdSender) -> Result<Self> {
         let state = pin_init!(DatagramState {
             routes <- new_mutex!(KernelRoutes::default()),

@@ -81,7 +81,8 @@ struct HalState {
 }
 
 impl HalState {
-    /// Not inlined, to keep the parts off the stack of a caller that goes on.
+    /// Not inlined, to keep the parts off the stack of a caller that goes on. Nor are the larger
+    /// constructors that it calls.
     #[inline(never)]
     fn open(
         client: &IbClient,
@@ -122,6 +123,8 @@ impl HalState {
             mr_pages: limits.mr_pages,
         };
         let sender = UdSender::new(options.origin(port), pd, slow, events.clone());
+        // With the room at hand, the state need not be built on the stack first.
+        let room = KBox::new_uninit(GFP_KERNEL)?;
         let state = Self {
             step: PollStep::Poll,
             seen: waker.generation(),
@@ -142,7 +145,7 @@ impl HalState {
             events,
             subscription,
         };
-        Ok(KBox::new(state, GFP_KERNEL)?)
+        Ok(KBox::write(room, state))
     }
 
     fn connect(&mut self, id: QpId, connection: &Connection) -> Result {

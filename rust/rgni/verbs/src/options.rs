@@ -98,6 +98,7 @@ impl HalOptions {
     }
 
     /// The limits that the device's attributes tell.
+    #[inline(never)]
     pub(crate) fn limits(&self, port: &IbPort) -> Result<Limits, OpenError> {
         let attr = port.device.attr();
         let caps = DeviceCaps {
@@ -117,6 +118,7 @@ impl HalOptions {
     }
 
     /// The size of each QP. Only a try tells how much a device can send inline.
+    #[inline(never)]
     pub(crate) fn probe_qp(
         port: &IbPort,
         srq: &Arc<Srq>,
