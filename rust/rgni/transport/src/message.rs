@@ -197,6 +197,8 @@ pub enum TransportEvent<P: Platform> {
 pub enum PeerAction {
     /// List it, without connecting.
     Add,
+    /// Call it now, for [`CONNECT_WAIT`](crate::CONNECT_WAIT), even with nothing to send.
+    Connect,
     /// Close its session and fail what waits.
     Disconnect,
     /// The same, and forget it.

@@ -40,6 +40,8 @@ pub(crate) struct Peer<H: Hal> {
     /// Our id for the present or the next session.
     pub(crate) session_id: u64,
     pub(crate) incarnation: u64,
+    /// The path MTU of the last connection.
+    mtu: u16,
     pub(crate) session: Option<Session<H>>,
     pub(crate) attempt: Option<Attempt>,
     pub(crate) queue: Queue,
@@ -83,6 +85,7 @@ impl<H: Hal> Peer<H> {
             address,
             session_id: H::Platform::nonce(),
             incarnation: 0,
+            mtu: 0,
             session: None,
             attempt: None,
             queue: Queue::default(),
@@ -266,12 +269,14 @@ impl<H: Hal> Peer<H> {
     pub(crate) fn obey(&mut self, shared: &mut Shared<H>, command: PeerAction) {
         match command {
             PeerAction::Add => self.forget_at = Instant::NEVER,
+            PeerAction::Connect => self.call(shared),
             PeerAction::Disconnect => {
                 self.keep(shared.now);
                 self.disconnect(shared, Cause::Disconnected);
             }
             PeerAction::Delete => {
                 (self.forget_at, self.marked_down) = (shared.now, false);
+                self.absence.down = None;
                 self.disconnect(shared, Cause::Disconnected);
             }
             PeerAction::MarkDown => {
@@ -389,6 +394,12 @@ impl<H: Hal> Peer<H> {
             oldest: now.since(waiting_since.unwrap_or(now)),
             silent: Span::ZERO,
             backoff: (self.absence.back_off(now)).map_or(Span::ZERO, |(until, _)| until.since(now)),
+            mtu: self.session.as_ref().map_or(0, |_| self.mtu),
+            down: (self.absence.down).map(|(since, cause)| (now.since(since), cause)),
+            lack: match self.blame(shared, Cause::Unreachable) {
+                Cause::Lacking(lack) => Some(lack),
+                _ => None,
+            },
             last_error: self.history.last_error,
             history: self.history.entries,
         };

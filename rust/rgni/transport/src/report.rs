@@ -231,6 +231,12 @@ pub struct PeerSnapshot {
     pub silent: Span,
     /// The time left in which sends fail at once.
     pub backoff: Span,
+    /// The path MTU of the session's last connection, or zero without a session.
+    pub mtu: u16,
+    /// How long it has counted as down, and the latest reason. Only a sign of life ends that.
+    pub down: Option<(Span, Cause)>,
+    /// What keeps this node from calling it now.
+    pub lack: Option<Lack>,
     /// What last went wrong.
     pub last_error: Option<Cause>,
     /// Recent notices, oldest first.

@@ -20,6 +20,8 @@ const PATIENCE: Span = Span::millis(1500);
 pub(crate) struct Absence {
     /// Until then sends fail at once, for this reason.
     back_off: Option<(Instant, Cause)>,
+    /// Since when it counts as down, and the latest reason.
+    pub(crate) down: Option<(Instant, Cause)>,
     /// The length of the next back-off.
     next_back_off: Span,
     /// Until then we call it even with nothing to send.
@@ -50,9 +52,19 @@ impl<H: Hal> Peer<H> {
         absence.doubtful = false;
     }
 
+    /// Calls a peer without a session for long enough to hear its answer.
+    pub(crate) fn call(&mut self, shared: &Shared<H>) {
+        if self.session.is_none() && !self.marked_down && !shared.shutting_down {
+            self.end_back_off();
+            let until = Some(shared.now.after(CONNECT_WAIT));
+            self.absence.calling_until = self.absence.calling_until.max(until);
+        }
+    }
+
     /// Notes that the peer has put our request off.
     pub(crate) fn hear_busy(&mut self, now: Instant) {
         self.end_back_off();
+        self.absence.down = None;
         (self.absence.excused_until, self.absence.busy_until) = (now, now.after(BUSY_WAIT));
     }
 
@@ -121,6 +133,7 @@ impl<H: Hal> Peer<H> {
         }
         if !cause.is_local() {
             let (span, absence) = (self.absence.next_back_off, &mut self.absence);
+            absence.down = Some((absence.down.map_or(now, |(since, _)| since), cause));
             absence.back_off = Some((now.after(span), cause));
             self.retry_at = self.retry_at.max(now.after(span));
             absence.next_back_off = (span.plus(Span(span.0 / 2)))

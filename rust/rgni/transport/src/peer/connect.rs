@@ -335,6 +335,7 @@ impl<H: Hal> Peer<H> {
         let Some(attempt) = must!(self.attempt.take()) else {
             return;
         };
+        self.mtu = attempt.created.map_or(0, |(_, mtu)| mtu.min(hello.mtu));
         let mut conn = attempt.into_conn(shared);
         conn.peer_words = hello.words;
         conn.owes_words_key = shared.words().by_device && hello.words.initiates;

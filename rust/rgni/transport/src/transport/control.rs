@@ -196,7 +196,9 @@ impl<H: Hal> Transport<H> {
                 self.with_all_peers(|peer, shared| peer.obey(shared, command));
                 return Ok(());
             }
-            (Some(address), PeerAction::Add | PeerAction::MarkDown) => self.find_or_add(address)?,
+            (Some(address), PeerAction::Add | PeerAction::Connect | PeerAction::MarkDown) => {
+                self.find_or_add(address)?
+            }
             (Some(address), _) => self.by_address.get(address.0).ok_or(Error::NoMatch)?,
         };
         self.with_peer(id, |peer, shared| peer.obey(shared, command))

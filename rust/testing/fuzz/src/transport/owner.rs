@@ -166,7 +166,15 @@ pub(super) fn disturb(scene: &mut Scene, input: &mut Input<'_>) {
         13 => [scene.rogue.is_deaf, scene.rogue.is_restless] = input.flags(),
         _ => {
             use PeerAction::*;
-            let command = input.pick(&[Add, Disconnect, Delete, ClearBackoff, MarkDown, MarkUp]);
+            let command = input.pick(&[
+                Add,
+                Connect,
+                Disconnect,
+                Delete,
+                ClearBackoff,
+                MarkDown,
+                MarkUp,
+            ]);
             // The peer may be unknown, and memory short.
             let _ = victim.call(|transport, now| transport.control(Some(ROGUE), command, now));
         }

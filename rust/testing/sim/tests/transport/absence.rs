@@ -5,7 +5,9 @@
 use crate::cluster::{address, Cluster, A, B};
 use crate::ledger::Plan;
 use rgni_sim::host::{self, Trigger};
-use rgni_transport::{Cause, Lack, Notice, Outcome, PeerStatus, SpareRails, CONNECT_WAIT};
+use rgni_transport::{
+    Cause, Lack, Notice, Outcome, PeerAction, PeerStatus, Refusal, SpareRails, CONNECT_WAIT,
+};
 use rgni_util::{Fault, Instant, Span};
 
 const TIMEOUT: Span = Span::secs(60);
@@ -67,6 +69,58 @@ fn a_node_that_comes_back_ends_the_longest_back_off() {
 }
 
 #[test]
+fn a_peer_counts_as_down_from_its_loss_until_its_next_session() {
+    let mut cluster = pair();
+    cluster.ping(A, B);
+    cluster.crash(B);
+    assert!(cluster.run_until(Span::secs(100), |c| c.peer(A, B).down.is_some()));
+    let lost = cluster.now();
+    cluster.run(Span::secs(100));
+    let down = Some((Span::secs(100), Cause::TimedOut));
+    assert_eq!(cluster.peer(A, B).down, down);
+
+    // A new reason does not make it a new loss.
+    cluster.exchange(A, B, Plan::ping());
+    let down = Some((cluster.now().since(lost), Cause::Unreachable));
+    assert_eq!(cluster.peer(A, B).down, down);
+    cluster.boot(B);
+    cluster.ping(B, A);
+    assert_eq!(cluster.peer(A, B).down, None);
+    cluster.finish();
+}
+
+#[test]
+fn a_call_without_a_message_connects_or_learns_why_not() {
+    let mut cluster = Cluster::new(0, 2, |node, setup| setup.config.keys.cookie = node as u32);
+    let call = |cluster: &mut Cluster| {
+        cluster.control(A, B, PeerAction::Connect).unwrap();
+        cluster.run(Span::millis(100));
+        cluster.peer(A, B)
+    };
+    for refusals in 1..=3 {
+        let cause = call(&mut cluster).down.map(|(_, cause)| cause);
+        assert_eq!(cause, Some(Cause::Refused(Refusal::Cookie)));
+        assert_eq!(cluster.counters(A).refusals_received, refusals);
+    }
+
+    cluster.crash(B);
+    call(&mut cluster);
+    cluster.run(CONNECT_WAIT);
+    assert_eq!(cluster.peer(A, B).state, PeerStatus::Idle);
+    assert_eq!(cluster.network.qps(), 0);
+
+    cluster.nodes[B].setup.config.keys.cookie = 0;
+    cluster.boot(B);
+    cluster.control(A, B, PeerAction::MarkDown).unwrap();
+    assert_eq!(call(&mut cluster).state, PeerStatus::MarkedDown);
+    cluster.control(A, B, PeerAction::MarkUp).unwrap();
+    let peer = call(&mut cluster);
+    assert_eq!((peer.state, peer.down), (PeerStatus::Connected, None));
+    assert!(peer.mtu >= 256 && peer.mtu == cluster.peer(B, A).mtu);
+    cluster.finish();
+}
+
+#[test]
 fn a_session_has_the_whole_time_out() {
     let mut cluster = pair();
     cluster.ping(A, B);
@@ -111,11 +165,14 @@ fn a_local_lack_is_named_and_counted_as_local() {
         assert!(cause.is_local() && cluster.counters(A).handshakes_starved > 0);
         assert_eq!(cluster.nodes[A].notices[0], (B, Notice::Lacking(lack)));
         assert!(cluster.nodes[A].notices.len() <= 8);
-        assert_eq!(cluster.peer(A, B).last_error, Some(cause));
+        let peer = cluster.peer(A, B);
+        assert_eq!(peer.last_error, Some(cause));
+        assert_eq!((peer.down, peer.lack), (None, Some(lack)));
 
         // It is no reason to back off.
         host::calm();
         assert!(cluster.ping(A, B) < Span::millis(20));
+        assert_eq!(cluster.peer(A, B).lack, None);
         cluster.finish();
     }
 }

@@ -178,8 +178,15 @@ impl Storm {
             16 => cluster.crash(node),
             _ => {
                 use PeerAction::*;
-                let command =
-                    random.pick(&[Add, Disconnect, Delete, ClearBackoff, MarkDown, MarkUp]);
+                let command = random.pick(&[
+                    Add,
+                    Connect,
+                    Disconnect,
+                    Delete,
+                    ClearBackoff,
+                    MarkDown,
+                    MarkUp,
+                ]);
                 let peer = random.chance(80).then_some(address(other));
                 let error = cluster
                     .call(node, |t, now| t.control(peer, command, now))
