@@ -27,7 +27,7 @@ def test_a_first_connection_has_five_seconds_and_the_back_off_none(nodes):
         assert 5 <= failing_ping(node, nid) < 15
         node.wait_for_log(f"peer {nid.split('@')[0]}: down: no answer to connection requests")
         assert failing_ping(node, nid) < 5
-    assert fabric.peer_states(node, late) == {"backing-off"}
+    assert fabric.peer_states(node, late) == {"down"}
 
     (nid,) = lnet.up([late])
     wait_until(lambda: fabric.peer_states(node, late) == {"connected"}, 10, "the session")

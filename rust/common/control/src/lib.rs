@@ -23,7 +23,7 @@ mod inquiry;
 mod peer;
 mod text;
 
-pub use command::NodeCommand;
+pub use command::{IfaceName, NodeCommand, PeerVerb};
 pub use fault::{FaultLine, Rule};
 pub use inquiry::Inquiry;
 pub use peer::{Mark, PeerName};

@@ -2,7 +2,9 @@
 
 //! What each file takes, and what it refuses.
 
-use rgni_control::{integer, number, FaultLine, Inquiry, Mark, NodeCommand, PeerName, Rule};
+use rgni_control::{
+    integer, number, FaultLine, IfaceName, Inquiry, Mark, NodeCommand, PeerName, PeerVerb, Rule,
+};
 
 #[track_caller]
 fn assert_refuses<T>(parse: impl Fn(&'static str) -> Option<T>, lines: &'static str) {
@@ -22,6 +24,54 @@ fn only_whole_commands_parse() {
     assert_eq!(NodeCommand::parse("reset"), Some(NodeCommand::Reset));
     let bad = "|reset 1|reset-interface|quiesce x|quiesce -1|quiesce 1 2|quiesce 4294967296";
     assert_refuses(NodeCommand::parse, bad);
+}
+
+#[test]
+fn a_command_for_an_interface_or_a_peer_names_it() {
+    let (gip, peer) = (IfaceName("gip"), [192, 0, 2, 7].into());
+    for (line, command) in [
+        (
+            "quiesce-interface gip",
+            NodeCommand::QuiesceInterface(gip, None),
+        ),
+        (
+            "quiesce-interface gip 9",
+            NodeCommand::QuiesceInterface(gip, Some(9)),
+        ),
+        ("resume-interface gip", NodeCommand::ResumeInterface(gip)),
+        (
+            "connect gip 192.0.2.7",
+            NodeCommand::Peer(PeerVerb::Connect, gip, peer),
+        ),
+        (
+            "disconnect gip 192.0.2.7",
+            NodeCommand::Peer(PeerVerb::Disconnect, gip, peer),
+        ),
+        (
+            "Forget gip 192.0.2.07\n",
+            NodeCommand::Peer(PeerVerb::Forget, gip, peer),
+        ),
+    ] {
+        assert_eq!(NodeCommand::parse(line), Some(command));
+    }
+    let bad = "quiesce-interface|quiesce-interface gip x|quiesce-interface gip 1 2|resume gip|\
+               resume-interface|resume-interface gip 1|forget|forget 192.0.2.7|forget gip 7|\
+               forget gip 0.0.0.0|connect gip 224.0.0.1|connect gip 255.255.255.255|\
+               disconnect gip 192.0.2.7 192.0.2.8";
+    assert_refuses(NodeCommand::parse, bad);
+}
+
+#[test]
+fn an_interface_goes_by_its_name_its_address_or_both() {
+    let matches = |word| IfaceName(word).matches("gip1", [192, 0, 2, 1].into());
+    assert!(["gip1", "GIP1", "192.0.2.1", "192.0.2.01@gip1"]
+        .into_iter()
+        .all(matches));
+    assert!(
+        !["gip", "192.0.2.2", "192.0.2.2@gip1", "192.0.2.1@gip", "@"]
+            .into_iter()
+            .any(matches)
+    );
 }
 
 #[test]

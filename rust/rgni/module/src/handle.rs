@@ -11,7 +11,7 @@ use rgni_base::thread::{self, Thread};
 use rgni_base::{numa, Lent};
 use rgni_hal::Address;
 use rgni_server::{abi, ApiClient, RawConfig, RawRequest, RawTicket, Returned, Token};
-use rgni_transport::{AtomicTotals, HoldLimits, PeerAction};
+use rgni_transport::{AtomicTotals, HoldLimits};
 use rgni_util::{Instant, Unaccepted};
 use rgni_verbs::{kernel_error, ClientPayload, DmaWords, HalOptions};
 
@@ -85,7 +85,6 @@ impl IfaceHandle {
             options,
             ack_timeout,
             incarnation,
-            quiesce: node.quiesce.clone(),
             words,
             shards,
             verbs: node.verbs().clone(),
@@ -246,26 +245,7 @@ impl rgni_server::IfaceOps for IfaceHandle {
 
     fn peer_control(&self, peer: u32, command: u32) -> Result {
         let (peer, command) = (convert::peer(peer), convert::command(command)?);
-        let only = peer.map(|peer| self.iface.shard_of(peer)).transpose()?;
-        let concerned = || {
-            self.iface
-                .shards()
-                .filter(|&shard| only.map_or(true, |only| core::ptr::eq(shard, only)))
-        };
-        for shard in concerned() {
-            match shard.drive(|transport, now| transport.control(peer, command, now)) {
-                Err(rgni_util::Error::NoMatch) if peer.is_none() => {}
-                result => result.map_err(kernel_error)?,
-            }
-        }
-        let closes = matches!(
-            command,
-            PeerAction::Disconnect | PeerAction::Delete | PeerAction::MarkDown
-        );
-        if closes && !self.node.in_callback() {
-            concerned().for_each(|shard| shard.wait_until(|state| !state.transport.is_closing()));
-        }
-        Ok(())
+        self.iface.control(peer, command, !self.node.in_callback())
     }
 
     fn report(&self, report: u32, peer: u32, file: &SeqFile) {

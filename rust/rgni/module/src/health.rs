@@ -79,7 +79,7 @@ impl Display for IfaceHealth {
             }
             (DeviceState::Down, _) => "the link is down",
             (DeviceState::Resetting, _) => "the verbs objects are being rebuilt",
-            (DeviceState::Up, _) if self.quiesced => "the node is quiesced",
+            (DeviceState::Up, _) if self.quiesced => "the interface is quiesced",
             (DeviceState::Up, _) => "",
         })
     }

@@ -7,9 +7,9 @@ use kernel::sync::atomic::{Acquire, Atomic, Full, Relaxed, Release};
 use kernel::sync::Arc;
 use kernel::task::Pid;
 use rgni_hal::{Address, Destination};
-use rgni_transport::{Counters, Objects, PeerSnapshot};
-use rgni_util::must;
-use rgni_verbs::{DmaWords, HalOptions, IbClient, OpenError, PortInfo};
+use rgni_transport::{Counters, Objects, PeerAction, PeerSnapshot};
+use rgni_util::{must, Instant, Span};
+use rgni_verbs::{kernel_error, DmaWords, HalOptions, IbClient, OpenError, PortInfo};
 
 use crate::ack_timeout::AckTimeout;
 use crate::config::{IfaceSettings, Name};
@@ -32,7 +32,6 @@ pub(crate) struct IfaceParts {
     pub(crate) options: HalOptions,
     pub(crate) ack_timeout: AckTimeout,
     pub(crate) incarnation: u64,
-    pub(crate) quiesce: Arc<Quiesce>,
     pub(crate) words: Option<Arc<DmaWords>>,
     /// Never empty.
     pub(crate) shards: KVec<Pin<KBox<Shard>>>,
@@ -42,6 +41,8 @@ pub(crate) struct IfaceParts {
 
 pub(crate) struct Iface {
     parts: IfaceParts,
+    /// Changed under the node's `registry`.
+    quiesce: Quiesce,
     started: Atomic<u32>,
     shut_down: Atomic<u32>,
     resets_asked: Atomic<u64>,
@@ -51,6 +52,7 @@ impl Iface {
     pub(crate) fn new(parts: IfaceParts) -> Result<Arc<Self>> {
         let interface = Self {
             parts,
+            quiesce: Quiesce::new(),
             started: Atomic::new(0),
             shut_down: Atomic::new(0),
             resets_asked: Atomic::new(0),
@@ -90,7 +92,52 @@ impl Iface {
     }
 
     pub(crate) fn quiesce(&self) -> &Quiesce {
-        &self.parts.quiesce
+        &self.quiesce
+    }
+
+    /// Starts a quiesce or moves its end, and does not wait for it. `None` resumes.
+    pub(crate) fn set_quiesce(&self, ends: Option<Instant>) {
+        self.quiesce.set_end(ends);
+        for shard in self.shards() {
+            shard.drive(|transport, now| match ends {
+                Some(ends) => transport.quiesce(ends.since(now), now),
+                None => transport.resume(now),
+            });
+            shard.wake();
+        }
+    }
+
+    /// Waits until a quiesce has drained or ended. A worker must not call this.
+    pub(crate) fn await_drain(&self) {
+        for shard in self.shards() {
+            shard.wait_until(|state| {
+                let drained = state.transport.is_drained() && state.status.quiesced;
+                drained || !state.transport.is_quiesced() || self.quiesce.left() == Span::ZERO
+            });
+        }
+    }
+
+    /// Applies a command to one peer, or to all. A worker must not wait for sessions to close.
+    pub(crate) fn control(&self, peer: Option<Address>, command: PeerAction, wait: bool) -> Result {
+        let only = peer.map(|peer| self.shard_of(peer)).transpose()?;
+        let concerned = || {
+            self.shards()
+                .filter(|&shard| only.map_or(true, |only| core::ptr::eq(shard, only)))
+        };
+        for shard in concerned() {
+            match shard.drive(|transport, now| transport.control(peer, command, now)) {
+                Err(rgni_util::Error::NoMatch) if peer.is_none() => {}
+                result => result.map_err(kernel_error)?,
+            }
+        }
+        let closes = matches!(
+            command,
+            PeerAction::Disconnect | PeerAction::Delete | PeerAction::MarkDown
+        );
+        if closes && wait {
+            concerned().for_each(|shard| shard.wait_until(|state| !state.transport.is_closing()));
+        }
+        Ok(())
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -10,8 +10,8 @@ use rgni_util::{Instant, Span};
 use crate::channels::Channels;
 use crate::fault::Patcher;
 use crate::interface::Iface;
+use crate::now;
 use crate::quiesce::Quiesce;
-use crate::{now, KernelTransport};
 
 /// The open interfaces, each with a number that is higher than those before it.
 #[derive(Default)]
@@ -37,7 +37,7 @@ pub(crate) struct Node {
     #[pin]
     registry: Mutex<IfaceList>,
     /// Changed under `registry`.
-    pub(crate) quiesce: Arc<Quiesce>,
+    quiesce: Quiesce,
 }
 
 impl Node {
@@ -54,7 +54,7 @@ impl Node {
             patcher: Patcher::new()?,
             verbs: verbs.clone(),
             registry <- new_mutex!(IfaceList::default()),
-            quiesce: Arc::new(Quiesce::new(), GFP_KERNEL)?,
+            quiesce: Quiesce::new(),
         });
         Arc::pin_init(node, GFP_KERNEL)
     }
@@ -67,7 +67,7 @@ impl Node {
     pub(crate) fn add(&self, interface: Arc<Iface>) -> Result {
         let mut registry = self.registry.lock();
         if let Some(ends) = self.quiesce.ends().filter(|&ends| now() < ends) {
-            quiesce_until(&interface, ends);
+            interface.set_quiesce(Some(ends));
         }
         registry.last_number = registry.last_number.wrapping_add(1);
         let entry = (registry.last_number, interface);
@@ -102,29 +102,23 @@ impl Node {
         self.quiesce.left()
     }
 
-    /// Starts a quiesce on every interface, and does not wait for it.
-    pub(crate) fn begin_quiesce(&self, span: Span) {
+    /// Starts a quiesce of the node, and does not wait for it. `None` resumes every interface.
+    pub(crate) fn set_quiesce(&self, span: Option<Span>) {
         let registry = self.registry.lock();
-        let ends = now().after(span);
-        self.quiesce.set_end(Some(ends));
+        let ends = span.map(|span| now().after(span));
+        self.quiesce.set_end(ends);
         for (_, interface) in &registry.entries {
-            quiesce_until(interface, ends);
+            interface.set_quiesce(ends);
         }
     }
 
-    pub(crate) fn end_quiesce(&self) {
-        let registry = self.registry.lock();
-        self.quiesce.set_end(None);
-        for shard in registry.entries.iter().flat_map(|entry| entry.1.shards()) {
-            shard.drive(KernelTransport::resume);
-            shard.wake();
+    /// The same for one interface. `EBUSY` during a quiesce of the node, which leaves none out.
+    pub(crate) fn set_quiesce_of(&self, interface: &Iface, span: Option<Span>) -> Result {
+        let _registry = self.registry.lock();
+        if self.quiesce_left() != Span::ZERO {
+            return Err(EBUSY);
         }
-    }
-}
-
-fn quiesce_until(interface: &Iface, ends: Instant) {
-    for shard in interface.shards() {
-        shard.drive(|transport, now| transport.quiesce(ends.since(now), now));
-        shard.wake();
+        interface.set_quiesce(span.map(|span| now().after(span)));
+        Ok(())
     }
 }

@@ -5,14 +5,13 @@
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use rgni_base::errno::EDEADLK;
-use rgni_base::limited;
 use rgni_hal::Address;
 use rgni_server::{ApiClient, NodeOps, RawConfig};
 use rgni_util::Span;
 
 use crate::handle::IfaceHandle;
 use crate::node::Node;
-use crate::{convert, ports, QUIESCE_LIMIT};
+use crate::{convert, ports, quiesce, QUIESCE_LIMIT};
 
 impl NodeOps for Node {
     fn interface_node(&self, ifindex: i32, address: u32) -> Result<i32> {
@@ -40,30 +39,17 @@ impl NodeOps for Node {
     }
 
     fn quiesce(&self, seconds: u32) -> Result {
-        let limit = self.quiesce_limit();
-        if !(1..=limit).contains(&seconds) {
-            limited!(pr_err!(
-                "a quiesce of {seconds} s is refused: the range is 1 to quiesce_limit, {limit}\n"
-            ));
-            return Err(EINVAL);
-        }
+        let span = quiesce::span(seconds)?;
         if self.in_callback() {
             return Err(EDEADLK);
         }
-        self.begin_quiesce(Span::secs(seconds.into()));
-        for interface in self.interfaces() {
-            for shard in interface.shards() {
-                shard.wait_until(|state| {
-                    let drained = state.transport.is_drained() && state.status.quiesced;
-                    drained || !state.transport.is_quiesced() || !self.is_quiesced()
-                });
-            }
-        }
+        self.set_quiesce(Some(span));
+        self.interfaces().for_each(|it| it.await_drain());
         Ok(())
     }
 
     fn resume(&self) {
-        self.end_quiesce();
+        self.set_quiesce(None);
     }
 
     fn is_quiesced(&self) -> bool {

@@ -1,11 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The end of the node's quiesce, which every worker reads without a lock.
+//! The end of the quiesce of a node or an interface. Workers read it without a lock.
 
+use kernel::prelude::*;
 use kernel::sync::atomic::{Atomic, Relaxed};
+use rgni_base::limited;
 use rgni_util::{Instant, Span};
 
-use crate::now;
+use crate::{now, QUIESCE_LIMIT};
+
+/// The length of a quiesce that was asked for, if it is allowed.
+pub(crate) fn span(seconds: u32) -> Result<Span> {
+    let limit = QUIESCE_LIMIT.get();
+    if !(1..=limit).contains(&seconds) {
+        limited!(pr_err!(
+            "a quiesce of {seconds} s is refused: the range is 1 to quiesce_limit, {limit}\n"
+        ));
+        return Err(EINVAL);
+    }
+    Ok(Span::secs(seconds.into()))
+}
 
 /// Holds zero after a resume.
 pub(crate) struct Quiesce(Atomic<u64>);

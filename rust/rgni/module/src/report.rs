@@ -10,7 +10,7 @@ use kernel::seq_file::SeqFile;
 use rgni_base::thread;
 use rgni_hal::Address;
 use rgni_server::NodeOps;
-use rgni_transport::{Counters, Objects, PeerSnapshot, PeerStatus};
+use rgni_transport::{Cause, Counters, Objects, PeerSnapshot, PeerStatus};
 
 use crate::health::IfaceHealth;
 use crate::interface::{Cursor, Iface};
@@ -34,26 +34,33 @@ impl Display for IfaceLabel<'_> {
     }
 }
 
+/// A peer that is down keeps its word through every back-off and attempt, so an alert stays on.
+fn state_word(state: PeerStatus, down: Option<Cause>) -> &'static str {
+    match (state, down) {
+        (PeerStatus::Connected, _) => "connected",
+        (PeerStatus::Suspended, _) => "suspended",
+        (PeerStatus::Quiesced, _) => "quiesced",
+        (PeerStatus::Closing, _) => "closing",
+        (PeerStatus::MarkedDown, _) => "marked-down",
+        (_, Some(Cause::Refused(_))) => "refused",
+        (_, Some(_)) | (PeerStatus::BackingOff, None) => "down",
+        (PeerStatus::Connecting, None) => "connecting",
+        (PeerStatus::Idle, None) => "idle",
+    }
+}
+
 pub(crate) struct PeerFields<'a>(pub(crate) &'a PeerSnapshot);
 
 impl Display for PeerFields<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let peer = self.0;
-        let state = match peer.state {
-            PeerStatus::Idle => "idle",
-            PeerStatus::Connecting => "connecting",
-            PeerStatus::Connected => "connected",
-            PeerStatus::Suspended => "suspended",
-            PeerStatus::Quiesced => "quiesced",
-            PeerStatus::Closing => "closing",
-            PeerStatus::BackingOff => "backing-off",
-            PeerStatus::MarkedDown => "marked-down",
-        };
+        let state = state_word(peer.state, peer.down.map(|(_, cause)| cause));
         write!(f, "address={} state={state}", peer.address)?;
         write!(f, " incarnation={:#018x}", peer.incarnation)?;
         for (key, value) in [
             ("version", peer.version.into()),
             ("features", peer.features.into()),
+            ("mtu", peer.mtu.into()),
             ("timeout_ms", peer.timeout.as_millis()),
             ("sent", peer.sent),
             ("received", peer.received),
@@ -71,6 +78,12 @@ impl Display for PeerFields<'_> {
         ] {
             write!(f, " {key}={value}")?;
         }
+        if let Some((span, cause)) = peer.down {
+            write!(f, " down_ms={} cause=\"{cause}\"", span.as_millis())?;
+        }
+        if let Some(lack) = peer.lack {
+            write!(f, " lack=\"{lack}\"")?;
+        }
         match peer.last_error {
             Some(cause) => write!(f, " last_error=\"{cause}\""),
             None => Ok(()),
@@ -82,7 +95,11 @@ pub(crate) fn node(node: &Node, file: &SeqFile) {
     let (left, limit) = (node.quiesce_left().as_millis(), node.quiesce_limit());
     let quiesced = u8::from(left != 0);
     print!(file, "node quiesced={quiesced} quiesce_left_ms={left}");
-    print!(file, " quiesce_limit={limit}\n");
+    let [major, minor, patch] = rgni_base::RELEASE;
+    print!(
+        file,
+        " quiesce_limit={limit} release={major}.{minor}.{patch}\n"
+    );
 }
 
 pub(crate) fn status(interface: &Iface, file: &SeqFile) {
@@ -93,6 +110,8 @@ pub(crate) fn status(interface: &Iface, file: &SeqFile) {
     print!(file, "status {} state={state}", IfaceLabel(interface));
     print!(file, " service={service:#x} threads={threads}");
     print!(file, " resets={resets} device_errors={device_errors}");
+    let left = interface.quiesce().left().as_millis();
+    print!(file, " quiesce_left_ms={left}");
     match interface.port() {
         Ok(port) => print!(
             file,
@@ -140,5 +159,30 @@ pub(crate) fn peers(
     while let Some(peer) = interface.next_peer(&mut cursor) {
         show(&peer);
         thread::relax();
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kernel::macros::kunit_tests(rgni_report)]
+mod tests {
+    use super::*;
+    use rgni_transport::Refusal;
+
+    #[test]
+    fn a_lost_peer_keeps_its_word_between_attempts() {
+        let (dead, refused) = (Cause::TimedOut, Cause::Refused(Refusal::Cookie));
+        for state in [
+            PeerStatus::Idle,
+            PeerStatus::Connecting,
+            PeerStatus::BackingOff,
+        ] {
+            assert_eq!(state_word(state, Some(dead)), "down");
+            assert_eq!(state_word(state, Some(refused)), "refused");
+        }
+        assert_eq!(state_word(PeerStatus::Idle, None), "idle");
+        assert_eq!(
+            state_word(PeerStatus::MarkedDown, Some(dead)),
+            "marked-down"
+        );
     }
 }

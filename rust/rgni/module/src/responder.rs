@@ -98,11 +98,14 @@ impl Responder {
             _ => return question.answer(UNSUPPORTED, &[]),
         };
         let (node, asked) = (&self.node, question.datagram.to.address);
-        let oldest = node.interfaces().find(|it| it.local().address == asked);
+        let addressed = || node.interfaces().filter(|it| it.local().address == asked);
+        let oldest = addressed().next();
+        let pauses = addressed().map(|it| it.quiesce().left());
+        let pause = pauses.fold(node.quiesce_left(), Span::max);
         let vitals = Vitals {
             oldest: Dialect::CURRENT.oldest,
             newest: Dialect::CURRENT.newest,
-            pause: node.quiesce_left().0.div_ceil(1000).try_into().ok()?,
+            pause: pause.0.div_ceil(1000).try_into().ok()?,
             incarnation: oldest.map_or(node.incarnation, |it| it.incarnation()),
             release: rgni_base::RELEASE,
             uptime: now().since(node.started).as_secs(),

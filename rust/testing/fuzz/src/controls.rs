@@ -10,6 +10,8 @@ use rgni_sim::Dice;
 use rgni_util::Random;
 
 const LINES: &str = "quiesce|quiesce 25|resume|reset|reset-interface gip0|clear|all off|\
+    quiesce-interface gip 25|resume-interface 192.0.2.1@gip|connect gip 192.0.2.2|\
+    disconnect gip 192.0.2.2|forget 192.0.2.1 192.0.2.2|\
     send always|map once|rdma skip 2 times 3 one_in 4|ping 192.0.2.1 192.0.2.2 250|\
     info 192.0.2.1 192.0.2.2 4294967295|up 7|down 192.0.2.7|192.0.2.255|7|16777216";
 
@@ -26,9 +28,15 @@ fn write_command(command: NodeCommand<'_>) -> String {
     match command {
         NodeCommand::Quiesce(None) => "quiesce".into(),
         NodeCommand::Quiesce(Some(seconds)) => format!("quiesce {seconds}"),
+        NodeCommand::QuiesceInterface(name, None) => format!("quiesce-interface {}", name.0),
+        NodeCommand::QuiesceInterface(name, Some(seconds)) => {
+            format!("quiesce-interface {} {seconds}", name.0)
+        }
         NodeCommand::Resume => "resume".into(),
+        NodeCommand::ResumeInterface(name) => format!("resume-interface {}", name.0),
         NodeCommand::Reset => "reset".into(),
-        NodeCommand::ResetInterface(name) => format!("reset-interface {name}"),
+        NodeCommand::ResetInterface(name) => format!("reset-interface {}", name.0),
+        NodeCommand::Peer(verb, name, peer) => format!("{verb:?} {} {peer}", name.0),
         NodeCommand::Clear => "clear".into(),
     }
 }

@@ -16,7 +16,7 @@ use crate::bindings;
 use crate::sysctl::Store;
 
 /// The most bytes in one write.
-const LONGEST_LINE: usize = 64;
+const LONGEST_LINE: usize = 80;
 
 /// One file, which acts on a `T`.
 pub struct ProcFile<T> {
