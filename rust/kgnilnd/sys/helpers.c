@@ -33,6 +33,29 @@ bool rgni_lnet_ni_is_referenced(struct lnet_ni *ni)
 	return referenced;
 }
 
+/*
+ * Discovery sends its next push from the NID at which its last ping was answered, even if that has
+ * been removed since. The push then fails, and with it every message that waits for discovery.
+ */
+void rgni_lnet_ni_leave_discovery(struct lnet_ni *ni)
+{
+	struct lnet_peer *peer;
+	int cpt;
+
+	lnet_net_lock(LNET_LOCK_EX);
+	for (cpt = 0; cpt < LNET_CPT_NUMBER; cpt++) {
+		list_for_each_entry(peer, &the_lnet.ln_peer_tables[cpt]->pt_peer_list, lp_peer_list) {
+			spin_lock(&peer->lp_lock);
+			if (nid_same(&peer->lp_disc_src_nid, &ni->ni_nid)) {
+				peer->lp_disc_src_nid = LNET_ANY_NID;
+				peer->lp_disc_dst_nid = LNET_ANY_NID;
+			}
+			spin_unlock(&peer->lp_lock);
+		}
+	}
+	lnet_net_unlock(LNET_LOCK_EX);
+}
+
 bool rgni_lnet_ni_is_down(struct lnet_ni *ni)
 {
 	return atomic_read(&ni->ni_fatal_error_on);

@@ -234,6 +234,9 @@ impl<D: Driver> LndTable<D> {
             }
         }
         LndCall::wait_for_all();
+        // SAFETY: LNet lends us the interface, and frees its tables of peers only after all have
+        // shut down.
+        unsafe { bindings::rgni_lnet_ni_leave_discovery(ni) };
         // SAFETY: `startup` stored the box. No reference and no call is left, and none can begin.
         let started = unsafe { KBox::from_raw((*ni).ni_data.cast::<Started<D>>()) };
         let started = KBox::into_inner(started);
