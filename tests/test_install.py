@@ -55,6 +55,8 @@ def test_the_modules_know_the_version_of_the_packages():
         f"= [{version.replace('.', ', ')}];"
         in (TOP / "rust/common/sys/base/src/lib.rs").read_text()
     )
+    printed = subprocess.check_output([TOP / "tools/rgni", "--version"], text=True)
+    assert printed.startswith(f"rgni {version}\n")
 
 
 @pytest.mark.soak

@@ -8,35 +8,14 @@ import pytest
 
 from testlib import fabric, perf
 from testlib.node import PROVIDER, each, wait_until
+from testlib.tool import metrics, tool
 
 LIMIT = 100
-SAMPLE = re.compile(r'(rgni_\w+)(\{\w+="[^"]*"(?:,\w+="[^"]*")*\})? ([\d.]+)')
-
-
-def tool(node, arguments, status=0):
-    result = node.run(f"rgni {arguments}", check=False)
-    assert result.returncode == status, result
-    assert "Traceback" not in result.stderr
-    return result.stdout + result.stderr
 
 
 def send(client, server, count=1):
     (result,) = perf.batch(client, [perf.command(server, f"--op smsg --count {count}")])
     return result
-
-
-def metrics(text):
-    """The samples of Prometheus's text format, each declared once and present once."""
-    declared, samples = [], {}
-    for line in text.splitlines():
-        if line.startswith("# TYPE"):
-            declared.append(line.split()[2])
-        elif not line.startswith("# HELP"):
-            name, labels, value = SAMPLE.fullmatch(line).groups("")
-            assert name == declared[-1] and name + labels not in samples
-            samples[name + labels] = float(value)
-    assert len(set(declared)) == len(declared)
-    return samples
 
 
 @pytest.mark.soak(debug=True)
@@ -72,6 +51,7 @@ class TestWithAPeer:
         table = tool(far, "status; rgni peers; rgni stats")
         assert re.search(rf"^perf2 +192.0.2.2 +{PROVIDER}0 +up +1 +1 +0 +0$", table, re.M)
         assert re.search(r"^perf2 +192.0.2.1 +connected ", table, re.M)
+        assert table.count("Peers: 1 connected\n") == 2
         assert re.search(r"^immediate_received +counter +7$", table, re.M)
 
         found = metrics(
@@ -80,7 +60,10 @@ class TestWithAPeer:
         owner = 'interface="perf2",local="192.0.2.2"'
         assert found["rgni_problems"] == 0
         assert found[f'rgni_interface_state{{{owner},state="up"}}'] == 1
-        assert found[f'rgni_peer_state{{{owner},address="192.0.2.1",state="connected"}}'] == 1
+        assert found[f'rgni_peers_by_state{{{owner},state="connected"}}'] == 1
+        assert not any("address=" in sample for sample in found)
+        every = metrics(tool(far, "peers --prometheus --all"))
+        assert every[f'rgni_peer_state{{{owner},address="192.0.2.1",state="connected"}}'] == 1
         assert found[f"rgni_immediate_received_total{{{owner}}}"] == 7
 
         (peer,) = json.loads(tool(far, f"peers --json {near.address()}"))["peers"]
@@ -97,6 +80,7 @@ class TestWithAPeer:
         node = nodes[0]
         before = node.read("/proc/rgni/status"), node.read(fabric.FAULTS)
         lines = ["", "pause", "quiesce 0", f"quiesce {LIMIT + 1}", "quiesce -1", "x" * 99]
+        lines += ["quiesce-interface perf2 0", "forget perf2 0.0.0.0"]
         writes = [(fabric.CONTROL, line) for line in lines]
         writes += [(fabric.FAULTS, line) for line in ["", "send", "sned once", "send times 0"]]
         for file, line in writes:
@@ -113,6 +97,8 @@ class TestWithAPeer:
         assert status["quiesced"] and status["interfaces"][0]["state"] == "quiesced"
         assert len(status["problems"]) == 1
         assert fabric.peer_states(far, near) == {"quiesced"}
+        assert "peer 192.0.2.1: it is quiesced" in tool(far, "status", 3)
+        assert "whole node is quiesced" in tool(near, "resume perf2", 1)
         tool(near, "resume")
         tool(near, "status")
 
@@ -167,7 +153,7 @@ class TestWithAPeer:
         far.netem("loss 100%")
         near.wait_for_log("peer 192.0.2.2: down: timed out")
         assert send(near, far)["status"] == 1
-        assert "peer 192.0.2.2: it is down" in tool(near, "status", 1)
+        assert "peer 192.0.2.2: it is down since 2" in tool(near, "status", 3)
         assert re.search(r" ago +down: timed out", tool(near, "peers"))
 
         far.netem()
