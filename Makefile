@@ -66,6 +66,7 @@ install-tools:
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/doc/rgni/Documentation $(wildcard Documentation/*)
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/include/rgni $(wildcard include/*.h)
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/lib/systemd/system packaging/rroce@.service
+	sed 's|@SBIN@|$(PREFIX)/sbin|' packaging/rgni.rules | install -D -m 644 /dev/stdin $(DESTDIR)$(PREFIX)/lib/udev/rules.d/90-rgni.rules
 
 deb:
 	@packaging/build-debs $(KERNEL)

@@ -128,11 +128,14 @@ def test_modinfo_describes_every_parameter(nodes):
 
 @pytest.mark.lustre
 def test_the_examples_bring_a_net_up(nodes):
+    """Only one node has the example for modprobe, which must not part it from the other."""
+
     def start(node):
-        node.run(f"cp {TOP}/packaging/modprobe.conf /etc/modprobe.d/test-example.conf")
         node.add_verbs_device()
         node.run(f"modprobe lnet; lnetctl lnet configure; lnetctl import {TOP}/packaging/lnet.conf")
 
+    nodes[0].run(f"cp {TOP}/packaging/modprobe.conf /etc/modprobe.d/test-example.conf")
     each(nodes, start)
     assert lnet.ping(nodes[0], f"{nodes[1].address()}@gip")
-    assert int(nodes[0].read("/sys/module/kgnilnd/parameters/pkey"), 0) == 0x10001
+    nodes[0].modprobe("ptlrpc")
+    assert nodes[0].run("rgni check").stdout == "This node has no problem.\n"
