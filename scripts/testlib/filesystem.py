@@ -19,9 +19,11 @@ COPIES = 3
 DEFAULT_AT_MIN = 5
 PROVE_LOCKING = "/proc/sys/kernel/prove_locking"
 
-# The odd size gives each copy a partial last page. Cancelling the locks drops the client's pages.
+# An odd size gives each copy a partial last page.
+COPY_SIZE = 4_200_001
+# Cancelling the locks drops the client's pages.
 COPY_LOOP = f"""set -e
-    head -c 4200001 /dev/urandom >/tmp/random
+    head -c $size /dev/urandom >/tmp/random
     for ((round = 0; ; round++)); do
         [ ! -e /tmp/enough ] || exit 0
         slot=$((round % {COPIES}))
@@ -72,11 +74,17 @@ def mounted(server: Node, client: Node, server_nid: str, first: str = "") -> Ite
     # Until then the MDT turns a client away, which would try again only after 25 s.
     connected = "lctl get_param -n 'osp.*.ost_server_uuid' | grep FULL"
     wait_until(lambda: server.succeeds(connected), 60, "the MDT to reach the OST")
-    device = ":".join(filter(None, [first, server_nid, f"/{NAME}"]))
-    client.run(f"mkdir -p {MOUNT} && mount -t lustre {device} {MOUNT}")
+    with client_mount(client, *filter(None, [first, server_nid])):
+        yield
+    server.run("umount -f /mnt/MDT /mnt/OST")
+
+
+@contextmanager
+def client_mount(client: Node, *mgs_nids: str) -> Iterator[None]:
+    device = ":".join([*mgs_nids, f"/{NAME}"])
+    client.run(f"modprobe lustre && mkdir -p {MOUNT} && mount -t lustre {device} {MOUNT}")
     yield
     client.run(f"umount {MOUNT}")
-    server.run("umount -f /mnt/MDT /mnt/OST")
 
 
 def evictions(server: Node, client: Node) -> list[str]:
@@ -89,10 +97,10 @@ def evictions(server: Node, client: Node) -> list[str]:
 class Workload:
     """Buffered copies that are read back and compared, beside fio's direct, verified writes."""
 
-    def __init__(self, client: Node) -> None:
+    def __init__(self, client: Node, copy_size: int = COPY_SIZE) -> None:
         self._client = client
         client.run("rm -f /tmp/enough /tmp/copy?; : >/tmp/rounds")
-        self._copier = client.background(COPY_LOOP)
+        self._copier = client.background(f"size={copy_size}; {COPY_LOOP}")
         self._fio = client.background(f"echo $$ >/tmp/fio.pid; {FIO}")
         self._wait(f"test -s {MOUNT}/bulk.0.0 -a -s {MOUNT}/small.0.0", "fio to start")
         self.wait_for_progress()
