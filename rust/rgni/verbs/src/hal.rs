@@ -123,7 +123,11 @@ impl HalState {
             mr_pages: limits.mr_pages,
         };
         let sender = UdSender::new(options.origin(port), pd, slow, events.clone());
-        // With the room at hand, the state need not be built on the stack first.
+        let chain = Chain::new(cap.depth, cap.sges)?;
+        let datagrams = DatagramQueue::new(client, sender)?;
+        let commands = SlowCommands::new(client, blueprint, slow, events.clone())?;
+        let attr = device.attr();
+        // Nothing fails from here on, so the state need not be built on the stack first.
         let room = KBox::new_uninit(GFP_KERNEL)?;
         let state = Self {
             step: PollStep::Poll,
@@ -134,14 +138,14 @@ impl HalState {
             fatal: None,
             poller,
             cq_entries,
-            qps: QpTable::new(device.attr().max_qp, events.clone()),
-            sends: SendSide::new(limits, Chain::new(cap.depth, cap.sges)?),
+            qps: QpTable::new(attr.max_qp, events.clone()),
+            sends: SendSide::new(limits, chain),
             receives: ReceiveSide::new(queue, &limits),
-            mrs: MrTable::new(device.attr().max_mr),
+            mrs: MrTable::new(attr.max_mr),
             words,
             options: *options,
-            datagrams: DatagramQueue::new(client, sender)?,
-            commands: SlowCommands::new(client, blueprint, slow, events.clone())?,
+            datagrams,
+            commands,
             events,
             subscription,
         };
