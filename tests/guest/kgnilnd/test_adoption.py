@@ -17,7 +17,9 @@ COMPLAINT = re.compile(
     r"^.*(?:LustreError|Lustre: .*(?:lost|timed out|fail|econnect)|is not a local nid).*$", re.M
 )
 # The MGS mixes up two nets of a server that have the same number, whatever their drivers.
-NEW_NID = re.compile(r"can't find connection by NIDs|IR log \S+ failed, not fatal")
+NEW_NID = re.compile(
+    r"can't find connection by NIDs|cannot find UUID by nid|IR log \S+ failed, not fatal"
+)
 
 # Reading the other client's file makes the server call that client's locks back.
 BYSTANDER = f"""set -e
