@@ -149,6 +149,8 @@ mod cases {
             }
         }
         pr_info!("conformance: {} passed, {} failed\n", passed, failed);
+        // A failed assertion ends the thread, and drops nothing.
+        drop(port);
         assert!(passed > 0 && failed == 0);
         Ok(())
     }
