@@ -78,7 +78,7 @@ impl Patcher {
         }
         let deadline = now().after(PATCH_PATIENCE).0;
         if PATCH_DEADLINE.cmpxchg(0, deadline, Relaxed).is_ok() {
-            match WorkBox::new(Patch) {
+            match WorkBox::new(kernel::new_work!(), Patch) {
                 Ok(patch) => self.0.enqueue(patch),
                 Err(_) => PATCH_DEADLINE.store(0, Relaxed),
             }

@@ -67,11 +67,12 @@ pub(crate) type CommandBox = WorkBox<CommandJob>;
 
 impl CommandJob {
     pub(crate) fn boxed() -> rgni_util::Result<CommandBox> {
-        let job = WorkBox::new(Self {
+        let job = Self {
             id: Id::from_bits(0),
             state: JobState::Idle,
             below: None,
-        });
+        };
+        let job = WorkBox::new(kernel::new_work!(), job);
         job.map_err(|_| rgni_util::Error::NoMemory)
     }
 

@@ -83,10 +83,11 @@ impl DatagramQueue {
             parking <- new_mutex!(JobParking::default()),
         });
         let state = Arc::pin_init(state, GFP_KERNEL)?;
-        let job = WorkBox::new(DatagramJob {
+        let job = DatagramJob {
             sender,
             state: state.clone(),
-        })?;
+        };
+        let job = WorkBox::new(kernel::new_work!(), job)?;
         state.parking.lock().job = Some(job);
         let client = client.clone();
         Ok(Self { state, client })

@@ -8,9 +8,9 @@ use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
 use kernel::alloc::flags::__GFP_NOWARN;
+use kernel::impl_has_work;
 use kernel::prelude::*;
 use kernel::workqueue::{Queue, Work, WorkItem};
-use kernel::{impl_has_work, new_work};
 
 use crate::{bindings, noio};
 
@@ -66,8 +66,9 @@ pub trait WorkFn: Send + Unpin + Sized + 'static {
     fn run(work: WorkBox<Self>);
 }
 
+/// What a [`WorkBox`] holds.
 #[pin_data]
-struct Workable<T: WorkFn> {
+pub struct Workable<T: WorkFn> {
     #[pin]
     work: Work<Workable<T>>,
     value: T,
@@ -89,10 +90,11 @@ impl<T: WorkFn> WorkItem for Workable<T> {
 pub struct WorkBox<T: WorkFn>(Pin<KBox<Workable<T>>>);
 
 impl<T: WorkFn> WorkBox<T> {
-    /// Fails in silence if there is no memory.
-    pub fn new(value: T) -> Result<Self> {
+    /// Fails in silence if there is no memory. `work` is `new_work!()`, which gives each kind of
+    /// work a lock class of its own.
+    pub fn new(work: impl PinInit<Work<Workable<T>>>, value: T) -> Result<Self> {
         let workable = pin_init!(Workable {
-            work <- new_work!("rgni::WorkBox"),
+            work <- work,
             value,
         });
         KBox::pin_init(workable, GFP_KERNEL | __GFP_NOWARN).map(Self)

@@ -288,12 +288,13 @@ impl Qp {
         };
         // SAFETY: `QpObject` keeps the queues and the handler's context alive.
         let raw = unsafe { bindings::rgni_ib_create_qp(cq.pd.as_raw(), &mut attributes) };
-        let object = WorkBox::new(QpObject {
+        let object = QpObject {
             raw: created(raw)?,
             context: ManuallyDrop::new(context),
             cq: cq.clone(),
             srq: srq.cloned(),
-        })?;
+        };
+        let object = WorkBox::new(kernel::new_work!(), object)?;
         let inline = attributes.cap.max_inline_data.min(cap.inline);
         Ok(Self {
             live: LiveQp {

@@ -142,7 +142,10 @@ mod tests {
         let (events, seen) = (EventMask::new(waker.clone())?, waker.generation());
         assert!(waker.wait_interruptible(seen, now_us() + 1000) == Err(ETIMEDOUT));
         for bit in [1, 4] {
-            queue.enqueue(WorkBox::new(RaiseBit(events.clone(), bit))?);
+            queue.enqueue(WorkBox::new(
+                kernel::new_work!(),
+                RaiseBit(events.clone(), bit),
+            )?);
         }
         let (deadline, mut raised) = (now_us() + 10_000_000, 0);
         waker.wait_until(deadline, || {
