@@ -276,14 +276,9 @@ fn a_message_must_fit_its_buffer<F: Fixture>(fixture: &mut F) -> Verdict {
     let (mut near, mut far) = End::pair(fixture)?;
     far.hal.post_receive(buffer::<F::Hal>(16, 0)?)?;
     check!(near.run(fixture, send::<F::Hal>(17, 1, None)?)?.is_err());
-    let unused = |hal: &mut F::Hal| match hal.poll() {
+    far.hal.destroy_qp(far.qp);
+    until(fixture, |_| match far.hal.poll() {
         Some(HalEvent::Received { .. }) => Err(Failed::new("no message")),
         event => Ok(matches!(event, Some(HalEvent::Unused(_))).then_some(())),
-    };
-    // A software device drops a completion along with its QP. Others complete only at its end.
-    if within(fixture, Span::secs(1), |_| unused(&mut far.hal))?.is_some() {
-        return Ok(());
-    }
-    far.hal.destroy_qp(far.qp);
-    until(fixture, |_| unused(&mut far.hal))
+    })
 }

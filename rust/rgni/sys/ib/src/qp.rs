@@ -383,20 +383,22 @@ impl Qp {
 
     /// Whether the SRQ may lose buffers unless the QP is flushed, and the CQ polled, before it
     /// is stopped.
-    ///
-    /// A software device is never flushed: rxe oopses if a QP enters the error state while it
-    /// completes a receive of several packets. The [`RecvQueue`](crate::RecvQueue) finds the
-    /// buffers that such a device loses.
     pub fn needs_flush(&self) -> bool {
-        self.live.started && self.receives.is_some() && !self.live.pd().device().is_software()
+        self.live.started && self.receives.is_some()
     }
 
     /// Fails a QP that [needs it](Qp::needs_flush), and waits until the device has completed the
     /// receives that it took. Some devices never say so, hence the deadline.
+    ///
+    /// A software device is reset instead: rxe oopses if a QP enters the error state while it
+    /// completes a receive of several packets. The [`RecvQueue`](crate::RecvQueue) finds a buffer
+    /// that such a device loses.
     pub fn flush(&mut self, deadline_us: u64) {
         self.readiness = Readiness::Unusable;
         self.live.object.context.record(QpError::Lost);
-        if self.needs_flush() && self.live.enter(bindings::IB_QPS_ERR) {
+        if self.live.pd().device().is_software() {
+            self.live.enter(bindings::IB_QPS_RESET);
+        } else if self.needs_flush() && self.live.enter(bindings::IB_QPS_ERR) {
             let context = &self.live.object.context;
             let done = || context.last_wqe.load(Relaxed) != 0;
             context.flushed.wait_until(deadline_us, done);
