@@ -1,7 +1,8 @@
 -- SPDX-License-Identifier: GPL-2.0
--- Wireshark dissector for rgni's datagrams and frames on RoCEv2; see Documentation/wire-protocol.md.
+-- Wireshark dissector for rgni's datagrams and frames on RoCEv2, and for rroce's extensions;
+-- see wire-protocol.md and provider-extensions.md in Documentation.
 --
---     tshark -X lua_script:rgni.lua -r capture.pcap -Y rgni
+--     tshark -X lua_script:rgni.lua -r capture.pcap -Y 'rgni or rroce'
 
 local rgni = Proto("rgni", "rgni fabric")
 local udp_payload, udp_port = Field.new("udp.payload"), Field.new("udp.dstport")
@@ -188,26 +189,116 @@ local function dissect_frame(tree, send, whole)
   return numbers .. (#kinds > 0 and ": " .. table.concat(kinds, ", ") or "") .. (whole and "" or " ...")
 end
 
+local rroce = Proto("rroce", "rroce extensions")
+local RECORDS_OPCODE, SACK, PROBE, PROBE_ANSWER = 0xc0, 0xc1, 0xc2, 0xc3
+local OPCODES = {
+  [0] = "send first", "send middle", "send last", "send last with immediate", "send", "send with immediate",
+  "write first", "write middle", "write last", "write last with immediate", "write", "write with immediate",
+  "read", "response first", "response middle", "response last", "response", "acknowledge", "atomic response",
+  "compare and swap", "fetch and add",
+  [0x16] = "send last with invalidate", [0x17] = "send with invalidate", [0x1c] = "flush", [0x1d] = "atomic write",
+  [SACK] = "SACK", [PROBE] = "probe", [PROBE_ANSWER] = "probe answer",
+}
+local extension = {
+  asker = ProtoField.uint32("rroce.offer.asker", "asking QP"),
+  asked = ProtoField.uint32("rroce.offer.asked", "asked QP"),
+  status = ProtoField.uint16("rroce.offer.status", "status", base.HEX),
+  version = ProtoField.uint8("rroce.offer.version", "version"),
+  extensions = ProtoField.uint8("rroce.offer.extensions", "extensions", base.HEX),
+  opcode = ProtoField.uint8("rroce.record.opcode", "opcode", base.HEX, OPCODES),
+  size = ProtoField.uint16("rroce.record.size", "size"),
+  offset = ProtoField.uint24("rroce.record.offset", "offset"),
+  wants_ack = ProtoField.bool("rroce.record.wants_ack", "wants an ACK", 8, nil, 0x80),
+  psn = ProtoField.uint24("rroce.record.psn", "PSN"),
+  rest = ProtoField.bytes("rroce.record.rest", "further headers and payload"),
+  start = ProtoField.uint16("rroce.sack.start", "kept from PSN plus"),
+  stop = ProtoField.uint16("rroce.sack.end", "kept to before PSN plus"),
+  kinds = ProtoField.uint8("rroce.probe.kinds", "kinds", base.HEX),
+  frame = ProtoField.uint16("rroce.probe.size", "size of a full frame"),
+}
+local bad_record = ProtoExpert.new("rroce.malformed", "Malformed record", expert.group.MALFORMED, expert.severity.ERROR)
+rroce.fields, rroce.experts = extension, { bad_record }
+
+local function dissect_offer(root, mad)
+  if mad:len() ~= 256 or mad:range(0, 3):uint() ~= 0x014801 or mad:range(37, 3):uint() ~= 0x02676e then
+    return nil
+  end
+  local tree, method, status = root:add(rroce, mad), mad:range(3, 1):uint(), mad:range(4, 2)
+  for _, entry in ipairs({ { "status", 4, 2 }, { "asker", 8, 4 }, { "asked", 12, 4 }, { "version", 40, 1 }, { "extensions", 41, 1 } }) do
+    tree:add(extension[entry[1]], mad:range(entry[2], entry[3]))
+  end
+  return method ~= GET_RESPONSE and "offer" or status:uint() == 0 and "answer to an offer" or "offer refused"
+end
+
+-- Takes a packet or a record without its ICRC. Returns a summary, and the protocol's name.
+local function dissect_packet(root, roce)
+  local opcode, padding = roce:range(0, 1):uint(), roce:range(1, 1):bitfield(2, 2)
+  local headers = ({ [SEND_FIRST] = 0, [SEND_ONLY] = 0, [SEND_ONLY_INVALIDATE] = IETH, [DATAGRAM] = DETH })[opcode]
+  local size = headers and roce:len() - BTH - headers - padding or 0
+  if size <= 0 then
+    return nil
+  end
+  local body = roce:range(BTH + headers, size)
+  if opcode == DATAGRAM and is_datagram(body) then
+    return dissect_datagram(root:add(rgni, body), body), "RGNI"
+  elseif opcode == DATAGRAM then
+    return dissect_offer(root, body), "RROCE"
+  elseif is_frame(body) then
+    return dissect_frame(root:add(rgni, body), body, opcode ~= SEND_FIRST), "RGNI"
+  end
+end
+
+local function dissect_roce_record(tree, record, name)
+  local opcode, size = record:range(0, 1):uint(), record:len()
+  tree = tree:add(record, "Record: " .. name)
+  tree:add(extension.opcode, record:range(0, 1))
+  tree:add(extension.size, record:range(2, 2))
+  if opcode == PROBE or opcode == PROBE_ANSWER then
+    tree:add(extension.kinds, record:range(9, 1))
+    tree:add(extension.frame, record:range(10, 2))
+    return
+  end
+  tree:add(extension.offset, record:range(5, 3))
+  tree:add(extension.wants_ack, record:range(8, 1))
+  tree:add(extension.psn, record:range(9, 3))
+  if opcode == SACK then
+    for at = BTH, size - 4, 4 do
+      tree:add(extension.start, record:range(at, 2))
+      tree:add(extension.stop, record:range(at + 2, 2))
+    end
+  elseif size > BTH then
+    tree:add(extension.rest, record:range(BTH))
+  end
+end
+
+local function dissect_roce_records(root, records)
+  local tree, at, summaries, protocol = root:add(rroce, records), 0, {}, "RROCE"
+  while at + 4 <= records:len() and records:range(at + 2, 2):uint() ~= 0 do
+    local name, size = OPCODES[records:range(at, 1):uint()], records:range(at + 2, 2):uint()
+    if not name or size < BTH or at + size > records:len() then
+      tree:add_proto_expert_info(bad_record)
+      break
+    end
+    dissect_roce_record(tree, records:range(at, size), name)
+    local summary, inner = dissect_packet(root, records:range(at, size))
+    summaries[#summaries + 1], protocol, at = summary or name, inner or protocol, at + size
+  end
+  return table.concat(summaries, "; "), protocol
+end
+
 function rgni.dissector(_, packet, root)
   local port, payload = udp_port(), udp_payload()
   if not (port and payload and port.value == ROCE_PORT and payload.len > BTH + ICRC) then
     return
   end
-  local roce = payload.range
-  local opcode, padding = roce:range(0, 1):uint(), roce:range(1, 1):bitfield(2, 2)
-  local headers = ({ [SEND_FIRST] = 0, [SEND_ONLY] = 0, [SEND_ONLY_INVALIDATE] = IETH, [DATAGRAM] = DETH })[opcode]
-  local size = headers and roce:len() - BTH - headers - padding - ICRC or 0
-  if size <= 0 then
-    return
-  end
-  local body, summary = roce:range(BTH + headers, size), nil
-  if opcode == DATAGRAM and is_datagram(body) then
-    summary = dissect_datagram(root:add(rgni, body), body)
-  elseif opcode ~= DATAGRAM and is_frame(body) then
-    summary = dissect_frame(root:add(rgni, body), body, opcode ~= SEND_FIRST)
+  local roce, summary, protocol = payload.range:range(0, payload.len - ICRC), nil, nil
+  if roce:range(0, 1):uint() == RECORDS_OPCODE then
+    summary, protocol = dissect_roce_records(root, roce:range(BTH))
+  else
+    summary, protocol = dissect_packet(root, roce)
   end
   if summary then
-    packet.cols.protocol, packet.cols.info = "RGNI", summary
+    packet.cols.protocol, packet.cols.info = protocol, summary
   end
 end
 

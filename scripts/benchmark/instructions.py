@@ -13,7 +13,7 @@ from statistics import fmean
 
 from benchmark import provider, speed
 from benchmark.report import figure, markdown
-from testlib import lnet, lst, perftest
+from testlib import incast, lnet, lst, perftest
 from testlib.instructions import Meter, Profile, per_call
 from testlib.node import Node, each
 
@@ -80,7 +80,7 @@ def measure_providers(
     write = "write, 1 MiB"
 
     def iperf(mib: int) -> None:
-        server.run(provider.IPERF_SERVER)
+        server.run(incast.IPERF_SERVER)
         client.run(f"iperf3 -l 1M -n {mib}M -c {server.address()}")
 
     works: dict[str, tuple[int, Callable[[int], object]]] = {

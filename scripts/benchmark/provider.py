@@ -15,14 +15,16 @@ from testlib.node import CommandError, Node, each
 
 OURS, RIVAL, TCP = "rroce", "rxe", "TCP"
 ALL = (OURS, RIVAL, "siw")
+# Without extensions.
+PLAIN = "plain rroce"
 MIXED = (f"{OURS} to {RIVAL}", f"{RIVAL} to {OURS}")
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [64, KIB, 4 * KIB, 16 * KIB, 64 * KIB, MIB]
 SECONDS = 5
 ATOMIC_DEPTH = 16
 ATOMIC_CELLS = ["sum:u64", "compare_swap:u64", "sum:u32", "sum:f64", "max:i64"]
-IPERF_SERVER = "iperf3 -s -1 -D; until ss -ltn | grep -q :5201; do sleep 0.1; done"
 BULK = "{}, 64 KiB, MTU {}, MiB/s"
+LARGE = "{}, 1 MiB, MTU {}, MiB/s"
 # What stands in front of the receiver, and in front of the sender.
 PATHS = {
     "20 ms round trip": ["netem limit 10000 delay 10ms"] * 2,
@@ -50,23 +52,36 @@ def steady_rate(client: Node, server: Node, operation: str, size: int) -> perfte
 def bandwidth(client: Node, server: Node) -> Figures:
     for size in 4200, 1500:
         with mtu([client, server], size):
-            for operation in "write", "read", "send":
+            for operation in "write", "read":
                 rate = steady_rate(client, server, operation, 64 * KIB)
                 yield BULK.format(operation, size), rate.mib
+
+
+def large(client: Node, server: Node) -> Figures:
+    for size in 1500, 9000:
+        with mtu([client, server], size):
+            for operation in "write", "read":
+                yield LARGE.format(operation, size), steady_rate(client, server, operation, MIB).mib
+
+
+def sends(client: Node, server: Node) -> Figures:
+    yield BULK.format("send", 4200), steady_rate(client, server, "send", 64 * KIB).mib
     yield "send, 64 B, messages/s", steady_rate(client, server, "send", 64).messages
 
 
 def tcp_mib(client: Node, server: Node) -> float:
-    server.run(IPERF_SERVER)
+    server.run(incast.IPERF_SERVER)
     times = f"-O {speed.WARM_UP_SECONDS} -t {SECONDS}"
     report = json.loads(client.run(f"iperf3 -J {times} -c {server.address()}").stdout)
     return float(report["end"]["sum_received"]["bits_per_second"]) / 8 / MIB
 
 
-def tcp(client: Node, server: Node) -> Figures:
-    for size in 4200, 1500:
+def tcp(client: Node, server: Node, row: str = BULK, mtus: Sequence[int] = (4200, 1500)) -> Figures:
+    """TCP has no reads, so its one rate stands beside both."""
+    for size in mtus:
         with mtu([client, server], size):
-            yield BULK.format("write", size), tcp_mib(client, server)
+            rate = tcp_mib(client, server)
+        yield from ((row.format(operation, size), rate) for operation in ("write", "read"))
 
 
 def write_mib(client: Node, server: Node) -> float:
@@ -77,7 +92,7 @@ def paths(client: Node, server: Node, mib: Callable[[Node, Node], float] = write
     for name, qdiscs in PATHS.items():
         shaped = dict(zip([server, client], qdiscs, strict=False))
         for node, qdisc in shaped.items():
-            incast.shape_arrivals(node, qdisc)
+            incast.shape_arrivals(node, qdisc, gro=True)
         yield f"write, 64 KiB, {name}, MiB/s", mib(client, server)
         each(list(shaped), incast.stop_shaping)
 
@@ -103,13 +118,13 @@ def atomics(client: Node, server: Node) -> Figures:
         yield f"rgni-perf, {name}", result["ops"] / result["seconds"]
 
 
-def loss(client: Node, server: Node) -> Figures:
-    each([client, server], lambda node: incast.shape_arrivals(node, "netem limit 10000 loss 1%"))
-    yield (
-        "write, 64 KiB, 1% loss each way, MiB/s",
-        perftest.rate(client, server, "write", 64 * KIB, 600).mib,
-    )
-    each([client, server], incast.stop_shaping)
+def loss(client: Node, server: Node, percents: Sequence[int] = (0, 1)) -> Figures:
+    """GRO is off, also without loss, so that single frames are lost."""
+    for percent in percents:
+        qdisc = f"netem limit 10000 loss {percent}%"
+        each([client, server], partial(incast.shape_arrivals, qdisc=qdisc))
+        yield f"write, 64 KiB, {percent}% loss each way, no GRO, MiB/s", write_mib(client, server)
+        each([client, server], incast.stop_shaping)
 
 
 def mixed(client: Node, server: Node) -> Figures:
@@ -119,7 +134,7 @@ def mixed(client: Node, server: Node) -> Figures:
             perftest.rate(client, server, operation, 64 * KIB, 1000).mib,
         )
     yield "send, 64 B, messages/s", perftest.rate(client, server, "send", 64, 10_000).messages
-    yield from loss(client, server)
+    yield from loss(client, server, [1])
 
 
 def storage(client: Node, server: Node, transport: str = "rdma") -> Figures:
@@ -181,10 +196,9 @@ def costs(client: Node, server: Node) -> Figures:
 
 
 def scale(client: Node, server: Node) -> Figures:
-    used = "awk '/^(Slab|VmallocUsed):/ { sum += $2 } END { print sum }' /proc/meminfo"
     for pairs in 8, 100, 1000:
-        before = int(server.run(used).stdout)
-        sampler = server.background(f"while sleep 1; do {used}; done")
+        before = int(server.run(perftest.KERNEL_KIB).stdout)
+        sampler = server.background(f"while sleep 1; do {perftest.KERNEL_KIB}; done")
         rate = perftest.rate(client, server, "write", 64 * KIB, 5000 // pairs, f"-q {pairs} -t 4")
         most = max(map(int, sampler.kill().stdout.split()))
         yield f"write, 64 KiB, {pairs:,} queue pairs, MiB/s", rate.mib
@@ -192,34 +206,43 @@ def scale(client: Node, server: Node) -> Figures:
             yield f"kernel memory for each of {pairs:,}, KiB", (most - before) / pairs
 
 
+def idle(client: Node, server: Node) -> Figures:
+    yield "kernel memory of an idle RC QP, KiB", perftest.idle_kib(client, server)
+
+
 type Test = Callable[[Node, Node], Figures]
 # Each with the stacks that it is run on.
 TESTS: Mapping[str, tuple[Test, Sequence[str]]] = {
-    "bandwidth": (bandwidth, ALL),
+    "bandwidth": (bandwidth, (*ALL, PLAIN)),
+    "large": (large, (OURS, RIVAL)),
+    "sends": (sends, ALL),
     "latency": (latency, ALL),
     "loss": (loss, ALL),
     "paths": (paths, (OURS, RIVAL)),
     "atomics": (atomics, (OURS, RIVAL)),
     "mixed": (mixed, (RIVAL, *MIXED)),
-    "nvme": (storage, (OURS, RIVAL)),
+    "nvme": (storage, ALL),
     "sizes": (sizes, ALL),
     "costs": (costs, (OURS, RIVAL)),
+    "idle": (idle, (OURS, RIVAL)),
     "scale": (scale, (OURS,)),
     "lnet": (lnet_rates, (OURS, RIVAL)),
 }
 ON_TCP: Mapping[str, Test] = {
     "bandwidth": tcp,
+    "large": partial(tcp, row=LARGE, mtus=(1500, 9000)),
     "paths": partial(paths, mib=tcp_mib),
     "nvme": partial(storage, transport="tcp"),
 }
-ONCE = {"sizes", "costs"}
+ONCE = {"sizes", "costs", "idle"}
 
 
 def install(nodes: Sequence[Node], stack: str, options: Mapping[str, object]) -> None:
     def start(node: Node) -> None:
         node.reset()
-        node.provider = stack.split(" to ")[0 if node is nodes[0] else -1]
-        node.set_module_options("rdma_rroce", **options)
+        node.provider = stack.split()[0 if node is nodes[0] and stack != PLAIN else -1]
+        plain = {"extensions": 0} if stack == PLAIN else {}
+        node.set_module_options("rdma_rroce", **{**options, **plain})
         node.add_verbs_device()
 
     each(nodes, start)

@@ -8,7 +8,7 @@ from statistics import median
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
-from benchmark.provider import ALL, MIXED, OURS, RIVAL, SIZES, TCP, Samples
+from benchmark.provider import ALL, MIXED, OURS, PLAIN, RIVAL, SIZES, TCP, Samples
 from benchmark.report import CAVEAT, markdown, spread
 
 COLOURS = {OURS: "#0072b2", RIVAL: "#e69f00", "siw": "#009e73"}
@@ -46,9 +46,10 @@ def lnet_table(rows: Rows) -> str:
 
 
 def tables(samples: Samples) -> Iterator[str]:
-    tests = "bandwidth", "loss", "paths", "latency", "nvme"
+    tests = "large", "bandwidth", "sends", "loss", "paths", "latency", "nvme", "idle"
     if rows := {name: row for test in tests for name, row in samples.get(test, {}).items()}:
-        yield table("work", rows, [*ALL, TCP], [(OURS, it) for it in (RIVAL, "siw", TCP)])
+        ratios = [*((OURS, it) for it in (TCP, RIVAL, "siw")), (PLAIN, RIVAL)]
+        yield table("work", rows, [*ALL, TCP, PLAIN], ratios)
     if "atomics" in samples:
         yield table("atomics a second, 16 in flight", samples["atomics"], ALL, [(OURS, RIVAL)])
     if "lnet" in samples:

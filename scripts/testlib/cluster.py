@@ -48,11 +48,11 @@ def boot(
     cpus: int = 1,
     numa: bool = False,
     leaks: bool = False,
+    offloads: bool = False,
     *,
     debug: bool = False,
     stock: bool = STOCK,
     count: bool = False,
-    offloads: bool = False,
     root: Path | None = None,
     systemd: bool = False,
 ) -> Iterator[Cluster]:

@@ -196,6 +196,10 @@ class Node:
         netem = " ".join(["netem limit 10000", *unset, settings])
         self.urgently(f"tc qdisc replace dev {interface} root handle 1: {netem}")
 
+    def stop_gro(self) -> None:
+        """Until the guest's reset, qdiscs, rules and captures see the frames of eth0 one by one."""
+        self.run("ethtool -K eth0 gro off && : >/run/no-gro")
+
     def set_link(self, interface: str = "eth0", *, up: bool) -> None:
         self.urgently(f"ip link set {interface} {'up' if up else 'down'}")
 

@@ -2,10 +2,13 @@
 """perftest's programs, and the figures that they print."""
 
 import re
+import time
 from dataclasses import dataclass
 
 from testlib import verbs
-from testlib.node import CommandError, Node
+from testlib.node import CommandError, Node, wait_until
+
+KERNEL_KIB = "awk '/^(Slab|VmallocUsed):/ { sum += $2 } END { print sum }' /proc/meminfo"
 
 
 @dataclass(frozen=True)
@@ -61,3 +64,32 @@ def timed_rate(
 def latency(client: Node, server: Node, operation: str, size: int, count: int) -> Latency:
     figures = _figures(client, server, f"ib_{operation}_lat -s {size} -n {count}")
     return Latency(figures[2], figures[5])
+
+
+def idle_kib(client: Node, server: Node, pairs: int = 200) -> float:
+    """The sender's kernel memory for each RC QP that has had its send queue full, and is idle."""
+
+    def used(count: int) -> int:
+        program = f"ib_write_bw -N -s 64 -q {count} -n 10000000 -u 20"
+        job = server.background(command(server, program))
+        server.run(f"until {verbs.TCP_LISTENER}; do sleep 0.1; done")
+        device = f"{client.provider}0"
+        before = verbs.counters(client, device)["rcvd_pkts"]
+        sender = client.background(f"{command(client, program)} {server.address('eth1')}")
+        wait_until(lambda: verbs.counters(client, device)["rcvd_pkts"] > before + 20 * count, 120)
+        client.urgently("killall -STOP ib_write_bw")
+
+        def is_still() -> bool:
+            sent = verbs.counters(client, device)["sent_pkts"]
+            time.sleep(2)
+            return verbs.counters(client, device)["sent_pkts"] == sent
+
+        wait_until(is_still, 120)
+        kib = int(client.run(f"echo 2 >/proc/sys/vm/drop_caches; {KERNEL_KIB}").stdout)
+        for node, program_job in (client, sender), (server, job):
+            node.run("killall -q --wait -KILL ib_write_bw", check=False)
+            program_job.kill()
+        return kib
+
+    few = used(1)
+    return (used(1 + pairs) - few) / pairs

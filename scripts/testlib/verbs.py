@@ -96,6 +96,7 @@ def exchange(server: Node, client: Node, leave_out: str = "") -> None:
 @contextmanager
 def capture(node: Node, path: Path, only: str = "udp port 4791") -> Iterator[Path]:
     """Records the node's packets, for a file on the host that is there afterwards."""
+    node.stop_gro()
     dump = f"tcpdump -i eth0 -B 65536 --immediate-mode -s 4300 -Z root -w /tmp/capture {only}"
     node.run(f"{dump} &>/tmp/tcpdump & until grep -qs listening /tmp/tcpdump; do sleep 0.1; done")
     yield path

@@ -20,7 +20,7 @@ def _links(plan: qemu.Plan) -> Iterator[str]:
         yield f"link add rail{rail} type bridge mcast_snooping 0"
         for node in range(1, plan.nodes + 1):
             tap = qemu.tap(node, rail)
-            yield f"tuntap add {tap} mode tap vnet_hdr"
+            yield f"tuntap add {tap} mode tap vnet_hdr{' multi_queue' * (plan.cpus > 1)}"
             yield f"link set {tap} {mute}"
             yield f"link set {tap} mtu {MTU} master rail{rail} up"
         yield f"link set rail{rail} {mute}"

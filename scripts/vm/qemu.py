@@ -88,9 +88,10 @@ def _interface(plan: Plan, node: int, rail: int) -> list[str]:
         options += ["-device", f"pcie-root-port,id=slot{rail},bus=far,chassis={rail + 1}"]
         device.append(f"bus=slot{rail}")
     if plan.offloads:
-        plain = "script=no,downscript=no,vnet_hdr=on,vhost=off"
+        plain = f"script=no,downscript=no,vnet_hdr=on,vhost=off,queues={plan.cpus}"
         options += ["-netdev", f"tap,id={name},ifname={tap(node, rail)},{plain}"]
         device += [f"{feature}=off" for feature in AGGREGATES]
+        device += ["mq=on", f"vectors={2 * plan.cpus + 2}"] if plan.cpus > 1 else []
     else:
         options += _stream(name, _link(plan, node, rail), listens=node == 1 and not plan.has_hub)
     return [*options, "-device", ",".join(device)]

@@ -10,11 +10,14 @@
 #include <linux/netfilter_ipv4.h>
 #include <linux/unaligned.h>
 #include <linux/vmalloc.h>
+#include <net/gro.h>
 #include <net/ip.h>
+#include <net/ip6_checksum.h>
 #include <net/ip6_route.h>
 #include <net/ipv6.h>
 #include <net/route.h>
 #include <net/udp_tunnel.h>
+#include <net/xfrm.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_mad.h>
 #include <rdma/ib_umem.h>
@@ -25,6 +28,9 @@
 #ifdef __BINDGEN__
 const size_t RGNI_SIZEOF_IB_DEVICE = sizeof(struct ib_device);
 const u32 RGNI_PORT_ROCE_V2 = RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP;
+const size_t RGNI_SKB_TAIL = SKB_DATA_ALIGN(sizeof(struct skb_shared_info));
+const size_t RGNI_SKB_ALIGN = SMP_CACHE_BYTES;
+const size_t RGNI_SKB_FRAGS = MAX_SKB_FRAGS;
 #endif
 
 /* Unlike memcpy(), the compiler cannot turn this into later reads of the source. */
@@ -122,6 +128,11 @@ bool rgni_irqs_disabled(void)
 	return irqs_disabled();
 }
 
+bool rgni_in_softirq(void)
+{
+	return in_softirq();
+}
+
 bool rgni_in_hardirq(void)
 {
 	return in_hardirq();
@@ -137,9 +148,9 @@ void rgni_queue_bh_work(struct work_struct *work)
 	queue_work(system_bh_wq, work);
 }
 
-void rgni_hrtimer_start(struct hrtimer *timer, ktime_t at)
+void rgni_hrtimer_start(struct hrtimer *timer, ktime_t at, u64 slack)
 {
-	hrtimer_start(timer, at, HRTIMER_MODE_ABS);
+	hrtimer_start_range_ns(timer, at, slack, HRTIMER_MODE_ABS);
 }
 
 void rgni_xa_init(struct xarray *xa)
@@ -278,40 +289,174 @@ void rgni_consume_skb(struct sk_buff *skb)
 		consume_skb(skb);
 }
 
-u8 *rgni_skb_reserve(struct sk_buff *skb, unsigned int headroom)
+struct page *rgni_alloc_frag_pages(unsigned int order)
 {
-	skb_reserve(skb, headroom);
-	return skb->data;
+	return alloc_pages(GFP_ATOMIC | __GFP_COMP | __GFP_NOWARN, order);
 }
 
-void rgni_skb_put_packet(struct sk_buff *skb, unsigned int len, int transport_offset)
+struct page *rgni_try_alloc_frag_pages(unsigned int order)
 {
-	__skb_put(skb, len);
+	return alloc_pages(GFP_NOWAIT | __GFP_COMP | __GFP_NOWARN | __GFP_NOMEMALLOC, order);
+}
+
+void *rgni_page_address(struct page *page)
+{
+	return page_address(page);
+}
+
+void rgni_get_page(struct page *page)
+{
+	get_page(page);
+}
+
+void rgni_put_page(struct page *page)
+{
+	put_page(page);
+}
+
+u8 *rgni_skb_put_packet(struct sk_buff *skb, unsigned int headroom, unsigned int len,
+			int transport_offset)
+{
+	skb_reserve(skb, headroom);
 	skb_reset_network_header(skb);
 	skb_set_transport_header(skb, transport_offset);
+	return __skb_put(skb, len);
+}
+
+/* Takes the caller's reference to the page. */
+void rgni_skb_add_frag(struct sk_buff *skb, struct page *page, int offset, int len)
+{
+	int index = skb_shinfo(skb)->nr_frags;
+
+	if (skb_can_coalesce(skb, index, page, offset)) {
+		skb_coalesce_rx_frag(skb, index - 1, len, len);
+		put_page(page);
+	} else {
+		skb_add_rx_frag(skb, index, page, offset, len, len);
+	}
 }
 
 struct rgni_skb_layout {
 	u8 *data;
+	struct sk_buff *list, *next;
 	unsigned int len, head_len;
 	int network_offset;
 	u8 fragments;
-	bool cloned, has_list, shares_fragments, unreadable;
+	bool is_list, shares_fragments, unreadable;
 };
 
 struct rgni_skb_layout rgni_skb_layout(const struct sk_buff *skb)
 {
 	return (struct rgni_skb_layout){
 		.data = skb->data,
+		.list = skb_shinfo(skb)->frag_list,
+		.next = skb->next,
 		.len = skb->len,
 		.head_len = skb_headlen(skb),
 		.network_offset = skb_network_offset(skb),
 		.fragments = skb_shinfo(skb)->nr_frags,
-		.cloned = skb_cloned(skb),
-		.has_list = skb_has_frag_list(skb),
+		.is_list = skb_is_gso(skb) && skb_shinfo(skb)->gso_type & SKB_GSO_FRAGLIST,
 		.shares_fragments = skb_has_shared_frag(skb),
 		.unreadable = !skb_frags_readable(skb),
 	};
+}
+
+/* GRO has put the length of the whole list in its first packet, which starts at its UDP header. */
+int rgni_skb_restore_first(struct sk_buff *skb)
+{
+	unsigned int len = skb_pagelen(skb);
+	int error = skb_unclone(skb, GFP_ATOMIC);
+
+	if (error)
+		return error;
+	udp_hdr(skb)->len = htons(len);
+	if (ip_hdr(skb)->version == 4) {
+		ip_hdr(skb)->tot_len = htons(len + skb_network_header_len(skb));
+		ip_send_check(ip_hdr(skb));
+	} else {
+		ipv6_hdr(skb)->payload_len = htons(len);
+	}
+	return 0;
+}
+
+/* Whether GRO has checked a packet that it shows to a tunnel, and its headers are linear now. */
+bool rgni_gro_prepare(struct sk_buff *skb)
+{
+	return !NAPI_GRO_CB(skb)->flush && !secpath_exists(skb) && !skb->encapsulation &&
+	       !skb_cloned(skb) && skb_gro_len(skb) && pskb_may_pull(skb, skb_gro_offset(skb));
+}
+
+struct rgni_gro_packet {
+	u8 *ip;
+	unsigned int headers, len;
+	u16 count;
+	bool same_flow, unsummed;
+};
+
+struct rgni_gro_packet rgni_gro_packet(const struct sk_buff *skb)
+{
+	int offset = NAPI_GRO_CB(skb)->network_offset;
+
+	return (struct rgni_gro_packet){
+		.ip = skb->data + offset,
+		.headers = skb_gro_offset(skb) - offset,
+		.len = skb->len,
+		.count = NAPI_GRO_CB(skb)->count,
+		.same_flow = NAPI_GRO_CB(skb)->same_flow,
+		.unsummed = skb->ip_summed == CHECKSUM_PARTIAL,
+	};
+}
+
+/* UDP takes packets with and without a checksum for two flows, which could overtake each other. */
+struct sk_buff *rgni_gro_held(struct list_head *head, struct sk_buff *skb)
+{
+	unsigned int end = skb_gro_offset(skb);
+	const struct udphdr *udp = skb_gro_header(skb, end, end - sizeof(*udp));
+	struct sk_buff *held, *alike = NULL;
+
+	list_for_each_entry(held, head, list) {
+		if (NAPI_GRO_CB(held)->same_flow)
+			return held;
+		if (udp && NAPI_GRO_CB(held)->proto == IPPROTO_UDP &&
+		    !udp_hdr(held)->check != !udp->check &&
+		    udp_hdr(held)->source == udp->source && udp_hdr(held)->dest == udp->dest)
+			alike = held;
+	}
+	return alike;
+}
+
+void rgni_gro_flush(struct sk_buff *skb)
+{
+	NAPI_GRO_CB(skb)->flush = 1;
+}
+
+/*
+ * Makes it a list as rx-gro-list does, which the stack can split again. The tunnel's bit has UDP
+ * give it to our hook whole.
+ */
+void rgni_gro_append(struct sk_buff *held, struct sk_buff *skb)
+{
+	struct napi_gro_cb *state = NAPI_GRO_CB(held);
+
+	if (state->last == held) {
+		skb_shinfo(held)->frag_list = skb;
+		skb_shinfo(held)->gso_type |= SKB_GSO_UDP_TUNNEL;
+		state->is_flist = 1;
+		state->encap_mark = 0;
+		if (held->ip_summed == CHECKSUM_COMPLETE)
+			held->ip_summed = CHECKSUM_NONE;
+	} else {
+		state->last->next = skb;
+	}
+	state->last = skb;
+	state->count++;
+	skb_orphan(skb);
+	skb_set_network_header(skb, NAPI_GRO_CB(skb)->network_offset);
+	__skb_pull(skb, skb_gro_offset(skb));
+	held->len += skb->len;
+	held->data_len += skb->len;
+	held->truesize += skb->truesize;
+	NAPI_GRO_CB(skb)->same_flow = 1;
 }
 
 void *rgni_skb_fragment(const struct sk_buff *skb, unsigned int index, unsigned int *size)
@@ -327,11 +472,6 @@ struct net_device *rgni_skb_arrival_dev(const struct sk_buff *skb)
 		return skb->dev;
 	return dev_get_by_index_rcu(dev_net(skb->dev),
 				    ip_hdr(skb)->version == 4 ? inet_iif(skb) : IP6CB(skb)->iif);
-}
-
-bool rgni_pskb_may_pull(struct sk_buff *skb, unsigned int len)
-{
-	return pskb_may_pull(skb, len);
 }
 
 int rgni_skb_linearize_cow(struct sk_buff *skb)
@@ -372,6 +512,24 @@ void rgni_skb_set_udp_list(struct sk_buff *skb, u16 first_payload, u16 count)
 	udp_hdr(skb)->len = htons(skb->len - skb_transport_offset(skb));
 }
 
+void rgni_skb_set_udp_segments(struct sk_buff *skb, u16 payload, u16 count)
+{
+	unsigned int len = skb->len - skb_transport_offset(skb);
+	struct udphdr *udp = udp_hdr(skb);
+
+	skb_shinfo(skb)->gso_type = SKB_GSO_UDP_L4;
+	skb_shinfo(skb)->gso_size = payload;
+	skb_shinfo(skb)->gso_segs = count;
+	skb->ip_summed = CHECKSUM_PARTIAL;
+	skb->csum_start = skb_transport_header(skb) - skb->head;
+	skb->csum_offset = offsetof(struct udphdr, check);
+	udp->len = htons(len);
+	if (IS_ENABLED(CONFIG_IPV6) && ip_hdr(skb)->version == 6)
+		udp->check = ~udp_v6_check(len, &ipv6_hdr(skb)->saddr, &ipv6_hdr(skb)->daddr, 0);
+	else
+		udp->check = ~udp_v4_check(len, ip_hdr(skb)->saddr, ip_hdr(skb)->daddr, 0);
+}
+
 struct sock *rgni_sock_hold(struct socket *socket)
 {
 	sock_hold(socket->sk);
@@ -405,6 +563,7 @@ int rgni_udp_sock_create(struct net *net, struct udp_port_cfg *config, struct so
 void rgni_setup_udp_tunnel(struct net *net, struct socket *socket, struct udp_tunnel_sock_cfg *config)
 {
 	setup_udp_tunnel_sock(net, tunnel_of(socket), config);
+	udp_allow_gso(socket->sk);
 }
 
 void rgni_release_udp_tunnel(struct socket *socket)
@@ -465,6 +624,8 @@ struct rgni_dst_traits {
 	unsigned int mtu;
 	/* Only an Ethernet header is added on the way. */
 	bool plain;
+	/* The device segments UDP, from scattered pages. */
+	bool segments;
 	bool discards, awaits_keys, transforms, tunnels;
 };
 
@@ -477,10 +638,14 @@ struct rgni_dst_traits rgni_dst_traits(struct dst_entry *dst)
 		.transforms = dst_xfrm(dst),
 		.tunnels = dst->flags & DST_XFRM_TUNNEL,
 	};
+	const netdev_features_t uso = NETIF_F_GSO_UDP_L4 | NETIF_F_SG;
+	const struct net_device *dev;
 	unsigned int type;
 
 	rcu_read_lock();
-	type = READ_ONCE(dst->dev)->type;
+	dev = READ_ONCE(dst->dev);
+	type = dev->type;
+	traits.segments = (dev->features & uso) == uso && dev->features & NETIF_F_CSUM_MASK;
 	rcu_read_unlock();
 	traits.plain = (type == ARPHRD_ETHER || type == ARPHRD_LOOPBACK) && !dst->lwtstate &&
 		       !traits.transforms && !traits.awaits_keys;

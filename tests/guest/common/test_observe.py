@@ -2,14 +2,11 @@
 """The tracepoints, and the Wireshark dissector."""
 
 import re
-import shutil
-import subprocess
-import tempfile
 
 from scapy.utils import rdpcap, wrpcap
 
 from testlib import fabric, perf, verbs
-from testlib.cluster import TOP
+from testlib.dissector import dissect, tshark
 from testlib.node import each, wait_until
 
 TRACING = "/sys/kernel/tracing"
@@ -42,24 +39,6 @@ def test_tracepoints(nodes):
         r"rroce_recovery: qp=\d+ retransmitted_pkts$",
     ]:
         assert re.search(pattern, trace, re.MULTILINE), pattern
-
-
-def tshark(path, *options):
-    command = ["tshark", "-X", "lua_script:rgni.lua", "-r", "-", "-Y", "rgni", *options]
-    # Wireshark runs no Lua for root.
-    with tempfile.TemporaryDirectory(dir="/tmp") as home, path.open("rb") as packets:
-        shutil.chown(shutil.copy(TOP / "tools/rgni.lua", home), "nobody")
-        shutil.chown(home, "nobody")
-        as_nobody = {"user": "nobody", "group": "nogroup", "cwd": home, "env": {"HOME": home}}
-        return subprocess.check_output(command, stdin=packets, text=True, **as_nobody)
-
-
-def dissect(path, *fields):
-    """For each packet that the dissector knows, the values of each field."""
-    output = tshark(path, "-T", "fields", *(f"-e{field}" for field in ("_ws.lua.error", *fields)))
-    rows = [line.split("\t") for line in output.splitlines()]
-    assert rows and not any(row[0] for row in rows)
-    return [dict(zip(fields, row[1:], strict=True)) for row in rows]
 
 
 def test_the_dissector(nodes, tmp_path):

@@ -56,6 +56,7 @@ def test_fast_recovery(nodes, on):
     repeated = counted["retransmitted_pkts"] - 2 * counted["ack_probes"]
     assert lost > 5 and (repeated < 4 * lost) == on, counted
     assert on or counted["ack_probes"] == 0
+    assert bool(verbs.counters(far)["sent_sacks"]) == on
 
 
 @BOTH_WAYS
@@ -105,6 +106,31 @@ def test_pairs_take_turns_on_a_slow_link(nodes, pytestconfig, pairs, backlog_kib
     counted = verbs.counters(near)
     assert bool(counted["send_deferred"]) == bool(backlog_kib)
     assert counted["send_busy"] == counted["send_err"] == counted["retry_exceeded_err"] == 0
+
+
+@soak
+@pytest.mark.cluster(nodes=4)
+@pytest.mark.parametrize("marks", [True, False], ids=["marks", "drops"])
+def test_no_sender_and_no_tcp_flow_is_starved(nodes, marks):
+    start(nodes)
+    receiver, *senders = nodes
+    shares = [share for share, _ in incast.run(receiver, senders, seconds=8, marks=marks)]
+    assert min(shares) > sum(shares) / 8, shares
+    each(senders[1:], lambda node: node.run("killall ib_send_bw"))
+    assert incast.tcp_share(receiver, senders[1], seconds=8) > sum(shares) / 8
+
+
+@soak
+def test_an_idle_pair_takes_no_more_memory_than_on_rxe(nodes):
+    used = {}
+    for driver in "rroce", "rxe":
+        with pytest.MonkeyPatch.context() as patch:
+            for node in nodes:
+                patch.setattr(node, "provider", driver)
+                node.reset()
+                node.add_verbs_device()
+            used[driver] = perftest.idle_kib(*nodes)
+    assert used["rroce"] <= used["rxe"], used
 
 
 def softirq_work(node):

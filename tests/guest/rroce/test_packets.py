@@ -42,6 +42,7 @@ def has_right_icrc(frame):
 def test_tshark_and_scapy_accept_a_capture(nodes, tmp_path):
     near, far = nodes
     each(nodes, lambda n: n.run(f"ip address add 2001:db8::{n.number}/64 dev eth0 nodad"))
+    each(nodes, lambda node: node.modprobe("rdma_rroce", extensions=0))
     verbs.add_devices(nodes, ["rroce", "rroce"])
     with verbs.capture(far, tmp_path / "all.pcap") as path:
         verbs.exchange(far, near)
@@ -154,7 +155,7 @@ def test_a_wrong_request_is_answered_and_counted_and_touches_nothing(nodes, tmp_
 
     with verbs.capture(target.peer, tmp_path / "answers.pcap") as path:
         counted = target.send(frames)
-    del counted["sent_batches"]
+    del counted["sent_batches"], counted["rcvd_gro_pkts"]
     assert counted == counters + Counter(rcvd_pkts=len(frames), sent_pkts=len(answers))
     sent = [f[BTH] for f in rdpcap(str(path)) if f[BTH].opcode == ACKNOWLEDGE]
     assert {bth.dqpn: bytes(bth.payload)[0] for bth in sent} == answers

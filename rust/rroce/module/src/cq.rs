@@ -2,6 +2,7 @@
 
 //! Completion queues.
 
+use core::cell::Cell;
 use core::mem::{swap, take};
 
 use kernel::prelude::*;
@@ -59,18 +60,20 @@ struct CqState {
 pub(crate) struct CqCore {
     #[pin]
     state: IrqLock<CqState>,
-    /// Handlers run from here, never from a verb, whose caller may hold their locks.
+    /// Handlers run from here or from the receive softirq, never from a verb, whose caller may hold their locks.
     bh_work: Arc<BhWork<Self>>,
     handlers: CqHandlers,
 }
 
 impl CqCore {
-    /// Adds a completion of that QP. A kernel client's comes as a `cqe` too.
+    /// Adds a completion of that QP. A kernel client's comes as a `cqe` too. If there is
+    /// a flag for the handler that is `due`, the caller must follow it with a run of the queue.
     pub(crate) fn push(
         &self,
         completion: &Completion,
         number: u32,
         cqe: Option<Cqe>,
+        due: Option<&Cell<bool>>,
     ) -> Result<(), Overrun> {
         self.state.with(|state| {
             if state.broken {
@@ -90,7 +93,7 @@ impl CqCore {
             let urgent = completion.solicited || completion.status != WcStatus::Success;
             if state.armed >= if urgent { Armed::Solicited } else { Armed::Any } {
                 (state.armed, state.owes_notification) = (Armed::No, true);
-                self.bh_work.queue();
+                due.map_or_else(|| self.bh_work.queue(), |due| due.set(true));
             }
             Ok(())
         })

@@ -8,11 +8,16 @@ use kernel::alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_NOWARN};
 use kernel::prelude::*;
 use kernel::rbtree::RBTree;
 use kernel::sync::atomic::{Atomic, Relaxed};
-use rgni_roce::Heap;
+use rgni_roce::{Bytes, Heap};
 use rgni_util::{SortedMap, Storage, Unaccepted};
 
-/// How many more packets the node may keep behind gaps. Only a loss leads here.
-static COPIES_LEFT: Atomic<i64> = Atomic::new(4096);
+/// How many more bytes the node may keep behind gaps. Only a loss leads here.
+static COPIES_LEFT: Atomic<i64> = Atomic::new(32 << 20);
+
+/// What a copy takes, with its place in a tree.
+fn cost(len: usize) -> i64 {
+    len.saturating_add(64).next_power_of_two() as i64
+}
 
 pub(crate) enum KernelHeap {}
 
@@ -21,16 +26,28 @@ impl Heap for KernelHeap {
     type PacketCopy = PacketCopy;
     type PacketCopies = PacketCopies;
 
-    fn packet_copy(len: usize) -> Option<PacketCopy> {
-        let mut copy = PacketCopy(KVec::new());
-        (COPIES_LEFT.fetch_add(-1, Relaxed) > 0).then_some(())?;
-        copy.0 = KVec::from_elem(0, len, GFP_NOWAIT | __GFP_NOWARN).ok()?;
+    fn array_now<T: Clone>(len: usize, value: T) -> Option<AccountedVec<T>> {
+        let accounted = GFP_KERNEL_ACCOUNT & !GFP_KERNEL;
+        let array = KVec::from_elem(value, len, GFP_NOWAIT | accounted | __GFP_NOWARN);
+        array.map(AccountedVec).ok()
+    }
+
+    fn packet_copy(headers: &[u8], payload: Bytes<'_>) -> Option<PacketCopy> {
+        let (len, flags) = (
+            headers.len().checked_add(payload.len())?,
+            GFP_NOWAIT | __GFP_NOWARN,
+        );
+        let mut copy = PacketCopy(KVec::new(), cost(len));
+        (COPIES_LEFT.fetch_add(-copy.1, Relaxed) >= copy.1).then_some(())?;
+        copy.0.reserve(len, flags).ok()?;
+        copy.0.extend_from_slice(headers, flags).ok()?;
+        payload.try_each(|_, piece| copy.0.extend_from_slice(piece, flags).ok())?;
         Some(copy)
     }
 }
 
-/// An array that is charged to the memory cgroup of whoever makes the QP.
-pub(crate) struct AccountedVec<T>(KVVec<T>);
+/// An array that is charged to the memory cgroup of whoever makes it.
+pub(crate) struct AccountedVec<T>(KVec<T>);
 
 impl<T> Storage<T> for AccountedVec<T> {
     fn reserve(&mut self, additional: usize) -> rgni_util::Result {
@@ -62,7 +79,7 @@ impl<T> Storage<T> for AccountedVec<T> {
 
 impl<T> Default for AccountedVec<T> {
     fn default() -> Self {
-        Self(KVVec::new())
+        Self(KVec::new())
     }
 }
 
@@ -81,11 +98,11 @@ impl<T> DerefMut for AccountedVec<T> {
 }
 
 /// Counts against the node's limit until it is dropped.
-pub(crate) struct PacketCopy(KVec<u8>);
+pub(crate) struct PacketCopy(KVec<u8>, i64);
 
 impl Drop for PacketCopy {
     fn drop(&mut self) {
-        COPIES_LEFT.add(1, Relaxed);
+        COPIES_LEFT.add(self.1, Relaxed);
     }
 }
 
@@ -94,12 +111,6 @@ impl Deref for PacketCopy {
 
     fn deref(&self) -> &[u8] {
         &self.0
-    }
-}
-
-impl DerefMut for PacketCopy {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
     }
 }
 
@@ -131,10 +142,12 @@ mod tests {
     #[test]
     fn copies_have_a_limit_and_come_back() -> Result {
         let (limit, mut copies) = (COPIES_LEFT.load(Relaxed), KVVec::new());
-        while let Some(copy) = KernelHeap::packet_copy(1) {
+        let payload = KVec::from_elem(7, 4096, GFP_KERNEL)?;
+        while let Some(copy) = KernelHeap::packet_copy(&[1], payload.as_slice().into()) {
+            assert!(copy[..2] == [1, 7] && copy.len() == 4097);
             copies.push(copy, GFP_KERNEL)?;
         }
-        assert!(copies.len() as i64 == limit);
+        assert!(copies.len() as i64 == limit / 8192);
         drop(copies);
         assert!(COPIES_LEFT.load(Relaxed) == limit);
         Ok(())
@@ -144,11 +157,11 @@ mod tests {
     fn copies_come_out_in_order_and_a_second_replaces_the_first() -> Result {
         let (limit, mut copies) = (COPIES_LEFT.load(Relaxed), PacketCopies::default());
         for (key, len) in [(9, 1), (3, 2), (5, 3), (3, 4)] {
-            let copy = KernelHeap::packet_copy(len).ok_or(ENOMEM)?;
+            let copy = KernelHeap::packet_copy(&[0; 4][..len], Bytes::default()).ok_or(ENOMEM)?;
             assert!(copies.insert(key, copy).is_ok());
         }
         assert!(copies.first() == Some(3) && copies.remove(3).is_some_and(|it| it.len() == 4));
-        assert!(copies.first() == Some(5) && COPIES_LEFT.load(Relaxed) == limit - 2);
+        assert!(copies.first() == Some(5) && COPIES_LEFT.load(Relaxed) == limit - 2 * cost(4));
         drop(copies);
         assert!(COPIES_LEFT.load(Relaxed) == limit);
         Ok(())

@@ -16,14 +16,14 @@ use rgni_provider::{
     Entry, IbQpType, Number, QpAttr, QpInitAttr, QpModify, QpParts, QueueCap, Runner, SendWr,
     SendWrs,
 };
-use rgni_roce::{abi, Changes, QpInit, QpType, State, GSI_QPN};
+use rgni_roce::{abi, Changes, Extensions, QpInit, QpType, State, Uso, GSI_QPN};
 
 use crate::account::{Caller, Charge, MmapEntry};
 use crate::check::require;
 use crate::convert;
 use crate::cq::Cq;
 use crate::limits::LIMITS;
-use crate::params::{FAST_RECOVERY, WINDOW, WINDOW_KIB};
+use crate::params::{EXTENSIONS, FAST_RECOVERY, USO, WINDOW, WINDOW_KIB};
 use crate::pd::Pd;
 use crate::quota::Share;
 use crate::receives::{self, Receives};
@@ -146,6 +146,12 @@ impl Qp {
             window: WINDOW.get(),
             window_bytes: WINDOW_KIB.get() << 10,
             fast_recovery: FAST_RECOVERY.get(),
+            extensions: Extensions(EXTENSIONS.get() as u8),
+            uso: match USO.get() {
+                0 => Uso::Never,
+                1 => Uso::Agreed,
+                _ => Uso::Always,
+            },
         };
         let queues = Queues {
             port: rx.port.clone(),

@@ -7,14 +7,14 @@ use core::net::Ipv6Addr;
 use kernel::prelude::*;
 use kernel::sync::{rcu, Arc};
 use rgni_provider::lock::BhLock;
-use rgni_provider::{new_bh_lock, McastGroup, Receiver, Table};
-use rgni_roce::envelope::{self, Damage, Opened};
-use rgni_roce::packet::Header;
-use rgni_roce::{Arrival, Counter, MULTICAST_QPN};
-use rgni_util::must;
+use rgni_provider::{new_bh_lock, Datagrams, McastGroup, Receiver, Table};
+use rgni_roce::envelope::{self, Icrc, Opened, Recipient};
+use rgni_roce::{Counter, MULTICAST_QPN};
+use rgni_util::{must, sub};
 
 use crate::check::require;
 use crate::limits::LIMITS;
+use crate::params::{DIRECT, GRO};
 use crate::port::Port;
 use crate::quota::{Owner, Quota, Share};
 
@@ -22,19 +22,53 @@ use crate::quota::{Owner, Quota, Share};
 const FIRST_QPN: u32 = 16;
 
 /// A QP, as packets see it.
-pub(crate) trait Recipient: Send + Sync + 'static {
-    /// Takes a packet whose ICRC is right. In a softirq.
-    fn receive(&self, arrival: &Arrival<'_>);
+pub(crate) trait Endpoint: Send + Sync + 'static {
+    /// Takes the current packet, and those after it that have the same recipient. Returns how
+    /// many. In a softirq. If it is `direct`, no lock is held and no verb is being called.
+    fn receive<'a>(&self, packets: &mut impl Datagrams<'a>, vlan: Option<u16>, direct: bool)
+        -> u16;
+}
+
+/// Packets that are in one piece each.
+pub(crate) struct Linear<'a, I>(Option<&'a [u8]>, I);
+
+impl<'a, I: Iterator<Item = &'a [u8]>> Linear<'a, I> {
+    pub(crate) fn new(mut packets: I) -> Self {
+        Self(packets.next(), packets)
+    }
+}
+
+impl<'a, I: Iterator<Item = &'a [u8]>> Datagrams<'a> for Linear<'a, I> {
+    fn get(&self) -> Option<(&'a [u8], &[&'a [u8]])> {
+        Some((self.0?, &[]))
+    }
+
+    fn advance(&mut self) {
+        self.0 = self.1.next();
+    }
+}
+
+/// One packet, for one of a group's members.
+struct Single<'a>(Option<(&'a [u8], &'a [&'a [u8]])>);
+
+impl<'a> Datagrams<'a> for Single<'a> {
+    fn get(&self) -> Option<(&'a [u8], &[&'a [u8]])> {
+        self.0
+    }
+
+    fn advance(&mut self) {
+        self.0 = None;
+    }
 }
 
 /// An empty table of QPs by their numbers.
-pub(crate) fn qp_table<Q: Recipient>() -> Result<Arc<Table<Q>>> {
+pub(crate) fn qp_table<Q: Endpoint>() -> Result<Arc<Table<Q>>> {
     Table::new(FIRST_QPN..=MULTICAST_QPN - 1)
 }
 
 /// The receiving side of a port.
 #[pin_data]
-pub(crate) struct Rx<Q: Recipient> {
+pub(crate) struct Rx<Q: Endpoint> {
     pub(crate) port: Arc<Port>,
     pub(crate) qps: Arc<Table<Q>>,
     memberships: Quota,
@@ -43,7 +77,7 @@ pub(crate) struct Rx<Q: Recipient> {
     members: BhLock<KVec<(Ipv6Addr, u32)>>,
 }
 
-impl<Q: Recipient> Rx<Q> {
+impl<Q: Endpoint> Rx<Q> {
     pub(crate) fn new(port: Arc<Port>, qps: Arc<Table<Q>>) -> Result<Arc<Self>> {
         let memberships = Quota::new(LIMITS.max_mcast_qp_attach)?;
         // Processes and kernel clients each have that many.
@@ -52,48 +86,67 @@ impl<Q: Recipient> Rx<Q> {
         Arc::pin_init(rx, GFP_KERNEL)
     }
 
-    fn dispatch(&self, head: &mut [u8], rest: &[&[u8]], vlan: Option<u16>) -> Result<(), Counter> {
-        let envelope =
-            Opened::new(head, rest, rgni_provider::crc32).map_err(|damage| match damage {
-                Damage::Malformed => Counter::Malformed,
-                Damage::Icrc => Counter::BadIcrc,
-            })?;
-        let (header, payload) = Header::parse(envelope.transport).ok_or(Counter::Malformed)?;
-        let arrival = Arrival {
-            envelope,
-            vlan,
-            header,
-            payload,
-        };
+    /// For a packet that names no QP of ours, but maybe a group.
+    #[inline(never)]
+    fn dispatch_other(
+        &self,
+        (head, rest): (&[u8], &[&[u8]]),
+        to: Option<Recipient>,
+        vlan: Option<u16>,
+    ) {
+        if let Err(damage) = Opened::new(head, rest, &mut Icrc::new(rgni_provider::crc32)) {
+            return self.port.count(damage.into());
+        }
         let deliver = |number| {
-            self.qps
-                .get(number, &rcu::read_lock())
-                .map(|qp| qp.receive(&arrival))
+            let (rcu, packet) = (rcu::read_lock(), &mut Single(Some((head, rest))));
+            Some(self.qps.get(number, &rcu)?.receive(packet, vlan, false))
         };
-        let delivered = match (
-            envelope::multicast_mac(envelope.destination),
-            header.destination,
-        ) {
-            (Some(_), MULTICAST_QPN) => self.members.with(|members| {
-                let members = members
-                    .iter()
-                    .filter(|(group, _)| *group == envelope.destination);
+        let delivered = match to {
+            Some(Recipient::Group(to)) => self.members.with(|members| {
+                let members = members.iter().filter(|(group, _)| *group == to);
                 members.fold(None, |any, (_, number)| deliver(*number).or(any))
             }),
-            (Some(_), _) => None,
-            (None, number) => deliver(number),
+            _ => None,
         };
-        delivered.ok_or(Counter::Misdirected)
+        if delivered.is_none() {
+            self.port.count(Counter::Misdirected);
+        }
+    }
+
+    /// Packets for one QP that follow each other share its look-up and its lock.
+    pub(crate) fn dispatch<'a>(
+        &self,
+        packets: &mut impl Datagrams<'a>,
+        vlan: Option<u16>,
+        direct: bool,
+    ) -> u16 {
+        let (mut count, rcu) = (0u16, rcu::read_lock());
+        while let Some(packet) = packets.get() {
+            let to = envelope::recipient(packet.0, packet.1);
+            let taken = match to.and_then(|to| self.qps.get(to.qp()?, &rcu)) {
+                Some(qp) => qp.receive(packets, vlan, direct),
+                None => {
+                    self.dispatch_other(packet, to, vlan);
+                    packets.advance();
+                    1
+                }
+            };
+            count = count.saturating_add(taken);
+        }
+        self.port.txq().add(Counter::ReceivedPackets, count);
+        count
     }
 }
 
-impl<Q: Recipient> Receiver for Rx<Q> {
-    const HEADERS: u32 = envelope::LONGEST_HEADERS as u32;
+impl<Q: Endpoint> Receiver for Rx<Q> {
+    fn aggregates() -> bool {
+        GRO.get()
+    }
 
-    fn receive(&self, head: &mut [u8], rest: &[&[u8]], vlan: Option<u16>) {
-        self.port.count(Counter::ReceivedPackets);
-        if let Err(why) = self.dispatch(head, rest, vlan) {
-            self.port.count(why);
+    fn receive<'a>(&self, packets: &mut impl Datagrams<'a>, vlan: Option<u16>) {
+        let count = self.dispatch(packets, vlan, DIRECT.get());
+        if count > 1 {
+            self.port.txq().add(Counter::Aggregated, sub!(count, 1));
         }
     }
 
@@ -104,7 +157,7 @@ impl<Q: Recipient> Receiver for Rx<Q> {
 }
 
 /// A QP's place in a multicast group.
-pub(crate) struct Membership<Q: Recipient> {
+pub(crate) struct Membership<Q: Endpoint> {
     pub(crate) group: Ipv6Addr,
     /// The core attaches once for each LID, which means nothing here, and detaches as often.
     pub(crate) attachments: u32,
@@ -114,7 +167,7 @@ pub(crate) struct Membership<Q: Recipient> {
     _share: Share,
 }
 
-impl<Q: Recipient> Membership<Q> {
+impl<Q: Endpoint> Membership<Q> {
     pub(crate) fn new(rx: &Arc<Rx<Q>>, group: Ipv6Addr, qp: u32, owner: Owner<'_>) -> Result<Self> {
         require(envelope::multicast_mac(group).is_some(), EINVAL)?;
         let share = rx.memberships.take(owner)?;
@@ -134,7 +187,7 @@ impl<Q: Recipient> Membership<Q> {
     }
 }
 
-impl<Q: Recipient> Drop for Membership<Q> {
+impl<Q: Endpoint> Drop for Membership<Q> {
     fn drop(&mut self) {
         self.rx
             .members

@@ -1,15 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A QP's way out.
+//! A QP's way out: its frames get their envelopes, and leave in batches.
 
 use kernel::alloc::flags::__GFP_NOWARN;
 use kernel::cpu::CpuId;
 use kernel::prelude::*;
-use rgni_provider::{filters_loopback, Batch, FlowKey, Frame, Interface, Route, Transmitted};
-use rgni_roce::packet::Header;
-use rgni_roce::{
-    envelope, Access, Counter, Denied, Path, QpType, RemoteAddr, Sent, Sink, Transmit,
+use rgni_provider::{
+    filters_loopback, Batch, FlowKey, Frame, FrameWriter, Interface, Packet, Route, Transmitted,
 };
+use rgni_roce::envelope::{self, Template, ICRC};
+use rgni_roce::extension::LARGEST_FRAME;
+use rgni_roce::{Access, Counter, Egress, Path, QpType, RemoteAddr, Sent, Transmit};
 use rgni_util::{add, must, sub};
 
 use crate::mr::Keys;
@@ -17,13 +18,43 @@ use crate::params::{BATCH, ECN};
 use crate::txq::Txq;
 
 /// Packets from one QP to its own port that may wait.
-const LOOPBACK_DEPTH: usize = 256;
+const LOOPBACK_DEPTH: usize = 512;
+/// More than the longest run has.
+const ENDED_FRAMES: usize = 96;
+/// A frame up to this size is copied, so that it does not keep a large page in use.
+const SHORT_FRAME: usize = 256;
 
-/// Packets to the port itself, each with its VLAN.
-pub(crate) type Looped = KVec<(Frame, Option<u16>)>;
+/// Packets to the port itself, with their VLAN.
+pub(crate) type Looped = KVec<(Packet, Option<u16>)>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Kind {
+    markable: bool,
+    uso: bool,
+}
+
+/// Where frames are made. They cannot leave at once, since a key's lock may be held.
+pub(crate) struct Workspace {
+    writer: FrameWriter,
+    uso: bool,
+    ended: KVec<(Frame, Kind)>,
+}
+
+impl Workspace {
+    pub(crate) fn new() -> Result<KBox<Self>> {
+        let workspace = Self {
+            writer: FrameWriter::default(),
+            uso: false,
+            ended: KVec::with_capacity(ENDED_FRAMES, GFP_KERNEL)?,
+        };
+        Ok(KBox::new(workspace, GFP_KERNEL)?)
+    }
+}
 
 /// What a QP keeps from one [`Tx`] to the next.
 pub(crate) struct Flow {
+    /// That of its latest path and UDP port.
+    template: Option<(Path, u16, Template)>,
     /// It steps by one, as the IDs in a batch do.
     ip_id: u16,
     /// It shrinks when the transmit queue turns a batch back, since all of that is lost.
@@ -39,6 +70,7 @@ pub(crate) struct Flow {
 impl Flow {
     pub(crate) fn new() -> Self {
         Self {
+            template: None,
             ip_id: rgni_base::random_u64() as u16,
             longest_batch: u16::MAX,
             sender: None,
@@ -49,45 +81,42 @@ impl Flow {
 }
 
 /// A flow's way out. It is looked up anew in each run, so a change of policy holds at once.
-struct Egress {
-    flow: FlowKey,
-    route: Option<Route>,
-    /// Its packets count in the TX queue's backlog. Those that wait for a dead neighbour must not,
-    /// since they would hold up the QPs of live ones.
-    charged: bool,
+enum Way {
+    Unknown,
+    Refused,
+    /// The loopback device would deliver them just so, but could drop or reorder them.
+    Looped(Option<u16>),
+    /// Unless it is resolved, its packets wait for a neighbour or for keys. They then must not
+    /// count in the backlog, which would hold up the QPs of live peers, nor keep large pages.
+    Routed {
+        route: Route,
+        is_resolved: bool,
+    },
 }
 
-/// IPsec takes room that the path MTU knows nothing of.
-#[cold]
-#[inline(never)]
-fn adapt_to_ipsec(route: &mut Route, path: &Path) {
-    if envelope::may_fragment_under_ipsec(path, route.is_tunnel()) {
-        route.allow_fragments();
-    }
-}
-
-struct FrameSink<'a> {
-    frame: Frame,
-    keys: Keys<'a>,
-}
-
-impl Sink for FrameSink<'_> {
-    fn append(&mut self, bytes: &[u8]) -> Result<(), Denied> {
-        must!(self.frame.append(bytes)).ok_or(Denied)
-    }
-
-    fn append_memory(
-        &mut self,
-        from: RemoteAddr,
-        wanted: Access,
-        length: usize,
-    ) -> Result<(), Denied> {
-        match self.keys.kernel_memory(from.key, wanted) {
-            Some(kernel) => must!(kernel.read(from.address, length, &mut self.frame)).ok_or(Denied),
-            None => self.keys.open(from, wanted, length, |pages, offset| {
-                pages.read(offset, length, &mut self.frame)
-            }),
+impl Way {
+    #[inline(never)]
+    fn find(path: &Path, source_port: u16) -> Self {
+        let interface = Interface(path.interface);
+        if path.source == path.destination && !filters_loopback(envelope::is_ipv6(path)) {
+            return Self::Looped(interface.vlan());
         }
+        let Some(mut route) = Route::find(&FlowKey {
+            source: path.source,
+            destination: path.destination,
+            interface,
+            source_port,
+            traffic_class: path.traffic_class & !envelope::ECN,
+            flow_label: path.flow_label,
+        }) else {
+            return Self::Refused;
+        };
+        // IPsec takes room that the path MTU knows nothing of.
+        if route.has_ipsec() && envelope::may_fragment_under_ipsec(path, route.is_tunnel()) {
+            route.allow_fragments();
+        }
+        let is_resolved = route.is_resolved();
+        Self::Routed { route, is_resolved }
     }
 }
 
@@ -99,9 +128,11 @@ pub(crate) struct Tx<'a> {
     /// Only then can the QP recover a batch that is turned back, and slow down for a mark.
     reliable: bool,
     has_turn: bool,
-    egress: Option<Egress>,
-    /// Packets that wait for the end of the run, to leave by `egress`.
-    pending: Option<Batch>,
+    is_multicast: bool,
+    way: Way,
+    workspace: Option<KBox<Workspace>>,
+    /// Packets that wait for the end of the run, to leave by `way`.
+    pending: Option<(Batch, Kind)>,
 }
 
 impl<'a> Tx<'a> {
@@ -113,7 +144,9 @@ impl<'a> Tx<'a> {
             keys,
             reliable,
             has_turn: !reliable,
-            egress: None,
+            is_multicast: false,
+            way: Way::Unknown,
+            workspace: None,
             pending: None,
         }
     }
@@ -127,11 +160,19 @@ impl<'a> Tx<'a> {
         core::mem::take(&mut self.flow.looped)
     }
 
+    #[inline]
+    fn send_pending(&mut self) {
+        if self.flush() == Sent::Busy {
+            self.txq.add(Counter::Lost, 1);
+        }
+    }
+
     /// Hands what has been collected to the IP stack.
     #[inline]
     pub(crate) fn finish(&mut self) {
-        if self.flush() == Sent::Busy {
-            self.txq.add(Counter::Lost, 1);
+        self.send_pending();
+        if let Some(workspace) = self.workspace.take() {
+            self.txq.workspace.with(|place| *place = Some(workspace));
         }
     }
 
@@ -140,133 +181,101 @@ impl<'a> Tx<'a> {
     fn flush(&mut self) -> Sent {
         self.pending
             .take()
-            .map_or(Sent::Gone, |batch| self.transmit(batch))
+            .map_or(Sent::Gone, |(batch, _)| self.transmit(batch))
     }
 
     fn transmit(&mut self, batch: Batch) -> Sent {
         let (count, longest) = (batch.count(), &mut self.flow.longest_batch);
+        let segmented = if batch.has_segments() { count } else { 0 };
         let sender = *self.flow.sender.get_or_insert_with(CpuId::current);
-        let transmitted = must!(self.egress.as_ref()).and_then(|egress| {
-            let backlog = egress.charged.then_some(&self.txq.backlog);
-            Some(batch.send(egress.route.as_ref()?, sender, backlog))
-        });
-        match transmitted.unwrap_or(Transmitted::Refused) {
+        let transmitted = match &self.way {
+            Way::Routed { route, is_resolved } => {
+                let backlog = (self.reliable && *is_resolved).then_some(&self.txq.backlog);
+                batch.send(route, sender, backlog)
+            }
+            _ => Transmitted::Refused,
+        };
+        match transmitted {
             Transmitted::Queued => {
                 *longest = longest.saturating_add((count >= *longest).into());
                 self.txq.add(Counter::SentPackets, count);
+                self.txq.add(Counter::Segmented, segmented);
                 self.txq.add(Counter::Batch, 1);
             }
-            Transmitted::Refused => self.txq.add(Counter::Lost, count),
-            Transmitted::Full => {
+            // The stack has given a group's members on this port their copy, so it is not repeated.
+            Transmitted::Full if !self.is_multicast => {
                 *longest = count / 2;
                 self.txq.add(Counter::Lost, sub!(count, 1));
                 return Sent::Busy;
             }
+            _ => self.txq.add(Counter::Lost, count),
         }
         Sent::Gone
     }
 
-    /// Puts the headers before a payload of that length, and the trailer after it.
+    /// The most packets in a batch.
+    fn batch(&self) -> u16 {
+        match &self.way {
+            Way::Routed { route, .. } if self.reliable && route.takes_batches() => {
+                self.flow.longest_batch.min(BATCH.get()).max(1)
+            }
+            _ => 1,
+        }
+    }
+
+    /// Seals a frame, and adds it to the pending batch or starts the next.
     #[inline]
-    fn seal(
-        &self,
-        frame: &mut Frame,
-        size: usize,
-        path: &Path,
-        port: u16,
-        header: &Header,
-        length: u32,
+    fn queue(&mut self, mut frame: Frame, kind: Kind) -> Option<Sent> {
+        let (id, length) = (self.flow.ip_id, frame.bytes().len());
+        self.flow.ip_id = id.wrapping_add(1);
+        let (_, _, template) = must!(self.flow.template.as_mut())?;
+        must!(template.seal(frame.bytes(), id))?;
+        if let Some((batch, _)) = self.pending.as_mut().filter(|it| kind.uso && it.1 == kind) {
+            match batch.push_segment(frame) {
+                Ok(()) => return Some(Sent::Gone),
+                Err(unfit) => frame = unfit,
+            }
+        }
+        let headers = must!(template.headers(length, id, kind.markable))?;
+        let waits = matches!(self.way, Way::Routed { is_resolved, .. } if !is_resolved);
+        let mut packet = Packet::new(headers.bytes(), frame, waits || length <= SHORT_FRAME)?;
+        if let Way::Looped(vlan) = self.way {
+            let flags = GFP_NOWAIT | __GFP_NOWARN;
+            self.flow.looped.push((packet, vlan), flags).ok()?;
+            self.txq.add(Counter::SentPackets, 1);
+            return Some(Sent::Gone);
+        }
+        if let Some((batch, _)) = self.pending.as_mut().filter(|it| !kind.uso && !it.1.uso) {
+            match batch.push(packet) {
+                Ok(()) => return Some(Sent::Gone),
+                Err(unfit) => packet = unfit,
+            }
+        }
+        let sent = self.flush();
+        self.pending = (sent == Sent::Gone).then(|| (Batch::new(packet), kind));
+        Some(sent)
+    }
+
+    #[inline]
+    fn writer(&mut self) -> Option<&mut FrameWriter> {
+        Some(&mut must!(self.workspace.as_mut())?.writer)
+    }
+
+    /// Has `read` copy each portion of `length` bytes, with the number of those before it.
+    #[inline]
+    fn copy(
+        &mut self,
+        length: usize,
+        mut portion: impl FnMut(&mut Self, usize) -> Option<usize>,
+        read: impl Fn(u64, usize, &mut FrameWriter) -> Option<()>,
     ) -> Option<()> {
-        let trailer = size.checked_sub(frame.bytes().len())?;
-        frame.append_zeros(trailer)?;
-
-        header.emit(
-            length as usize,
-            envelope::address(frame.bytes(), path, port, self.flow.ip_id)?,
-        )?;
-        envelope::seal(frame.bytes(), rgni_provider::crc32)
-    }
-
-    fn loop_back(&mut self, frame: Frame, interface: Interface) -> Sent {
-        let (looped, entry) = (&mut self.flow.looped, (frame, interface.vlan()));
-        if looped.len() >= LOOPBACK_DEPTH || looped.push(entry, GFP_NOWAIT | __GFP_NOWARN).is_err()
-        {
-            return Sent::Busy;
+        let mut done = 0;
+        while done < length {
+            let bytes = portion(self, sub!(length, done))?;
+            read(done as u64, bytes, self.writer()?)?;
+            done = add!(done, bytes);
         }
-        self.txq.add(Counter::SentPackets, 1);
-        Sent::Gone
-    }
-
-    /// Makes `egress` the one for that path, and returns whether it takes batches.
-    fn find_egress(&mut self, path: &Path, source_port: u16) -> bool {
-        let flow = FlowKey {
-            source: path.source,
-            destination: path.destination,
-            interface: Interface(path.interface),
-            source_port,
-            traffic_class: path.traffic_class & !envelope::ECN,
-            flow_label: path.flow_label,
-        };
-        let egress = match &mut self.egress {
-            Some(egress) if egress.flow == flow => egress,
-            stale => {
-                let route = Route::find(&flow);
-                let charged = self.reliable && route.as_ref().is_some_and(Route::is_resolved);
-                let egress = stale.insert(Egress {
-                    flow,
-                    route,
-                    charged,
-                });
-                if let Some(route) = egress.route.as_mut().filter(|route| route.has_ipsec()) {
-                    adapt_to_ipsec(route, path);
-                }
-                egress
-            }
-        };
-        egress.route.as_ref().is_some_and(Route::takes_batches)
-    }
-
-    fn send_alone(&mut self, batch: Batch, path: &Path) -> Sent {
-        let sent = self.transmit(batch);
-        // The stack has given a group's members on this port their copy, so it is not repeated.
-        if sent == Sent::Busy && envelope::multicast_mac(path.destination).is_some() {
-            self.txq.add(Counter::Lost, 1);
-            return Sent::Gone;
-        }
-        sent
-    }
-
-    fn queue(&mut self, mut frame: Frame, path: &Path, port: u16) -> Option<Sent> {
-        let length = frame.bytes().len();
-        if self
-            .pending
-            .as_ref()
-            .is_some_and(|batch| !batch.has_room(length))
-        {
-            self.finish();
-        }
-        let batch = match &mut self.pending {
-            Some(batch) => batch.push(frame).and(Some(batch))?,
-            // The loopback device would deliver it just so, but could drop or reorder it.
-            None if path.source == path.destination
-                && !filters_loopback(envelope::is_ipv6(path)) =>
-            {
-                return Some(self.loop_back(frame, Interface(path.interface)));
-            }
-            None => {
-                let batch = Batch::new(frame)?;
-                if !(self.find_egress(path, port) && self.reliable) {
-                    return Some(self.send_alone(batch, path));
-                }
-                self.pending.insert(batch)
-            }
-        };
-        let longest = self.flow.longest_batch.min(BATCH.get());
-        Some(if batch.count() < longest {
-            Sent::Gone
-        } else {
-            self.flush()
-        })
+        Some(())
     }
 }
 
@@ -279,36 +288,124 @@ impl Transmit for Tx<'_> {
         self.has_turn
     }
 
-    fn send(
+    fn route(&mut self, path: &Path, qp: u32) -> Egress {
+        let port = envelope::source_port(path.flow_label, self.keys.qp, qp);
+        let template = &self.flow.template;
+        let is_same = template
+            .as_ref()
+            .is_some_and(|it| (&it.0, it.1) == (path, port));
+        if !is_same {
+            self.send_pending();
+            let template = must!(Template::new(path, port, rgni_provider::crc32));
+            self.flow.template = template.map(|template| (*path, port, template));
+        }
+        if !is_same || matches!(self.way, Way::Unknown) {
+            self.way = Way::find(path, port);
+            self.is_multicast = envelope::multicast_mac(path.destination).is_some();
+        }
+        let (room, batch, has_uso) = match &self.way {
+            Way::Routed { route, is_resolved } => (
+                route
+                    .mtu()
+                    .saturating_sub(add!(envelope::size_before(path), ICRC)),
+                // A run is repeated whole if the transmit queue turns any of it back.
+                self.flow.longest_batch.max(1),
+                route.has_uso() && *is_resolved && BATCH.get() > 1,
+            ),
+            Way::Looped(_) => (LARGEST_FRAME, u16::MAX, false),
+            Way::Unknown | Way::Refused => (0, u16::MAX, false),
+        };
+        Egress {
+            room,
+            batch: batch.min(BATCH.get()).into(),
+            has_uso,
+        }
+    }
+
+    #[inline]
+    fn begin(&mut self, size: usize, uso: bool) -> Option<()> {
+        if self.workspace.is_none() {
+            self.workspace = self.txq.workspace.with(Option::take);
+        }
+        let workspace = self.workspace.as_mut()?;
+        let has_room = workspace.ended.len() < ENDED_FRAMES;
+        (has_room && self.flow.looped.len() < LOOPBACK_DEPTH).then_some(())?;
+        workspace.uso = uso;
+        let size = must!(u16::try_from(add!(size, ICRC))).ok()?;
+        workspace.writer.begin(size, !uso)
+    }
+
+    #[inline]
+    fn append(&mut self, bytes: &[u8]) -> Option<()> {
+        self.writer()?.append(bytes)
+    }
+
+    #[inline]
+    fn append_zeros(&mut self, length: usize) -> Option<()> {
+        self.writer()?.append_zeros(length)
+    }
+
+    #[inline]
+    fn append_memory(
         &mut self,
-        path: &Path,
-        header: &Header,
-        length: u32,
-        fill: impl FnOnce(&mut dyn Sink) -> Result<(), Denied>,
-    ) -> Result<Sent, Denied> {
-        let markable = self.reliable && ECN.get() && !header.body.is_control();
-        let path = &if markable {
-            envelope::markable(path)
-        } else {
-            *path
+        from: RemoteAddr,
+        wanted: Access,
+        length: usize,
+        portion: impl FnMut(&mut Self, usize) -> Option<usize>,
+    ) -> Option<()> {
+        let keys = self.keys;
+        if let Some(kernel) = keys.kernel_memory(from.key, wanted) {
+            return self.copy(length, portion, |done, bytes, to| {
+                must!(kernel.read(from.address.wrapping_add(done), bytes, to))
+            });
+        }
+        let copied = keys.open(from, wanted, length, |pages, offset| {
+            self.copy(length, portion, |done, bytes, to| {
+                pages.read(offset.checked_add(done)?, bytes, to)
+            })
+        });
+        copied.ok()
+    }
+
+    #[inline]
+    fn end(&mut self, length: usize, markable: bool) {
+        let Some(workspace) = must!(self.workspace.as_mut()) else {
+            return;
         };
-        let size = envelope::size(path, header.size(length as usize));
-        let Some(frame) = Frame::with_capacity(must!(u16::try_from(size)).map_err(|_| Denied)?)
-        else {
-            return Ok(Sent::Busy);
+        workspace.writer.truncate(length);
+        if length != 0 {
+            must!(workspace.writer.append(&[0; ICRC]));
+        }
+        let kind = Kind {
+            markable: markable && self.reliable && ECN.get(),
+            uso: workspace.uso,
         };
-        let mut payload = FrameSink {
-            frame,
-            keys: self.keys,
+        if let Some(frame) = workspace.writer.end() {
+            must!(workspace.ended.push_within_capacity((frame, kind)).ok());
+        }
+    }
+
+    fn commit(&mut self) -> Sent {
+        let Some(workspace) = self.workspace.as_mut().filter(|it| !it.ended.is_empty()) else {
+            return Sent::Gone;
         };
-        let headers = add!(envelope::size_before(path), header.size_alone());
-        must!(payload.frame.append_zeros(headers)).ok_or(Denied)?;
-        fill(&mut payload)?;
-        let mut frame = payload.frame;
-        let port = envelope::source_port(path.flow_label, self.keys.qp, header.destination);
-        must!(self.seal(&mut frame, size, path, port, header, length)).ok_or(Denied)?;
-        let sent = must!(self.queue(frame, path, port)).ok_or(Denied)?;
-        self.flow.ip_id = self.flow.ip_id.wrapping_add(1);
-        Ok(sent)
+        let (mut ended, most) = (core::mem::take(&mut workspace.ended), self.batch());
+        ended.reverse();
+        let mut sent = Sent::Gone;
+        while let Some((frame, kind)) = ended.pop().filter(|_| sent == Sent::Gone) {
+            sent = self.queue(frame, kind).unwrap_or_else(|| {
+                // The next IP ID does not follow theirs.
+                self.send_pending();
+                Sent::Busy
+            });
+            if self.pending.as_ref().is_some_and(|it| it.0.count() >= most) && sent == Sent::Gone {
+                sent = self.flush();
+            }
+        }
+        ended.clear();
+        if let Some(workspace) = must!(self.workspace.as_mut()) {
+            workspace.ended = ended;
+        }
+        sent
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One CPU's share of a port: its counters, and the QPs that wait to send from it.
+//! One CPU's share of a port: its counters, its frames' memory, and the QPs that wait to send from it.
 //!
 //! If all QPs sent at will, the transmit queue of a busy node would grow longer than their
 //! time-outs. So once a CPU has enough in there, its QPs take turns.
@@ -17,6 +17,7 @@ use rgni_util::{add, must};
 
 use crate::limits::LIMITS;
 use crate::params::BACKLOG_KIB;
+use crate::tx::Workspace;
 
 /// In microseconds. A full TX queue looks again after half the time that it has been full, within
 /// these bounds. After the last it gives a turn anyway, so that every wait ends.
@@ -80,6 +81,9 @@ pub(crate) struct Txq {
     pub(crate) backlog: Backlog,
     #[pin]
     waiting: BhLock<WaitList>,
+    /// A sender takes it out, since it sends under no lock but its QP's.
+    #[pin]
+    pub(crate) workspace: BhLock<Option<KBox<Workspace>>>,
     qps: Arc<dyn Senders>,
     bh_work: Arc<BhWork<Self>>,
 }
@@ -90,6 +94,7 @@ impl Txq {
             counters: core::array::from_fn(|_| Atomic::new(0)),
             backlog: Backlog::new()?,
             waiting <- new_bh_lock!(WaitList::default()),
+            workspace <- new_bh_lock!(Some(Workspace::new()?)),
             qps,
             bh_work: BhWork::new()?,
         });
@@ -124,7 +129,7 @@ impl Txq {
                 waiting.last_turn = now_us();
                 waiting.last_drain = waiting.last_turn;
                 self.bh_work
-                    .queue_at(add!(waiting.last_turn, SHORTEST_PAUSE));
+                    .queue_at(add!(waiting.last_turn, SHORTEST_PAUSE), 0);
             }
             self.add(Counter::Deferred, 1);
             false
@@ -137,7 +142,7 @@ impl Txq {
             if waiting.is_empty() || !self.is_full() {
                 waiting.last_drain = now;
             } else if let Some(pause) = waiting.pause(self.backlog.bytes(), now) {
-                self.bh_work.queue_at(add!(now, pause));
+                self.bh_work.queue_at(add!(now, pause), 0);
                 return None;
             }
             waiting.last_turn = now;

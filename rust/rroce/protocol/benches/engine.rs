@@ -4,78 +4,34 @@
 //!
 //! The CRC is the kernel's, so it is left out, and so is all that the network stack does.
 
-#[allow(dead_code)]
+#[allow(dead_code, unused_imports)]
 #[path = "../tests/engine/end.rs"]
 mod end;
 
+#[allow(dead_code)]
+#[path = "../tests/engine/cable.rs"]
+mod cable;
+
 use end::*;
-use rgni_roce::envelope::{self, Opened};
-use rgni_roce::packet::Header;
 use rgni_roce::*;
 use rgni_util::Instant;
 
-/// Its first state is also the one that a right CRC ends in.
-fn no_crc(state: u32, bytes: &[u8]) -> u32 {
+/// The state that a right CRC ends in.
+fn no_crc(_: u32, bytes: &[u8]) -> u32 {
     std::hint::black_box(bytes);
-    state
-}
-
-/// Packets in buffers that are used again.
-#[derive(Default)]
-struct Cable {
-    buffers: Vec<Vec<u8>>,
-    used: usize,
-}
-
-struct Plug<'a>(&'a mut Cable, &'a SimHost);
-
-impl Transmit for Plug<'_> {
-    fn take_turn(&mut self) -> bool {
-        true
-    }
-
-    fn send(
-        &mut self,
-        path: &Path,
-        header: &Header,
-        length: u32,
-        fill: impl FnOnce(&mut dyn Sink) -> Result<(), Denied>,
-    ) -> Result<Sent, Denied> {
-        let cable = &mut *self.0;
-        cable.used += 1;
-        cable
-            .buffers
-            .resize(cable.buffers.len().max(cable.used), Vec::new());
-        let packet = &mut cable.buffers[cable.used - 1];
-        packet.resize(envelope::size_before(path) + header.size_alone(), 0);
-        fill(&mut Appender(packet, self.1))?;
-        packet.resize(envelope::size(path, header.size(length as usize)), 0);
-        let transport = envelope::address(packet, path, 0xc000, 0).unwrap();
-        header.emit(length as usize, transport).unwrap();
-        envelope::seal(packet, no_crc).unwrap();
-        Ok(Sent::Gone)
-    }
+    0xdebb_20e3
 }
 
 /// Runs one end, and hands its packets to the other. Returns how many.
-fn step(from: &mut End, cable: &mut Cable, to: &mut End) -> usize {
-    from.qp
-        .run(&from.host, &mut Plug(cable, &from.host), Instant(1));
-    for packet in &mut cable.buffers[..cable.used] {
-        let envelope = Opened::new(packet, &[], no_crc).unwrap();
-        let (header, payload) = Header::parse(envelope.transport).unwrap();
-        to.qp.receive(
-            &Arrival {
-                envelope,
-                vlan: None,
-                header,
-                payload,
-            },
-            &to.host,
-            Instant(1),
-        );
+fn step(from: &mut End, to: &mut End) -> usize {
+    from.deadline = Instant(0);
+    from.run(Instant(1));
+    let mut intake = Intake::new(&mut to.qp, &to.host, None, no_crc, Instant(1));
+    for packet in &from.outbox.packets {
+        intake.take(packet, &[]);
     }
-    std::mem::take(&mut cable.used)
+    intake.finish();
+    from.outbox.packets.drain(..).count()
 }
 
 fn measure(name: &str, operation: Operation, length: u32, mtu: Mtu) {
@@ -89,13 +45,13 @@ fn measure(name: &str, operation: Operation, length: u32, mtu: Mtu) {
         )
     });
     for end in [&mut near, &mut far] {
+        end.outbox.crc = no_crc;
         end.modify(Changes {
             mtu: Some(mtu),
             ..Changes::default()
         });
     }
-    let (start, mut cable, mut packets, mut messages) =
-        (std::time::Instant::now(), Cable::default(), 0, 0);
+    let (start, mut packets, mut messages) = (std::time::Instant::now(), 0, 0);
     while start.elapsed().as_secs() < 1 {
         for id in 0..DEPTH.into() {
             near.post(request(id, operation), &[sge(0, length)]);
@@ -104,8 +60,7 @@ fn measure(name: &str, operation: Operation, length: u32, mtu: Mtu) {
             }
         }
         while !near.machine().sends.is_empty() {
-            packets +=
-                step(&mut near, &mut cable, &mut far) + step(&mut far, &mut cable, &mut near);
+            packets += step(&mut near, &mut far) + step(&mut far, &mut near);
         }
         assert!(near
             .machine()

@@ -2,7 +2,7 @@
 
 //! What a QP is made with, and what can be changed later.
 
-use crate::{Access, Psn, MAX_RD_ATOMIC, MULTICAST_QPN};
+use crate::{Access, Extensions, Psn, Uso, MAX_RD_ATOMIC, MULTICAST_QPN};
 use core::net::Ipv6Addr;
 use rgni_util::{add, must};
 
@@ -42,6 +42,10 @@ pub struct QpInit {
     pub window_bytes: u32,
     /// It keeps packets that follow a gap, repeats only the gap, and probes a silent peer.
     pub fast_recovery: bool,
+    /// Those that it offers and takes, if it is reliable.
+    pub extensions: Extensions,
+    /// Whether the network device may cut its runs into packets, if it is reliable.
+    pub uso: Uso,
 }
 
 impl QpInit {
@@ -135,6 +139,12 @@ impl Mtu {
     #[inline]
     pub(crate) fn packets(self, length: u32) -> u32 {
         add!((length.saturating_sub(1) >> 8) >> self.0, 1)
+    }
+
+    /// The packets that so many bytes fill.
+    #[inline]
+    pub(crate) fn whole_packets(self, length: u32) -> u32 {
+        (length >> 8) >> self.0
     }
 
     /// The bytes in so many full packets.

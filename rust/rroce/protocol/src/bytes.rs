@@ -2,32 +2,42 @@
 
 //! A packet's bytes, in the pieces that a network device left them in.
 
-use rgni_util::{add, must};
+use rgni_util::{add, sub};
 
-/// Bytes in several pieces, of which any may be empty.
+/// Bytes in several pieces, of which any may be empty. They may outlive the list of the pieces.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Bytes<'a> {
-    pub(crate) first: &'a [u8],
-    rest: &'a [&'a [u8]],
+pub struct Pieces<'a, 'list> {
+    first: &'a [u8],
+    rest: &'list [&'a [u8]],
     /// It may end before the pieces do.
     len: usize,
 }
 
-impl<'a> From<&'a [u8]> for Bytes<'a> {
+/// The same, for a user that keeps neither.
+pub type Bytes<'a> = Pieces<'a, 'a>;
+
+impl<'a> From<&'a [u8]> for Pieces<'a, '_> {
     #[inline]
     fn from(first: &'a [u8]) -> Self {
         Self::new(first, &[])
     }
 }
 
-impl<'a> Bytes<'a> {
-    /// Those of `first`, and then those of the others.
+impl<'a, 'list> Pieces<'a, 'list> {
+    /// Those of `head`, and then those of the others.
     #[inline]
-    pub fn new(first: &'a [u8], rest: &'a [&'a [u8]]) -> Self {
+    pub fn new(head: &'a [u8], rest: &'list [&'a [u8]]) -> Self {
         let len = rest
             .iter()
-            .fold(first.len(), |sum, piece| add!(sum, piece.len()));
-        Self { first, rest, len }
+            .fold(head.len(), |sum, piece| add!(sum, piece.len()));
+        match rest.split_first() {
+            Some((first, rest)) if head.is_empty() => Self { first, rest, len },
+            _ => Self {
+                first: head,
+                rest,
+                len,
+            },
+        }
     }
 
     /// How many there are.
@@ -42,54 +52,92 @@ impl<'a> Bytes<'a> {
         self.len == 0
     }
 
-    /// Without so many at the start, which must be in the first piece, and so many at the end.
+    /// The most pieces that it can have.
+    #[inline]
+    pub(crate) fn count(&self) -> usize {
+        add!(self.rest.len(), 1)
+    }
+
+    /// Without the first so many.
+    #[inline]
+    pub(crate) fn skip(mut self, mut count: usize) -> Option<Self> {
+        self.len = self.len.checked_sub(count)?;
+        while count >= self.first.len() {
+            let Some((next, rest)) = self.rest.split_first() else {
+                break;
+            };
+            count = sub!(count, self.first.len());
+            (self.first, self.rest) = (next, rest);
+        }
+        self.first = self.first.get(count..)?;
+        Some(self)
+    }
+
+    /// Only the first so many.
+    #[inline]
+    pub(crate) fn take(self, len: usize) -> Option<Self> {
+        (len <= self.len).then_some(Self { len, ..self })
+    }
+
+    /// Without so many at the start, and so many at the end.
     #[inline]
     pub(crate) fn trim(self, start: usize, end: usize) -> Option<Self> {
-        let len = self.len.checked_sub(start)?.checked_sub(end)?;
-        Some(Self {
-            first: self.first.get(start..)?,
-            len,
-            ..self
-        })
+        self.take(self.len.checked_sub(end)?)?.skip(start)
     }
 
     /// Visits each piece that is not empty, with the number of bytes before it.
     #[inline]
-    pub(crate) fn try_each<E>(
-        &self,
-        mut visit: impl FnMut(u32, &'a [u8]) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let (mut piece, mut rest, mut done) = (self.first, self.rest.iter(), 0usize);
-        loop {
-            piece = piece.get(..self.len.saturating_sub(done)).unwrap_or(piece);
+    pub fn try_each(&self, mut visit: impl FnMut(usize, &'a [u8]) -> Option<()>) -> Option<()> {
+        let (mut piece, mut rest, mut done) = (self.first, self.rest.iter(), 0);
+        while done < self.len {
+            piece = piece.get(..sub!(self.len, done)).unwrap_or(piece);
             if !piece.is_empty() {
-                visit(done as u32, piece)?;
+                visit(done, piece)?;
             }
             done = add!(done, piece.len());
             let Some(next) = rest.next() else {
-                return Ok(());
+                break;
             };
             piece = next;
         }
+        Some(())
     }
 
     /// Fills `to` from `offset` on, if there are that many.
     #[inline]
     pub fn copy_to(&self, offset: usize, to: &mut [u8]) -> Option<()> {
-        (offset.checked_add(to.len())? <= self.len).then_some(())?;
-        let copied = self.try_each(|start, piece| {
-            let from = piece
-                .get(offset.saturating_sub(start as usize)..)
-                .unwrap_or_default();
-            let room = to
-                .get_mut((start as usize).saturating_sub(offset)..)
-                .unwrap_or_default();
-            let common = from.len().min(room.len());
-            room.get_mut(..common)
-                .ok_or(())?
-                .copy_from_slice(from.get(..common).ok_or(())?);
-            Ok::<(), ()>(())
-        });
-        must!(copied.ok())
+        self.skip(offset)?.take(to.len())?.try_each(|done, piece| {
+            let room = to.get_mut(done..)?.get_mut(..piece.len())?;
+            room.copy_from_slice(piece);
+            Some(())
+        })
+    }
+
+    /// The first bytes, if there are so many.
+    #[inline]
+    pub(crate) fn start<const N: usize>(&self) -> Option<[u8; N]> {
+        match self.first.first_chunk() {
+            Some(bytes) => (N <= self.len).then_some(*bytes),
+            None => self.gather(),
+        }
+    }
+
+    #[cold]
+    fn gather<const N: usize>(&self) -> Option<[u8; N]> {
+        let mut bytes = [0; N];
+        self.copy_to(0, &mut bytes).and(Some(bytes))
+    }
+
+    /// As many of the first bytes as `spare` holds, or all. They are copied only if they are cut.
+    #[inline]
+    pub(crate) fn front<'s>(&self, spare: &'s mut [u8]) -> Option<&'s [u8]>
+    where
+        'a: 's,
+    {
+        let len = spare.len().min(self.len);
+        self.first.get(..len).or_else(|| {
+            let spare = spare.get_mut(..len)?;
+            self.copy_to(0, spare).and(Some(spare))
+        })
     }
 }

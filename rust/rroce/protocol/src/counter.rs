@@ -55,4 +55,11 @@ counters! {
     Batch c"sent_batches" "Calls of the network device, each with one or more packets.",
     Deferred c"send_deferred" "Times that a queue pair waited for its turn to send.",
     ReceiveError c"rcvd_err" "Packets that arrived, and were dropped for lack of memory.",
+    Agreed c"extended_qps" "Connections whose peer agreed to an extension.",
+    SentRecords c"sent_extended_pkts" "Packets that were sent as frames of records.",
+    Segmented c"sent_uso_pkts" "Packets that were left to the network device to cut from a run.",
+    Aggregated c"rcvd_gro_pkts" "Packets that passed IP together with the one before them.",
+    CarriedAck c"acks_in_replies" "Acknowledgements that waited for a reply, and left with it.",
+    Sack c"sent_sacks" "Reports of the packets that were kept behind a gap.",
+    Fallback c"path_fallbacks" "Times that a path stopped carrying a kind of frame.",
 }

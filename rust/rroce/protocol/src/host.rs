@@ -2,22 +2,25 @@
 
 //! What a QP needs from the device around it.
 
-use crate::packet::Header;
-use crate::{Access, Bind, Completion, Counter, Denied, MrRange, Mtu, Path, RemoteAddr, Sge};
-use core::ops::DerefMut;
+use crate::{
+    Access, Bind, Bytes, Completion, Counter, Denied, MrRange, Mtu, Path, RemoteAddr, Sge,
+};
+use core::ops::Deref;
 use rgni_util::{SortedMap, Storage};
 
 /// Where a QP's memory comes from.
 pub trait Heap {
-    /// Its arrays, which it fills when it is made and never grows.
+    /// Its arrays. Each is filled when it is made, and never grows.
     type Vec<T>: Storage<T>;
-    /// Room for a packet that came after a gap.
-    type PacketCopy: DerefMut<Target = [u8]>;
+    /// A packet that came after a gap.
+    type PacketCopy: Deref<Target = [u8]>;
     /// Holds such copies.
     type PacketCopies: SortedMap<Self::PacketCopy>;
 
-    /// Room for `len` bytes, if that takes no wait and there are not too many copies already.
-    fn packet_copy(len: usize) -> Option<Self::PacketCopy>;
+    /// An array of `len` values, if that takes no wait.
+    fn array_now<T: Clone>(len: usize, value: T) -> Option<Self::Vec<T>>;
+    /// A copy of both, if that takes no wait and there are not too many copies already.
+    fn packet_copy(headers: &[u8], payload: Bytes<'_>) -> Option<Self::PacketCopy>;
 }
 
 /// An asynchronous event of a QP.
@@ -56,9 +59,9 @@ pub trait Host {
     /// Whether all of `range` may be used as `wanted`. Remote rights need a remote key.
     fn check(&self, range: Sge, wanted: Access) -> Result<(), Denied>;
     /// Copies `from` to memory. Its last bytes land last, since programs poll them.
-    fn write(&self, to: RemoteAddr, wanted: Access, from: &[u8]) -> Result<(), Denied>;
+    fn write(&self, to: RemoteAddr, wanted: Access, from: Bytes<'_>) -> Result<(), Denied>;
     /// Copies `from` into a receive request's memory. An SRQ has its own PD for that.
-    fn write_received(&self, to: RemoteAddr, from: &[u8]) -> Result<(), Denied> {
+    fn write_received(&self, to: RemoteAddr, from: Bytes<'_>) -> Result<(), Denied> {
         self.write(to, Access::LOCAL_WRITE, from)
     }
     /// Replaces eight aligned bytes indivisibly, and returns what they were.
@@ -86,40 +89,55 @@ pub trait Host {
     fn count(&self, counter: Counter);
 }
 
-/// What became of a packet.
+/// What became of the latest frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sent {
-    /// It is on its way, or was lost as if on the wire.
+    /// They are on their way, or were lost as if on the wire.
     Gone,
-    /// A local queue is full, or memory is short. It did not leave.
+    /// A local queue is full, or memory is short. Not all of them left.
     Busy,
 }
 
-/// The payload of a packet that is being made.
-pub trait Sink {
-    /// Adds these bytes.
-    fn append(&mut self, bytes: &[u8]) -> Result<(), Denied>;
-    /// Adds `length` bytes of the QP's memory, if they may be used as `wanted`.
+/// What the way to a peer takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Egress {
+    /// The most bytes between a frame's UDP header and its ICRC.
+    pub room: usize,
+    /// The most packets that it wants at once.
+    pub batch: u32,
+    /// Its device can cut a run into frames of one size.
+    pub has_uso: bool,
+}
+
+/// The way out. A frame is what lies between a UDP header and an ICRC, and one is open at a time.
+pub trait Transmit {
+    /// Whether it is the QP's turn to send more than acknowledgements. If not, the link has the
+    /// QP run again when it is.
+    fn take_turn(&mut self) -> bool;
+    /// Has all further frames go along `path`, as the flow to that QP. No frame is open, and all
+    /// that have ended are committed.
+    fn route(&mut self, path: &Path, qp: u32) -> Egress;
+
+    /// Opens a frame of at most `size` bytes, if there is memory. With `uso` it may be cut from
+    /// one packet with its neighbours.
+    fn begin(&mut self, size: usize, uso: bool) -> Option<()>;
+    /// Adds these bytes, if they fit.
+    fn append(&mut self, bytes: &[u8]) -> Option<()>;
+    /// Adds zeros, if they fit.
+    fn append_zeros(&mut self, length: usize) -> Option<()>;
+    /// Adds `length` bytes of the QP's memory, if they may be used as `wanted`. For as long as some
+    /// are left, `portion` is given their number, and says how many go in the frame that is then
+    /// open. It may end and begin frames, and its `None` is a failure.
     fn append_memory(
         &mut self,
         from: RemoteAddr,
         wanted: Access,
         length: usize,
-    ) -> Result<(), Denied>;
-}
-
-/// The way out.
-pub trait Transmit {
-    /// Whether it is the QP's turn to send more than acknowledgements. If not, the link has the
-    /// QP run again when it is.
-    fn take_turn(&mut self) -> bool;
-
-    /// Sends a packet with `length` bytes of payload, which `fill` supplies.
-    fn send(
-        &mut self,
-        path: &Path,
-        header: &Header,
-        length: u32,
-        fill: impl FnOnce(&mut dyn Sink) -> Result<(), Denied>,
-    ) -> Result<Sent, Denied>;
+        portion: impl FnMut(&mut Self, usize) -> Option<usize>,
+    ) -> Option<()>;
+    /// Ends the frame with its first `length` bytes; with none it is dropped. The network may mark
+    /// a `markable` one instead of dropping it.
+    fn end(&mut self, length: usize, markable: bool);
+    /// Sends the frames that have ended, or collects them until the engine returns.
+    fn commit(&mut self) -> Sent;
 }

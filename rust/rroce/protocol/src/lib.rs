@@ -25,20 +25,23 @@ mod constants;
 mod counter;
 mod cursor;
 pub mod envelope;
+pub mod extension;
 mod host;
 pub mod packet;
+mod position;
 mod psn;
 mod qp;
 mod work;
 
 pub use access::{Access, Denied, MrRange};
 pub use attributes::{Attributes, Changes, Mtu, Path, QpInit, QpType, State};
-pub use bytes::Bytes;
+pub use bytes::{Bytes, Pieces};
 pub use constants::{DEFAULT_PKEY, GSI_QPN, MAX_MESSAGE, MAX_RD_ATOMIC, MULTICAST_QPN, PORT};
 pub use counter::Counter;
-pub use host::{Event, Heap, Host, Overrun, Sent, Sink, Transmit};
+pub use extension::{Extensions, Uso};
+pub use host::{Egress, Event, Heap, Host, Overrun, Sent, Transmit};
 pub use psn::Psn;
-pub use qp::{Arrival, QpEngine};
+pub use qp::{Intake, QpEngine};
 pub use work::{
     Atomic, Bind, Completion, Destination, Extra, Operation, RemoteAddr, Request, Sge, Source,
     WcOpcode, WcStatus,

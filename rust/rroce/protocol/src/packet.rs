@@ -2,12 +2,25 @@
 
 //! The transport headers: the BTH, and those that its opcode calls for.
 
+mod middle;
+
+pub(crate) use middle::Middle;
+
 use crate::cursor::{put, take, Room};
-use crate::{Atomic, Bytes, Extra, Psn, QpType, RemoteAddr, MULTICAST_QPN};
+use crate::{Atomic, Extra, Pieces, Psn, QpType, RemoteAddr, MULTICAST_QPN};
 use rgni_util::add;
 
-const BTH: usize = 12;
+pub(crate) const BTH: usize = 12;
+/// The BTH and an atomic's.
+pub const LONGEST_HEADERS: usize = BTH + 28;
 const CONGESTION_NOTIFICATION: u8 = 0x81;
+/// From here on the opcodes are a manufacturer's own.
+const RECORDS: u8 = 0xc0;
+const SACK: u8 = 0xc1;
+const PROBE: u8 = 0xc2;
+const PROBE_ANSWER: u8 = 0xc3;
+/// With no alternate path, a QP is always in the migrated state.
+const MIGRATED: u8 = 0x40;
 /// The syndrome of an ACK that says nothing about credits.
 const NO_CREDITS: u8 = 0x1f;
 
@@ -120,6 +133,14 @@ pub enum Body {
     },
     /// The CNP: packets of the receiver's were marked on their way.
     Congestion,
+    /// An extension: the payload is a list of records.
+    Records,
+    /// Only as a record: a NAK for a gap, whose payload says what was kept behind that.
+    Sack,
+    /// Only as a record: it tries a kind of frame on the path, which its PSN describes.
+    Probe,
+    /// Only as a record: the PSN describes the probes that have come.
+    ProbeAnswer,
 }
 
 /// All of a packet's transport headers.
@@ -301,6 +322,10 @@ impl Body {
             Self::Flush { .. } => (0x1c, 20),
             Self::AtomicWrite(_) => (0x1d, 16),
             Self::Congestion => (CONGESTION_NOTIFICATION, 16),
+            Self::Records => (RECORDS, 0),
+            Self::Sack => (SACK, 0),
+            Self::Probe => (PROBE, 0),
+            Self::ProbeAnswer => (PROBE_ANSWER, 0),
             Self::Datagram { immediate, .. } => (
                 4 | u8::from(immediate.is_some()),
                 8 | four_if(immediate.is_some()),
@@ -340,6 +365,7 @@ impl Body {
                     .map_or(Some(()), |bytes| put(room, bytes))
             }
             Self::Congestion => put(room, [0; 16]),
+            Self::Records | Self::Sack | Self::Probe | Self::ProbeAnswer => Some(()),
             Self::Read(range) | Self::AtomicWrite(range) => reth(room, range),
             Self::Atomic(at, atomic) => {
                 let (swap, compare) = match atomic {
@@ -373,10 +399,46 @@ impl Body {
         }
     }
 
+    /// Its place, if it is of a kind whose messages are cut into packets.
+    #[inline]
+    pub fn place(&self) -> Option<Place> {
+        match *self {
+            Self::Send { place, .. } | Self::ReadResponse { place, .. } => Some(place),
+            Self::Write { range, last, .. } => Some(Place {
+                first: range.is_some(),
+                last,
+            }),
+            _ => None,
+        }
+    }
+
+    /// That of a part of its payload, which has that place in the whole.
+    #[inline]
+    pub(crate) fn part(mut self, part: Place) -> Self {
+        match &mut self {
+            Self::Send { place, .. } | Self::ReadResponse { place, .. } => {
+                place.first &= part.first;
+                place.last &= part.last;
+            }
+            Self::Write { range, last, .. } => {
+                *range = range.filter(|_| part.first);
+                *last &= part.last;
+            }
+            _ => {}
+        }
+        self
+    }
+
+    /// Whether it is sent only inside a frame of records.
+    #[inline]
+    pub fn is_only_a_record(&self) -> bool {
+        matches!(self, Self::Sack | Self::Probe | Self::ProbeAnswer)
+    }
+
     /// Whether it only tells the peer something, and is neither paced nor marked.
     #[inline]
     pub fn is_control(&self) -> bool {
-        matches!(self, Self::Acknowledge { .. } | Self::Congestion)
+        matches!(self, Self::Acknowledge { .. } | Self::Congestion) || self.is_only_a_record()
     }
 
     /// Whether it answers a request.
@@ -384,7 +446,10 @@ impl Body {
     pub fn is_response(&self) -> bool {
         matches!(
             self,
-            Self::ReadResponse { .. } | Self::Acknowledge { .. } | Self::AtomicResponse { .. }
+            Self::ReadResponse { .. }
+                | Self::Acknowledge { .. }
+                | Self::AtomicResponse { .. }
+                | Self::Sack
         )
     }
 }
@@ -393,11 +458,13 @@ impl Header {
     /// Splits what lies between the UDP header and the ICRC into headers and payload.
     /// `None` if it is too short, or of an unknown kind.
     #[inline]
-    pub fn parse(all: Bytes<'_>) -> Option<(Self, Bytes<'_>)> {
-        let mut bytes = all.first;
+    pub fn parse<'a, 'list>(all: Pieces<'a, 'list>) -> Option<(Self, Pieces<'a, 'list>)> {
+        let mut spare = [0; LONGEST_HEADERS];
+        let front = all.front(&mut spare)?;
+        let mut bytes = front;
         let [opcode, flags] = take(&mut bytes)?;
         let qp_type = match opcode >> 5 {
-            _ if opcode == CONGESTION_NOTIFICATION => QpType::Rc,
+            _ if matches!(opcode, CONGESTION_NOTIFICATION | RECORDS..=PROBE_ANSWER) => QpType::Rc,
             0 => QpType::Rc,
             1 => QpType::Uc,
             3 => QpType::Ud,
@@ -415,11 +482,15 @@ impl Header {
             psn: Psn::new(sequence),
             body: match opcode {
                 CONGESTION_NOTIFICATION => take::<16>(&mut bytes).and(Some(Body::Congestion))?,
+                RECORDS => Body::Records,
+                SACK => Body::Sack,
+                PROBE => Body::Probe,
+                PROBE_ANSWER => Body::ProbeAnswer,
                 _ => Body::parse(qp_type, opcode & 0x1f, &mut bytes)?,
             },
         };
         let (version, pad) = (flags & 0x0f, usize::from((flags >> 4) & 3));
-        let payload = all.trim(all.first.len().checked_sub(bytes.len())?, pad)?;
+        let payload = all.trim(front.len().checked_sub(bytes.len())?, pad)?;
         (version == 0 && all.len() % 4 == 0).then_some((header, payload))
     }
 
@@ -436,17 +507,17 @@ impl Header {
         add!(padded, self.size_alone())
     }
 
-    /// Writes the headers and the padding into [`Header::size`] bytes. Returns the payload's room.
+    /// Writes the headers for a payload of that size, and returns them.
     #[inline]
-    pub fn emit<'a>(&self, payload: usize, mut room: &'a mut [u8]) -> Option<&'a mut [u8]> {
+    pub fn emit<'a>(&self, payload: usize, to: &'a mut [u8; LONGEST_HEADERS]) -> Option<&'a [u8]> {
+        let mut room = to.as_mut_slice();
         let base = match self.qp_type {
             QpType::Rc => 0x00,
             QpType::Uc => 0x20,
             QpType::Ud => 0x60,
         };
         let pad = (payload.wrapping_neg() & 3) as u8;
-        // With no alternate path, a QP is always in the migrated state.
-        let flags = (u8::from(self.solicited) << 7) | 0x40 | (pad << 4);
+        let flags = (u8::from(self.solicited) << 7) | MIGRATED | (pad << 4);
         put(&mut room, [base | self.body.layout().0, flags])?;
         put(&mut room, self.partition.to_be_bytes())?;
         let backward_mark = u32::from(matches!(self.body, Body::Congestion)) << 30;
@@ -459,10 +530,7 @@ impl Header {
             ((u32::from(self.wants_ack) << 31) | self.psn.get()).to_be_bytes(),
         )?;
         self.body.emit(&mut room)?;
-        room.get_mut(payload..)?
-            .iter_mut()
-            .take(3)
-            .for_each(|pad| *pad = 0);
-        room.get_mut(..payload)
+        let unused = room.len();
+        to.get(..LONGEST_HEADERS.checked_sub(unused)?)
     }
 }

@@ -2,8 +2,12 @@
 
 //! A QP: its state machine, over a requester and a responder.
 
+mod arrival;
 mod context;
+mod intake;
 mod ooo_queue;
+mod packer;
+mod peer;
 mod receives;
 mod requester;
 mod resources;
@@ -12,13 +16,17 @@ mod scatter;
 mod send_wqes;
 mod tx_budget;
 
-pub use context::Arrival;
+pub use intake::Intake;
 
+use crate::envelope::IpHeader;
+use crate::extension::Offer;
 use crate::packet::Body;
 use crate::{
-    Attributes, Changes, Counter, Event, Heap, Host, QpInit, QpType, State, Transmit, DEFAULT_PKEY,
+    Attributes, Changes, Counter, Event, Heap, Host, Path, QpInit, QpType, State, Transmit,
 };
+use arrival::Arrival;
 use context::{QpContext, BUDGET};
+use peer::Peer;
 use requester::Requester;
 use responder::Responder;
 use rgni_util::{add, Instant};
@@ -26,13 +34,14 @@ use tx_budget::{Pressure, TxBudget};
 
 /// One QP of any type.
 ///
-/// Only [`QpEngine::run`] sends. So the owner can take a whole batch of packets in first, and
-/// one acknowledgement answers them all.
+/// Only [`QpEngine::run`] sends. So the owner can give a whole batch of packets to an [`Intake`]
+/// first, and one acknowledgement answers them all.
 pub struct QpEngine<M: Heap> {
     init: QpInit,
     attributes: Attributes,
     requester: Requester<M>,
     responder: Responder<M>,
+    peer: Peer,
     pressure: Pressure,
     /// The events that come once have come.
     established: bool,
@@ -47,13 +56,14 @@ impl<M: Heap> QpEngine<M> {
             attributes: Attributes::default(),
             requester: Requester::new(&init)?,
             responder: Responder::new(&init)?,
+            peer: Peer::default(),
             pressure: Pressure::default(),
             established: false,
             left_srq: false,
         })
     }
 
-    /// The bytes of its arrays.
+    /// The most bytes that its arrays grow to.
     pub fn footprint(&self) -> usize {
         add!(self.requester.footprint(), self.responder.footprint())
     }
@@ -97,6 +107,7 @@ impl<M: Heap> QpEngine<M> {
             self.attributes = Attributes::default();
             self.requester.reset(init);
             self.responder.reset();
+            self.peer = Peer::default();
             (self.established, self.left_srq) = (false, false);
             return;
         }
@@ -119,32 +130,55 @@ impl<M: Heap> QpEngine<M> {
         }
     }
 
-    fn admits(&self, arrival: &Arrival<'_>) -> bool {
-        let ends = (arrival.envelope.destination, arrival.envelope.source);
-        let from_peer = self
-            .attributes
-            .path
-            .is_some_and(|path| ends == (path.source, path.destination));
-        self.state().receives()
-            && arrival.header.qp_type == self.init.qp_type
-            && (self.init.qp_type == QpType::Ud || from_peer)
+    /// Makes room to begin all the requests that have been posted, if there is memory. Call it for
+    /// each post, as the poster if that is to pay. Without it, only a few are in flight at once.
+    #[inline]
+    pub fn make_room(&mut self, host: &impl Host, now: Instant) {
+        self.requester.make_room(host, now);
     }
 
-    /// Takes a packet in. Returns whether `run` has work because of it.
-    pub fn receive(&mut self, arrival: &Arrival<'_>, host: &impl Host, now: Instant) -> bool {
-        // A limited member may talk to a full one.
-        if arrival.header.partition | 0x8000 != DEFAULT_PKEY {
-            host.count(Counter::BadPkey);
-            return false;
+    fn admits(&self, ip: &IpHeader<'_>) -> bool {
+        let from_peer = |path: Path| ip.ends() == (path.destination, path.source);
+        self.state().receives()
+            && (self.init.qp_type == QpType::Ud || self.attributes.path.is_some_and(from_peer))
+    }
+
+    fn take_offer(&mut self, offer: &Offer, host: &impl Host) -> Result<(), Counter> {
+        let ends = (self.attributes.dest_qpn, self.init.number);
+        if self.init.qp_type != QpType::Rc || (offer.from, offer.to) != ends {
+            return Err(Counter::Misdirected);
         }
-        if !self.admits(arrival) {
-            host.count(Counter::Misdirected);
-            return false;
-        }
+        self.peer.take_offer(offer, &self.init, host);
+        Ok(())
+    }
+
+    /// A packet has been admitted.
+    fn note_packet(&mut self, ip: &IpHeader<'_>, host: &impl Host, now: Instant) {
         let connected = self.init.qp_type != QpType::Ud;
         if connected && self.state() == State::ReadyToReceive && !self.established {
             self.established = true;
             host.raise(Event::Established);
+        }
+        if ip.is_marked() {
+            host.count(Counter::Marked);
+            if self.init.qp_type == QpType::Rc {
+                self.responder.note_mark(now);
+            }
+        }
+    }
+
+    /// Whether it is what its half waits for.
+    fn is_due(&self, arrival: &Arrival<'_>) -> bool {
+        match arrival.header.body.is_response() {
+            true => arrival.start() == self.requester.due(),
+            false => arrival.start() == self.responder.due(),
+        }
+    }
+
+    fn receive(&mut self, arrival: &Arrival<'_>, host: &impl Host, now: Instant) {
+        // Something before it in the same frame may have stopped the QP.
+        if !self.state().receives() {
+            return host.count(Counter::Misdirected);
         }
         let (init, attributes) = (&self.init, &mut self.attributes);
         let mut context = QpContext {
@@ -153,30 +187,32 @@ impl<M: Heap> QpEngine<M> {
             attributes,
             now,
         };
-        let body = &arrival.header.body;
-        if matches!(body, Body::Congestion) {
-            host.count(Counter::Congestion);
-            self.requester.slow_down();
-            return false;
-        }
-        if arrival.envelope.is_marked() {
-            host.count(Counter::Marked);
-            self.responder.note_mark(&context);
-            // It is our window that holds responses back.
-            if body.is_response() {
+        match arrival.header.body {
+            Body::Congestion => {
+                host.count(Counter::Congestion);
                 self.requester.slow_down();
             }
+            Body::Probe => self.peer.take_probe(arrival.header.psn),
+            Body::ProbeAnswer => self.peer.take_probe_answer(arrival.header.psn, now),
+            body if body.is_response() => self.requester.receive(&mut context, arrival),
+            _ => self
+                .responder
+                .receive(&mut context, &mut self.peer, arrival),
         }
-        if body.is_response() {
-            self.requester.receive(&mut context, arrival);
-            // After the last answer there is nothing to send, and no timer to set.
-            return self.state() != State::ReadyToSend
+    }
+
+    fn deadline_after_intake(&mut self, host: &impl Host, now: Instant) -> Instant {
+        let state = self.state();
+        let stirred = self.requester.take_stirred()
+            // After the last answer there is nothing to send, and no time-out to set.
+            && (state != State::ReadyToSend
                 || !self.requester.is_idle()
-                || host.peek_send(0, &mut [])
-                || self.responder.has_work();
+                || host.peek_send(0, &mut []));
+        if stirred || state == State::Error || self.peer.has_work() {
+            return now;
         }
-        self.responder.receive(&mut context, arrival);
-        self.responder.has_work() || self.state() == State::Error
+        let due = self.responder.deadline(&self.peer, now);
+        due.min(self.requester.room_expires())
     }
 
     /// Sends what is due, and completes what is finished. Returns when it must run again at the
@@ -191,18 +227,19 @@ impl<M: Heap> QpEngine<M> {
         };
         let mut next = Instant::NEVER;
         if context.attributes.state.receives() {
-            // Each half has a budget of its own, so that neither starves the other.
-            let mut tx = TxBudget::new(link, &mut self.pressure, now);
-            self.responder.run(context, &mut tx);
-            next = tx.resumes().min(self.responder.expire(now));
-        }
-        if matches!(
-            context.attributes.state,
-            State::ReadyToSend | State::SendDrain
-        ) {
-            let mut tx = TxBudget::new(link, &mut self.pressure, now);
-            self.requester.run(context, &mut tx);
-            next = next.min(tx.resumes()).min(self.requester.deadline(now));
+            let mut tx = TxBudget::new(link, &mut self.pressure, &mut self.peer);
+            let replies = self.requester.has_new_work(context);
+            next = next.min(self.responder.run(context, &mut tx, replies));
+            if matches!(
+                context.attributes.state,
+                State::ReadyToSend | State::SendDrain
+            ) {
+                // Each half has a budget of its own, so that neither starves the other.
+                tx.renew();
+                self.requester.run(context, &mut tx);
+                next = next.min(self.requester.deadline(now));
+            }
+            next = next.min(tx.finish(context, self.requester.has_had_answers()));
         }
         let state = context.attributes.state;
         match state {
@@ -216,16 +253,18 @@ impl<M: Heap> QpEngine<M> {
                 if init.uses_srq && !core::mem::replace(&mut self.left_srq, true) {
                     host.raise(Event::LastReceive);
                 }
+                self.requester.expire_room(Instant::NEVER);
                 return if flushed { Instant::NEVER } else { Instant(0) };
             }
             _ => {}
         }
-        next
+        next.min(self.requester.expire_room(now))
     }
 
-    /// Whether at least so many requests are out and an answer is due, which will bring a `run`.
-    pub fn awaits_answer(&self, requests: u32) -> bool {
-        self.state() == State::ReadyToSend && self.requester.awaits_answer(requests)
+    /// Whether a request that was just posted can be left to the `run` that an answer will bring.
+    /// That is so if at least so many `requests` are out, or any in a long stream of them.
+    pub fn corks(&mut self, requests: u32) -> bool {
+        self.state() == State::ReadyToSend && self.requester.corks(requests)
     }
 
     /// Sends the acknowledgement that is still owed, before the QP stops.
@@ -238,8 +277,10 @@ impl<M: Heap> QpEngine<M> {
                 attributes,
                 now,
             };
-            self.responder
-                .run(context, &mut TxBudget::new(link, &mut self.pressure, now));
+            let mut tx = TxBudget::new(link, &mut self.pressure, &mut self.peer);
+            self.responder.release_ack();
+            self.responder.run(context, &mut tx, false);
+            tx.finish(context, false);
         }
     }
 }

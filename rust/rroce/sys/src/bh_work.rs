@@ -67,10 +67,11 @@ impl<T: Run> BhWork<T> {
     }
 
     /// Has the target run at that microsecond of the monotonic clock, instead of any set before.
-    pub fn queue_at(&self, micros: u64) {
+    /// It may be `slack` microseconds later, to share an interrupt with another timer.
+    pub fn queue_at(&self, micros: u64, slack: u32) {
         let nanos = i64::try_from(micros.saturating_mul(1000)).unwrap_or(i64::MAX);
         // SAFETY: It is initialised, and `drop` cancels it.
-        unsafe { bindings::rgni_hrtimer_start(self.timer.get(), nanos) }
+        unsafe { bindings::rgni_hrtimer_start(self.timer.get(), nanos, u64::from(slack) * 1000) }
     }
 
     /// # Safety

@@ -14,8 +14,8 @@ use crate::invariant::must;
 use crate::memory::copy_in_order;
 use crate::wqe::{alias, Effect, IbSge, Wqe, WqeList, DMA_LKEY};
 use crate::{
-    bindings, Cqe, FastMr, FastReg, Frame, IbWcOpcode, QpHandlers, QueueCap, RecvQueue, Table, Wc,
-    WcEx,
+    bindings, Cqe, FastMr, FastReg, FrameWriter, IbWcOpcode, QpHandlers, QueueCap, RecvQueue,
+    Table, Wc, WcEx,
 };
 
 #[derive(Default)]
@@ -134,9 +134,9 @@ impl KernelQp {
         })
     }
 
-    /// Adds bytes of an unfinished send request to a packet.
+    /// Adds bytes of an unfinished send request to the open frame.
     #[inline]
-    pub fn read(&self, alias: u64, length: usize, to: &mut Frame) -> Option<()> {
+    pub fn read(&self, alias: u64, length: usize, to: &mut FrameWriter) -> Option<()> {
         self.posted.with(|posted| {
             let (from, _) = posted.sends.resolve(alias, length)?;
             // SAFETY: They are readable while the request is in the list, and no frame is lent.
@@ -295,7 +295,8 @@ mod tests {
     #[test]
     fn a_buffer_is_out_of_reach_before_its_completion_exists() -> Result {
         let (qp, mut source, mut sink) = (start(Table::new(1..=9)?)?, [1], [0]);
-        let mut frame = Frame::with_capacity(8).ok_or(ENOMEM)?;
+        let mut frame = FrameWriter::default();
+        frame.begin(8, false).ok_or(ENOMEM)?;
         let wc = Wc {
             status: IbWcStatus::Success,
             opcode: IbWcOpcode::Send,
@@ -317,7 +318,7 @@ mod tests {
         assert!(qp.complete(wc).is_none() && qp.write(to, &[3]).is_some());
         qp.clear();
         assert!(qp.write(to, &[4]).is_none());
-        assert!(source == [1] && sink == [3] && frame.bytes() == [1]);
+        assert!(source == [1] && sink == [3] && frame.end().ok_or(EINVAL)?.bytes() == [1]);
         Ok(())
     }
 

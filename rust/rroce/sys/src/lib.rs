@@ -22,7 +22,7 @@
 //! - A fast MR's pages can be reached only between a posted registration and the invalidation or
 //!   deregistration. See [`FastMr`].
 //! - Memory that its owner can change is only ever copied. See [`PageList`] and [`SharedMemory`].
-//! - A packet shows only the bytes that were written to it. See [`Frame`].
+//! - A packet shows only the bytes that were written to it. See [`FrameWriter`].
 //!
 //! # Examples
 //!
@@ -76,8 +76,8 @@ pub use kernel_qp::KernelQp;
 pub use locked_memory::LockedMemory;
 pub use memory::{PageList, PinnedMemory};
 pub use net::{
-    crc32, filters_loopback, Backlog, Batch, FlowKey, Frame, Interface, McastGroup, NetDevice,
-    Route, Transmitted,
+    crc32, filters_loopback, Backlog, Batch, Datagrams, FlowKey, Frame, FrameWriter, Interface,
+    McastGroup, NetDevice, Packet, Route, Transmitted,
 };
 pub use provider::*;
 pub use qp_attr::{IbQpState, QpAttr, QpModify};

@@ -14,7 +14,7 @@ use kernel::sync::aref::ARef;
 use kernel::sync::atomic::{Atomic, Full, Relaxed};
 
 use crate::invariant::must;
-use crate::{bindings, Frame};
+use crate::{bindings, FrameWriter};
 
 /// A processor that keeps changing the word must not hold up an atomic for ever.
 const ATOMIC_ATTEMPTS: usize = 1 << 16;
@@ -112,9 +112,9 @@ impl PageList {
         Some(())
     }
 
-    /// Adds `length` bytes from `offset` to a packet, if the list has them.
+    /// Adds `length` bytes from `offset` to the open frame, if the list has them.
     #[inline]
-    pub fn read(&self, offset: u64, length: usize, to: &mut Frame) -> Option<()> {
+    pub fn read(&self, offset: u64, length: usize, to: &mut FrameWriter) -> Option<()> {
         let mut fitted = Some(());
         // SAFETY: The piece is readable by the invariants, and no frame is handed to the device.
         let copy = |from: *mut c_void, place: Range<usize>| unsafe {

@@ -12,9 +12,9 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 
 use crate::{
-    AhAttr, CqHandlers, DeviceAttr, FastMr, IbMtu, Interface, KernelQp, NetDevice, PinnedMemory,
-    QpAttr, QpHandlers, QpInitAttr, QpModify, QueueCap, RecvQueue, RecvWrs, SendWrs, SharedMemory,
-    SrqHandlers, User, WcArray,
+    AhAttr, CqHandlers, Datagrams, DeviceAttr, FastMr, IbMtu, Interface, KernelQp, NetDevice,
+    PinnedMemory, QpAttr, QpHandlers, QpInitAttr, QpModify, QueueCap, RecvQueue, RecvWrs, SendWrs,
+    SharedMemory, SrqHandlers, User, WcArray,
 };
 
 /// What a new QP stands on.
@@ -132,12 +132,11 @@ pub trait Provider: Sized + Send + Sync + 'static {
 
 /// What takes a device's packets.
 pub trait Receiver: Send + Sync + 'static {
-    /// How many bytes from the UDP header on must lie in a packet's first piece.
-    const HEADERS: u32;
-
-    /// Takes a UDP packet, from its IP header on, of the port or one of its VLANs. In a softirq.
-    /// `head` has its first bytes, and `rest` the others.
-    fn receive(&self, head: &mut [u8], rest: &[&[u8]], vlan: Option<u16>);
+    /// Whether GRO is to join the packets of a flow, for all devices.
+    fn aggregates() -> bool;
+    /// Takes packets of one flow, which have come together to the port or one of its VLANs. In
+    /// the receive softirq, which a verb can have set off only where its caller allows softirqs.
+    fn receive<'a>(&self, packets: &mut impl Datagrams<'a>, vlan: Option<u16>);
     /// A packet for it was dropped for lack of memory.
     fn note_drop(&self);
 }

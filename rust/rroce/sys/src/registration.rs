@@ -10,7 +10,7 @@ use kernel::types::Opaque;
 use rgni_base::errno::EADDRINUSE;
 
 use crate::bindings::{self, notifier_block};
-use crate::net::{arrival, NetDevice, Socket};
+use crate::net::{arrival, gro, NetDevice, Socket};
 use crate::receivers::{receivers, Receivers};
 use crate::{link, table, Provider, Receiver};
 
@@ -80,8 +80,9 @@ impl<P: Provider> Registration<P> {
             pr_err!("unload rdma_rxe first: {WHY}\n");
             return Err(EBUSY);
         }
-        // SAFETY: The hook consumes each packet.
-        let bind = |family| unsafe { Socket::bind(family, PORT, Some(on_packet::<P>)) };
+        // SAFETY: The hooks are those two.
+        let bind =
+            |family| unsafe { Socket::bind(family, PORT, Some(on_packet::<P>), Some(on_gro::<P>)) };
         let explain = |error: &Error| pr_err!("cannot bind UDP port {PORT}: {error:?}\n");
         let ipv4 = bind(bindings::AF_INET).inspect_err(explain)?;
         let ipv6 = match bind(bindings::AF_INET6) {
@@ -200,9 +201,9 @@ unsafe extern "C" fn on_packet<P: Provider>(
         let vlan = device.and_then(NetDevice::vlan);
         let port = device.and_then(|device| vlan.map_or(device, |_| device.port()).interface());
         let receiver = port.and_then(|port| receivers::<P>().get(port.0, &rcu));
-        let taken = arrival::consume(packet, P::Receiver::HEADERS, |head, rest| {
+        let taken = arrival::consume(packet, |datagrams| {
             if let Some(receiver) = receiver {
-                receiver.receive(head, rest, vlan);
+                receiver.receive(datagrams, vlan);
             }
         });
         if let (None, Some(receiver)) = (taken, receiver) {
@@ -210,4 +211,16 @@ unsafe extern "C" fn on_packet<P: Provider>(
         }
     }
     0
+}
+
+/// # Safety
+///
+/// Only as the `gro_receive` of a UDP tunnel's socket.
+unsafe extern "C" fn on_gro<P: Provider>(
+    _: *mut bindings::sock,
+    held: *mut bindings::list_head,
+    packet: *mut bindings::sk_buff,
+) -> *mut bindings::sk_buff {
+    // SAFETY: By the requirements.
+    unsafe { gro::receive(held, packet, P::Receiver::aggregates()) }
 }

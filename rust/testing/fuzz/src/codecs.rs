@@ -2,11 +2,12 @@
 
 //! Raw bytes into each wire format's parser. What parses must come back when emitted and parsed.
 
-use crate::roce::{any_header, crc, path, transport_bytes, wrap};
+use crate::roce::{any_header, crc, path, seal, transport_bytes, wrap};
 use crate::Input;
 use rgni_hal::Destination;
 use rgni_mad::{envelope::SIZE as MAD_SIZE, MadPacket};
-use rgni_roce::envelope::{self, Opened};
+use rgni_roce::envelope::{self, Icrc, Opened};
+use rgni_roce::extension::{Offer, Record};
 use rgni_roce::{packet, QpType};
 use rgni_sim::Dice;
 use rgni_util::Random;
@@ -30,7 +31,7 @@ pub(crate) fn seed(random: &mut Random) -> Vec<u8> {
             let qp_type = random.pick(&[QpType::Rc, QpType::Uc, QpType::Ud]);
             let header = any_header(&mut Input::new(&noise), qp_type);
             let transport = transport_bytes(&header, random.below(9) as usize);
-            wrap(&path(2, 3, random.chance(50)), &transport, |_| ())
+            wrap(&path(2, 3, random.chance(50)), &transport)
         }
         1 => {
             let end = Destination::default();
@@ -53,24 +54,31 @@ pub(crate) fn seed(random: &mut Random) -> Vec<u8> {
 
 fn roce_packet(bytes: &[u8]) {
     let mut packet = bytes.to_vec();
-    if envelope::seal(&mut packet, crc).is_none() {
-        return assert!(Opened::new(&mut packet, &[], crc).is_err());
+    let icrc = &mut Icrc::new(crc);
+    let recipient = envelope::recipient(&packet, &[]);
+    if seal(&mut packet).is_none() {
+        return assert!(recipient.is_none() && Opened::new(&packet, &[], icrc).is_err());
     }
-    let mut head = packet.clone();
-    let Ok(opened) = Opened::new(&mut head, &[], crc) else {
-        return;
-    };
-    let ip_header = if opened.is_ipv6() { 40 } else { 20 };
-    assert!(opened.prefix().ends_with(&packet[..ip_header]));
-    if let Some((header, payload)) = packet::Header::parse(opened.transport) {
+    let opened = Opened::new(&packet, &[], icrc).expect("it was sealed");
+    let ip_header = if opened.ip.is_ipv6() { 40 } else { 20 };
+    assert!(opened.ip.prefix().ends_with(&packet[..ip_header]));
+    if let Some((header, mut payload)) = packet::Header::parse(opened.transport) {
         let again = transport_bytes(&header, payload.len());
         assert_eq!(again.len(), opened.transport.len());
         let (same, rest) = packet::Header::parse(again.as_slice().into()).unwrap();
         assert_eq!((same, rest.len()), (header, payload.len()));
+        if let Some(offer) = Offer::parse(&header, payload) {
+            let again = offer.emit().unwrap();
+            assert_eq!(Offer::parse(&header, again.as_slice().into()), Some(offer));
+        }
+        let mut left = payload.len();
+        while let Some(Some(record)) = Record::next(&header, &mut payload) {
+            left -= record.header.size(record.payload.len());
+            assert_eq!(payload.len(), left);
+        }
     }
-    assert_eq!(head, packet, "opening has changed the packet");
     *packet.last_mut().unwrap() ^= 1;
-    assert!(Opened::new(&mut packet, &[], crc).is_err());
+    assert!(Opened::new(&packet, &[], icrc).is_err());
 }
 
 fn mad(bytes: &[u8]) {

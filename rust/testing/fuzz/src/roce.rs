@@ -2,6 +2,9 @@
 
 //! Two RoCE QPs, with forged packets between them or a hostile process behind them.
 
+#[allow(dead_code)]
+#[path = "../../../rroce/protocol/tests/engine/cable.rs"]
+mod cable;
 mod end;
 mod forgery;
 mod host;
@@ -11,11 +14,12 @@ mod wire;
 
 use crate::Input;
 use end::End;
-use rgni_roce::{Mtu, Psn, QpInit, QpType, State};
+use rgni_roce::{Extensions, Mtu, Psn, QpInit, QpType, State, Uso};
 use rgni_util::{Instant, Span};
 
+pub(crate) use cable::{crc, seal, wrap};
 pub(crate) use forgery::any_header;
-pub(crate) use wire::{crc, path, transport_bytes, wrap};
+pub(crate) use wire::{path, transport_bytes};
 
 const STEPS: usize = 200;
 /// Rounds in which two QPs that are left alone must come to rest.
@@ -64,6 +68,8 @@ fn any_init(input: &mut Input<'_>, number: u32, qp_type: QpType) -> QpInit {
         window: input.pick(&[16, 4, 5, 4096]),
         window_bytes: 1 << 17,
         fast_recovery: !(slow && slower),
+        extensions: Extensions(input.pick(&[7, 7, 7, 0, 1, 2, 4])),
+        uso: input.pick(&[Uso::Agreed, Uso::Always, Uso::Never]),
     }
 }
 
@@ -86,7 +92,23 @@ impl Qps {
             (0..input.below(8)).for_each(|_| requests::post_plain_receive(&mut end));
             end
         });
-        Self { ends, now }
+        let mut qps = Self { ends, now };
+        if qp_type == Rc && !input.one_in(3) {
+            qps.warm_up();
+        }
+        qps
+    }
+
+    /// Enough short messages and replies for the ends to agree on extensions, and to use them all.
+    fn warm_up(&mut self) {
+        for from in [0, 1].repeat(32) {
+            requests::keep_a_receive_posted(&mut self.ends[1 - from]);
+            requests::post_plain_send(&mut self.ends[from]);
+            self.ends[from].ring(self.now);
+            let packets = std::mem::take(&mut self.ends[from].sent);
+            self.ends[1 - from].deliver(&packets, self.now);
+            self.ends[1 - from].run_if_due(self.now);
+        }
     }
 
     fn step(&mut self, input: &mut Input<'_>, hostile: bool) {
@@ -108,16 +130,14 @@ impl Qps {
             7 | 8 => requests::post_receive(input, end),
             9..=12 => {
                 let count = input.pick(&[1, 2, 3, usize::MAX]).min(end.sent.len());
-                end.sent
-                    .drain(..count)
-                    .for_each(|packet| peer.deliver(&packet, now));
+                peer.deliver(end.sent.drain(..count).as_slice(), now);
             }
             13..=15 => end.run_if_due(now),
             16 | 17 => drop(input.draw(&mut end.sent)),
             18 => {
                 if let Some(mut packet) = end.sent.get(input.below(end.sent.len())).cloned() {
                     wire::mark_if(input.one_in(2), &mut packet);
-                    peer.deliver(&packet, now);
+                    peer.deliver(&[packet], now);
                 }
             }
             19 | 20 => (0..=input.below(4)).for_each(|_| _ = self.round()),
@@ -133,16 +153,21 @@ impl Qps {
                 let changes = modify::any_allowed(input, end);
                 end.modify(&changes, now);
             }
-            _ => end.deliver(&forgery::packet(input, end, peer), now),
+            _ => {
+                // It may come amid a run.
+                let forged = forgery::packet(input, end, peer);
+                let before = input.pick(&[0, 0, 1, 2]).min(peer.sent.len());
+                let packets = Vec::from_iter(peer.sent.drain(..before).chain([forged]));
+                end.deliver(&packets, now);
+            }
         }
     }
 
     /// Delivers all that was sent, and runs the QPs when they are next due, if they ever are.
     fn round(&mut self) -> bool {
         for from in [0, 1] {
-            for packet in std::mem::take(&mut self.ends[from].sent) {
-                self.ends[1 - from].deliver(&packet, self.now);
-            }
+            let packets = std::mem::take(&mut self.ends[from].sent);
+            self.ends[1 - from].deliver(&packets, self.now);
         }
         let due = self.ends[0].deadline.min(self.ends[1].deadline);
         if due == Instant::NEVER {

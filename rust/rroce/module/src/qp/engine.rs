@@ -2,8 +2,9 @@
 
 //! Who runs a QP's engine, and when.
 //!
-//! A poster sends from its own call, and the receive softirq places data. Acknowledgements wait
-//! for the softirq work, which runs after that softirq's batch. No thread is woken on the way.
+//! A poster sends from its own call, and the receive softirq places data and calls the
+//! handlers of completions. Acknowledgements wait for the softirq work, which runs after that
+//! softirq's batch. No thread is woken on the way.
 
 use core::cell::Cell;
 
@@ -12,9 +13,9 @@ use kernel::prelude::*;
 use kernel::sync::{rcu, Arc};
 use rgni_base::{lock::IrqLock, new_irq_lock};
 use rgni_provider::lock::{interrupts_are_on, BhLock};
-use rgni_provider::{new_bh_lock, BhWork, Receiver, Run, Runner, Table};
-use rgni_roce::{abi, Arrival, Attributes, Changes, QpEngine, QpInit, QpType, State};
-use rgni_util::{add, Instant, Span};
+use rgni_provider::{new_bh_lock, BhWork, Datagrams, Run, Runner, Table};
+use rgni_roce::{abi, Attributes, Changes, Intake, QpEngine, QpInit, QpType, State};
+use rgni_util::{add, must, Instant, Span};
 
 use super::host::{Events, QpHost, Queues, RecvSource};
 use crate::check::require;
@@ -23,13 +24,17 @@ use crate::heap::KernelHeap;
 use crate::params::CORK;
 use crate::receives::Receives;
 use crate::ring::Ring;
-use crate::rx::{Recipient, Rx};
+use crate::rx::{Endpoint, Linear, Rx};
 use crate::tx::{Flow, Looped, Tx};
 use crate::txq::Senders;
 
 /// The bounds of the wait between two looks at the receive ring of a process's QP in error.
 const SHORTEST_LOOK: Span = Span::millis(1);
 const LONGEST_LOOK: Span = Span::millis(500);
+
+/// A timer may be late by its own length, up to this. Most are set in vain, and then need no
+/// interrupt of their own.
+const MOST_SLACK: Span = Span::millis(1);
 
 struct Engine {
     /// Apart, since each step of making a `QpCore` has a copy of its fields on the stack.
@@ -79,8 +84,9 @@ fn run_posted(
     tx: &mut Tx<'_>,
     now: Instant,
 ) -> Instant {
+    qp.make_room(host, now);
     match CORK.get() {
-        cork @ 1.. if qp.awaits_answer(cork) => Instant::NEVER,
+        cork @ 1.. if qp.corks(cork) => Instant::NEVER,
         _ => qp.run(host, tx, now),
     }
 }
@@ -121,6 +127,26 @@ impl QpCore {
         &self,
         action: impl FnOnce(&mut QpEngine<KernelHeap>, &QpHost<'_>, &mut Tx<'_>, Instant) -> Instant,
     ) {
+        self.locked(None, |qp, host, (flow, qp_type), now| {
+            let mut tx = Tx::new(self.queues.port.txq(), flow, self.queues.keys(), qp_type);
+            let next = action(qp, host, &mut tx, now);
+            tx.finish();
+            next
+        });
+    }
+
+    /// The same, for an action that need not send.
+    #[inline]
+    fn locked(
+        &self,
+        handlers_due: Option<&[Cell<bool>; 2]>,
+        action: impl FnOnce(
+            &mut QpEngine<KernelHeap>,
+            &QpHost<'_>,
+            (&mut Flow, QpType),
+            Instant,
+        ) -> Instant,
+    ) {
         self.engine.with(|engine| {
             let (queues, now, before) = (&self.queues, now(), engine.qp.state());
             if self
@@ -132,16 +158,14 @@ impl QpCore {
             let host = QpHost {
                 queues,
                 events: &engine.events,
+                handlers_due,
             };
-            let mut tx = Tx::new(
-                queues.port.txq(),
-                &mut engine.flow,
-                queues.keys(),
-                engine.qp_type,
+            let mut next = action(
+                &mut engine.qp,
+                &host,
+                (&mut engine.flow, engine.qp_type),
+                now,
             );
-            let mut next = action(&mut engine.qp, &host, &mut tx, now);
-            tx.finish();
-            drop(tx);
 
             // After a change it runs once more, for what was posted under the old state meanwhile.
             let state = engine.qp.state();
@@ -161,7 +185,8 @@ impl QpCore {
                 self.bh_work.queue();
             } else if next != Instant::NEVER && (next < engine.alarm || engine.alarm <= now) {
                 engine.alarm = next;
-                self.bh_work.queue_at(next.0);
+                self.bh_work
+                    .queue_at(next.0, next.since(now).min(MOST_SLACK).0 as u32);
             }
         });
     }
@@ -202,8 +227,12 @@ impl QpCore {
     }
 
     fn deliver(&self, looped: Looped) {
-        for (mut frame, vlan) in looped {
-            self.rx.receive(frame.bytes(), &[], vlan);
+        for packets in looped.chunk_by(|one, other| one.1 == other.1) {
+            let vlan = packets.first().and_then(|(_, vlan)| *vlan);
+            let packets = packets
+                .iter()
+                .filter_map(|(packet, _)| must!(packet.bytes()));
+            self.rx.dispatch(&mut Linear::new(packets), vlan, false);
         }
     }
 
@@ -259,15 +288,32 @@ impl QpCore {
     }
 }
 
-impl Recipient for QpCore {
-    fn receive(&self, arrival: &Arrival<'_>) {
-        self.enter(|qp, host, _, now| {
-            if qp.receive(arrival, host, now) {
-                now
-            } else {
-                Instant::NEVER
+impl Endpoint for QpCore {
+    #[inline(never)]
+    fn receive<'a>(
+        &self,
+        packets: &mut impl Datagrams<'a>,
+        vlan: Option<u16>,
+        direct: bool,
+    ) -> u16 {
+        let (due, mut count) = ([const { Cell::new(false) }; 2], 0u16);
+        self.locked(direct.then_some(&due), |qp, host, _, now| {
+            let mut intake = Intake::new(qp, host, vlan, rgni_provider::crc32, now);
+            while packets
+                .get()
+                .is_some_and(|(head, rest)| intake.take(head, rest))
+            {
+                packets.advance();
+                count = count.saturating_add(1);
             }
+            intake.finish()
         });
+        for (due, cq) in due.iter().zip([&self.queues.send_cq, &self.queues.recv_cq]) {
+            if due.get() {
+                cq.run();
+            }
+        }
+        count
     }
 }
 
@@ -286,6 +332,10 @@ impl Run for QpCore {
     fn run(&self) {
         let (mut events, mut looped) = (Events::default(), Looped::new());
         self.enter(|qp, host, tx, now| {
+            // A kernel client may have posted with interrupts off.
+            if self.queues.kernel.is_some() && self.queues.sends.waiting() != 0 {
+                qp.make_room(host, now);
+            }
             let next = qp.run(host, tx, now);
             (events, looped) = (host.events.take(), tx.take_looped());
             next

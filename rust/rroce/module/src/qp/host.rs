@@ -7,7 +7,7 @@ use core::cell::Cell;
 use kernel::sync::{rcu, Arc};
 use rgni_provider::{KernelQp, QpHandlers};
 use rgni_roce::{
-    Access, Bind, Completion, Counter, Denied, Event, Host, MrRange, Mtu, Overrun, Path,
+    Access, Bind, Bytes, Completion, Counter, Denied, Event, Host, MrRange, Mtu, Overrun, Path,
     RemoteAddr, Sge,
 };
 use rgni_util::must;
@@ -86,6 +86,8 @@ impl Events {
 pub(super) struct QpHost<'a> {
     pub(super) queues: &'a Queues,
     pub(super) events: &'a Cell<Events>,
+    /// Flags for the handlers of the send and the receive CQ, if the caller is to run those.
+    pub(super) handlers_due: Option<&'a [Cell<bool>; 2]>,
 }
 
 impl QpHost<'_> {
@@ -96,10 +98,21 @@ impl QpHost<'_> {
 }
 
 #[inline]
-fn write(keys: &Keys<'_>, to: RemoteAddr, wanted: Access, from: &[u8]) -> Result<(), Denied> {
+fn write(keys: &Keys<'_>, to: RemoteAddr, wanted: Access, from: Bytes<'_>) -> Result<(), Denied> {
     keys.open(to, wanted, from.len(), |pages, offset| {
-        pages.write(offset, from)
+        from.try_each(|done, piece| pages.write(offset.checked_add(done as u64)?, piece))
     })
+}
+
+/// The same for a kernel client's own memory, whose SGE the engine has checked.
+#[inline]
+fn write_lent(
+    to: RemoteAddr,
+    from: Bytes<'_>,
+    write: impl Fn(u64, &[u8]) -> Option<()>,
+) -> Result<(), Denied> {
+    must!(from.try_each(|done, piece| write(to.address.wrapping_add(done as u64), piece)))
+        .ok_or(Denied)
 }
 
 impl Host for QpHost<'_> {
@@ -125,16 +138,15 @@ impl Host for QpHost<'_> {
 
     fn complete(&self, completion: &Completion) -> Result<(), Overrun> {
         let queues = self.queues;
-        let to = if completion.kind.is_receive() {
-            &queues.recv_cq
-        } else {
-            &queues.send_cq
+        let (to, due) = match completion.kind.is_receive() {
+            false => (&queues.send_cq, self.handlers_due.map(|[due, _]| due)),
+            true => (&queues.recv_cq, self.handlers_due.map(|[_, due]| due)),
         };
         let cqe = queues
             .kernel
             .as_ref()
             .and_then(|kernel| kernel.complete(convert::wc(completion)));
-        to.push(completion, queues.number, cqe)
+        to.push(completion, queues.number, cqe, due)
     }
 
     fn check(&self, range: Sge, wanted: Access) -> Result<(), Denied> {
@@ -149,16 +161,16 @@ impl Host for QpHost<'_> {
         }
     }
 
-    fn write(&self, to: RemoteAddr, wanted: Access, from: &[u8]) -> Result<(), Denied> {
+    fn write(&self, to: RemoteAddr, wanted: Access, from: Bytes<'_>) -> Result<(), Denied> {
         match self.keys().kernel_memory(to.key, wanted) {
-            Some(kernel) => must!(kernel.write(to.address, from)).ok_or(Denied),
+            Some(kernel) => write_lent(to, from, |at, piece| kernel.write(at, piece)),
             None => write(&self.keys(), to, wanted, from),
         }
     }
 
-    fn write_received(&self, to: RemoteAddr, from: &[u8]) -> Result<(), Denied> {
+    fn write_received(&self, to: RemoteAddr, from: Bytes<'_>) -> Result<(), Denied> {
         if let Some(kernel) = self.keys().kernel_memory(to.key, Access::LOCAL_WRITE) {
-            return must!(kernel.write_received(to.address, from)).ok_or(Denied);
+            return write_lent(to, from, |at, piece| kernel.write_received(at, piece));
         }
         let pd = match &self.queues.source {
             RecvSource::Own(_) => self.queues.pd,

@@ -2,26 +2,13 @@
 
 //! What the requester and the responder are given in each call.
 
-use crate::envelope::Opened;
-use crate::packet::Header;
-use crate::{Attributes, Bytes, Completion, Event, Host, QpInit, QpType, State};
+use crate::packet::{Body, Header};
+use crate::{Attributes, Completion, Event, Host, Psn, QpInit, QpType, State, DEFAULT_PKEY};
 use rgni_util::Instant;
 
-/// The most packets, and the most requests, that one call of `QpEngine::run` handles.
+/// The most requests, and the most packets of the largest size, that one call of `QpEngine::run`
+/// handles.
 pub(super) const BUDGET: u32 = 64;
-
-/// A packet that has passed the checks which need no QP.
-#[derive(Clone, Copy, Debug)]
-pub struct Arrival<'a> {
-    /// Its envelope.
-    pub envelope: Opened<'a>,
-    /// The VLAN that it came on.
-    pub vlan: Option<u16>,
-    /// Its transport headers.
-    pub header: Header,
-    /// Its payload, without the padding.
-    pub payload: Bytes<'a>,
-}
 
 /// What both halves see of the QP during one call.
 pub(super) struct QpContext<'a, H> {
@@ -41,5 +28,18 @@ impl<H: Host> QpContext<'_, H> {
 
     pub(super) fn is_reliable(&self) -> bool {
         self.init.qp_type == QpType::Rc
+    }
+
+    /// The header of a packet to the connected peer.
+    pub(super) fn header(&self, psn: Psn, body: Body) -> Header {
+        Header {
+            qp_type: self.init.qp_type,
+            solicited: false,
+            partition: DEFAULT_PKEY,
+            destination: self.attributes.dest_qpn,
+            wants_ack: false,
+            psn,
+            body,
+        }
     }
 }

@@ -2,15 +2,19 @@
 
 //! Copies of the packets that came after a gap, so that only the gap has to be sent again.
 
-use super::context::{Arrival, QpContext};
-use crate::packet::Header;
-use crate::{Bytes, Heap, Host, Psn};
+use super::arrival::Arrival;
+use super::context::QpContext;
+use crate::packet::{Header, LONGEST_HEADERS};
+use crate::position::Position;
+use crate::{Heap, Host, Mtu, Psn};
 use rgni_util::{add, must, Instant, SortedMap, Span};
 
 /// A peer that has not filled the gap by then may never, and others need the memory.
 const LIFETIME: Span = Span::secs(1);
 /// Other QPs need copies too, and the packet that fills the gap has all these executed at once.
-const MOST_COPIES: u32 = 1024;
+pub(super) const MOST_COPIES: u32 = 1024;
+/// A key has an offset in its low bits.
+const OFFSET_BITS: u32 = 12;
 
 pub(super) struct OooQueue<M: Heap> {
     /// PSNs wrap, so the keys go on counting where they do.
@@ -19,15 +23,36 @@ pub(super) struct OooQueue<M: Heap> {
     origin: (Psn, u64),
     /// The least key, which every packet asks for.
     least: Option<u64>,
+    /// Records can be much shorter than packets, so their distance does not limit their number.
+    count: u32,
     expires: Instant,
 }
 
-/// A packet that has been taken out again.
-pub(super) struct Kept<M: Heap>(M::PacketCopy);
+/// A packet that has been taken out again, with its offset.
+pub(super) struct Kept<M: Heap>(M::PacketCopy, u32);
 
 impl<M: Heap> Kept<M> {
-    pub(super) fn parse(&self) -> Option<(Header, Bytes<'_>)> {
-        must!(Header::parse((*self.0).into()))
+    /// Its part from `here` on, if it reaches beyond that, as if it had come with `latest`.
+    pub(super) fn arrival<'a>(
+        &'a self,
+        latest: &Arrival<'a>,
+        here: Position,
+        mtu: Mtu,
+    ) -> Option<Arrival<'a>> {
+        // The copy has no padding, and its header says so.
+        let (headers, _) = must!(self.0.split_at_checked(self.0.len() & !3))?;
+        let (header, _) = must!(Header::parse(headers.into()))?;
+        let arrival = Arrival {
+            header,
+            offset: self.1,
+            any_size: true,
+            payload: must!(self.0.get(header.size_alone()..))?.into(),
+            ..*latest
+        };
+        match arrival.start().is_behind(here) {
+            true => arrival.rest_from(here, mtu),
+            false => Some(arrival),
+        }
     }
 }
 
@@ -37,6 +62,7 @@ impl<M: Heap> OooQueue<M> {
             copies: Default::default(),
             origin: Default::default(),
             least: None,
+            count: 0,
             expires: Instant::NEVER,
         }
     }
@@ -45,15 +71,10 @@ impl<M: Heap> OooQueue<M> {
         self.least.is_none()
     }
 
-    fn key(&self, psn: Psn) -> u64 {
+    fn key(&self, position: Position) -> u64 {
         let (origin, key) = self.origin;
-        add!(key, psn.since(origin).into())
-    }
-
-    fn remove_least(&mut self) -> Option<M::PacketCopy> {
-        let copy = must!(self.copies.remove(self.least?));
-        self.least = self.copies.first();
-        copy
+        let packets = u64::from(position.psn.since(origin));
+        add!(key, (packets << OFFSET_BITS) | u64::from(position.offset))
     }
 
     /// Keeps a packet, if it fits the path, is near the one that is due and there is memory.
@@ -63,35 +84,53 @@ impl<M: Heap> OooQueue<M> {
         due: Psn,
         arrival: &Arrival<'_>,
     ) -> Option<()> {
-        let (header, payload) = (&arrival.header, arrival.payload);
         let (init, mtu) = (context.init, context.attributes.mtu);
-        let fits = payload.len() <= mtu.bytes() as usize;
-        let near = header.psn.since(due) < init.window_at(mtu).min(MOST_COPIES);
-        (init.fast_recovery && fits && near).then_some(())?;
-        let mut copy = M::packet_copy(header.size(payload.len()))?;
-        must!(payload.copy_to(0, must!(header.emit(payload.len(), &mut copy))?))?;
+        let near = arrival.header.psn.since(due) < init.window_at(mtu).min(MOST_COPIES);
+        let has_room = near && self.count < MOST_COPIES;
+        (init.fast_recovery && has_room && arrival.has_right_size(mtu)).then_some(())?;
+        let mut headers = [0; LONGEST_HEADERS];
+        let headers = must!(arrival.header.emit(0, &mut headers))?;
+        let copy = M::packet_copy(headers, arrival.payload)?;
         if self.is_empty() {
             self.expires = context.now.after(LIFETIME);
         }
-        self.origin = (due, self.key(due));
-        let kept = self.copies.insert(self.key(header.psn), copy);
+        self.origin = (due, self.key(due.into()));
+        let key = self.key(arrival.start());
+        // Of two that start alike, the longer has all that the other has.
+        let copy = match self.copies.remove(key) {
+            Some(old) => {
+                self.count = self.count.saturating_sub(1);
+                core::cmp::max_by_key(old, copy, |copy| copy.len())
+            }
+            None => copy,
+        };
+        let kept = self.copies.insert(key, copy);
+        self.count = add!(self.count, kept.is_ok().into());
         self.least = self.copies.first();
         kept.ok()
     }
 
-    /// The first packet from `due` on. Those that it has passed are dropped on the way.
+    /// Where the first packet starts, or `due` if that is later.
     #[inline]
-    pub(super) fn first(&mut self, due: Psn) -> Option<Psn> {
-        while self.least? < self.key(due) {
-            self.remove_least();
+    pub(super) fn first(&self, due: Position) -> Option<Position> {
+        let least = self.least?;
+        if least <= self.key(due) {
+            return Some(due);
         }
-        Some(due.plus(self.least?.abs_diff(self.key(due)) as u32))
+        let distance = least.abs_diff(self.key(due.psn.into()));
+        Some(Position {
+            psn: due.psn.plus((distance >> OFFSET_BITS) as u32),
+            offset: offset_in(distance),
+        })
     }
 
-    /// Takes out the packet that `first` has found.
+    /// Takes out the first packet.
     pub(super) fn take(&mut self, now: Instant) -> Option<Kept<M>> {
         self.expires = self.expires.max(now.after(LIFETIME));
-        must!(self.remove_least()).map(Kept)
+        let key = must!(self.least)?;
+        let copy = must!(self.copies.remove(key));
+        (self.least, self.count) = (self.copies.first(), self.count.saturating_sub(1));
+        Some(Kept(copy?, offset_in(key)))
     }
 
     pub(super) fn clear(&mut self) {
@@ -105,10 +144,14 @@ impl<M: Heap> OooQueue<M> {
         if now >= self.expires {
             self.clear();
         }
-        if self.is_empty() {
-            Instant::NEVER
-        } else {
-            self.expires
-        }
+        self.expires()
     }
+
+    pub(super) fn expires(&self) -> Instant {
+        self.least.map_or(Instant::NEVER, |_| self.expires)
+    }
+}
+
+fn offset_in(key: u64) -> u32 {
+    key as u32 & !(u32::MAX << OFFSET_BITS)
 }

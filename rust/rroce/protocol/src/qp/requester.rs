@@ -7,12 +7,14 @@ mod recovery;
 mod repair;
 mod responses;
 mod round_trip;
+mod scoreboard;
 mod transmit;
 
 use super::context::QpContext;
 use super::ooo_queue::OooQueue;
 use super::send_wqes::SendWqes;
 use super::tx_budget::TxBudget;
+use crate::position::Position;
 use crate::{Completion, Counter, Heap, Host, Mtu, Psn, QpInit, State, Transmit, WcStatus};
 use congestion::Congestion;
 use repair::Recovery;
@@ -21,11 +23,27 @@ use rgni_util::{add, must, Instant, Span};
 /// Shorter time-outs count as this one, 17 ms, since software answers later than an adapter.
 const SHORTEST_TIMEOUT: u8 = 12;
 
+/// A connection with fewer answered packets is not worth the packets that agree on extensions.
+const WORTH_EXTENDING: u32 = 8;
+
+/// A stream begins when so many posts have waited for one answer, and ends when fewer than so many.
+const LONG_STREAM: u8 = 24;
+const SHORT_STREAM: u8 = 3;
+
 /// Where the requester is. In sequence: `unacknowledged`, `next`, `unsent`.
 #[derive(Default)]
 struct Progress {
     /// The oldest packet that the peer has not answered.
     unacknowledged: Psn,
+    /// The bytes that have come of that packet's response.
+    partial: u32,
+    /// All that have been answered, until that saturates.
+    answered: u32,
+    /// The posts that have been left to an answer, and whether those have lately been many.
+    corked: u8,
+    streams: bool,
+    /// Something has come for it since the last intake.
+    stirred: bool,
     /// The next packet to send, for the first time or again.
     next: Psn,
     /// The first packet that was never sent.
@@ -104,13 +122,53 @@ impl<M: Heap> Requester<M> {
         self.wqes.len() == 0
     }
 
+    /// Where the next response starts.
+    pub(super) fn due(&self) -> Position {
+        Position {
+            psn: self.at.unacknowledged,
+            offset: self.at.partial,
+        }
+    }
+
+    pub(super) fn take_stirred(&mut self) -> bool {
+        core::mem::take(&mut self.at.stirred)
+    }
+
+    pub(super) fn has_had_answers(&self) -> bool {
+        self.at.answered >= WORTH_EXTENDING
+    }
+
+    /// Whether a request has been posted that it has not begun.
+    pub(super) fn has_new_work(&self, context: &QpContext<'_, impl Host>) -> bool {
+        context.is_reliable()
+            && context.attributes.state == State::ReadyToSend
+            && context.host.peek_send(self.wqes.len(), &mut [])
+    }
+
+    pub(super) fn make_room(&mut self, host: &impl Host, now: Instant) {
+        self.wqes.make_room(host, now);
+    }
+
+    pub(super) fn room_expires(&self) -> Instant {
+        self.wqes.room_expires()
+    }
+
+    /// Frees the room for WQEs that has long been idle. Returns when to call again.
+    pub(super) fn expire_room(&mut self, now: Instant) -> Instant {
+        self.wqes.expire_room(now);
+        self.room_expires()
+    }
+
     fn in_flight(&self) -> u32 {
         self.at.next.since(self.at.unacknowledged)
     }
 
-    /// Whether at least so many WQEs are out, and the last packet has asked for an answer.
-    pub(super) fn awaits_answer(&self, wqes: u32) -> bool {
-        self.at.cursor >= wqes && self.in_flight() != 0 && self.at.unasked == 0
+    /// Whether enough WQEs are out, and the last packet has asked for an answer.
+    pub(super) fn corks(&mut self, wqes: u32) -> bool {
+        let enough = if self.at.streams { 1 } else { wqes };
+        let corks = self.at.cursor >= enough && self.in_flight() != 0 && self.at.unasked == 0;
+        self.at.corked = self.at.corked.saturating_add(corks.into());
+        corks
     }
 
     pub(super) fn slow_down(&mut self) {
@@ -135,6 +193,11 @@ impl<M: Heap> Requester<M> {
         context: &mut QpContext<'_, H>,
         tx: &mut TxBudget<'_, impl Transmit>,
     ) {
+        match core::mem::take(&mut self.at.corked) {
+            1..SHORT_STREAM => self.at.streams = false,
+            LONG_STREAM.. => self.at.streams = true,
+            _ => {}
+        }
         if core::mem::take(&mut self.at.retimed) {
             self.restart_timer(context);
         }

@@ -3,10 +3,14 @@
 //! The responder's record of the latest reads and atomics, and the sending of their responses.
 
 use super::context::QpContext;
-use super::tx_budget::{TxBudget, Unsent};
+use super::packer::{Run, Source};
+use super::tx_budget::{Role, TxBudget, Unsent};
 use crate::packet::{Body, Place, Range};
-use crate::{Access, Heap, Host, Path, Psn, QpInit, QpType, Transmit, MAX_RD_ATOMIC};
+use crate::{Heap, Host, Psn, QpInit, QpType, Transmit, MAX_RD_ATOMIC};
 use rgni_util::{add, must, sub, Storage};
+
+/// So many are remembered whatever the QP has promised, for peers that ask for more than that.
+const FEWEST_RECORDS: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(super) enum Reply {
@@ -34,9 +38,25 @@ struct Record {
     next: u32,
     end: u32,
     answered: bool,
+    repeated: bool,
+}
+
+impl Record {
+    const UNUSED: Self = Self {
+        reply: Reply::EMPTY,
+        first: Psn::new(0),
+        packets: 0,
+        messages: 0,
+        start: 0,
+        next: 0,
+        end: 0,
+        answered: true,
+        repeated: false,
+    };
 }
 
 pub(super) struct Resources<M: Heap> {
+    /// A power of two of them.
     records: M::Vec<Record>,
     /// The number of records ever made.
     made: u64,
@@ -46,30 +66,22 @@ pub(super) struct Resources<M: Heap> {
 
 impl<M: Heap> Resources<M> {
     pub(super) fn new(init: &QpInit) -> Option<Self> {
-        let capacity = if init.qp_type == QpType::Rc {
-            MAX_RD_ATOMIC.into()
-        } else {
-            0
-        };
-        let unused = Record {
-            reply: Reply::EMPTY,
-            first: Psn::default(),
-            packets: 0,
-            messages: 0,
-            start: 0,
-            next: 0,
-            end: 0,
-            answered: true,
+        let capacity = match init.qp_type {
+            QpType::Rc => FEWEST_RECORDS,
+            _ => 0,
         };
         Some(Self {
-            records: Storage::filled(capacity, || unused).ok()?,
+            records: Storage::filled(capacity, || Record::UNUSED).ok()?,
             made: 0,
             sending: 0,
         })
     }
 
     pub(super) fn footprint(&self) -> usize {
-        core::mem::size_of_val(&*self.records)
+        match self.records.is_empty() {
+            true => 0,
+            false => size_of::<[Record; MAX_RD_ATOMIC as usize]>(),
+        }
     }
 
     pub(super) fn clear(&mut self) {
@@ -81,40 +93,53 @@ impl<M: Heap> Resources<M> {
     }
 
     fn record(&mut self, number: u64) -> Option<&mut Record> {
-        must!(self
-            .records
-            .get_mut(number.checked_rem(MAX_RD_ATOMIC.into())? as usize))
+        let place = number as usize & self.records.len().wrapping_sub(1);
+        must!(self.records.get_mut(place))
     }
 
-    /// Whether a new record would not replace one that was never answered.
-    pub(super) fn has_room(&mut self) -> bool {
-        self.made < MAX_RD_ATOMIC.into()
-            || self.record(self.made).is_some_and(|oldest| oldest.answered)
+    /// The number of the oldest that it has room for.
+    fn oldest(&self) -> u64 {
+        self.made.saturating_sub(self.records.len() as u64)
+    }
+
+    /// Grows, if a new record would replace one that was never answered or one of the latest
+    /// `remembered`. Returns whether there is room, or `None` for lack of memory.
+    pub(super) fn make_room(&mut self, remembered: u8) -> Option<bool> {
+        let capacity = self.records.len();
+        let is_answered = self.record(self.made)?.answered;
+        if self.made < capacity as u64 || (is_answered && capacity >= remembered.into()) {
+            return Some(true);
+        }
+        if capacity >= MAX_RD_ATOMIC.into() {
+            return Some(false);
+        }
+        let (oldest, larger) = (self.oldest(), add!(capacity, capacity));
+        let old = core::mem::replace(&mut self.records, M::array_now(larger, Record::UNUSED)?);
+        for number in oldest..self.made {
+            *self.record(number)? = *must!(old.get(number as usize & sub!(capacity, 1)))?;
+        }
+        Some(true)
     }
 
     pub(super) fn push(&mut self, reply: Reply, first: Psn, packets: u32, messages: u32) {
         if let Some(record) = self.record(self.made) {
-            let (start, next, end, answered) = (0, 0, packets, false);
             *record = Record {
                 reply,
                 first,
                 packets,
                 messages,
-                start,
-                next,
-                end,
-                answered,
+                end: packets,
+                answered: false,
+                ..Record::UNUSED
             };
             self.made = add!(self.made, 1);
-            self.sending = self
-                .sending
-                .max(self.made.saturating_sub(MAX_RD_ATOMIC.into()));
+            self.sending = self.sending.max(self.oldest());
         }
     }
 
     /// Sends up to `packets` responses again, from `psn` on, if their request is remembered.
     pub(super) fn repeat(&mut self, psn: Psn, packets: u32) {
-        for number in (self.made.saturating_sub(MAX_RD_ATOMIC.into())..self.made).rev() {
+        for number in (self.oldest()..self.made).rev() {
             let Some(record) = self.record(number) else {
                 return;
             };
@@ -130,6 +155,7 @@ impl<M: Heap> Resources<M> {
                     (record.start, record.next) = (index, index);
                 }
                 record.end = add!(index, packets).min(record.packets).max(owed.end);
+                record.repeated = true;
                 self.sending = self.sending.min(number);
                 return;
             }
@@ -141,9 +167,8 @@ impl<M: Heap> Resources<M> {
         &mut self,
         context: &QpContext<'_, impl Host>,
         tx: &mut TxBudget<'_, impl Transmit>,
-        path: &Path,
     ) -> Result<(), (Unsent, Psn)> {
-        let (host, mtu) = (context.host, context.attributes.mtu);
+        let mtu = context.attributes.mtu;
         while self.is_sending() {
             let Some(record) = self
                 .record(self.sending)
@@ -153,30 +178,32 @@ impl<M: Heap> Resources<M> {
                 continue;
             };
             let (index, messages) = (record.next, record.messages);
-            let (psn, after) = (record.first.plus(index), add!(index, 1));
-            let sent = match record.reply {
+            let packets = tx.run_length(context, sub!(record.end, index));
+            let (psn, after) = (record.first.plus(index), add!(index, packets));
+            let run = match record.reply {
                 Reply::Original(original) => {
-                    let header = context.header(psn, Body::AtomicResponse { original, messages });
-                    tx.send(host, path, &header, 0, |_| Ok(()))
+                    let body = Body::AtomicResponse { original, messages };
+                    Run::inline(context.header(psn, body), &[])
                 }
                 Reply::Memory(range) => {
                     let place = Place {
                         first: index == record.start,
                         last: after == record.end,
                     };
-                    let header = context.header(psn, Body::ReadResponse { place, messages });
                     let offset = mtu.span(index);
-                    let length = sub!(range.length, offset).min(mtu.bytes());
-                    tx.send(host, path, &header, length, |to| match length {
-                        0 => Ok(()),
-                        _ => to.append_memory(
-                            range.remote.plus(offset),
-                            Access::REMOTE_READ,
-                            length as usize,
-                        ),
-                    })
+                    Run {
+                        header: context.header(psn, Body::ReadResponse { place, messages }),
+                        length: sub!(range.length, offset).min(mtu.span(packets)),
+                        source: Source::Read(range.remote.plus(offset)),
+                    }
                 }
             };
+            let role = if record.repeated {
+                Role::Repeat
+            } else {
+                Role::New
+            };
+            let sent = tx.send(context, &run, role);
             if matches!(sent, Err(Unsent::Denied)) && record.answered {
                 // A late copy of a request, whose key has rightly ended since.
                 record.next = record.end;

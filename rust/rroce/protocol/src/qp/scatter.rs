@@ -2,13 +2,13 @@
 
 //! Copies between a packet and a request's list of SGEs.
 
-use crate::{abi, Access, Bytes, Denied, Host, RemoteAddr, Sink};
+use crate::{abi, Access, Bytes, Denied, Host, RemoteAddr};
 use core::ops::Range;
 use rgni_util::{add, must, sub};
 
 /// Visits the pieces of `length` bytes from `offset`, each with its place among those bytes.
 #[inline]
-fn walk(
+pub(super) fn walk(
     list: &[u8],
     mut offset: u32,
     length: usize,
@@ -35,29 +35,16 @@ fn walk(
     must!((done == length).then_some(())).ok_or(Denied)
 }
 
-pub(super) fn gather(
-    list: &[u8],
-    offset: u32,
-    length: u32,
-    to: &mut dyn Sink,
-) -> Result<(), Denied> {
-    walk(list, offset, length as usize, |from, place| {
-        to.append_memory(from, Access::LOCAL_READ, place.len()).ok()
-    })
-}
-
 /// Has `write` put each part of `from` in its place.
 pub(super) fn scatter(
     list: &[u8],
     offset: u32,
     from: Bytes<'_>,
-    write: impl Fn(RemoteAddr, &[u8]) -> Result<(), Denied>,
+    write: impl Fn(RemoteAddr, Bytes<'_>) -> Result<(), Denied>,
 ) -> Result<(), Denied> {
-    from.try_each(|before, piece| {
-        let offset = add!(offset, before);
-        walk(list, offset, piece.len(), |to, place| {
-            write(to, must!(piece.get(place))?).ok()
-        })
+    walk(list, offset, from.len(), |to, place| {
+        let part = from.take(place.end).and_then(|it| it.skip(place.start));
+        write(to, must!(part)?).ok()
     })
 }
 

@@ -7,10 +7,13 @@ use super::scatter;
 use crate::{
     abi, Destination, Extra, Heap, Host, Operation, Psn, QpInit, QpType, Request, State, WcStatus,
 };
-use rgni_util::{add, must, sub, Storage};
+use rgni_util::{add, must, sub, Instant, Span, Storage};
 
 /// The most requests of a reliable QP that are begun and unfinished.
 const MAX_BEGUN: u32 = 128;
+/// It always has room for so many. It gets more as they are posted, until it has long been idle.
+const FEWEST_BEGUN: usize = 2;
+const IDLE: Span = Span::secs(1);
 
 #[derive(Clone, Copy)]
 pub(super) struct SendWqe {
@@ -84,7 +87,7 @@ impl SendWqe {
             _ => context.attributes.mtu.packets(self.length),
         };
         // A bad key must show before the peer has acted on any of the request.
-        if self.has_sges() && (packets > 1 || operation.is_pull()) {
+        if self.has_sges() && (packets > 1 || data.len() > abi::SGE || operation.is_pull()) {
             let checked = scatter::check(context.host, data, operation.local_access());
             checked.map_err(|_| WcStatus::LocalProtection)?;
         }
@@ -117,26 +120,44 @@ impl SendWqe {
     }
 }
 
-/// A queue of [`SendWqe`], in step with the start of the send queue.
-pub(super) struct SendWqes<M: Heap> {
+/// Room for a power of two of WQEs.
+struct Room<M: Heap> {
     wqes: M::Vec<SendWqe>,
     slots: M::Vec<u8>,
+}
+
+/// A queue of [`SendWqe`], in step with the start of the send queue.
+pub(super) struct SendWqes<M: Heap> {
+    room: Room<M>,
+    /// The first room while a larger one is in use, so that going back cannot fail.
+    spare: Option<Room<M>>,
+    last_post: Instant,
+    most: usize,
     slot_size: usize,
     oldest: usize,
     len: u32,
 }
 
+fn unused() -> SendWqe {
+    SendWqe::failed(0, Psn::default(), WcStatus::Flushed)
+}
+
 impl<M: Heap> SendWqes<M> {
     pub(super) fn new(init: &QpInit) -> Option<Self> {
-        let capacity = match init.qp_type {
+        let most = match init.qp_type {
             QpType::Rc => init.send_depth.clamp(1, MAX_BEGUN).next_power_of_two() as usize,
             _ => 1,
         };
+        let capacity = most.min(FEWEST_BEGUN);
         let slot_size = abi::SEND_HEADER.checked_add(init.send_room)?;
-        let unused = || SendWqe::failed(0, Psn::default(), WcStatus::Flushed);
         Some(Self {
-            wqes: Storage::filled(capacity, unused).ok()?,
-            slots: Storage::filled(capacity.checked_mul(slot_size)?, || 0).ok()?,
+            room: Room {
+                wqes: Storage::filled(capacity, unused).ok()?,
+                slots: Storage::filled(capacity.checked_mul(slot_size)?, || 0).ok()?,
+            },
+            spare: None,
+            last_post: Instant(0),
+            most,
             slot_size,
             oldest: 0,
             len: 0,
@@ -144,7 +165,54 @@ impl<M: Heap> SendWqes<M> {
     }
 
     pub(super) fn footprint(&self) -> usize {
-        add!(core::mem::size_of_val(&*self.wqes), self.slots.len())
+        add!(size_of::<SendWqe>(), self.slot_size).saturating_mul(self.most)
+    }
+
+    /// Grows to what the send queue holds, as far as there is memory.
+    #[inline]
+    pub(super) fn make_room(&mut self, host: &impl Host, now: Instant) {
+        self.last_post = now;
+        while self.room.wqes.len() < self.most
+            && host.peek_send(self.room.wqes.len() as u32, &mut [])
+            && self.double().is_some()
+        {}
+    }
+
+    #[cold]
+    fn double(&mut self) -> Option<()> {
+        let capacity = self.room.wqes.len().checked_mul(2)?;
+        let mut larger = Room::<M> {
+            wqes: M::array_now(capacity, unused())?,
+            slots: M::array_now(capacity.checked_mul(self.slot_size)?, 0)?,
+        };
+        let slots = larger.slots.chunks_exact_mut(self.slot_size);
+        for (index, (wqe, slot)) in (0..self.len).zip(larger.wqes.iter_mut().zip(slots)) {
+            *wqe = *must!(self.get(index))?;
+            slot.copy_from_slice(must!(self.slot(index).get(..self.slot_size))?);
+        }
+        let old = core::mem::replace(&mut self.room, larger);
+        self.spare.get_or_insert(old);
+        self.oldest = 0;
+        Some(())
+    }
+
+    /// When it gives its larger room back.
+    #[inline]
+    pub(super) fn room_expires(&self) -> Instant {
+        match self.spare.is_some() && self.len == 0 {
+            true => self.last_post.after(IDLE),
+            false => Instant::NEVER,
+        }
+    }
+
+    /// Does that if it is time.
+    #[inline]
+    pub(super) fn expire_room(&mut self, now: Instant) {
+        if self.len == 0 && now >= self.room_expires() {
+            if let Some(spare) = self.spare.take() {
+                (self.room, self.oldest) = (spare, 0);
+            }
+        }
     }
 
     pub(super) fn len(&self) -> u32 {
@@ -152,24 +220,25 @@ impl<M: Heap> SendWqes<M> {
     }
 
     fn place(&self, index: u32) -> usize {
-        self.oldest.wrapping_add(index as usize) & self.wqes.len().wrapping_sub(1)
+        self.oldest.wrapping_add(index as usize) & self.room.wqes.len().wrapping_sub(1)
     }
 
     pub(super) fn get(&self, index: u32) -> Option<&SendWqe> {
-        self.wqes
+        self.room
+            .wqes
             .get(self.place(index))
             .filter(|_| index < self.len)
     }
 
     pub(super) fn get_mut(&mut self, index: u32) -> Option<&mut SendWqe> {
         let place = self.place(index);
-        self.wqes.get_mut(place).filter(|_| index < self.len)
+        self.room.wqes.get_mut(place).filter(|_| index < self.len)
     }
 
     /// The bytes from the start of a WQE's slot on.
     pub(super) fn slot(&self, index: u32) -> &[u8] {
         let start = self.place(index).checked_mul(self.slot_size);
-        must!(start.and_then(|start| self.slots.get(start..))).unwrap_or_default()
+        must!(start.and_then(|start| self.room.slots.get(start..))).unwrap_or_default()
     }
 
     /// The inline data or the SGEs of a WQE.
@@ -181,13 +250,13 @@ impl<M: Heap> SendWqes<M> {
 
     /// Begins the next request of the send queue, if there is one and there is room for it.
     pub(super) fn fetch(&mut self, context: &QpContext<'_, impl Host>, first: Psn) -> Option<()> {
-        if self.len as usize == self.wqes.len() {
+        if self.len as usize == self.room.wqes.len() {
             return None;
         }
         let place = self.place(self.len);
-        let slot = must!(self.slots.chunks_exact_mut(self.slot_size).nth(place))?;
+        let slot = must!(self.room.slots.chunks_exact_mut(self.slot_size).nth(place))?;
         context.host.peek_send(self.len, slot).then_some(())?;
-        *must!(self.wqes.get_mut(place))? = SendWqe::new(context, slot, first);
+        *must!(self.room.wqes.get_mut(place))? = SendWqe::new(context, slot, first);
         self.len = add!(self.len, 1);
         Some(())
     }

@@ -2,19 +2,13 @@
 
 //! The formats, byte by byte.
 
-use crate::end::{crc, path, request, transport, wrap};
-use rgni_roce::envelope::{self, Damage, Opened};
+use crate::end::{crc, gathered, path, request, transport, wrap};
+use rgni_roce::envelope::{self, Damage, Icrc, Opened, Template};
 use rgni_roce::packet::Header;
 use rgni_roce::{
     Bytes, Extra, Mtu, Operation, Path, Psn, QpType, RemoteAddr, Request, MAX_MESSAGE,
 };
 use rgni_util::Random;
-
-fn gathered(bytes: Bytes<'_>) -> Vec<u8> {
-    let mut all = vec![0; bytes.len()];
-    bytes.copy_to(0, &mut all).unwrap();
-    all
-}
 
 #[test]
 fn bytes_are_the_same_wherever_they_are_cut() {
@@ -53,7 +47,7 @@ fn every_opcode_at_every_length_is_refused_or_written_back_the_same() {
     let expected = (0..=0x14)
         .chain([0x16, 0x17, 0x1c, 0x1d])
         .chain(0x20..=0x2b)
-        .chain([0x64, 0x65, 0x81]);
+        .chain([0x64, 0x65, 0x81, 0xc0, 0xc1, 0xc2, 0xc3]);
     assert!(known.into_iter().eq(expected));
 }
 
@@ -73,36 +67,54 @@ fn the_icrc_covers_all_but_what_routers_change() {
         (ipv6(), vec![0, 1, 2, 3, 7, 46, 47, 52]),
     ] {
         let packet = wrap(&path, &[0; 16]);
-        let mut lent = packet.clone();
-        let opened = Opened::new(&mut lent, &[], crc).unwrap();
-        assert_eq!(
-            (opened.source, opened.destination),
-            (path.source, path.destination)
-        );
-        assert_eq!(lent, packet);
+        let ends = open(&packet).unwrap().ip.ends();
+        assert_eq!(ends, (path.source, path.destination));
         for index in 0..packet.len() {
             let mut changed = packet.clone();
             changed[index] ^= 1;
+            assert_eq!(open(&changed).is_ok(), variant.contains(&index), "{index}");
+            assert!(open(&packet[..index]).is_err());
+        }
+    }
+}
+
+fn open(packet: &[u8]) -> Result<Opened<'_, '_>, Damage> {
+    Opened::new(packet, &[], &mut Icrc::new(crc))
+}
+
+#[test]
+fn the_icrcs_of_a_flow_are_what_the_standard_defines() {
+    let (mut dice, mut icrc) = (Random::new(1), Icrc::new(crc));
+    for (path, ones) in [
+        (path(1, 2), vec![1, 8, 10, 11, 26, 27, 32]),
+        (ipv6(), vec![1, 2, 3, 7, 46, 47, 52]),
+    ] {
+        let mut template = Template::new(&path, 0xc123, crc).unwrap();
+        for round in 0..500 {
+            let size = 16 + dice.below(1 << (round % 16)) as usize;
+            let mut payload = Vec::from_iter((0..size).map(|_| dice.bits() as u8));
+            let id = dice.bits() as u16;
+            template.seal(&mut payload, id).unwrap();
+            let headers = template.headers(size, id, round % 2 == 0).unwrap();
+            let packet = [headers.bytes(), &payload].concat();
             assert_eq!(
-                Opened::new(&mut changed, &[], crc).is_ok(),
-                variant.contains(&index),
-                "{index}"
+                Opened::new(&packet, &[], &mut icrc).unwrap().follows,
+                round != 0
             );
-            assert!(Opened::new(&mut lent[..index], &[], crc).is_err());
+
+            let mut masked = packet[..packet.len() - 4].to_vec();
+            ones.iter().for_each(|at| masked[*at] = 0xff);
+            masked[0] |= if envelope::is_ipv6(&path) { 0x0f } else { 0 };
+            assert!(packet.ends_with(&(!crc(crc(!0, &[0xff; 8]), &masked)).to_le_bytes()));
         }
     }
 }
 
 #[test]
 fn an_ipv6_packet_cannot_pass_for_ipv4() {
-    let forged = Path {
-        source: path(1, 2).source,
-        ..ipv6()
-    };
-    assert_eq!(
-        Opened::new(&mut wrap(&forged, &[0; 12]), &[], crc).err(),
-        Some(Damage::Malformed)
-    );
+    let mut forged = wrap(&ipv6(), &[0; 12]);
+    forged[8..24].copy_from_slice(&path(1, 2).source.octets());
+    assert_eq!(open(&forged).err(), Some(Damage::Malformed));
 }
 
 #[test]

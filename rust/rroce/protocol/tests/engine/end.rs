@@ -2,11 +2,12 @@
 
 //! A QP with its queues and memory.
 
-use rgni_roce::envelope::{self, Opened};
+use crate::cable::{contents, Cable, Memory, Outbox};
+pub(crate) use crate::cable::{crc, transport, wrap};
 use rgni_roce::packet::Header;
 use rgni_roce::*;
 use rgni_sim::{host::Tree, Sim};
-use rgni_util::{Instant, Platform};
+use rgni_util::{Instant, Platform, Storage};
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::net::Ipv4Addr;
@@ -23,24 +24,6 @@ pub(crate) const DEPTH: u32 = 32;
 pub(crate) const ROOM: usize = 4 * abi::SGE;
 pub(crate) const WINDOW: u32 = 16;
 pub(crate) const MTU: u32 = 256;
-
-pub(crate) fn crc(state: u32, bytes: &[u8]) -> u32 {
-    const TABLE: [u32; 256] = {
-        let (mut table, mut index) = ([0; 256], 0);
-        while index < 256 {
-            let (mut value, mut bit) = (index as u32, 0);
-            while bit < 8 {
-                value = (value >> 1) ^ ((value & 1) * 0xedb8_8320);
-                bit += 1;
-            }
-            table[index] = value;
-            index += 1;
-        }
-        table
-    };
-    let step = |state: u32, byte: &u8| (state >> 8) ^ TABLE[usize::from(state as u8 ^ byte)];
-    bytes.iter().fold(state, step)
-}
 
 pub(crate) fn path(from: u8, to: u8) -> Path {
     let address = |host| Ipv4Addr::new(192, 0, 2, host).to_ipv6_mapped();
@@ -88,34 +71,14 @@ pub(crate) fn request(id: u64, operation: Operation) -> Request {
     }
 }
 
-/// An IP packet with these transport bytes and a right ICRC.
-pub(crate) fn wrap(path: &Path, transport: &[u8]) -> Vec<u8> {
-    let mut packet = vec![0xee; envelope::size(path, transport.len())];
-    envelope::address(&mut packet, path, 0xc000, 1)
-        .unwrap()
-        .copy_from_slice(transport);
-    // One that is too short for a BTH has no ICRC.
-    assert!(envelope::seal(&mut packet, crc).is_some() || transport.len() < 12);
-    packet
-}
-
-pub(crate) fn transport(header: &Header, payload: &[u8]) -> Vec<u8> {
-    let mut bytes = vec![0xee; header.size(payload.len())];
-    header
-        .emit(payload.len(), &mut bytes)
-        .unwrap()
-        .copy_from_slice(payload);
-    bytes
-}
-
 pub(crate) fn header_of(packet: &[u8]) -> Header {
-    Header::parse(
-        Opened::new(&mut packet.to_vec(), &[], crc)
-            .unwrap()
-            .transport,
-    )
-    .unwrap()
-    .0
+    contents(packet)[0].0
+}
+
+pub(crate) fn gathered(bytes: Bytes<'_>) -> Vec<u8> {
+    let mut all = vec![0; bytes.len()];
+    bytes.copy_to(0, &mut all).unwrap();
+    all
 }
 
 pub(crate) enum StdHeap {}
@@ -125,8 +88,12 @@ impl Heap for StdHeap {
     type PacketCopy = Vec<u8>;
     type PacketCopies = Tree<Vec<u8>>;
 
-    fn packet_copy(len: usize) -> Option<Vec<u8>> {
-        Some(vec![0xee; len])
+    fn array_now<T: Clone>(len: usize, value: T) -> Option<Self::Vec<T>> {
+        Storage::filled(len, || value.clone()).ok()
+    }
+
+    fn packet_copy(headers: &[u8], payload: Bytes<'_>) -> Option<Vec<u8>> {
+        Some([headers, &gathered(payload)].concat())
     }
 }
 
@@ -138,7 +105,8 @@ pub(crate) struct Machine {
     pub(crate) completions: Vec<Completion>,
     pub(crate) completion_limit: usize,
     pub(crate) events: Vec<Event>,
-    counters: Vec<u64>,
+    /// How often a key was looked up for a write.
+    pub(crate) writes: usize,
     path: Path,
 }
 
@@ -158,7 +126,7 @@ impl Machine {
     }
 }
 
-pub(crate) struct SimHost(RefCell<Machine>);
+pub(crate) struct SimHost(RefCell<Machine>, RefCell<Vec<u64>>);
 
 impl Host for SimHost {
     fn peek_send(&self, ahead: u32, to: &mut [u8]) -> bool {
@@ -198,12 +166,11 @@ impl Host for SimHost {
             .map(drop)
     }
 
-    fn write(&self, to: RemoteAddr, wanted: Access, from: &[u8]) -> Result<(), Denied> {
-        self.0
-            .borrow_mut()
-            .open(to, wanted, from.len())?
-            .copy_from_slice(from);
-        Ok(())
+    fn write(&self, to: RemoteAddr, wanted: Access, from: Bytes<'_>) -> Result<(), Denied> {
+        let machine = &mut *self.0.borrow_mut();
+        machine.writes += 1;
+        from.copy_to(0, machine.open(to, wanted, from.len())?)
+            .ok_or(Denied)
     }
 
     fn update(
@@ -253,61 +220,19 @@ impl Host for SimHost {
     }
 
     fn count(&self, counter: Counter) {
-        self.0.borrow_mut().counters[counter as usize] += 1;
+        self.1.borrow_mut()[counter as usize] += 1;
     }
 }
 
-#[derive(Default)]
-pub(crate) struct Outbox {
-    pub(crate) packets: Vec<Vec<u8>>,
-    pub(crate) busy: bool,
-    /// It is not the QP's turn.
-    pub(crate) crowded: bool,
-}
-
-/// Adds a payload to the bytes.
-pub(crate) struct Appender<'a>(pub(crate) &'a mut Vec<u8>, pub(crate) &'a SimHost);
-
-impl Sink for Appender<'_> {
-    fn append(&mut self, bytes: &[u8]) -> Result<(), Denied> {
-        self.0.extend_from_slice(bytes);
-        Ok(())
-    }
-
-    fn append_memory(
-        &mut self,
+impl Memory for SimHost {
+    fn read(
+        &self,
         from: RemoteAddr,
         wanted: Access,
         length: usize,
-    ) -> Result<(), Denied> {
-        self.append(self.1 .0.borrow_mut().open(from, wanted, length)?)
-    }
-}
-
-struct SimLink<'a>(&'a mut Outbox, &'a SimHost);
-
-impl Transmit for SimLink<'_> {
-    fn take_turn(&mut self) -> bool {
-        !self.0.crowded
-    }
-
-    fn send(
-        &mut self,
-        path: &Path,
-        header: &Header,
-        length: u32,
-        fill: impl FnOnce(&mut dyn Sink) -> Result<(), Denied>,
-    ) -> Result<Sent, Denied> {
-        let mut payload = Vec::new();
-        fill(&mut Appender(&mut payload, self.1))?;
-        assert_eq!(payload.len(), length as usize);
-        if self.0.busy {
-            return Ok(Sent::Busy);
-        }
-        self.0
-            .packets
-            .push(wrap(path, &transport(header, &payload)));
-        Ok(Sent::Gone)
+        to: impl FnOnce(&[u8]) -> Option<()>,
+    ) -> Option<()> {
+        to(self.0.borrow_mut().open(from, wanted, length).ok()?)
     }
 }
 
@@ -316,6 +241,7 @@ pub(crate) struct End {
     pub(crate) outbox: Outbox,
     pub(crate) deadline: Instant,
     pub(crate) host: SimHost,
+    has_posted: bool,
 }
 
 pub(crate) fn init(number: u32, qp_type: QpType) -> QpInit {
@@ -331,6 +257,8 @@ pub(crate) fn init(number: u32, qp_type: QpType) -> QpInit {
         window: WINDOW,
         window_bytes: u32::MAX,
         fast_recovery: true,
+        extensions: Extensions::NONE,
+        uso: Uso::Agreed,
     }
 }
 
@@ -356,14 +284,15 @@ impl End {
             completions: Vec::new(),
             completion_limit: usize::MAX,
             events: Vec::new(),
-            counters: vec![0; Counter::NAMES.len()],
+            writes: 0,
             path,
         };
         let mut end = Self {
             qp: QpEngine::new(init).unwrap(),
             outbox: Outbox::default(),
             deadline: Instant::NEVER,
-            host: SimHost(RefCell::new(machine)),
+            has_posted: false,
+            host: SimHost(machine.into(), vec![0; Counter::NAMES.len()].into()),
         };
         end.modify(Changes {
             state: Some(State::ReadyToSend),
@@ -389,7 +318,7 @@ impl End {
     }
 
     pub(crate) fn counted(&mut self, counter: Counter) -> u64 {
-        self.machine().counters[counter as usize]
+        self.host.1.get_mut()[counter as usize]
     }
 
     pub(crate) fn modify(&mut self, changes: Changes) {
@@ -406,7 +335,7 @@ impl End {
 
     pub(crate) fn post_slot(&mut self, slot: Vec<u8>) {
         self.machine().sends.push_back(slot);
-        self.deadline = Instant(0);
+        (self.deadline, self.has_posted) = (Instant(0), true);
     }
 
     pub(crate) fn post(&mut self, request: Request, sges: &[Sge]) {
@@ -438,37 +367,30 @@ impl End {
     /// Runs the QP only if it has asked to, as a device would.
     pub(crate) fn run(&mut self, now: Instant) {
         if self.deadline <= now {
-            self.deadline =
-                self.qp
-                    .run(&self.host, &mut SimLink(&mut self.outbox, &self.host), now);
+            if std::mem::take(&mut self.has_posted) {
+                self.qp.make_room(&self.host, now);
+            }
+            let cable = &mut Cable(&mut self.outbox, &self.host);
+            self.deadline = self.qp.run(&self.host, cable, now);
         }
     }
 
     pub(crate) fn deliver(&mut self, packet: &[u8], now: Instant) {
-        // In pieces that vary, and that also cut the padding and the ICRC.
-        let choice = usize::from(packet.last().copied().unwrap_or(0));
-        let (head, rest) = packet.split_at(
-            packet
-                .len()
-                .min(envelope::LONGEST_HEADERS + choice % 64 * 5),
-        );
-        let (middle, end) = rest.split_at(rest.len().saturating_sub(choice / 16));
-        let (mut head, rest) = (head.to_vec(), [middle, &[], end]);
-        let Ok(envelope) = Opened::new(&mut head, &rest, crc) else {
-            return self.host.count(Counter::BadIcrc);
-        };
-        let Some((header, payload)) = Header::parse(envelope.transport) else {
-            return self.host.count(Counter::Malformed);
-        };
-        let arrival = Arrival {
-            envelope,
-            vlan: None,
-            header,
-            payload,
-        };
-        if self.qp.receive(&arrival, &self.host, now) {
-            self.deadline = Instant(0);
+        self.deliver_all(&[packet], now);
+    }
+
+    /// As packets that have come together.
+    pub(crate) fn deliver_all(&mut self, packets: &[impl AsRef<[u8]>], now: Instant) {
+        let mut intake = Intake::new(&mut self.qp, &self.host, None, crc, now);
+        for packet in packets.iter().map(AsRef::as_ref) {
+            // In pieces that vary, and that also cut the headers, the padding and the ICRC.
+            let choice = usize::from(packet.last().copied().unwrap_or(0));
+            let (head, rest) = packet.split_at(packet.len().min(28 + choice % 64 * 5));
+            let (middle, end) = rest.split_at(rest.len().saturating_sub(choice / 16));
+            // Only a test that spoils a BTH sends packets to two QPs.
+            intake.take(head, &[middle, &[], end]);
         }
+        self.deadline = self.deadline.min(intake.finish());
     }
 
     /// The id and status of each completion.

@@ -2,9 +2,10 @@
 
 //! Two ends, and the link between them.
 
-use crate::end::{header_of, init, End};
+use crate::cable::contents;
+use crate::end::{init, End};
 use rgni_roce::packet::{Body, Header, Syndrome};
-use rgni_roce::{Psn, QpInit, QpType};
+use rgni_roce::{Extensions, Psn, QpInit, QpType, Uso};
 use rgni_sim::Dice;
 use rgni_util::{Instant, Random, Span};
 use std::collections::BTreeMap;
@@ -19,6 +20,8 @@ pub(crate) struct Faults {
     pub(crate) busy: u32,
     pub(crate) mark: u32,
     pub(crate) crowded: u32,
+    /// Memory runs out during a run of the engine; and apart from that, the queue is full.
+    pub(crate) starved: u32,
 }
 
 /// The same in both directions. The times are in microseconds.
@@ -35,11 +38,14 @@ pub(crate) struct Wire {
     pub(crate) ends: [End; 2],
     pub(crate) faults: Faults,
     pub(crate) now: Instant,
-    /// What each end has sent.
+    /// The packets and records that each end has sent, and its number of frames.
     pub(crate) log: [Vec<Header>; 2],
-    /// The places in each log of packets that are to be lost.
+    pub(crate) frames: [usize; 2],
+    /// Whether the path drops an IP packet.
+    pub(crate) drops: fn(&[u8]) -> bool,
+    /// The places among each end's frames of those that are to be lost.
     pub(crate) doomed: [Vec<usize>; 2],
-    /// By their arrival, their sender, their place in its log and their copy.
+    /// By their arrival, their sender, their place among its frames and their copy.
     flying: BTreeMap<(Instant, usize, usize, u32), Vec<u8>>,
     /// When each direction's queue is empty.
     drained: [Instant; 2],
@@ -51,13 +57,20 @@ impl Wire {
         Self::between([1, 2].map(|number| init(number, qp_type)), Psn::new(100), 0)
     }
 
-    /// Each end recovers fast for three seeds in four.
+    /// Each end recovers fast for three seeds in four. Extensions and frame sizes vary too.
     pub(crate) fn seeded(qp_type: QpType, psn: Psn, seed: u64) -> Self {
         let init = |number| QpInit {
             fast_recovery: (seed >> (2 * number - 2)) % 4 != 0,
+            extensions: Extensions([7, 7, 7, 0, 1, 2, 4][(seed / u64::from(number)) as usize % 7]),
+            uso: [Uso::Agreed, Uso::Never, Uso::Always][seed as usize % 3],
             ..init(number, qp_type)
         };
-        Self::between([1, 2].map(init), psn, seed)
+        let mut wire = Self::between([1, 2].map(init), psn, seed);
+        for end in &mut wire.ends {
+            end.outbox.egress.room = wire.random.pick(&[300, 364, 600, 1468]);
+            end.outbox.egress.batch = wire.random.pick(&[64, 64, 3, 1]);
+        }
+        wire
     }
 
     pub(crate) fn between(shapes: [QpInit; 2], psn: Psn, seed: u64) -> Self {
@@ -67,6 +80,8 @@ impl Wire {
             faults: Faults::default(),
             now: Instant(1),
             log: Default::default(),
+            frames: [0; 2],
+            drops: |_| false,
             route: Route {
                 latency: 50,
                 packet_time: 0,
@@ -79,8 +94,12 @@ impl Wire {
     }
 
     fn launch(&mut self, from: usize, packet: Vec<u8>) {
-        self.log[from].push(header_of(&packet));
-        let (route, place) = (self.route, self.log[from].len() - 1);
+        self.log[from].extend(contents(&packet).iter().map(|(header, _)| header));
+        let (route, place) = (self.route, self.frames[from]);
+        self.frames[from] += 1;
+        if (self.drops)(&packet) {
+            return;
+        }
         let wait = self.drained[from].max(self.now).since(self.now).0;
         if self.doomed[from].contains(&place) || wait > route.queue * route.packet_time {
             return;
@@ -117,16 +136,25 @@ impl Wire {
             return false;
         }
         self.now = self.now.max(next);
+        let mut arrived = [Vec::new(), Vec::new()];
         while let Some(due) = self
             .flying
             .first_entry()
             .filter(|it| it.key().0 <= self.now)
         {
             let ((_, from, ..), packet) = due.remove_entry();
-            self.ends[1 - from].deliver(&packet, self.now);
+            arrived[1 - from].push(packet);
+        }
+        for (end, packets) in self.ends.iter_mut().zip(arrived) {
+            if !packets.is_empty() {
+                end.deliver_all(&packets, self.now);
+            }
         }
         for from in 0..2 {
             self.ends[from].outbox.busy = self.random.chance(self.faults.busy);
+            self.ends[from].outbox.full = self.random.chance(self.faults.starved);
+            let starved = self.random.chance(self.faults.starved);
+            self.ends[from].outbox.frames_left = starved.then(|| self.random.below(4) as usize);
             let crowded = self.random.chance(self.faults.crowded);
             self.ends[from].outbox.crowded = crowded;
             let runs = self.ends[from].deadline <= self.now;

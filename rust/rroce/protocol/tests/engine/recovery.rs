@@ -115,14 +115,35 @@ fn a_request_that_is_held_back_leaves_with_the_next_answer() {
     let mut wire = Wire::new(QpType::Rc);
     let write = |id| request(id, Operation::Write(remote(0), None));
     (0..2).for_each(|id| wire.ends[0].post(write(id), &[]));
-    assert!(!wire.ends[0].qp.awaits_answer(1) && wire.step());
+    assert!(!wire.ends[0].qp.corks(1) && wire.step());
     let near = &mut wire.ends[0];
-    assert!(near.qp.awaits_answer(2) && !near.qp.awaits_answer(3));
+    assert!(near.qp.corks(2) && !near.qp.corks(3));
     near.post(write(2), &[]);
     near.deadline = rgni_util::Instant::NEVER;
     wire.settle();
     assert_eq!(wire.ends[0].outcomes().len(), 3);
-    assert!(!wire.ends[0].qp.awaits_answer(0));
+    assert!(!wire.ends[0].qp.corks(0));
+}
+
+#[test]
+fn a_long_stream_is_held_back_from_its_second_request_until_it_ends() {
+    let mut wire = Wire::new(QpType::Rc);
+    // How many of so many posts leave at once.
+    let mut uncorked = |posts| {
+        let near = &mut wire.ends[0];
+        let leaves = |id: &u64| {
+            near.post(request(*id, Operation::Write(remote(0), None)), &[]);
+            let leaves = !near.qp.corks(4);
+            if leaves {
+                near.run(wire.now);
+            }
+            leaves
+        };
+        let count = (0..posts).filter(leaves).count();
+        wire.settle();
+        count
+    };
+    assert_eq!([30, 30, 4, 2, 8, 8].map(&mut uncorked), [4, 1, 1, 1, 4, 4]);
 }
 
 /// A requester whose window has shrunk may not get as far as the read again.

@@ -184,13 +184,14 @@ fn exchange(seed: u64, faults: Faults) -> Wire {
                     ..
                 }
             ) {
-                let mut pushes = requests
-                    .iter()
-                    .filter(|h| matches!(h.body, Body::Send { .. } | Body::Write { .. }));
-                assert!(
-                    pushes.any(|push| push.psn == ack.psn),
-                    "an ACK names a read or an atomic"
-                );
+                let is_named = |it: &&packet::Header| match it.body {
+                    Body::Read(range) => ack.psn.since(it.psn) < range.length.div_ceil(MTU).max(1),
+                    Body::Atomic(..) | Body::AtomicWrite(_) | Body::Flush { .. } => {
+                        ack.psn == it.psn
+                    }
+                    _ => false,
+                };
+                assert_eq!(requests.iter().find(is_named), None, "an ACK names it");
             }
         }
     }
@@ -205,6 +206,7 @@ const BAD: Faults = Faults {
     busy: 10,
     mark: 2,
     crowded: 5,
+    starved: 5,
 };
 
 #[test]
@@ -236,8 +238,11 @@ fn each_request_takes_effect_once_over_a_bad_link() {
         Counter::Busy,
         Counter::Probe,
         Counter::Congestion,
+        Counter::SentRecords,
+        Counter::Sack,
+        Counter::Fallback,
     ];
-    let mut seen = [0; 7];
+    let mut seen = [0; 10];
     for_seeds(0..300, |seed| {
         let mut wire = exchange(seed, BAD);
         seen.iter_mut()

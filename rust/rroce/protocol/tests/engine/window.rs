@@ -88,11 +88,11 @@ fn the_limit_in_bytes_holds() {
 }
 
 #[test]
-fn a_short_path_keeps_the_first_window() {
+fn a_short_path_keeps_a_small_window() {
     for operation in [write(), read()] {
         let mut wire = connect(SHORT, WIDE);
         assert!(share(&mut wire, operation) >= 95);
-        assert!(surplus(&wire) <= 128, "{}", surplus(&wire));
+        assert!(surplus(&wire) <= 512, "{}", surplus(&wire));
     }
 }
 

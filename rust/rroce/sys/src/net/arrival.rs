@@ -7,61 +7,118 @@ use core::slice;
 
 use kernel::error::to_result;
 
-use super::frame::Packet;
-use crate::bindings;
-use crate::invariant::must;
+use super::packet::Skb;
+use crate::bindings::{self, rgni_skb_layout, sk_buff};
 
 /// A packet in more fragments than this is copied into one.
-const FRAGMENTS: usize = 4;
+const FRAGMENTS: usize = 7;
 
-/// # Safety
-///
-/// `packet` is valid.
-#[inline]
-unsafe fn layout(packet: *mut bindings::sk_buff) -> bindings::rgni_skb_layout {
-    // SAFETY: By the requirements.
-    unsafe { bindings::rgni_skb_layout(packet) }
+/// UDP packets, one at a time.
+pub trait Datagrams<'a> {
+    /// The current one: its head, which starts with its IP and UDP headers, and its other bytes.
+    fn get(&self) -> Option<(&'a [u8], &[&'a [u8]])>;
+    /// Goes on to the next.
+    fn advance(&mut self);
 }
 
-/// Lends `take` a packet from its IP header on, and frees it. The first piece has at least
-/// `headers` bytes from the UDP header on, or all that there are. `None` if there was no memory to
-/// make it so.
+/// Whether a packet's own bytes can be lent as they lie.
+#[inline]
+pub(super) fn can_lend(layout: &rgni_skb_layout) -> bool {
+    !layout.shares_fragments && !layout.unreadable && usize::from(layout.fragments) <= FRAGMENTS
+}
+
+/// A packet, and those that GRO has put in its list. One that cannot be lent shows as empty.
+///
+/// # Invariants
+///
+/// `list` is null or a list of further packets. They are valid for `'a`, and nobody writes to what
+/// they do not mark as shared. Each has had its headers pulled.
+pub(crate) struct Aggregate<'a> {
+    head: Option<&'a [u8]>,
+    fragments: [&'a [u8]; FRAGMENTS],
+    count: usize,
+    list: *mut sk_buff,
+}
+
+impl Aggregate<'_> {
+    /// Makes `packet` the current one, and returns the next in its list.
+    ///
+    /// # Safety
+    ///
+    /// It fulfils the invariants, but its data may start with its UDP header.
+    #[inline]
+    unsafe fn show(&mut self, packet: *mut sk_buff) -> *mut sk_buff {
+        (self.head, self.count) = (Some(Default::default()), 0);
+        // SAFETY: By the requirements. Fragments that can be lent are in the linear map.
+        unsafe {
+            let layout = bindings::rgni_skb_layout(packet);
+            let before = usize::try_from(layout.network_offset.wrapping_neg()).ok();
+            if let Some(before) = before.filter(|_| can_lend(&layout)) {
+                let len = before + layout.head_len as usize;
+                self.head = Some(slice::from_raw_parts(layout.data.sub(before), len));
+                self.count = layout.fragments.into();
+                for (index, fragment) in (0..layout.fragments).zip(&mut self.fragments) {
+                    let mut size = 0;
+                    let start = bindings::rgni_skb_fragment(packet, index.into(), &mut size);
+                    *fragment = slice::from_raw_parts(start.cast(), size as usize);
+                }
+            }
+            layout.next
+        }
+    }
+}
+
+impl<'a> Datagrams<'a> for Aggregate<'a> {
+    #[inline]
+    fn get(&self) -> Option<(&'a [u8], &[&'a [u8]])> {
+        self.head.zip(self.fragments.get(..self.count))
+    }
+
+    #[inline]
+    fn advance(&mut self) {
+        self.head = None;
+        if !self.list.is_null() {
+            // SAFETY: By the invariants.
+            self.list = unsafe { self.show(self.list) };
+        }
+    }
+}
+
+/// Lends `take` a packet with those in its list, and frees them. `None` if there was no memory to
+/// make that possible.
 ///
 /// # Safety
 ///
-/// The caller owns `packet`, which is not shared, and whose network header lies before its data.
+/// The caller owns `packet`, which is not shared, and whose data starts with its UDP header.
 #[inline]
 pub(crate) unsafe fn consume(
-    packet: *mut bindings::sk_buff,
-    headers: u32,
-    take: impl FnOnce(&mut [u8], &[&[u8]]),
+    packet: *mut sk_buff,
+    take: impl FnOnce(&mut Aggregate<'_>),
 ) -> Option<()> {
-    let _owned = Packet(NonNull::new(packet)?);
-    let mut fragments = [[].as_slice(); FRAGMENTS];
-    // SAFETY: It is ours. Its head is made ours alone, and reaches back to its network header.
-    // The fragments that stay are in the linear map, and nobody writes to them.
-    unsafe {
-        let mut found = layout(packet);
-        let headers = found.len.min(headers);
-        let is_odd = found.has_list || found.shares_fragments || found.unreadable;
-        if is_odd || found.cloned || usize::from(found.fragments) > FRAGMENTS {
-            to_result(bindings::rgni_skb_linearize_cow(packet)).ok()?;
-            found = layout(packet);
-        } else if found.head_len < headers {
-            bindings::rgni_pskb_may_pull(packet, headers).then_some(())?;
-            found = layout(packet);
+    let _owned = Skb(NonNull::new(packet)?);
+    // SAFETY: It is ours. Whoever has a clone copies it before a write. Each packet of a list from
+    // GRO still has its own headers.
+    let list = unsafe {
+        let layout = bindings::rgni_skb_layout(packet);
+        if layout.is_list {
+            to_result(bindings::rgni_skb_restore_first(packet)).ok()?;
+            layout.list
+        } else {
+            if !layout.list.is_null() || !can_lend(&layout) {
+                to_result(bindings::rgni_skb_linearize_cow(packet)).ok()?;
+            }
+            core::ptr::null_mut()
         }
-        let fragments = must!(fragments.get_mut(..found.fragments.into()))?;
-        for (index, fragment) in fragments.iter_mut().enumerate() {
-            let mut size = 0;
-            let start = bindings::rgni_skb_fragment(packet, index as u32, &mut size);
-            *fragment = slice::from_raw_parts(start.cast(), size as usize);
-        }
-        let before = must!(usize::try_from(found.network_offset.wrapping_neg()).ok())?;
-        take(
-            slice::from_raw_parts_mut(found.data.sub(before), before + found.head_len as usize),
-            fragments,
-        );
-    }
+    };
+    // INVARIANT: `_owned` holds them all.
+    let mut aggregate = Aggregate {
+        head: None,
+        fragments: [&[]; FRAGMENTS],
+        count: 0,
+        list,
+    };
+    // SAFETY: As above.
+    unsafe { aggregate.show(packet) };
+    take(&mut aggregate);
     Some(())
 }

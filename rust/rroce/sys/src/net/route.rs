@@ -97,6 +97,18 @@ impl Route {
         self.takes_batches
     }
 
+    /// Whether it takes batches, and its device cuts them from segments.
+    #[inline]
+    pub fn has_uso(&self) -> bool {
+        self.takes_batches && self.traits.segments
+    }
+
+    /// The longest IP packet that it takes whole.
+    #[inline]
+    pub fn mtu(&self) -> usize {
+        self.traits.mtu as usize
+    }
+
     /// Whether IPsec transforms its packets.
     #[inline]
     pub fn has_ipsec(&self) -> bool {

@@ -22,11 +22,12 @@ unsafe impl Sync for Socket {}
 impl Socket {
     /// # Safety
     ///
-    /// `receive` consumes each packet, and returns zero.
+    /// `receive` consumes each packet, and returns zero. `aggregate` is [`super::gro::receive`].
     pub(crate) unsafe fn bind(
         family: u32,
         port: u16,
         receive: bindings::udp_tunnel_encap_rcv_t,
+        aggregate: bindings::udp_tunnel_gro_receive_t,
     ) -> Result<Self> {
         let mut place = bindings::udp_port_cfg {
             family: family as u8,
@@ -37,6 +38,7 @@ impl Socket {
         let mut hook = bindings::udp_tunnel_sock_cfg {
             encap_type: 1,
             encap_rcv: receive,
+            gro_receive: aggregate,
             ..Default::default()
         };
         let mut socket = ptr::null_mut();

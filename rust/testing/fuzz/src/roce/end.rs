@@ -2,19 +2,16 @@
 
 //! A QP, driven as the device drives it: only when it has asked to run.
 
-use super::host::{CheckedHost, CountedHeap, Machine};
+use super::cable::{contents, crc, Cable, Outbox};
+use super::host::{CheckedHost, CountedHeap, Machine, SHORT_OF_MEMORY};
 use super::modify::Agreed;
-use super::wire::{crc, transport_bytes, wrap};
 use crate::Input;
-use rgni_roce::envelope::{self, Opened};
-use rgni_roce::packet::Header;
-use rgni_roce::{Access, Arrival, Attributes, Changes, Denied, Mtu, Path, QpEngine, Transmit};
-use rgni_roce::{QpInit, QpType, RemoteAddr, Sent, Sink, State};
+use rgni_roce::{Attributes, Changes, Intake, Mtu, QpEngine, QpInit, QpType, State};
 use rgni_util::{Instant, Span};
 use std::cell::{RefCell, RefMut};
 
-/// Each half of a QP may send 64 packets in a run.
-const PACKETS_IN_A_RUN: usize = 128;
+/// Each half of a QP may send 256 short packets in a run. Records may take a few more frames.
+const FRAMES_IN_A_RUN: usize = 700;
 const RUNS_TO_FLUSH: usize = 8;
 
 pub(super) struct End {
@@ -27,68 +24,23 @@ pub(super) struct End {
     /// Packets on their way to the peer.
     pub(super) sent: Vec<Vec<u8>>,
     pub(super) last_id: u64,
-    busy: bool,
-    crowded: bool,
+    outbox: Outbox,
 }
 
-struct TxBudget<'a> {
-    host: &'a CheckedHost,
-    sent: &'a mut Vec<Vec<u8>>,
-    mtu: Mtu,
-    busy: bool,
-    crowded: bool,
-    was_turned_away: bool,
-}
-
-struct Measure<'a>(&'a CheckedHost, usize);
-
-impl Sink for Measure<'_> {
-    fn append(&mut self, bytes: &[u8]) -> Result<(), Denied> {
-        self.1 += bytes.len();
-        Ok(())
-    }
-
-    fn append_memory(
-        &mut self,
-        from: RemoteAddr,
-        wanted: Access,
-        length: usize,
-    ) -> Result<(), Denied> {
-        self.1 += length;
-        self.0 .0.borrow().read(from, wanted, length)
-    }
-}
-
-impl Transmit for TxBudget<'_> {
-    fn take_turn(&mut self) -> bool {
-        self.was_turned_away |= self.crowded;
-        !self.crowded
-    }
-
-    fn send(
-        &mut self,
-        path: &Path,
-        header: &Header,
-        length: u32,
-        fill: impl FnOnce(&mut dyn Sink) -> Result<(), Denied>,
-    ) -> Result<Sent, Denied> {
-        let mut payload = Measure(self.host, 0);
-        fill(&mut payload)?;
-        assert_eq!(payload.1, length as usize, "a packet is not filled");
-        assert!(length <= self.mtu.bytes(), "{length} bytes in {header:?}");
-        if self.busy {
-            return Ok(Sent::Busy);
-        }
-        let bytes = transport_bytes(header, payload.1);
-        let parsed = Header::parse(bytes.as_slice().into()).expect("we sent a bad packet");
-        assert_eq!(parsed.1.len(), payload.1);
-        self.sent.push(wrap(path, &bytes, |_| ()));
-        Ok(Sent::Gone)
-    }
+/// The ICRC is as good as random, and chooses where the network device has cut the packet.
+fn cut_and_take<'a>(
+    intake: &mut Intake<'a, '_, CountedHeap, CheckedHost>,
+    packet: &'a [u8],
+) -> bool {
+    let choice = packet.last().map_or(0, |byte| usize::from(*byte));
+    let (head, rest) = packet.split_at([48, 53, 178, 10_000][choice % 4].min(packet.len()));
+    let (middle, tail) = rest.split_at(rest.len().saturating_sub(choice / 32));
+    intake.take(head, &[middle, tail])
 }
 
 impl End {
     pub(super) fn new(init: QpInit, agreed: Agreed, hostile: bool) -> Self {
+        SHORT_OF_MEMORY.set(false);
         Self {
             qp: QpEngine::new(init).expect("there is memory"),
             host: CheckedHost(RefCell::new(Machine::new(init, agreed.ipv6))),
@@ -98,8 +50,7 @@ impl End {
             deadline: Instant::NEVER,
             sent: Vec::new(),
             last_id: 0,
-            busy: false,
-            crowded: false,
+            outbox: Outbox::default(),
         }
     }
 
@@ -118,25 +69,34 @@ impl End {
     fn with_tx(
         &mut self,
         now: Instant,
-        call: impl FnOnce(&mut QpEngine<CountedHeap>, &CheckedHost, &mut TxBudget<'_>) -> Instant,
+        call: impl FnOnce(
+            &mut QpEngine<CountedHeap>,
+            &CheckedHost,
+            &mut Cable<'_, CheckedHost>,
+        ) -> Instant,
     ) {
-        let before = self.sent.len();
-        let mut tx = TxBudget {
-            mtu: match self.init.qp_type {
-                QpType::Ud => Mtu::MAX,
-                _ => self.attributes().mtu,
-            },
-            host: &self.host,
-            sent: &mut self.sent,
-            busy: self.busy,
-            crowded: self.crowded,
-            was_turned_away: false,
+        let mtu = match self.init.qp_type {
+            QpType::Ud => Mtu::MAX,
+            _ => self.attributes().mtu,
         };
-        self.deadline = call(&mut self.qp, &self.host, &mut tx);
-        if tx.was_turned_away {
+        self.deadline = call(
+            &mut self.qp,
+            &self.host,
+            &mut Cable(&mut self.outbox, &self.host),
+        );
+        if std::mem::take(&mut self.outbox.was_turned_away) {
             self.deadline = self.deadline.min(now.after(Span(300)));
         }
-        assert!(self.sent.len() - before <= PACKETS_IN_A_RUN);
+        assert!(self.outbox.packets.len() <= FRAMES_IN_A_RUN);
+        for packet in &self.outbox.packets {
+            let fits = packet.len() <= self.outbox.egress.room + 52;
+            let is_standard = |(_, payload): &(_, usize)| *payload <= mtu.bytes() as usize;
+            assert!(
+                contents(packet).iter().all(is_standard) || fits,
+                "a frame is too long"
+            );
+        }
+        self.sent.append(&mut self.outbox.packets);
         self.machine().assert_no_completion_is_owed();
     }
 
@@ -161,7 +121,8 @@ impl End {
             machine.sends.consumed = machine.sends.produced;
             machine.posted_sends.clear();
         }
-        if !self.qp.awaits_answer(2) {
+        self.qp.make_room(&self.host, now);
+        if !self.qp.corks(2) {
             self.run(now);
         }
     }
@@ -195,39 +156,42 @@ impl End {
         self.run(now);
     }
 
-    pub(super) fn deliver(&mut self, packet: &[u8], now: Instant) {
-        // The ICRC is as good as random, and chooses where the network device has cut the packet.
-        let choice = packet.last().map_or(0, |byte| usize::from(*byte));
-        let head = envelope::LONGEST_HEADERS + [0, 5, 130, 5000][choice % 4];
-        let (head, rest) = packet.split_at(head.min(packet.len()));
-        let (middle, tail) = rest.split_at(rest.len().saturating_sub(choice / 32));
-        let (mut head, rest) = (head.to_vec(), [middle, tail]);
-        let Ok(envelope) = Opened::new(&mut head, &rest, crc) else {
-            return;
-        };
-        let Some((header, payload)) = Header::parse(envelope.transport) else {
-            return;
-        };
-        let arrival = Arrival {
-            envelope,
-            vlan: None,
-            header,
-            payload,
-        };
+    /// As packets that have come together.
+    pub(super) fn deliver(&mut self, packets: &[Vec<u8>], now: Instant) {
         let before = self.state();
-        if self.qp.receive(&arrival, &self.host, now) || self.state() != before {
+        let mut packets = packets.iter().peekable();
+        while packets.peek().is_some() {
+            let mut intake = Intake::new(&mut self.qp, &self.host, None, crc, now);
+            while packets
+                .next_if(|packet| cut_and_take(&mut intake, packet))
+                .is_some()
+            {}
+            self.deadline = self.deadline.min(intake.finish());
+        }
+        if self.state() != before {
             self.deadline = now;
         }
         self.machine().assert_no_completion_is_owed();
     }
 
     pub(super) fn set_pressure(&mut self, input: &mut Input<'_>) {
-        [self.busy, self.crowded] = input.flags();
+        let outbox = &mut self.outbox;
+        [
+            outbox.busy,
+            outbox.full,
+            outbox.crowded,
+            outbox.repeats_ids,
+            outbox.egress.has_uso,
+        ] = input.flags();
+        outbox.egress.room = input.pick(&[600, 1468, 4168, 8968, 300, 0]);
+        outbox.egress.batch = input.pick(&[64, 64, 3, 1]);
+        outbox.frames_left = input.one_in(4).then(|| input.below(4));
+        SHORT_OF_MEMORY.set(input.one_in(4));
         self.machine().cq_is_full = input.one_in(8);
     }
 
     pub(super) fn calm(&mut self) {
-        (self.busy, self.crowded) = (false, false);
+        [self.outbox.busy, self.outbox.full, self.outbox.crowded] = [false; 3];
     }
 
     /// For a QP at rest. Without a time-out it may rightly wait for ever.

@@ -2,13 +2,15 @@
 
 //! Packets that the peer never sent, with sequence numbers that are about right.
 
+use super::cable::{seal, transport, wrap};
 use super::end::End;
 use super::host::{MW_KEY, QKEY};
 use super::requests::{any_length, any_remote};
-use super::wire::{mark_if, path, transport_bytes, wrap};
+use super::wire::{mark_if, path};
 use crate::Input;
+use rgni_roce::extension::{Offer, Record};
 use rgni_roce::packet::{Body, Header, Place, Range, Syndrome};
-use rgni_roce::{envelope, Atomic, Extra, Psn, QpType, DEFAULT_PKEY};
+use rgni_roce::{envelope, Atomic, Extensions, Extra, Psn, QpType, DEFAULT_PKEY};
 
 fn any_range(input: &mut Input<'_>) -> Range {
     Range {
@@ -21,7 +23,7 @@ fn any_body(input: &mut Input<'_>, qp_type: QpType) -> Body {
     use Syndrome::*;
     let [first, last, immediate, invalidate] = input.flags();
     let (place, immediate, messages) = (Place { first, last }, immediate.then_some([3; 4]), 0);
-    match input.below(if qp_type == QpType::Uc { 4 } else { 18 }) {
+    match input.below(if qp_type == QpType::Uc { 4 } else { 22 }) {
         _ if qp_type == QpType::Ud => Body::Datagram {
             qkey: input.near(QKEY) as u32,
             source: 9,
@@ -59,6 +61,9 @@ fn any_body(input: &mut Input<'_>, qp_type: QpType) -> Body {
             messages,
         },
         13 => Body::Congestion,
+        18 | 19 => Body::Sack,
+        20 => Body::Probe,
+        21 => Body::ProbeAnswer,
         _ => {
             let fatal = input.pick(&[InvalidRequest, AccessViolation, Failed]);
             let not_ready = NotReady(input.byte() % 32);
@@ -81,7 +86,7 @@ pub(crate) fn any_header(input: &mut Input<'_>, qp_type: QpType) -> Header {
     }
 }
 
-fn made_up(input: &mut Input<'_>, to: &End) -> Vec<u8> {
+fn any_packet(input: &mut Input<'_>, to: &End) -> (Header, Vec<u8>) {
     let (mut header, attributes) = (any_header(input, to.init.qp_type), to.attributes());
     let distance: i32 = input.pick(&[0, 0, 0, 0, 1, 1, 2, 3, 4, 7, 15, 16, -1, -1, -2, -5]);
     let psn = match header.body.is_response() {
@@ -89,6 +94,21 @@ fn made_up(input: &mut Input<'_>, to: &End) -> Vec<u8> {
         false => attributes.rq_psn.plus(distance as u32),
     };
     header.psn = Psn::new(input.near(psn.get()) as u32);
+    header.destination = to.init.number;
+    match header.body {
+        Body::Probe | Body::ProbeAnswer => {
+            header.psn = Psn::new((input.below(8) << 16 | input.pick(&[600, 1468, 0])) as u32)
+        }
+        Body::Sack => {
+            let mut at = 0;
+            let edges = (0..2 * input.below(20)).flat_map(|_| {
+                at += input.pick(&[1u16, 1, 2, 5, 0, 1000]);
+                at.to_be_bytes()
+            });
+            return (header, edges.collect());
+        }
+        _ => {}
+    }
     let mtu = attributes.mtu.bytes();
     let usual = match header.body {
         Body::Write {
@@ -103,28 +123,56 @@ fn made_up(input: &mut Input<'_>, to: &End) -> Vec<u8> {
         Body::AtomicWrite(_) => 8,
         _ => 0,
     };
-    transport_bytes(&header, input.near(usual) as usize % 8192)
+    (header, vec![0; input.near(usual) as usize % 8192])
+}
+
+fn made_up(input: &mut Input<'_>, to: &End, peer: &End) -> Vec<u8> {
+    let (header, payload) = any_packet(input, to);
+    match input.below(16) {
+        0 => {
+            let offer = Offer {
+                is_answer: input.one_in(2),
+                from: input.near(peer.init.number) as u32,
+                to: to.init.number,
+                extensions: Extensions(input.byte()),
+            };
+            transport(&Offer::HEADER, &offer.emit().expect("it fits"))
+        }
+        1..=8 if header.qp_type == QpType::Rc => {
+            let body = Body::Records;
+            let mut frame = transport(&Header { body, ..header }, &[]);
+            let more =
+                Vec::from_iter((0..input.pick(&[0, 0, 1, 3])).map(|_| any_packet(input, to)));
+            for (header, mut payload) in [(header, payload)].into_iter().chain(more) {
+                let offset = input.pick(&[0, 0, 0, 4, 64, 252, 4095, 1]);
+                payload.resize(payload.len() + input.pick(&[0, 0, 4, 64, 256]), 0);
+                let record = Record::header(&header, offset, payload.len()).expect("it is short");
+                frame.extend(transport(&record, &payload));
+            }
+            frame
+        }
+        _ => transport(&header, &payload),
+    }
 }
 
 pub(super) fn packet(input: &mut Input<'_>, to: &End, peer: &End) -> Vec<u8> {
-    let mut path = path(peer.init.number, to.init.number, to.agreed.ipv6);
+    let path = path(peer.init.number, to.init.number, to.agreed.ipv6);
     let (model, damage) = (input.below(4 * peer.sent.len().min(8)), input.below(16));
     let real =
         (peer.sent.get(model)).and_then(|it| it.get(envelope::size_before(&path)..it.len() - 4));
-    let mut bytes = real.map_or_else(|| made_up(input, to), <[u8]>::to_vec);
+    let mut bytes = real.map_or_else(|| made_up(input, to, peer), <[u8]>::to_vec);
     if real.is_some() || damage == 15 {
-        let headers = bytes.len().min(40);
+        let headers = bytes.len().min(64);
         input.spoil(&mut bytes[..headers]);
     }
-    match damage {
-        14 => bytes.truncate(input.below(64)),
-        13 => path = envelope::markable(&path),
-        _ => {}
+    if damage == 14 {
+        bytes.truncate(input.below(64));
     }
-    wrap(&path, &bytes, |packet| {
-        mark_if(damage == 13, packet);
-        if damage == 12 {
-            input.spoil(&mut packet[..envelope::size_before(&path)]);
-        }
-    })
+    let mut packet = wrap(&path, &bytes);
+    mark_if(damage == 13, &mut packet);
+    if damage == 12 {
+        input.spoil(&mut packet[..envelope::size_before(&path)]);
+        seal(&mut packet);
+    }
+    packet
 }

@@ -5,16 +5,17 @@
 //! It has no memory behind the keys. Instead it checks each access as it is made: for the rights
 //! that are asked, and that local memory belongs to a request that has not completed.
 
+use super::cable::Memory;
 use super::wire;
 use rgni_roce::{
-    abi, Access, Bind, Completion, Counter, Denied, Event, Heap, Host, MrRange, WcOpcode,
+    abi, Access, Bind, Bytes, Completion, Counter, Denied, Event, Heap, Host, MrRange, WcOpcode,
 };
 use rgni_roce::{Mtu, Overrun, Path, QpInit, RemoteAddr, Sge, WcStatus};
 use rgni_sim::Sim;
-use rgni_util::Platform;
+use rgni_util::{Platform, Storage};
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 
 pub(super) const ROOM: usize = 3 * abi::SGE;
 pub(super) const BASE: u64 = 0x7000_0000;
@@ -33,6 +34,7 @@ const COPY_LIMIT: usize = 40;
 
 thread_local! {
     static COPIES: Cell<usize> = const { Cell::new(0) };
+    pub(super) static SHORT_OF_MEMORY: Cell<bool> = const { Cell::new(false) };
 }
 
 pub(super) fn copies_in_use() -> usize {
@@ -49,12 +51,6 @@ impl Deref for PacketCopy {
     }
 }
 
-impl DerefMut for PacketCopy {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
-    }
-}
-
 impl Drop for PacketCopy {
     fn drop(&mut self) {
         COPIES.set(COPIES.get() - 1);
@@ -68,10 +64,14 @@ impl Heap for CountedHeap {
     type PacketCopy = PacketCopy;
     type PacketCopies = rgni_sim::host::Tree<PacketCopy>;
 
-    fn packet_copy(len: usize) -> Option<PacketCopy> {
+    fn array_now<T: Clone>(len: usize, value: T) -> Option<Self::Vec<T>> {
+        (!SHORT_OF_MEMORY.get()).then(|| Storage::filled(len, || value.clone()).ok())?
+    }
+
+    fn packet_copy(headers: &[u8], payload: Bytes<'_>) -> Option<PacketCopy> {
         (COPIES.get() < COPY_LIMIT).then(|| {
             COPIES.set(COPIES.get() + 1);
-            PacketCopy(vec![0; len])
+            PacketCopy([headers, &vec![0; payload.len()]].concat())
         })
     }
 }
@@ -252,6 +252,19 @@ impl Machine {
 
 pub(super) struct CheckedHost(pub(super) RefCell<Machine>);
 
+impl Memory for CheckedHost {
+    fn read(
+        &self,
+        from: RemoteAddr,
+        wanted: Access,
+        length: usize,
+        to: impl FnOnce(&[u8]) -> Option<()>,
+    ) -> Option<()> {
+        self.0.borrow().read(from, wanted, length).ok()?;
+        to(&vec![0; length])
+    }
+}
+
 impl Host for CheckedHost {
     fn peek_send(&self, ahead: u32, to: &mut [u8]) -> bool {
         self.0.borrow_mut().sends.peek(ahead as usize, to)
@@ -287,11 +300,11 @@ impl Host for CheckedHost {
         (self.0.borrow()).allows(RemoteAddr { address, key }, wanted, range.length as usize)
     }
 
-    fn write(&self, to: RemoteAddr, wanted: Access, from: &[u8]) -> Result<(), Denied> {
+    fn write(&self, to: RemoteAddr, wanted: Access, from: Bytes<'_>) -> Result<(), Denied> {
         self.0.borrow().write(to, wanted, from.len())
     }
 
-    fn write_received(&self, to: RemoteAddr, from: &[u8]) -> Result<(), Denied> {
+    fn write_received(&self, to: RemoteAddr, from: Bytes<'_>) -> Result<(), Denied> {
         let machine = self.0.borrow();
         machine.assert_lent(to, from.len(), machine.posted_receives.front());
         machine.allows(to, Access::LOCAL_WRITE, from.len())

@@ -101,6 +101,24 @@ pub(super) fn post_send(input: &mut Input<'_>, end: &mut End) {
         inline: c && d && e,
     };
     let sges = any_sges(input, request.id);
+    push_send(input, end, request, sges);
+}
+
+pub(super) fn post_plain_send(end: &mut End) {
+    end.last_id += 1;
+    let request = Request {
+        id: end.last_id,
+        operation: Operation::Send(Extra::None),
+        destination: Destination::default(),
+        fence: false,
+        signalled: true,
+        solicited: false,
+        inline: false,
+    };
+    push_send(&mut Input::new(&[]), end, request, Vec::new());
+}
+
+fn push_send(input: &mut Input<'_>, end: &mut End, request: Request, sges: Vec<Sge>) {
     let (mut slot, mut machine) = ([0; abi::SEND_HEADER + ROOM], end.machine());
     abi::encode_send(&mut slot, &request, sges.iter().copied()).expect("they fit");
     if request.inline {

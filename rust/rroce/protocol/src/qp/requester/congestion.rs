@@ -3,12 +3,15 @@
 //! The congestion window: how many packets the path holds.
 
 use super::round_trip::{blend, RoundTrip};
+use crate::qp::ooo_queue::MOST_COPIES;
 use crate::{Mtu, Psn, QpInit};
 use rgni_util::{add, must, sub, Instant};
 
 const LEAST_WINDOW: u32 = 2;
 /// Enough for two full batches. Only a long path gains by more.
 const FIRST_WINDOW: u32 = 128;
+/// Short packets need more to keep two hosts busy, and may grow to so many bytes on any path.
+const PIPELINE_BYTES: u32 = 512 << 10;
 /// With fewer packets between them, losses come from a full queue and not from a bad link.
 const DENSE_LOSSES: u64 = 32;
 /// So that one long interval does not hide the next few short ones.
@@ -22,6 +25,8 @@ pub(super) struct Congestion {
     pub(super) round_trip: RoundTrip,
     window: u32,
     first: u32,
+    /// No delay holds it below this.
+    pipeline: u32,
     most: u32,
     /// What it may grow to until the next round trip is known.
     ceiling: u32,
@@ -49,6 +54,7 @@ impl Congestion {
             round_trip: RoundTrip::default(),
             window: first,
             first,
+            pipeline: mtu.whole_packets(PIPELINE_BYTES).min(4 * FIRST_WINDOW),
             most,
             ceiling: first,
             filled: false,
@@ -64,6 +70,12 @@ impl Congestion {
     /// The packets that may be unanswered.
     pub(super) fn window(&self) -> u32 {
         self.window
+    }
+
+    /// The same, with so many that have left the network. The peer must be able to keep them all.
+    pub(super) fn window_with(&self, sacked: u32) -> u32 {
+        let kept = add!(self.window, sacked).min(self.most).min(MOST_COPIES);
+        self.window.max(kept)
     }
 
     /// The most packets in a row that ask for no answer. The time-out has to cover them.
@@ -96,7 +108,7 @@ impl Congestion {
             (0..=2, _) => self.window,
             _ => eighths(self.window, 7),
         };
-        self.ceiling = ceiling.max(self.first).min(self.most);
+        self.ceiling = ceiling.max(self.pipeline).min(self.most);
         self.window = self.window.min(self.ceiling);
     }
 
@@ -146,6 +158,12 @@ impl Congestion {
             eighths(self.window, 7).max(self.first / 2)
         };
         self.shrink(to, in_flight);
+    }
+
+    /// A further gap has shown, so many packets after the last, and before those were answered.
+    pub(super) fn lost_after(&mut self, packets: u32, in_flight: u32) {
+        self.since_loss = u64::from(packets).min(WIDEST_SPACING);
+        self.lost(in_flight);
     }
 
     /// The responses to a read have stopped halfway.

@@ -4,14 +4,15 @@
 //!
 //! The standard lets a responder drop all that follows a gap, and has the requester go back to
 //! it. A duplicate is always allowed, though. So the gap alone is sent first, and the answer
-//! shows whether the peer has kept the rest.
+//! shows whether the peer has kept the rest. A peer that sends SACKs names all its gaps instead.
 
 use super::repair::Repair;
-use super::transmit::WqePacket;
+use super::scoreboard::Stretch;
+use super::transmit::WqeRun;
 use super::Requester;
 use crate::qp::context::QpContext;
-use crate::qp::tx_budget::{TxBudget, Unsent};
-use crate::{Counter, Heap, Host, Psn, Transmit};
+use crate::qp::tx_budget::{Role, TxBudget, Unsent};
+use crate::{Bytes, Counter, Heap, Host, Psn, Transmit};
 use rgni_util::{add, must, Span};
 
 /// Each waits twice as long as the last. After them, only the time-out is left.
@@ -75,6 +76,8 @@ impl<M: Heap> Requester<M> {
         }
         context.host.count(Counter::Probe);
         self.congestion.probed();
+        // So that the next SACK has all its gaps repaired.
+        self.at.recovery.scoreboard.clear();
         if !self.at.recovering && self.response_broke_off() {
             self.congestion.broke_off(self.in_flight());
         }
@@ -99,7 +102,10 @@ impl<M: Heap> Requester<M> {
     /// Asks again for the responses before the first that is kept, if there is one.
     fn repair_read(&mut self) -> bool {
         let due = self.at.unacknowledged;
-        let missing = self.ooo.first(due).map(|psn| psn.since(due));
+        let missing = self
+            .ooo
+            .first(self.due())
+            .map(|start| start.round_up().since(due).max(1));
         missing.map(|packets| self.repair(packets, false)).is_some()
     }
 
@@ -112,6 +118,7 @@ impl<M: Heap> Requester<M> {
         }
         context.host.count(Counter::SequenceNak);
         self.at.recovering = true;
+        self.at.recovery.scoreboard.clear();
         self.congestion.lost(self.in_flight());
         if !self.oldest_is_push() {
             if !self.repair_read() {
@@ -129,6 +136,25 @@ impl<M: Heap> Requester<M> {
         }
     }
 
+    pub(super) fn take_sack(&mut self, context: &QpContext<'_, impl Host>, sack: Bytes<'_>) {
+        let (start, end, in_flight) = (self.at.unacknowledged, self.at.next, self.in_flight());
+        // While it goes back, all is sent again anyway.
+        if self.at.paused.is_some() || end != self.at.unsent {
+            return;
+        }
+        let lost = |before| {
+            context.host.count(Counter::SequenceNak);
+            match before {
+                Some(packets) => self.congestion.lost_after(packets, in_flight),
+                None => self.congestion.lost(in_flight),
+            }
+        };
+        self.at
+            .recovery
+            .scoreboard
+            .take(sack, Stretch { start, end }, lost);
+    }
+
     /// Goes back if an ACK for the gap alone shows that the peer has dropped the rest.
     pub(super) fn judge_repair(&mut self) {
         let (due, recovery) = (self.at.unacknowledged, &mut self.at.recovery);
@@ -141,28 +167,53 @@ impl<M: Heap> Requester<M> {
         }
     }
 
-    /// Sends up to `most` numbers' worth again from `psn`, and returns how many.
+    /// Sends up to `most` numbers' worth again from `psn`, and returns how many. The peer has
+    /// `seen` a request there if a later response has come.
     fn resend(
         &mut self,
         context: &QpContext<'_, impl Host>,
         tx: &mut TxBudget<'_, impl Transmit>,
-        psn: Psn,
-        most: u32,
+        (psn, most): (Psn, u32),
+        seen: bool,
     ) -> Result<u32, Unsent> {
         let found = (0..self.wqes.len())
             .filter_map(|place| Some((place, self.wqes.get(place)?)))
             .find(|(_, wqe)| psn.since(wqe.first) < wqe.packets);
         let (place, wqe) = must!(found).ok_or(Unsent::Denied)?;
-        // The peer may not have seen the request, and would take a part of it for all of it.
-        if wqe.request.operation.is_pull() && self.ooo.is_empty() {
+        let (index, pull) = (psn.since(wqe.first), wqe.request.operation.is_pull());
+        // Else the peer would take a part of the request for all of it.
+        if pull && !seen {
             return Err(Unsent::Denied);
         }
-        let mut piece = must!(WqePacket::new(context, wqe, psn.since(wqe.first), most))
-            .ok_or(Unsent::Denied)?;
-        piece.header.wants_ack = true;
-        self.emit(context, tx, place, &piece)?;
-        context.host.count(Counter::Retransmitted);
-        Ok(piece.packets)
+        let most = if pull {
+            most
+        } else {
+            tx.run_length(context, most)
+        };
+        let mut run = must!(WqeRun::new(context, wqe, index, most)).ok_or(Unsent::Denied)?;
+        run.header.wants_ack = true;
+        self.emit(context, tx, place, &run, Role::Repeat)?;
+        Ok(run.packets)
+    }
+
+    /// Repairs the gaps that SACKs have named. `None` if it has to wait.
+    fn repair_gaps(
+        &mut self,
+        context: &QpContext<'_, impl Host>,
+        tx: &mut TxBudget<'_, impl Transmit>,
+    ) -> Option<()> {
+        while let Some(gap) = self.at.recovery.scoreboard.next(self.at.unacknowledged) {
+            match self.resend(context, tx, (gap.start, gap.len()), false) {
+                Ok(packets) => {
+                    let (end, unsent) = (gap.start.plus(packets), self.at.unsent);
+                    self.at.recovery.scoreboard.note_repair(end, unsent);
+                }
+                Err(Unsent::Later) => return None,
+                Err(_) => self.rewind(),
+            }
+            self.await_answer(context);
+        }
+        Some(())
     }
 
     /// Sends what is due out of turn. `None` if it has to wait.
@@ -179,9 +230,10 @@ impl<M: Heap> Requester<M> {
                 .filter(|repair| repair.next.is_behind(repair.end));
             let sent = match due {
                 Some(repair) => {
-                    self.resend(context, tx, repair.next, repair.end.since(repair.next))
+                    let stretch = (repair.next, repair.end.since(repair.next));
+                    self.resend(context, tx, stretch, !self.ooo.is_empty())
                 }
-                None if !self.at.recovery.owes_tail => return Some(()),
+                None if !self.at.recovery.owes_tail => return self.repair_gaps(context, tx),
                 None => self.resend_tail(context, tx),
             };
             match (
@@ -207,6 +259,6 @@ impl<M: Heap> Requester<M> {
         if self.in_flight() == 0 || self.at.pulls != 0 {
             return Ok(0);
         }
-        self.resend(context, tx, self.at.next.previous(), 1)
+        self.resend(context, tx, (self.at.next.previous(), 1), false)
     }
 }

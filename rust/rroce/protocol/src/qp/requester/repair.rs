@@ -2,6 +2,7 @@
 
 //! What a requester remembers of the packets that it repeats out of turn.
 
+use super::scoreboard::Scoreboard;
 use crate::Psn;
 use rgni_util::Instant;
 
@@ -24,6 +25,7 @@ pub(super) struct Recovery {
     pub(super) probes: u8,
     /// The newest packet is to be sent again too, so that a lost tail draws a NAK.
     pub(super) owes_tail: bool,
+    pub(super) scoreboard: Scoreboard,
 }
 
 impl Recovery {
@@ -34,11 +36,13 @@ impl Recovery {
     /// All is sent again anyway.
     pub(super) fn cancel(&mut self) {
         (self.repair, self.owes_tail) = (None, false);
+        self.scoreboard.clear();
     }
 
     /// The peer has answered all before `due`.
     pub(super) fn advance(&mut self, due: Psn) {
         (self.probes, self.probe_at) = (0, None);
+        self.scoreboard.advance(due);
         self.repair = self.repair.filter(|repair| !repair.end.is_behind(due));
         if let Some(repair) = self
             .repair

@@ -4,8 +4,8 @@
 
 use super::{is_sending, Requester};
 use crate::packet::{Body, Syndrome};
-use crate::qp::context::{Arrival, QpContext};
-use crate::qp::ooo_queue::Kept;
+use crate::qp::arrival::Arrival;
+use crate::qp::context::QpContext;
 use crate::qp::scatter;
 use crate::{abi, Access, Bytes, Counter, Heap, Host, Operation, Psn, WcStatus};
 use rgni_util::{add, must, sub, Span};
@@ -27,40 +27,31 @@ impl<M: Heap> Requester<M> {
         context: &mut QpContext<'_, impl Host>,
         arrival: &Arrival<'_>,
     ) {
-        let before = self.at.unacknowledged;
-        self.take_response(context, arrival);
-        if self.at.unacknowledged != before {
+        let before = self.due();
+        self.at.stirred = true;
+        let rest = arrival.rest_from(before, context.attributes.mtu);
+        self.take_response(context, rest.as_ref().unwrap_or(arrival));
+        if self.due() != before {
             self.take_ooo(context, arrival);
         }
     }
 
     /// Takes the responses that were kept, up to the next gap.
     fn take_ooo(&mut self, context: &mut QpContext<'_, impl Host>, latest: &Arrival<'_>) {
-        while let Some(psn) = self
-            .ooo
-            .first(self.at.unacknowledged)
-            .filter(|_| is_sending(context))
-        {
-            self.acknowledge(context, psn);
-            if psn != self.at.unacknowledged {
+        while let Some(start) = self.ooo.first(self.due()).filter(|_| is_sending(context)) {
+            self.acknowledge(context, start.psn);
+            if start != self.due() {
                 return self.recover(context);
             }
-            let kept = self.ooo.take(context.now);
-            if let Some((header, payload)) = kept.as_ref().and_then(Kept::parse) {
-                self.take_response(
-                    context,
-                    &Arrival {
-                        header,
-                        payload,
-                        ..*latest
-                    },
-                );
+            let (kept, mtu) = (self.ooo.take(context.now), context.attributes.mtu);
+            if let Some(kept) = kept.as_ref().and_then(|it| it.arrival(latest, start, mtu)) {
+                self.take_response(context, &kept);
             }
         }
     }
 
     fn take_response(&mut self, context: &mut QpContext<'_, impl Host>, arrival: &Arrival<'_>) {
-        let (header, payload) = (&arrival.header, arrival.payload);
+        let header = &arrival.header;
         let (psn, at) = (header.psn, &self.at);
         // A gap may have closed by the time that it is reported.
         let gap = matches!(
@@ -68,11 +59,13 @@ impl<M: Heap> Requester<M> {
             Body::Acknowledge {
                 syndrome: Syndrome::Gap,
                 ..
-            }
+            } | Body::Sack
         );
+        let is_data = matches!(header.body, Body::ReadResponse { .. });
+        let is_old = is_data && arrival.start().is_behind(self.due());
         let valid = at.unsent.plus(gap.into()).since(at.unacknowledged);
-        if !is_sending(context) || psn.since(at.unacknowledged) >= valid {
-            if matches!(header.body, Body::ReadResponse { .. }) {
+        if !is_sending(context) || psn.since(at.unacknowledged) >= valid || is_old {
+            if is_data {
                 self.wait_behind_duplicate(context);
             }
             return context.host.count(Counter::StaleResponse);
@@ -90,7 +83,8 @@ impl<M: Heap> Requester<M> {
         if !is_sending(context) {
             return;
         }
-        let behind = self.at.unacknowledged != through;
+        let behind =
+            self.at.unacknowledged != through || (is_data && arrival.start() != self.due());
         let fatal = match header.body {
             Body::Acknowledge {
                 syndrome: Syndrome::InvalidRequest,
@@ -120,7 +114,8 @@ impl<M: Heap> Requester<M> {
                 ..
             } => return self.pause(context, code),
             Body::Acknowledge { .. } => return self.judge_repair(),
-            body => match self.take_result(context, &body, payload) {
+            Body::Sack => return self.take_sack(context, arrival.payload),
+            _ => match self.take_result(context, arrival) {
                 Ok(()) => return,
                 Err(status) => status,
             },
@@ -156,7 +151,8 @@ impl<M: Heap> Requester<M> {
     fn advance(&mut self, context: &mut QpContext<'_, impl Host>, packets: u32) {
         let at = &mut self.at;
         let overtaken = at.next.since(at.unacknowledged) < packets;
-        at.unacknowledged = at.unacknowledged.plus(packets);
+        (at.unacknowledged, at.partial) = (at.unacknowledged.plus(packets), 0);
+        at.answered = at.answered.saturating_add(packets);
         (at.recovering, at.timeouts, at.not_ready, at.duplicates) = (false, 0, 0, 0);
         at.recovery.advance(at.unacknowledged);
         self.congestion
@@ -189,49 +185,67 @@ impl<M: Heap> Requester<M> {
 
     /// Places the response that the oldest WQE waits for.
     ///
-    /// Its length must be exact. Its place is not checked, since rxe resumes a read in the middle.
+    /// A packet's length must be exact. Its place is not checked, since rxe resumes a read in the middle.
     fn take_result(
         &mut self,
         context: &mut QpContext<'_, impl Host>,
-        body: &Body,
-        payload: Bytes<'_>,
+        arrival: &Arrival<'_>,
     ) -> Result<(), WcStatus> {
         let wqe = *must!(self.wqes.get(0)).ok_or(WcStatus::BadResponse)?;
         let (host, mtu, list) = (context.host, context.attributes.mtu, self.wqes.data(0));
-        let index = self.at.unacknowledged.since(wqe.first);
-        let offset = mtu.span(index);
-        let due = sub!(wqe.length, offset).min(mtu.bytes()) as usize;
-        let write = |to, from: &[u8]| host.write(to, Access::LOCAL_WRITE, from);
-        let placed =
-            match (wqe.request.operation, *body) {
+        let (start, payload) = (self.due(), arrival.payload);
+        let (index, length) = (start.psn.since(wqe.first), payload.len() as u32);
+        let offset = add!(mtu.span(index), start.offset);
+        let left = sub!(wqe.length, offset);
+        let asked = || sub!(mtu.span(wqe.rest_of_stride(index)), start.offset).min(left);
+        let fits = || match arrival.any_size && left != 0 {
+            true => (1..=asked()).contains(&length),
+            false => length == left.min(mtu.bytes()),
+        };
+        let write = |to, from: Bytes<'_>| host.write(to, Access::LOCAL_WRITE, from);
+        let (placed, last) =
+            match (wqe.request.operation, arrival.header.body) {
                 (
                     Operation::Read(_) | Operation::ReadAndInvalidate(_),
                     Body::ReadResponse { .. },
-                ) if payload.len() == due => scatter::scatter(list, offset, payload, write),
-                (Operation::Atomic(..), Body::AtomicResponse { original, .. })
-                    if payload.is_empty() =>
-                {
-                    scatter::scatter(list, 0, original.to_ne_bytes().as_slice().into(), write)
+                ) if fits() => (
+                    scatter::scatter(list, offset, payload, write),
+                    length == left,
+                ),
+                (Operation::Atomic(..), Body::AtomicResponse { original, .. }) if length == 0 => {
+                    let bytes = original.to_ne_bytes();
+                    (
+                        scatter::scatter(list, 0, bytes.as_slice().into(), write),
+                        true,
+                    )
                 }
                 (
                     Operation::AtomicWrite(_) | Operation::Flush { .. },
                     Body::ReadResponse { .. },
-                ) if payload.is_empty() => Ok(()),
+                ) if length == 0 => (Ok(()), true),
                 _ => return Err(WcStatus::BadResponse),
             };
         placed.map_err(|_| WcStatus::LocalProtection)?;
 
-        let last = add!(index, 1) == wqe.packets;
         if last && matches!(wqe.request.operation, Operation::ReadAndInvalidate(_)) {
             let key = abi::sges(list).next().ok_or(WcStatus::LocalOperation)?.key;
             host.invalidate(key, false)
                 .map_err(|_| WcStatus::LocalOperation)?;
         }
-        if wqe.rest_of_stride(index) == 1 {
+        let end = if last {
+            wqe.end().into()
+        } else {
+            start.plus(length, mtu)
+        };
+        let packets = end.psn.since(start.psn);
+        if packets == wqe.rest_of_stride(index) {
             // After a rewind the request no longer counts.
             self.at.pulls = self.at.pulls.saturating_sub(1);
         }
-        self.advance(context, 1);
+        if packets != 0 {
+            self.advance(context, packets);
+        }
+        self.at.partial = end.offset;
         Ok(())
     }
 }

@@ -5,19 +5,19 @@
 use super::Requester;
 use crate::packet::{Body, Header, Place, Range};
 use crate::qp::context::QpContext;
-use crate::qp::scatter;
+use crate::qp::packer::{Run, Source};
 use crate::qp::send_wqes::SendWqe;
-use crate::qp::tx_budget::{TxBudget, Unsent};
+use crate::qp::tx_budget::{Role, TxBudget, Unsent};
 use crate::{
-    abi, Counter, Denied, Extra, Heap, Host, Operation, QpType, Sink, State, Transmit, WcStatus,
+    abi, Counter, Denied, Extra, Heap, Host, Operation, QpType, State, Transmit, WcStatus,
 };
 use rgni_util::{add, bug, must, sub};
 
 /// In a request's Q_Key, this bit stands for the QP's own.
 const OWN_QUEUE_KEY: u32 = 1 << 31;
 
-/// One packet of a WQE.
-pub(super) struct WqePacket {
+/// Packets of a WQE that follow each other, or one request for responses.
+pub(super) struct WqeRun {
     pub(super) header: Header,
     offset: u32,
     length: u32,
@@ -25,8 +25,8 @@ pub(super) struct WqePacket {
     pub(super) packets: u32,
 }
 
-impl WqePacket {
-    /// A read asks for no more than `most` responses.
+impl WqeRun {
+    /// It takes no more than `most` sequence numbers.
     pub(super) fn new(
         context: &QpContext<'_, impl Host>,
         wqe: &SendWqe,
@@ -36,26 +36,27 @@ impl WqePacket {
         let (request, mtu) = (&wqe.request, context.attributes.mtu);
         let offset = mtu.span(index);
         let left = sub!(wqe.length, offset);
+        let mut packets = sub!(wqe.packets, index).min(most);
         let place = Place {
             first: index == 0,
-            last: add!(index, 1) == wqe.packets,
+            last: add!(index, packets) == wqe.packets,
         };
         let whole = |remote| Range {
             remote,
             length: wqe.length,
         };
-        let (mut length, mut packets) = (0, 1);
+        let mut length = 0;
         let body = match request.operation {
             Operation::Send(extra) if context.init.qp_type == QpType::Ud => {
                 length = left;
                 datagram(context, wqe, extra)
             }
             Operation::Send(extra) => {
-                length = left.min(mtu.bytes());
+                length = left.min(mtu.span(packets));
                 Body::Send { place, extra }
             }
             Operation::Write(remote, immediate) => {
-                length = left.min(mtu.bytes());
+                length = left.min(mtu.span(packets));
                 Body::Write {
                     range: place.first.then(|| whole(remote)),
                     last: place.last,
@@ -120,7 +121,7 @@ fn datagram<H>(context: &QpContext<'_, H>, wqe: &SendWqe, extra: Extra) -> Body 
 }
 
 impl<M: Heap> Requester<M> {
-    /// Sends a packet, or does a local operation. `None` if it has to wait.
+    /// Sends a run, or does a local operation. `None` if it has to wait.
     pub(super) fn step(
         &mut self,
         context: &mut QpContext<'_, impl Host>,
@@ -173,7 +174,7 @@ impl<M: Heap> Requester<M> {
         tx: &mut TxBudget<'_, impl Transmit>,
         wqe: &SendWqe,
     ) -> Option<Result<(), WcStatus>> {
-        tx.spend().ok()?;
+        tx.spend(1).ok()?;
         // A retransmission passes over it.
         if !wqe.executed {
             let (host, fence) = (context.host, wqe.request.fence);
@@ -203,39 +204,41 @@ impl<M: Heap> Requester<M> {
         Some(Ok(()))
     }
 
-    /// Sends a piece of the WQE at that place in the queue.
+    /// Sends a run of the WQE at that place in the queue.
     pub(super) fn emit(
         &self,
         context: &QpContext<'_, impl Host>,
         tx: &mut TxBudget<'_, impl Transmit>,
         place: u32,
-        piece: &WqePacket,
+        run: &WqeRun,
+        role: Role,
     ) -> Result<(), Unsent> {
-        let (wqe, data) = (
-            must!(self.wqes.get(place)).ok_or(Unsent::Denied)?,
-            self.wqes.data(place),
-        );
-        let fill = |to: &mut dyn Sink| {
-            if wqe.has_sges() {
-                return scatter::gather(data, piece.offset, piece.length, to);
-            }
-            let rest = must!(data.get(piece.offset as usize..)).ok_or(Denied)?;
-            to.append(must!(rest.get(..piece.length as usize)).ok_or(Denied)?)
+        let wqe = must!(self.wqes.get(place)).ok_or(Unsent::Denied)?;
+        let (data, (header, length)) = (self.wqes.data(place), (run.header, run.length));
+        let source = if wqe.has_sges() {
+            Source::Sges(data, run.offset)
+        } else {
+            let rest = must!(data.get(run.offset as usize..)).ok_or(Unsent::Denied)?;
+            Source::Inline(must!(rest.get(..length as usize)).ok_or(Unsent::Denied)?)
         };
-        let path = match context.init.qp_type {
-            QpType::Ud if context.init.privileged => {
-                must!(abi::decode_path(self.wqes.slot(place)))
-            }
-            QpType::Ud => context.host.path(wqe.request.destination.ah),
-            _ => must!(context.attributes.path),
+        let whole = &Run {
+            header,
+            length,
+            source,
         };
-        tx.send(
-            context.host,
-            &path.ok_or(Unsent::NoPath)?,
-            &piece.header,
-            piece.length,
-            fill,
-        )
+        if context.init.qp_type == QpType::Ud {
+            let path = match context.init.privileged {
+                true => must!(abi::decode_path(self.wqes.slot(place))),
+                false => context.host.path(wqe.request.destination.ah),
+            };
+            return tx.send_datagram(context, &path.ok_or(Unsent::NoPath)?, whole);
+        }
+        tx.send(context, whole, role)?;
+        if role == Role::Repeat {
+            let packets = header.body.place().map_or(1, |_| run.packets);
+            (0..packets).for_each(|_| context.host.count(Counter::Retransmitted));
+        }
+        Ok(())
     }
 
     fn transmit(
@@ -246,17 +249,15 @@ impl<M: Heap> Requester<M> {
     ) -> Option<Result<(), WcStatus>> {
         let (at, pull) = (&self.at, wqe.request.operation.is_pull());
         let (psn, index) = (at.next, at.next.since(wqe.first));
-        let Some(mut piece) = must!(WqePacket::new(context, wqe, index, u32::MAX)) else {
-            return Some(Err(WcStatus::LocalOperation));
-        };
-        let (end, window) = (psn.plus(piece.packets), self.congestion.window());
-        let in_flight = end.since(at.unacknowledged);
+        let window = self.congestion.window_with(at.recovery.scoreboard.sacked());
+        let room = window.saturating_sub(self.in_flight());
+        let least = if pull { wqe.rest_of_stride(index) } else { 1 };
         let fenced = wqe.request.fence && index == 0 && at.pulls != 0;
         // Else a QP that may have no reads in flight would wait for ever.
         let crowded = pull && at.pulls >= context.attributes.max_rd_atomic.max(1).into();
         // A window that has shrunk must not stop it where no answer is due.
         let answer_is_due = psn != at.unacknowledged && at.unasked == 0;
-        let full = in_flight > window && answer_is_due;
+        let full = least > room && answer_is_due;
         if fenced || crowded || full {
             if full {
                 self.congestion.fill();
@@ -264,11 +265,28 @@ impl<M: Heap> Requester<M> {
             return None;
         }
 
-        let stops = in_flight >= window || tx.is_nearly_spent();
-        let wants_ack =
-            piece.header.wants_ack || stops || at.unasked >= self.congestion.ack_interval();
-        piece.header.wants_ack = wants_ack && context.is_reliable();
-        match self.emit(context, tx, at.cursor, &piece) {
+        let (role, same_role) = match at.unsent.since(psn) {
+            0 => (Role::New, u32::MAX),
+            sent_before => (Role::Repeat, sent_before),
+        };
+        let until_ack = add!(self.congestion.ack_interval().saturating_sub(at.unasked), 1);
+        let wanted = sub!(wqe.packets, index)
+            .min(room)
+            .min(until_ack)
+            .min(same_role);
+        let most = if pull {
+            least
+        } else {
+            tx.run_length(context, wanted)
+        };
+        let Some(mut run) = must!(WqeRun::new(context, wqe, index, most)) else {
+            return Some(Err(WcStatus::LocalOperation));
+        };
+        let (packets, end) = (run.packets, psn.plus(run.packets));
+        let stops = packets >= room || tx.ends_with(packets, context.attributes.mtu);
+        let wants_ack = run.header.wants_ack || stops || packets >= until_ack;
+        run.header.wants_ack = wants_ack && context.is_reliable();
+        match self.emit(context, tx, at.cursor, &run, role) {
             Ok(()) => {}
             Err(Unsent::Later) => return None,
             Err(Unsent::Denied) => return Some(Err(WcStatus::LocalProtection)),
@@ -276,17 +294,20 @@ impl<M: Heap> Requester<M> {
         }
 
         let at = &mut self.at;
-        at.unasked = if wants_ack { 0 } else { add!(at.unasked, 1) };
+        at.unasked = if wants_ack {
+            0
+        } else {
+            add!(at.unasked, packets)
+        };
         at.pulls = add!(at.pulls, pull.into());
         at.cursor = add!(at.cursor, (end == wqe.end()).into());
         at.next = end;
         if at.unsent.is_behind(end) {
             at.unsent = end;
-            if piece.header.wants_ack {
-                self.congestion.round_trip.sent(psn, context.now);
+            if run.header.wants_ack {
+                let asking = if pull { psn } else { end.previous() };
+                self.congestion.round_trip.sent(asking, context.now);
             }
-        } else {
-            context.host.count(Counter::Retransmitted);
         }
         if !context.is_reliable() {
             at.unacknowledged = end;

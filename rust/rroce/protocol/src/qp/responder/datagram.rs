@@ -5,7 +5,8 @@
 use super::{Refusal, Responder};
 use crate::envelope::Prefix;
 use crate::packet::Body;
-use crate::qp::context::{Arrival, QpContext};
+use crate::qp::arrival::Arrival;
+use crate::qp::context::QpContext;
 use crate::{Completion, Counter, Extra, Heap, Host, Mtu, Source, WcStatus};
 use rgni_util::{add, bug};
 
@@ -44,7 +45,7 @@ impl<M: Heap> Responder<M> {
         }
         let filled = self
             .receive
-            .fill(host, 0, arrival.envelope.prefix().as_slice().into());
+            .fill(host, 0, arrival.ip.prefix().as_slice().into());
         if let Err(status) = filled.and_then(|()| self.receive.fill(host, PREFIX, payload)) {
             return self.stop(context, Refusal::Local(status));
         }
@@ -52,7 +53,7 @@ impl<M: Heap> Responder<M> {
             extra: immediate.map_or(Extra::None, Extra::Immediate),
             source: Some(Source {
                 qp: source,
-                ipv6: arrival.envelope.is_ipv6(),
+                ipv6: arrival.ip.is_ipv6(),
                 vlan: arrival.vlan,
             }),
             solicited: arrival.header.solicited,

@@ -4,7 +4,8 @@
 
 use super::{Message, Refusal, Responder};
 use crate::packet::{Body, Place, Range};
-use crate::qp::context::{Arrival, QpContext};
+use crate::qp::arrival::Arrival;
+use crate::qp::context::QpContext;
 use crate::qp::resources::Reply;
 use crate::{
     Access, Completion, Counter, Denied, Extra, Heap, Host, RemoteAddr, Sge, WcOpcode, WcStatus,
@@ -82,6 +83,7 @@ impl<M: Heap> Responder<M> {
         result.inspect_err(|refusal| {
             context.host.count(match refusal {
                 Refusal::NoReceive => Counter::NoReceive,
+                Refusal::NoMemory => Counter::ReceiveError,
                 Refusal::Access => Counter::AccessViolation,
                 Refusal::Invalid | Refusal::Local(_) => Counter::InvalidRequest,
             });
@@ -89,26 +91,26 @@ impl<M: Heap> Responder<M> {
     }
 
     /// The payload's size, if it suits the packet's place.
-    fn size<H>(context: &QpContext<'_, H>, arrival: &Arrival<'_>, place: Place) -> Executed<u32> {
-        let (size, mtu) = (
-            arrival.payload.len(),
-            context.attributes.mtu.bytes() as usize,
-        );
-        let least = if place.last {
-            usize::from(!place.first)
-        } else {
-            mtu
-        };
-        require((least..=mtu).contains(&size)).map(|()| size as u32)
+    fn size<H>(context: &QpContext<'_, H>, arrival: &Arrival<'_>) -> Executed<u32> {
+        require(arrival.has_right_size(context.attributes.mtu))?;
+        Ok(arrival.payload.len() as u32)
     }
 
-    /// A packet of a send or a write has been executed, and this is what remains of its message.
-    fn pushed(&mut self, arrival: &Arrival<'_>, message: Message) {
+    /// Part of a send or a write has been executed, and this is what remains of its message.
+    fn pushed<H>(&mut self, context: &QpContext<'_, H>, arrival: &Arrival<'_>, message: Message) {
         let (at, header) = (&mut self.at, &arrival.header);
         let ended = matches!(message, Message::None);
         at.messages = at.messages.wrapping_add(ended.into());
-        (at.message, at.latest_push, at.expected) = (message, Some(header.psn), header.psn.plus(1));
-        at.ack_owed |= header.qp_type == crate::QpType::Rc && (header.wants_ack || ended);
+        (at.message, at.expected) = (message, arrival.end(context.attributes.mtu));
+        let packets = at.expected.psn.since(header.psn);
+        if packets != 0 {
+            at.latest_push = Some(at.expected.psn.previous());
+        }
+        if header.qp_type == crate::QpType::Rc {
+            at.ack_owed |= header.wants_ack || ended;
+            at.ack_delay
+                .executed(packets, ended, header.wants_ack, context.now);
+        }
     }
 
     fn send(
@@ -123,7 +125,7 @@ impl<M: Heap> Responder<M> {
             Message::Send { received } if !place.first => received,
             _ => return Err(Refusal::Invalid),
         };
-        let received = add!(offset, Self::size(context, arrival, place)?);
+        let received = add!(offset, Self::size(context, arrival)?);
         if !self.receive.claim(context.host) {
             return Err(Refusal::NoReceive);
         }
@@ -131,13 +133,13 @@ impl<M: Heap> Responder<M> {
             .fill(context.host, offset, arrival.payload)
             .map_err(Refusal::Local)?;
         if !place.last {
-            self.pushed(arrival, Message::Send { received });
+            self.pushed(context, arrival, Message::Send { received });
             return Ok(());
         }
         if let Extra::Invalidate(key) = extra {
             context.host.invalidate(key, true)?;
         }
-        self.pushed(arrival, Message::None);
+        self.pushed(context, arrival, Message::None);
         context.complete(&Completion {
             extra,
             solicited: arrival.header.solicited,
@@ -154,14 +156,7 @@ impl<M: Heap> Responder<M> {
         last: bool,
         immediate: Option<[u8; 4]>,
     ) -> Executed {
-        let size = Self::size(
-            context,
-            arrival,
-            Place {
-                first: range.is_some(),
-                last,
-            },
-        )?;
+        let size = Self::size(context, arrival)?;
         let (rest, length) = match (self.at.message, range) {
             (Message::None, Some(range)) => (range, range.length),
             (Message::Write { rest, length }, None) => (rest, length),
@@ -169,23 +164,23 @@ impl<M: Heap> Responder<M> {
         };
         let left = rest.length.checked_sub(size).ok_or(Refusal::Invalid)?;
         require(last == (left == 0) && context.attributes.access.allows(Access::REMOTE_WRITE))?;
-        // Before any of it lands. A single piece is checked as it is written.
-        if range.is_some() && (!last || arrival.payload.first.len() < size as usize) {
+        // Before any of it lands. A whole message is checked as it is written.
+        if range.is_some() && !last {
             check(context, rest, Access::REMOTE_WRITE)?;
         }
         if immediate.is_some() && !self.receive.claim(context.host) {
             return Err(Refusal::NoReceive);
         }
-        arrival.payload.try_each(|before, piece| {
-            context
-                .host
-                .write(rest.remote.plus(before), Access::REMOTE_WRITE, piece)
-        })?;
+        if size != 0 {
+            let wanted = Access::REMOTE_WRITE;
+            context.host.write(rest.remote, wanted, arrival.payload)?;
+        }
         let rest = Range {
             remote: rest.remote.plus(size),
             length: left,
         };
         self.pushed(
+            context,
             arrival,
             if last {
                 Message::None
@@ -207,10 +202,12 @@ impl<M: Heap> Responder<M> {
     /// Executes a request that gets a response of its own, and records that.
     fn pull(&mut self, context: &QpContext<'_, impl Host>, arrival: &Arrival<'_>) -> Executed {
         let between_messages = matches!(self.at.message, Message::None);
+        let remembered = context.attributes.max_dest_rd_atomic;
+        require(between_messages && remembered != 0)?;
         require(
-            between_messages
-                && context.attributes.max_dest_rd_atomic != 0
-                && self.resources.has_room(),
+            self.resources
+                .make_room(remembered)
+                .ok_or(Refusal::NoMemory)?,
         )?;
         let mut packets = 1;
         let reply = match (arrival.header.body, arrival.payload.len()) {
@@ -240,9 +237,10 @@ impl<M: Heap> Responder<M> {
         let at = &mut self.at;
         at.messages = at.messages.wrapping_add(1);
         self.resources
-            .push(reply, at.expected, packets, at.messages);
+            .push(reply, at.expected.psn, packets, at.messages);
         // The response acknowledges all before it.
-        (at.expected, at.ack_owed) = (at.expected.plus(packets), false);
+        (at.expected, at.ack_owed) = (at.expected.psn.plus(packets).into(), false);
+        at.ack_delay.acknowledged();
         Ok(())
     }
 }
