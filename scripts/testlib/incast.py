@@ -15,7 +15,7 @@ IPERF_SERVER = "iperf3 -s -1 -D; until ss -ltn | grep -q :5201; do sleep 0.1; do
 
 
 def shape_arrivals(node: Node, qdisc: str, *, gro: bool = False) -> None:
-    """Puts a qdisc where a switch would be: without `gro`, it sees single packets."""
+    """Puts a qdisc where a switch would be: without `gro`, it sees rroce's single packets."""
     if not gro:
         node.stop_gro()
     node.run(

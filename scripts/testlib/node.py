@@ -197,8 +197,9 @@ class Node:
         self.urgently(f"tc qdisc replace dev {interface} root handle 1: {netem}")
 
     def stop_gro(self) -> None:
-        """Until the guest's reset, qdiscs, rules and captures see the frames of eth0 one by one."""
-        self.run("ethtool -K eth0 gro off && : >/run/no-gro")
+        """If rroce is loaded, qdiscs, rules and captures see its packets one by one from now on."""
+        switch = "/sys/module/rdma_rroce/parameters/gro"
+        self.run(f"[ ! -e {switch} ] || echo 0 >{switch}")
 
     def set_link(self, interface: str = "eth0", *, up: bool) -> None:
         self.urgently(f"ip link set {interface} {'up' if up else 'down'}")

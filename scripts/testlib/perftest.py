@@ -55,8 +55,11 @@ def rate(
 def timed_rate(
     client: Node, server: Node, operation: str, size: int, seconds: int, margin: int
 ) -> Rate:
-    """The traffic also runs for `margin` seconds before the sample, and after it."""
-    program = f"ib_{operation}_bw -s {size} -D {seconds + 2 * margin} -f {margin}"
+    """The traffic also runs for `margin` seconds before the sample, and after it.
+
+    perftest spins, which at the usual priority would take half of its guest from ksoftirqd.
+    """
+    program = f"chrt --idle 0 ib_{operation}_bw -s {size} -D {seconds + 2 * margin} -f {margin}"
     _, mib, millions = _figures(client, server, program)
     return Rate(mib, millions * 1e6)
 

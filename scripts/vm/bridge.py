@@ -16,11 +16,12 @@ MTU = 65521
 def _links(plan: qemu.Plan) -> Iterator[str]:
     # Without an address, the namespace itself neither sends nor answers.
     mute = "addrgenmode none"
+    queues = " multi_queue" if plan.cpus > 1 else ""
     for rail in qemu.RAILS:
         yield f"link add rail{rail} type bridge mcast_snooping 0"
         for node in range(1, plan.nodes + 1):
             tap = qemu.tap(node, rail)
-            yield f"tuntap add {tap} mode tap vnet_hdr{' multi_queue' * (plan.cpus > 1)}"
+            yield f"tuntap add {tap} mode tap vnet_hdr{queues}"
             yield f"link set {tap} {mute}"
             yield f"link set {tap} mtu {MTU} master rail{rail} up"
         yield f"link set rail{rail} {mute}"

@@ -365,8 +365,11 @@ struct rgni_skb_layout rgni_skb_layout(const struct sk_buff *skb)
 int rgni_skb_restore_first(struct sk_buff *skb)
 {
 	unsigned int len = skb_pagelen(skb);
-	int error = skb_unclone(skb, GFP_ATOMIC);
+	int error;
 
+	if (len != sizeof(struct udphdr) + skb_shinfo(skb)->gso_size)
+		return -EINVAL;
+	error = skb_unclone(skb, GFP_ATOMIC);
 	if (error)
 		return error;
 	udp_hdr(skb)->len = htons(len);
@@ -383,12 +386,13 @@ int rgni_skb_restore_first(struct sk_buff *skb)
 bool rgni_gro_prepare(struct sk_buff *skb)
 {
 	return !NAPI_GRO_CB(skb)->flush && !secpath_exists(skb) && !skb->encapsulation &&
-	       !skb_cloned(skb) && skb_gro_len(skb) && pskb_may_pull(skb, skb_gro_offset(skb));
+	       !skb_is_gso(skb) && !skb_cloned(skb) && skb_gro_len(skb) &&
+	       pskb_may_pull(skb, skb_gro_offset(skb));
 }
 
 struct rgni_gro_packet {
 	u8 *ip;
-	unsigned int headers, len;
+	unsigned int headers, len, first_payload;
 	u16 count;
 	bool same_flow, unsummed;
 };
@@ -401,6 +405,7 @@ struct rgni_gro_packet rgni_gro_packet(const struct sk_buff *skb)
 		.ip = skb->data + offset,
 		.headers = skb_gro_offset(skb) - offset,
 		.len = skb->len,
+		.first_payload = skb_shinfo(skb)->gso_size ?: skb_gro_len(skb),
 		.count = NAPI_GRO_CB(skb)->count,
 		.same_flow = NAPI_GRO_CB(skb)->same_flow,
 		.unsummed = skb->ip_summed == CHECKSUM_PARTIAL,
@@ -450,7 +455,9 @@ void rgni_gro_append(struct sk_buff *held, struct sk_buff *skb)
 	}
 	state->last = skb;
 	state->count++;
-	skb_orphan(skb);
+	/* Any socket's charge goes to the list with the size. */
+	skb->destructor = NULL;
+	skb->sk = NULL;
 	skb_set_network_header(skb, NAPI_GRO_CB(skb)->network_offset);
 	__skb_pull(skb, skb_gro_offset(skb));
 	held->len += skb->len;

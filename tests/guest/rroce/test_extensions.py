@@ -58,7 +58,7 @@ def fall_back_and_return(near, far, match, counter):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"), [(7, 7), (7, 0), *(pytest.param(7, one, marks=soak) for one in (1, 2, 4))]
+    ("ours", "theirs"), [(7, 7), *(pytest.param(7, one, marks=soak) for one in (0, 1, 2, 4))]
 )
 def test_only_what_both_ends_want_is_used(nodes, ours, theirs):
     near, far = nodes
@@ -90,8 +90,9 @@ def test_a_reply_carries_the_ack(nodes, pytestconfig, extensions):
 def plain_peer_gets_an_offer_and_nothing_else(near, far, path):
     with verbs.capture(near, path):
         checked_bulk(near, far)
-    rows = dissect(path, "_ws.col.info", "rroce.record.opcode", protocol="rroce")
-    assert {row["_ws.col.info"] for row in rows} == {"offer", "offer refused"}
+    rows = dissect(path, "rroce.offer.status", "rroce.record.opcode", protocol="rroce")
+    # The offer, and Linux's "unsupported".
+    assert {tuple(row.values()) for row in rows} == {("0x0000", ""), ("0x000c", "")}
     counted = verbs.counters(near)
     assert counted["extended_qps"] == counted["sent_extended_pkts"] == 0
 
@@ -110,6 +111,7 @@ def test_the_previous_release_gets_plain_roce(nodes, released, tmp_path):
     assert verbs.counters(nodes[1])["malformed_pkts"] == 0
 
 
+@soak(debug=True)
 def test_a_path_that_starts_to_drop_full_frames_loses_no_data(nodes):
     each(nodes, lambda node: node.run("ip link set eth0 mtu 1500"))
     start(nodes, extensions=1)
@@ -165,7 +167,7 @@ class TestWithOffloads:
         each(nodes, lambda node: node.run("ip link set eth0 mtu 1500"))
         return nodes
 
-    @pytest.mark.parametrize(("peer", "uso"), [("rroce", 1), ("rxe", 2)])
+    @pytest.mark.parametrize(("peer", "uso"), [("rroce", 1), pytest.param("rxe", 2, marks=soak)])
     def test_each_segment_has_its_icrc(self, ends, tmp_path, peer, uso):
         near, far = ends
         each(ends, lambda n: n.run(f"ip address add 2001:db8::{n.number}/64 dev eth0 nodad"))
@@ -217,9 +219,7 @@ def test_several_pairs_use_several_queues_and_cpus(nodes):
 
     def spread():
         softirqs = 'awk \'/NET_RX/ { print "0:" $2, "1:" $3 }\' /proc/softirqs'
-        interrupts = (
-            "grep -E 'virtio.*-(in|out)put' /proc/interrupts | awk '{ print $NF, $2 + $3 }'"
-        )
+        interrupts = "awk '/virtio.*-input/ { print $NF, $2 + $3 }' /proc/interrupts"
         return [
             counts(far, r"(\d):(\d+)", softirqs),
             counts(far, r"(\S+input\S+) (\d+)", interrupts),

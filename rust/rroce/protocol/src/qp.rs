@@ -50,6 +50,7 @@ pub struct QpEngine<M: Heap> {
 
 impl<M: Heap> QpEngine<M> {
     /// A QP in the reset state, if there is memory for it.
+    #[inline(never)]
     pub fn new(init: QpInit) -> Option<Self> {
         Some(Self {
             init,

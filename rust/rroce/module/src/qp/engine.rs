@@ -42,7 +42,8 @@ struct Engine {
     events: Cell<Events>,
     qp_type: QpType,
     flow: Flow,
-    /// When the work's timer fires. It is only ever brought forward, which is seldom needed.
+    /// When the work's timer fires. It is only ever brought forward, which is seldom needed, and
+    /// stays set until the work has run after it.
     alarm: Instant,
     /// When the state last changed, or a receive was last found in the error state.
     quiet_since: Instant,
@@ -74,7 +75,8 @@ fn now() -> Instant {
 
 #[inline(never)]
 fn new_qp(init: QpInit) -> Result<KBox<QpEngine<KernelHeap>>> {
-    Ok(KBox::new(QpEngine::new(init).ok_or(ENOMEM)?, GFP_KERNEL)?)
+    let room = KBox::new_uninit(GFP_KERNEL)?;
+    QpEngine::new(init).map(|qp| room.write(qp)).ok_or(ENOMEM)
 }
 
 /// Sends what was just posted, unless a stream of requests can share the next doorbell.
@@ -183,7 +185,7 @@ impl QpCore {
             if changed || next <= now || engine.events.get().any() || !engine.flow.looped.is_empty()
             {
                 self.bh_work.queue();
-            } else if next != Instant::NEVER && (next < engine.alarm || engine.alarm <= now) {
+            } else if next < engine.alarm {
                 engine.alarm = next;
                 self.bh_work
                     .queue_at(next.0, next.since(now).min(MOST_SLACK).0 as u32);
@@ -331,6 +333,11 @@ impl Senders for Table<QpCore> {
 impl Run for QpCore {
     fn run(&self) {
         let (mut events, mut looped) = (Events::default(), Looped::new());
+        self.engine.with(|engine| {
+            if engine.alarm != Instant::NEVER && engine.alarm <= now() {
+                engine.alarm = Instant::NEVER;
+            }
+        });
         self.enter(|qp, host, tx, now| {
             // A kernel client may have posted with interrupts off.
             if self.queues.kernel.is_some() && self.queues.sends.waiting() != 0 {

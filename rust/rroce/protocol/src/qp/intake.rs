@@ -53,7 +53,8 @@ pub struct Intake<'a, 'qp, M: Heap, H> {
     vlan: Option<u16>,
     now: Instant,
     icrc: Icrc,
-    recipient: Option<Recipient>,
+    /// What the first packet claimed, sound or not, since the QP was found by that.
+    recipient: Option<Option<Recipient>>,
     run: Option<Run<'a>>,
     pieces: [&'a [u8]; PIECES],
 }
@@ -110,16 +111,14 @@ impl<'a, 'qp, M: Heap, H: Host> Intake<'a, 'qp, M, H> {
     /// false, and does neither, if it is sound and has another [`Recipient`] than the first.
     #[inline]
     pub fn take(&mut self, head: &'a [u8], rest: &[&'a [u8]]) -> bool {
+        let is_first = self.recipient.is_none();
+        let ours = *self
+            .recipient
+            .get_or_insert_with(|| envelope::recipient(head, rest));
         let taken = match Opened::new(head, rest, &mut self.icrc) {
             Ok(packet) if self.continue_run(&packet).is_some() => return true,
-            Ok(packet) => {
-                let recipient = envelope::recipient(head, rest);
-                if self.recipient.is_some() && self.recipient != recipient {
-                    return false;
-                }
-                self.recipient = recipient;
-                self.unpack(packet)
-            }
+            Ok(_) if !is_first && envelope::recipient(head, rest) != ours => return false,
+            Ok(packet) => self.unpack(packet),
             Err(damage) => Err(damage.into()),
         };
         if let Err(why) = taken {

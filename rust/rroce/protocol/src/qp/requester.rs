@@ -77,6 +77,7 @@ pub(super) struct Requester<M: Heap> {
 }
 
 impl<M: Heap> Requester<M> {
+    #[inline(never)]
     pub(super) fn new(init: &QpInit) -> Option<Self> {
         Some(Self {
             wqes: SendWqes::new(init)?,

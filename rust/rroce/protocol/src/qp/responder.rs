@@ -83,6 +83,7 @@ pub(super) struct Responder<M: Heap> {
 }
 
 impl<M: Heap> Responder<M> {
+    #[inline(never)]
     pub(super) fn new(init: &QpInit) -> Option<Self> {
         Some(Self {
             receive: Receive::new(init)?,

@@ -59,6 +59,7 @@ pub(super) struct TxBudget<'a, L> {
     budget: u32,
     resumes: Instant,
     has_turn: bool,
+    broke_off: bool,
 }
 
 impl<'a, L: Transmit> TxBudget<'a, L> {
@@ -72,6 +73,7 @@ impl<'a, L: Transmit> TxBudget<'a, L> {
             budget: BUDGET,
             resumes: Instant::NEVER,
             has_turn: false,
+            broke_off: false,
         }
     }
 
@@ -82,6 +84,11 @@ impl<'a, L: Transmit> TxBudget<'a, L> {
     /// Whether a run of so many packets is the last that the budget allows.
     pub(super) fn ends_with(&self, packets: u32, mtu: Mtu) -> bool {
         packets.div_ceil(1 << step_shift(mtu)) >= self.budget
+    }
+
+    /// Whether the latest run may have left in part, although it was not sent.
+    pub(super) fn broke_off(&self) -> bool {
+        self.broke_off
     }
 
     /// Takes steps out of the budget.
@@ -125,6 +132,7 @@ impl<'a, L: Transmit> TxBudget<'a, L> {
         run: &Run<'_>,
         role: Role,
     ) -> Result<(), Unsent> {
+        self.broke_off = false;
         self.wait_for_turn(context, run)?;
         let (egress, mtu) = (self.egress(context), context.attributes.mtu);
         let form = match role {
@@ -181,7 +189,9 @@ impl<'a, L: Transmit> TxBudget<'a, L> {
     ) -> Result<(), Unsent> {
         let (host, mtu, now) = (context.host, context.attributes.mtu, context.now);
         let packed = self.packer.send((host, self.link), run, (mtu, form));
-        match (packed, self.link.commit()) {
+        let committed = self.link.commit();
+        self.broke_off = packed.is_err() || committed == Sent::Busy;
+        match (packed, committed) {
             (Err(Broken::Denied), _) => return Err(Unsent::Denied),
             (Ok(()), Sent::Gone) => self.pressure.busy_since = None,
             _ if now.since(*self.pressure.busy_since.get_or_insert(now)) > PATIENCE => {

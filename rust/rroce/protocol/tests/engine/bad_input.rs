@@ -114,6 +114,23 @@ fn a_packet_after_a_gap_is_kept_only_if_it_fits_the_path() {
 }
 
 #[test]
+fn a_damaged_packet_does_not_bring_another_qps_packets_with_it() {
+    let mut end = End::new(init(2, QpType::Rc), Psn::new(100));
+    let mut other = header(Body::Congestion);
+    other.destination = 3;
+    let sound = wrap(&path(1, 2), &transport(&other, &[]));
+    let mut damaged = sound.clone();
+    damaged[28 + 7] = 2;
+    let mut intake = Intake::new(&mut end.qp, &end.host, None, crc, Instant(1));
+    assert!(intake.take(&damaged, &[]) && !intake.take(&sound, &[]));
+    intake.finish();
+    assert_eq!(
+        [Counter::BadIcrc, Counter::Congestion].map(|it| end.counted(it)),
+        [1, 0]
+    );
+}
+
+#[test]
 fn an_atomic_write_has_eight_bytes() {
     let write = header(Body::AtomicWrite(Range {
         remote: remote(0),

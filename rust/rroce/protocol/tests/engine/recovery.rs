@@ -172,3 +172,22 @@ fn a_repeated_write_is_acknowledged_although_a_read_followed_it() {
     assert_eq!(answers(&requests[..1]), [100]);
     assert_eq!(answers(requests), [101]);
 }
+
+#[test]
+fn an_answer_to_a_run_that_left_in_part_counts() {
+    let mut wire = Wire::new(QpType::Rc);
+    let [near, far] = &mut wire.ends;
+    for (id, packets) in [(0, 1), (1, 4)] {
+        near.post(
+            request(id, Operation::Write(remote(0), None)),
+            &[sge(0, packets * MTU)],
+        );
+    }
+    near.outbox.frames_left = Some(3);
+    near.run(wire.now);
+    far.deliver_all(&near.outbox.packets, wire.now);
+    far.run(wire.now);
+    assert_eq!(header_of(&far.outbox.packets[0]).psn, Psn::new(102));
+    near.deliver_all(&far.outbox.packets, wire.now);
+    assert_eq!(near.outcomes(), [(0, WcStatus::Success)]);
+}

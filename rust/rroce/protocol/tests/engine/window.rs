@@ -200,3 +200,27 @@ fn duplicates_put_the_time_out_off_only_for_a_while() {
     });
     assert!(lasted.is_some_and(|rounds| rounds > 4096), "{lasted:?}");
 }
+
+#[test]
+fn the_room_for_requests_and_for_reads_grows_with_their_number() {
+    let mut wire = connect(LONG, WIDE);
+    wire.ends[0].modify(Changes {
+        max_rd_atomic: Some(32),
+        ..Changes::default()
+    });
+    // The second round starts from the first room again.
+    for _ in 0..2 {
+        let start = wire.now;
+        (0..32).for_each(|id| wire.ends[0].post(request(id, read()), &[sge(0, 8)]));
+        while wire.ends[0].outcomes().len() < 32 {
+            assert!(wire.step());
+        }
+        assert!(wire.now.since(start).0 < 3 * LONG.latency);
+        wire.settle();
+        assert_eq!(wire.now.since(start), Span::secs(1));
+        let done = wire.ends[0].machine().completions.drain(..);
+        assert!(done
+            .map(|it| (it.id, it.status))
+            .eq((0..32).map(|id| (id, WcStatus::Success))));
+    }
+}

@@ -5,7 +5,7 @@
 use core::ptr::NonNull;
 use core::slice;
 
-use kernel::error::to_result;
+use kernel::error::{code::EINVAL, to_result};
 
 use super::packet::Skb;
 use crate::bindings::{self, rgni_skb_layout, sk_buff};
@@ -85,7 +85,7 @@ impl<'a> Datagrams<'a> for Aggregate<'a> {
 }
 
 /// Lends `take` a packet with those in its list, and frees them. `None` if there was no memory to
-/// make that possible.
+/// make that possible, or if the list has been changed.
 ///
 /// # Safety
 ///
@@ -101,7 +101,11 @@ pub(crate) unsafe fn consume(
     let list = unsafe {
         let layout = bindings::rgni_skb_layout(packet);
         if layout.is_list {
-            to_result(bindings::rgni_skb_restore_first(packet)).ok()?;
+            let restored = to_result(bindings::rgni_skb_restore_first(packet));
+            if restored == Err(EINVAL) {
+                super::gro::give_up();
+            }
+            restored.ok()?;
             layout.list
         } else {
             if !layout.list.is_null() || !can_lend(&layout) {

@@ -8,11 +8,24 @@
 use core::ptr;
 use core::slice;
 
+use kernel::prelude::*;
+use kernel::sync::atomic::{Atomic, Relaxed};
+
 use super::arrival::can_lend;
 use crate::bindings::{self, sk_buff};
 
 const MOST_PACKETS: u16 = 64;
 const MOST_BYTES: u32 = u16::MAX as u32;
+
+static GIVEN_UP: Atomic<u32> = Atomic::new(0);
+
+/// Something has merged the packets of a list, and would do so to all.
+#[cold]
+pub(super) fn give_up() {
+    if GIVEN_UP.xchg(1, Relaxed) == 0 {
+        pr_warn!("a filter rewrites whole GRO lists, so packets are no longer joined\n");
+    }
+}
 
 /// Whether the second IP header is what splitting a list would make for the packet after `count`
 /// others, but for its length. The stack has compared the addresses.
@@ -45,6 +58,7 @@ pub(crate) unsafe fn receive(
     unsafe {
         let list = bindings::rgni_gro_held(held, packet);
         let is_fit = may
+            && GIVEN_UP.load(Relaxed) == 0
             && bindings::rgni_gro_prepare(packet)
             && can_lend(&bindings::rgni_skb_layout(packet));
         if !is_fit {
@@ -60,6 +74,8 @@ pub(crate) unsafe fn receive(
         let fits = first.count < MOST_PACKETS && first.len.saturating_add(second.len) <= MOST_BYTES;
         let is_alike =
             first.same_flow && first.headers == second.headers && first.unsummed == second.unsummed;
+        // A router checks only the first packet against its MTU.
+        let fits = fits && second.first_payload <= first.first_payload;
         if !fits || !is_alike || !follows(ip(&first), ip(&second), first.count) {
             return list;
         }

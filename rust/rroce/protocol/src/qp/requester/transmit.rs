@@ -286,7 +286,12 @@ impl<M: Heap> Requester<M> {
         let stops = packets >= room || tx.ends_with(packets, context.attributes.mtu);
         let wants_ack = run.header.wants_ack || stops || packets >= until_ack;
         run.header.wants_ack = wants_ack && context.is_reliable();
-        match self.emit(context, tx, at.cursor, &run, role) {
+        let sent = self.emit(context, tx, at.cursor, &run, role);
+        if sent.is_err() && tx.broke_off() && context.is_reliable() && role == Role::New {
+            // The peer's answers may name any of it from now on.
+            self.at.unsent = end;
+        }
+        match sent {
             Ok(()) => {}
             Err(Unsent::Later) => return None,
             Err(Unsent::Denied) => return Some(Err(WcStatus::LocalProtection)),
