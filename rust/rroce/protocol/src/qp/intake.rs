@@ -148,7 +148,7 @@ impl<'a, 'qp, M: Heap, H: Host> Intake<'a, 'qp, M, H> {
 
     /// Returns when the QP must run because of the packets, which may be now or never.
     #[inline]
-    pub fn finish(mut self) -> Instant {
+    pub fn finish(&mut self) -> Instant {
         self.end_run();
         self.qp.deadline_after_intake(self.host, self.now)
     }
