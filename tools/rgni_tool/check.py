@@ -85,7 +85,7 @@ def is_roce(interface: Record) -> bool:
     )
 
 
-def explain_silence(ours: str, theirs: str, roce: bool, timeout: float) -> str:
+def explain_silence(ours: str, theirs: str, roce: bool, timeout: float, remedy: str = "") -> str:
     """Why a peer does not answer rgni's datagrams, as far as IP can tell."""
     error = knock(ours, theirs) if roce else None
     if error == errno.EPERM:
@@ -101,10 +101,12 @@ def explain_silence(ours: str, theirs: str, roce: bool, timeout: float) -> str:
             f"and that its links, routes and firewalls lead to and from {ours}"
         )
     path = f"let UDP port {ROCE_PORT} through every firewall" if roce else "check the P_Keys"
-    return f"it answers ICMP but not rgni; run `modprobe rgni` there, and {path}"
+    return f"it answers ICMP but not rgni; {remedy or 'run `modprobe rgni` there'}, and {path}"
 
 
-def handshake(interface: Record, theirs: str, timeout: float) -> tuple[Record | None, str | None]:
+def handshake(
+    interface: Record, theirs: str, timeout: float, remedy: str
+) -> tuple[Record | None, str | None]:
     """Has the interface call the peer. Returns the peer's record, and what stands in the way."""
 
     def look() -> Record | None:
@@ -121,6 +123,8 @@ def handshake(interface: Record, theirs: str, timeout: float) -> tuple[Record | 
         if peer and state == "refused" and peer["events"][-1]["age_ms"] <= waited * 1000:
             cures = (cure for words, cure in CURES.items() if words in peer["cause"])
             fault = next(cures, f"{peer['cause']}; upgrade the older node")
+            if remedy and fault == CURES["wrong destination"]:
+                fault = f"it does not serve on that address; {remedy}"
         elif state == "connected":
             fault = None
         elif state == "quiesced":
@@ -133,16 +137,20 @@ def handshake(interface: Record, theirs: str, timeout: float) -> tuple[Record | 
         elif peer and (peer["lack"] or state == "suspended"):
             fault = f"{peer['problem']}; see `rgni peers {theirs}`"
         else:
-            fault = "it has rgni, but answers no connection request; add this net on that address"
+            cure = remedy or "add this net on that address"
+            fault = f"it has rgni, but answers no connection request; {cure}"
         break
     if peer and not (was_known or peer["version"] or peer["queued"]):
         control_peer("forget", interface, theirs)
     return peer, fault
 
 
-def check_session(interface: Record, answer: Record, timeout: float) -> tuple[bool, str]:
+def check_session(
+    interface: Record, answer: Record, timeout: float, remedy: str = ""
+) -> tuple[bool, str]:
+    """`remedy` is for a peer that does not listen, if adding a net is not the cure."""
     ours, theirs = interface["local"], answer["address"]
-    peer, fault = handshake(interface, theirs, timeout)
+    peer, fault = handshake(interface, theirs, timeout, remedy)
     mtu, note = peer["mtu"] if peer else 0, ""
     if mtu and is_roce(interface):
         sizes = [it + ROCE_OVERHEAD for it in ROCE_MTUS if it <= mtu]

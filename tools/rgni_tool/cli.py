@@ -35,6 +35,26 @@ class Version(argparse.Action):
         parser.exit()
 
 
+def selftest(arguments: argparse.Namespace) -> int:
+    from rgni_tool.selftest import run_selftest  # Slow to import.
+
+    return run_selftest(arguments, VERSION)
+
+
+def add_selftest_options(command: argparse.ArgumentParser) -> None:
+    add, role = command.add_argument, command.add_mutually_exclusive_group(required=True)
+    role.add_argument("peer", nargs="?", metavar="PEER", help="the node that is serving")
+    role.add_argument(
+        "--serve",
+        metavar="INTERFACE",
+        help="answer tests on this interface or address until Ctrl-C",
+    )
+    add("-i", "--interface", dest="name", metavar="INTERFACE", help="ours (that of the route)")
+    add("--seconds", type=seconds, default=2, help="how long each rate is measured (2)")
+    add("--timeout", type=seconds, default=10, help="the longest wait for the peer (10)")
+    add("--force", action="store_true", help="run although others, such as Lustre, use the port")
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="rgni", description=ABOUT, epilog="See also rgni(8).")
     top.add_argument("--version", action=Version, nargs=0, help="show the release, and exit")
@@ -45,6 +65,7 @@ def parser() -> argparse.ArgumentParser:
         (peers, "show each peer, and why it is slow or down"),
         (stats, "show counters and object counts"),
         (check, "tell why this node cannot talk to others, and what to change"),
+        (selftest, "try the device and the path to another node, and print a report for a bug"),
         (disconnect, "close the sessions with peers, and fail what waits for them"),
         (forget, "disconnect peers, and take them off the list"),
         (quiesce, "drain and pause the traffic of this node or of an interface, losing nothing"),
@@ -88,6 +109,7 @@ def parser() -> argparse.ArgumentParser:
     added[quiesce].add_argument(
         "seconds", nargs="?", type=integer, metavar="SECONDS", help="by default the quiesce_limit"
     )
+    add_selftest_options(added[selftest])
     return top
 
 
