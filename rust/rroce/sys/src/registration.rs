@@ -80,9 +80,10 @@ impl<P: Provider> Registration<P> {
             pr_err!("unload rdma_rxe first: {WHY}\n");
             return Err(EBUSY);
         }
-        // SAFETY: The hooks are those two.
-        let bind =
-            |family| unsafe { Socket::bind(family, PORT, Some(on_packet::<P>), Some(on_gro::<P>)) };
+        let bind = |family| {
+            // SAFETY: The hooks are those that it asks for.
+            unsafe { Socket::bind(family, PORT, Some(on_packet::<P>), Some(on_gro::<P>)) }
+        };
         let explain = |error: &Error| pr_err!("cannot bind UDP port {PORT}: {error:?}\n");
         let ipv4 = bind(bindings::AF_INET).inspect_err(explain)?;
         let ipv6 = match bind(bindings::AF_INET6) {

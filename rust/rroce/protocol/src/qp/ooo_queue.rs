@@ -40,7 +40,7 @@ impl<M: Heap> Kept<M> {
         mtu: Mtu,
     ) -> Option<Arrival<'a>> {
         // The copy has no padding, and its header says so.
-        let (headers, _) = must!(self.0.split_at_checked(self.0.len() & !3))?;
+        let headers = must!(self.0.get(..self.0.len() & !3))?;
         let (header, _) = must!(Header::parse(headers.into()))?;
         let arrival = Arrival {
             header,

@@ -159,9 +159,8 @@ impl<H: Host> Cutter<'_, H> {
             Source::Inline(mut bytes) => {
                 while !bytes.is_empty() {
                     let portion = self.portion(link, bytes.len())?;
-                    let (now, later) = must!(bytes.split_at_checked(portion))?;
-                    must!(link.append(now))?;
-                    bytes = later;
+                    must!(bytes.get(..portion).and_then(|now| link.append(now)))?;
+                    bytes = must!(bytes.get(portion..))?;
                 }
             }
             Source::Sges(list, offset) => scatter::walk(list, offset, length, |from, place| {

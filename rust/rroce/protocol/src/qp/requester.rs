@@ -26,9 +26,9 @@ const SHORTEST_TIMEOUT: u8 = 12;
 /// A connection with fewer answered packets is not worth the packets that agree on extensions.
 const WORTH_EXTENDING: u32 = 8;
 
-/// A stream begins when so many posts have waited for one answer, and ends when fewer than so many.
+/// A stream begins when so many posts have waited for one answer, and ends when no more than so many.
 const LONG_STREAM: u8 = 24;
-const SHORT_STREAM: u8 = 3;
+const SHORT_STREAM: u8 = 2;
 
 /// Where the requester is. In sequence: `unacknowledged`, `next`, `unsent`.
 #[derive(Default)]
@@ -195,7 +195,7 @@ impl<M: Heap> Requester<M> {
         tx: &mut TxBudget<'_, impl Transmit>,
     ) {
         match core::mem::take(&mut self.at.corked) {
-            1..SHORT_STREAM => self.at.streams = false,
+            1..=SHORT_STREAM => self.at.streams = false,
             LONG_STREAM.. => self.at.streams = true,
             _ => {}
         }

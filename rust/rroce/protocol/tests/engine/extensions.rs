@@ -171,8 +171,10 @@ fn records_are_refused_after_a_reset() {
     assert!(wire.ends[1].counted(Counter::Malformed) > 0);
 }
 
+type Switch = fn(&mut Wire, bool);
+
 /// Ways to lose a kind of frame, and the frames that a message takes once that is known.
-fn black_holes() -> [(fn(&mut Wire, bool), usize); 3] {
+fn black_holes() -> [(Switch, usize); 3] {
     [
         (
             |wire, on| wire.drops = if on { |it| it.len() > 400 } else { |_| false },

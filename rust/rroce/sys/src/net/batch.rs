@@ -118,9 +118,9 @@ impl Batch {
         if self.is_closed || length > self.payload() || !has_room {
             return Err(frame);
         }
-        let (offset, page) = (frame.offset as _, frame.page.into_raw());
+        let (offset, page) = (frame.offset as i32, frame.page.into_raw());
         // SAFETY: It is ours, has no list, and has room for a fragment, which takes the reference.
-        unsafe { bindings::rgni_skb_add_frag(first, page, offset, length as _) };
+        unsafe { bindings::rgni_skb_add_frag(first, page, offset, length as i32) };
         (self.count, self.bytes) = (self.count + 1, self.bytes + length);
         (self.has_segments, self.is_closed) = (true, length < self.payload());
         Ok(())

@@ -79,7 +79,8 @@ impl Packet {
                 false => bindings::rgni_alloc_skb((headroom + linear) as u32),
             })?);
             let raw = skb.0.as_ptr();
-            let start = bindings::rgni_skb_put_packet(raw, headroom as u32, linear as u32, ip as _);
+            let start =
+                bindings::rgni_skb_put_packet(raw, headroom as u32, linear as u32, ip as i32);
             start.copy_from_nonoverlapping(headers.as_ptr(), headers.len());
             if builds {
                 frame.page.into_raw();
@@ -87,8 +88,8 @@ impl Packet {
                 let to = start.add(headers.len());
                 to.copy_from_nonoverlapping(frame.bytes().as_ptr(), payload);
             } else {
-                let (offset, page) = (frame.offset as _, frame.page.into_raw());
-                bindings::rgni_skb_add_frag(raw, page, offset, payload as _);
+                let (offset, page) = (frame.offset as i32, frame.page.into_raw());
+                bindings::rgni_skb_add_frag(raw, page, offset, payload as i32);
             }
             Some(Self {
                 skb,

@@ -97,7 +97,7 @@ fn any_packet(input: &mut Input<'_>, to: &End) -> (Header, Vec<u8>) {
     header.destination = to.init.number;
     match header.body {
         Body::Probe | Body::ProbeAnswer => {
-            header.psn = Psn::new((input.below(8) << 16 | input.pick(&[600, 1468, 0])) as u32)
+            header.psn = Psn::new(((input.below(8) << 16) | input.pick(&[600, 1468, 0])) as u32)
         }
         Body::Sack => {
             let mut at = 0;

@@ -108,8 +108,9 @@ impl Scoreboard {
             (self.len, self.sacked) = (add!(index, 1), add!(self.sacked, block.len()));
             (before, least) = (Some(block.len()), end);
         }
-        let passed = |checkpoint: &mut Stretch| checkpoint.end.is_behind(self.counted);
-        if let Some(checkpoint) = self.checkpoint.take_if(passed) {
+        let passed = |checkpoint: &Stretch| checkpoint.end.is_behind(self.counted);
+        if let Some(checkpoint) = self.checkpoint.filter(passed) {
+            self.checkpoint = None;
             self.again = Stretch {
                 start: due,
                 end: checkpoint.start,
