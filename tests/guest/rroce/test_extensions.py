@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 from scapy.utils import RawPcapReader
 
-from testlib import perf, perftest, release, verbs
+from testlib import incast, perf, perftest, release, verbs
 from testlib.dissector import dissect
 from testlib.node import each, wait_until
 
@@ -76,7 +76,8 @@ def test_only_what_both_ends_want_is_used(nodes, ours, theirs):
         assert counted["icrc_errors"] == counted["malformed_pkts"] == 0
 
 
-@pytest.mark.parametrize("extensions", [2, pytest.param(5, marks=soak)])
+@soak
+@pytest.mark.parametrize("extensions", [2, 5])
 def test_a_reply_carries_the_ack(nodes, pytestconfig, extensions):
     if pytestconfig.getoption("--debug-kernel"):
         pytest.skip("a reply takes longer there than an ACK may wait")
@@ -121,11 +122,12 @@ def test_a_path_that_starts_to_drop_full_frames_loses_no_data(nodes):
 @soak(debug=True)
 def test_the_dissector_shows_each_extension(nodes, tmp_path):
     near, far = nodes
-    start(nodes, batch=1)
+    start(nodes)
     near.run(f"echo >/dev/udp/{far.address()}/9")
-    near.netem("loss 2%")
+    incast.shape_arrivals(far, "netem limit 10000 loss 2%")
     with verbs.capture(far, tmp_path / "all.pcap") as path:
         perftest.rate(near, far, "write", 1 << 16, 60, "-t 4")
+    incast.stop_shaping(far)
     fields = ["offer.extensions", "record.opcode", "record.offset", "sack.start", "probe.size"]
     rows = dissect(path, *(f"rroce.{it}" for it in [*fields, "malformed"]), protocol="rroce")
     extensions, opcodes, offsets, starts, sizes, malformed = (

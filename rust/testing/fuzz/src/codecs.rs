@@ -55,14 +55,19 @@ pub(crate) fn seed(random: &mut Random) -> Vec<u8> {
 fn roce_packet(bytes: &[u8]) {
     let mut packet = bytes.to_vec();
     let icrc = &mut Icrc::new(crc);
-    let recipient = envelope::recipient(&packet, &[]);
     if seal(&mut packet).is_none() {
-        return assert!(recipient.is_none() && Opened::new(&packet, &[], icrc).is_err());
+        let opened = Opened::new(&packet, &[], icrc).ok();
+        return assert!(opened
+            .and_then(|it| packet::Header::parse(it.transport))
+            .is_none());
     }
     let opened = Opened::new(&packet, &[], icrc).expect("it was sealed");
     let ip_header = if opened.ip.is_ipv6() { 40 } else { 20 };
     assert!(opened.ip.prefix().ends_with(&packet[..ip_header]));
     if let Some((header, mut payload)) = packet::Header::parse(opened.transport) {
+        let recipient = envelope::recipient(&packet, &[]).and_then(|it| it.qp());
+        assert!(recipient.map_or(true, |qp| qp == header.destination
+            || header.destination == 1));
         let again = transport_bytes(&header, payload.len());
         assert_eq!(again.len(), opened.transport.len());
         let (same, rest) = packet::Header::parse(again.as_slice().into()).unwrap();

@@ -70,7 +70,11 @@ impl Template {
         // UDP's checksum stays zero, since the ICRC stands in for it.
         put(room, port.to_be_bytes())?;
         put(room, PORT.to_be_bytes())?;
-        let (ip, udp, _) = IpHeader::split(blank.bytes(), &[])?;
+        let (ip, udp) = blank.bytes().split_last_chunk()?;
+        let ip = match blank.is_ipv6() {
+            true => IpHeader::V6(ip.first_chunk()?),
+            false => IpHeader::V4(ip.first_chunk()?),
+        };
         let mut icrc = Icrc::new(crc);
         icrc.enter(ip, udp);
         Some(Self { blank, icrc })
