@@ -52,11 +52,15 @@ impl<M: Heap> QpEngine<M> {
     /// A QP in the reset state, if there is memory for it.
     #[inline(never)]
     pub fn new(init: QpInit) -> Option<Self> {
+        // What can fail comes first, so that the large parts need no copy on the stack.
+        let wqes = send_wqes::SendWqes::new(&init)?;
+        let receive = receives::Receive::new(&init)?;
+        let resources = resources::Resources::new(&init)?;
         Some(Self {
             init,
             attributes: Attributes::default(),
-            requester: Requester::new(&init)?,
-            responder: Responder::new(&init)?,
+            requester: Requester::new(&init, wqes),
+            responder: Responder::new(receive, resources),
             peer: Peer::default(),
             pressure: Pressure::default(),
             established: false,

@@ -77,14 +77,13 @@ pub(super) struct Requester<M: Heap> {
 }
 
 impl<M: Heap> Requester<M> {
-    #[inline(never)]
-    pub(super) fn new(init: &QpInit) -> Option<Self> {
-        Some(Self {
-            wqes: SendWqes::new(init)?,
+    pub(super) fn new(init: &QpInit, wqes: SendWqes<M>) -> Self {
+        Self {
+            wqes,
             ooo: OooQueue::new(),
             congestion: Congestion::new(init, Mtu::default()),
             at: Progress::default(),
-        })
+        }
     }
 
     pub(super) fn footprint(&self) -> usize {

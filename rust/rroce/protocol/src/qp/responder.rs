@@ -18,7 +18,7 @@ use super::tx_budget::{Role, TxBudget, Unsent};
 use crate::extension::SACK_BLOCKS;
 use crate::packet::{Body, Range, Syndrome};
 use crate::position::Position;
-use crate::{Counter, Event, Extensions, Heap, Host, Psn, QpInit, QpType, State};
+use crate::{Counter, Event, Extensions, Heap, Host, Psn, QpType, State};
 use crate::{Transmit, WcStatus};
 use ack_delay::AckDelay;
 use blocks::Blocks;
@@ -83,14 +83,13 @@ pub(super) struct Responder<M: Heap> {
 }
 
 impl<M: Heap> Responder<M> {
-    #[inline(never)]
-    pub(super) fn new(init: &QpInit) -> Option<Self> {
-        Some(Self {
-            receive: Receive::new(init)?,
-            resources: Resources::new(init)?,
+    pub(super) fn new(receive: Receive<M>, resources: Resources<M>) -> Self {
+        Self {
+            receive,
+            resources,
             ooo: OooQueue::new(),
             at: Incoming::default(),
-        })
+        }
     }
 
     pub(super) fn footprint(&self) -> usize {
