@@ -164,9 +164,11 @@ def udp_checksum(frame):
 class TestWithOffloads:
     @pytest.fixture
     def ends(self, nodes):
-        if "tx-udp-segmentation: on" not in nodes[0].run("ethtool -k eth0").stdout:
+        if "tx-udp-segmentation: off [fixed]" in nodes[0].run("ethtool -k eth0").stdout:
             pytest.skip("the host's taps do not segment UDP before Linux 6.2")
-        each(nodes, lambda node: node.run("ip link set eth0 mtu 1500"))
+        # The stock kernel's driver leaves it off.
+        settings = "ethtool -K eth0 tx-udp-segmentation on && ip link set eth0 mtu 1500"
+        each(nodes, lambda node: node.run(settings))
         return nodes
 
     @pytest.mark.parametrize(("peer", "uso"), [("rroce", 1), pytest.param("rxe", 2, marks=soak)])
