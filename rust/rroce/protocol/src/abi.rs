@@ -329,7 +329,7 @@ pub fn encode_path(slot: &mut [u8], path: &Path) -> Option<()> {
 /// As much of what [`encode_path`] wrote as a packet needs.
 pub(crate) fn decode_path(slot: &[u8]) -> Option<Path> {
     let bytes = &mut slot.get(PATH..)?;
-    Some(Path {
+    crate::envelope::checked_path(Path {
         source: take::<16>(bytes)?.into(),
         destination: take::<16>(bytes)?.into(),
         interface: u32::from_ne_bytes(take(bytes)?),

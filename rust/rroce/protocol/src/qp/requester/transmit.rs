@@ -228,7 +228,7 @@ impl<M: Heap> Requester<M> {
         };
         if context.init.qp_type == QpType::Ud {
             let path = match context.init.privileged {
-                true => must!(abi::decode_path(self.wqes.slot(place))),
+                true => abi::decode_path(self.wqes.slot(place)),
                 false => context.host.path(wqe.request.destination.ah),
             };
             return tx.send_datagram(context, &path.ok_or(Unsent::NoPath)?, whole);
