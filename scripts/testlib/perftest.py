@@ -38,8 +38,8 @@ def _figures(client: Node, server: Node, program: str) -> list[float]:
     address = server.address("eth0" if server.provider == "siw" else "eth1")
     connect = f"{command(client, program)} {address}"
     output = verbs.meet(server, command(server, program), client, connect, ready)
-    if found := re.search(r"^ \d+ +\d+ .*", output, re.MULTILINE):
-        return list(map(float, found[0].split()[2:]))
+    if found := re.search(r"^ \d+ +\d+((?:[ \t]+[\d.]+)+)", output, re.MULTILINE):
+        return list(map(float, found[1].split()))
     raise CommandError(f"{program} gave no figures:\n{output}")
 
 
