@@ -2,7 +2,7 @@
 # scripts/kbuild KERNEL CHECKOUT OUTPUT [OPTION...] modules
 #
 #   LUSTRE=TREE		a built Lustre tree; without one, kgnilnd.ko is left out
-#   RGNI_KUNIT=y	adds the KUnit suites, which run as each module loads
+#   RGNI_KUNIT=y	adds the KUnit suites, which run as each module loads, and the stand-ins for adapters
 #   RGNI_MODULES=NAMES	builds only these modules
 #   RGNI_CRATES=NAMES	also compiles these crates, without linking them
 #   RGNI_RUSTDOC=NAMES	also writes these crates' documentation, to rustdoc/
@@ -70,7 +70,8 @@ $(call crate,kgnilnd,rust/kgnilnd/module,rgni_base rgni_client rgni_control rgni
 
 # rdma_rroce.ko
 $(call crate,rgni_roce,rust/rroce/protocol,rgni_util)
-$(call crate,rgni_provider,rust/rroce/sys,rgni_base,bindings.h events.c helpers.c,$(provider-cflags))
+$(call crate,rgni_provider,rust/rroce/sys,rgni_base,bindings.h events.c helpers.c $(call kunit-only,stand_in.c), \
+	$(provider-cflags) $(call kunit-only,-DRGNI_KUNIT))
 $(call crate,rdma_rroce,rust/rroce/module,rgni_base rgni_provider rgni_roce rgni_util)
 
 rroce := $(and $(CONFIG_NET_UDP_TUNNEL),$(CONFIG_INFINIBAND_USER_MEM),$(CONFIG_INFINIBAND_VIRT_DMA),rdma_rroce)

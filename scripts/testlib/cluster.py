@@ -48,6 +48,7 @@ def boot(
     cpus: int = 1,
     numa: bool = False,
     leaks: bool = False,
+    bounce_mib: int = 0,
     *,
     debug: bool = False,
     stock: bool = STOCK,
@@ -67,6 +68,8 @@ def boot(
         *(["--offloads"] if offloads else []),
         # Tracking leaks unwinds the stack at every allocation.
         *(["--append=kmemleak=off"] if debug and not leaks else []),
+        # The pool's size is in slots of 2 KiB.
+        *([f"--append=swiotlb={bounce_mib * 512},force"] if bounce_mib else []),
         *("/bin/sh", "-c", 'echo "$RGNI_CLUSTER"; exec cat'),
     ]
     # The script, and with it the cluster, ends when its input is closed.

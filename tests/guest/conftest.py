@@ -13,10 +13,10 @@ from vm import kernel_log
 
 
 def shape(item):
-    """The (nodes, cpus, numa, leaks) that a test asks for."""
+    """The (nodes, cpus, numa, leaks, bounce_mib) that a test asks for."""
     marker = item.get_closest_marker("cluster")
     wanted = marker.kwargs if marker else {}
-    usual = {"nodes": 2, "cpus": 1, "numa": False, "leaks": False}
+    usual = {"nodes": 2, "cpus": 1, "numa": False, "leaks": False, "bounce_mib": 0}
     return tuple((usual | wanted).values())
 
 

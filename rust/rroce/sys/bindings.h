@@ -2,3 +2,6 @@
 
 #include "helpers.c"
 #include "events.h"
+#ifdef RGNI_KUNIT
+#include "stand_in.c"
+#endif

@@ -128,9 +128,9 @@ void rgni_static_key_update(struct static_key_false *key, bool (*condition)(void
 	mutex_unlock(&updating);
 }
 
-struct dentry *rgni_debugfs_create_dir(const char *name)
+struct dentry *rgni_debugfs_create_dir(const char *name, struct dentry *parent)
 {
-	return debugfs_create_dir(name, NULL);
+	return debugfs_create_dir(name, parent);
 }
 
 void rgni_debugfs_create_file(const char *name, umode_t mode, struct dentry *parent, void *data,

@@ -18,6 +18,8 @@ mod limits;
 mod mr;
 mod params;
 mod pd;
+#[cfg(rgni_kunit)]
+mod personalities;
 mod port;
 mod qp;
 mod quota;
@@ -29,6 +31,9 @@ mod tx;
 mod txq;
 
 use kernel::prelude::*;
+#[cfg(rgni_kunit)]
+use rgni_provider::stand_in::StandIns as Registration;
+#[cfg(not(rgni_kunit))]
 use rgni_provider::Registration;
 
 module! {
@@ -46,6 +51,9 @@ struct Rroce {
 impl kernel::Module for Rroce {
     fn init(_: &'static ThisModule) -> Result<Self> {
         Ok(Self {
+            #[cfg(rgni_kunit)]
+            _registration: Registration::new(personalities::ALL)?,
+            #[cfg(not(rgni_kunit))]
             _registration: Registration::new()?,
         })
     }

@@ -92,7 +92,7 @@ impl<C> Handlers<C> {
     }
 
     /// Runs `call` with the object, which stays valid meanwhile, unless it is destroyed.
-    fn with(&self, call: impl FnOnce(*mut C)) {
+    pub(crate) fn with(&self, call: impl FnOnce(*mut C)) {
         self.0.calling.with(|()| {
             if !self.object().is_null() {
                 call(self.object());
@@ -125,6 +125,14 @@ unsafe fn report<C>(
 impl CqHandlers {
     /// Tells of a completion.
     pub fn notify(&self) {
+        #[cfg(rgni_kunit)]
+        crate::stand_in::interrupt(|| self.notify_here());
+        #[cfg(not(rgni_kunit))]
+        self.notify_here();
+    }
+
+    #[inline]
+    fn notify_here(&self) {
         // SAFETY: The queue is valid, and the handler gets the context that it was registered with.
         self.with(|cq| unsafe {
             if let Some(handler) = (*cq).comp_handler {
@@ -149,6 +157,14 @@ impl CqHandlers {
 impl QpHandlers {
     /// Tells of an event.
     pub fn report(&self, event: QpEvent) {
+        #[cfg(rgni_kunit)]
+        if crate::stand_in::holds_back(self, event) {
+            return;
+        }
+        self.report_now(event);
+    }
+
+    pub(crate) fn report_now(&self, event: QpEvent) {
         let kind = event as bindings::ib_event_type;
         // SAFETY: The QP is valid.
         self.with(|qp| unsafe {

@@ -60,6 +60,8 @@ mod recv_queue;
 mod registration;
 mod revocable;
 mod shared;
+#[cfg(rgni_kunit)]
+pub mod stand_in;
 mod table;
 mod trace;
 mod user;

@@ -23,10 +23,19 @@ impl<P: Provider> Held<P> {
     /// The device on that port. Only for use while the `Registration` of `P` keeps rxe out.
     #[inline]
     pub(crate) fn on(port: &NetDevice) -> Option<Self> {
+        let driver = bindings::RDMA_DRIVER_RXE;
+        #[cfg(rgni_kunit)]
+        let driver = crate::stand_in::driver_id().unwrap_or(driver);
         // SAFETY: The port is valid.
-        let device =
-            unsafe { bindings::ib_device_get_by_netdev(port.as_raw(), bindings::RDMA_DRIVER_RXE) };
-        (!device.is_null()).then(|| Self(device, PhantomData))
+        let device = unsafe { bindings::ib_device_get_by_netdev(port.as_raw(), driver) };
+        let held = (!device.is_null()).then(|| Self(device, PhantomData));
+        // SAFETY: It is held. A stand-in shares its id with a driver that is not kept out.
+        held.filter(|_| unsafe { (*device).ops.owner == bindings::rgni_this_module() })
+    }
+
+    #[cfg(rgni_kunit)]
+    pub(crate) fn as_raw(&self) -> *mut ib_device {
+        self.0
     }
 
     pub(crate) fn remove_later(&self) {
@@ -55,7 +64,7 @@ fn admit<P: Provider>(port: &NetDevice) -> Result<Interface> {
 
 /// # Safety
 ///
-/// Only as the `newlink` of the link type.
+/// Only as the `newlink` of the link type, or for the return of a stand-in.
 pub(crate) unsafe extern "C" fn add<P: Provider>(
     name: *const c_char,
     port: *mut bindings::net_device,
@@ -63,6 +72,8 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
     from_result(|| {
         // SAFETY: The core holds it during the call.
         let port = unsafe { NetDevice::from_raw(port) }.ok_or(ENODEV)?;
+        #[cfg(rgni_kunit)]
+        let mut stand_ins = crate::stand_in::begin_adding()?;
         let interface = admit::<P>(port)?;
         let provider = P::new(interface)?;
         // SAFETY: The core calls this only while the link type is registered.
@@ -114,11 +125,11 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
                 | (1 << bindings::IB_USER_VERBS_CMD_REQ_NOTIFY_CQ);
             bindings::rgni_ib_mark_name_assigned_by_user(device);
             to_result(bindings::ib_device_set_netdev(device, port.as_raw(), 1))?;
-            to_result(bindings::ib_register_device(
-                device,
-                name,
-                core::ptr::null_mut(),
-            ))?;
+            #[cfg(not(rgni_kunit))]
+            let dma = core::ptr::null_mut();
+            #[cfg(rgni_kunit)]
+            let dma = crate::stand_in::adopt::<P>(stand_ins.as_deref_mut(), device, name, port)?;
+            to_result(bindings::ib_register_device(device, name, dma))?;
             unregistered.dismiss();
         }
         Ok(0)

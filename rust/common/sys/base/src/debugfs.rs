@@ -12,6 +12,7 @@ use core::{fmt, ptr};
 use kernel::error::from_result;
 use kernel::prelude::*;
 use kernel::seq_file::SeqFile;
+use kernel::sync::Arc;
 use kernel::uaccess::{UserPtr, UserSlice, UserSliceReader};
 
 use crate::bindings;
@@ -38,6 +39,8 @@ type AnyContent = KBox<dyn Content>;
 pub struct DebugfsDir {
     entry: *mut bindings::dentry,
     contents: KVec<KBox<AnyContent>>,
+    /// Its removal would take this folder along.
+    _parent: Option<Arc<DebugfsDir>>,
 }
 
 // SAFETY: Any thread may remove the folder, and the contents are `Send`.
@@ -48,10 +51,17 @@ unsafe impl Sync for DebugfsDir {}
 impl DebugfsDir {
     /// Creates it at the top of debugfs, if there is one.
     pub fn create(name: &CStr) -> Self {
+        Self::create_in(None, name)
+    }
+
+    /// Creates it in another, or else at the top.
+    pub fn create_in(parent: Option<Arc<Self>>, name: &CStr) -> Self {
+        let above = parent.as_ref().map_or(ptr::null_mut(), |it| it.entry);
         Self {
-            // SAFETY: The name is a string, which is copied.
-            entry: unsafe { bindings::rgni_debugfs_create_dir(name.as_char_ptr()) },
+            // SAFETY: The name is a string, which is copied. The parent is null or a folder.
+            entry: unsafe { bindings::rgni_debugfs_create_dir(name.as_char_ptr(), above) },
             contents: KVec::new(),
+            _parent: parent,
         }
     }
 

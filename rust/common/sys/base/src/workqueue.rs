@@ -51,6 +51,17 @@ impl WorkQueue {
         // SAFETY: By the invariant the queue outlives the call.
         unsafe { Queue::from_raw(self.0.as_ptr()) }.enqueue(work.0);
     }
+
+    /// Has `work` called, unless there is no memory for it.
+    #[cfg(rgni_kunit)]
+    pub fn spawn(
+        &self,
+        flags: kernel::alloc::Flags,
+        work: impl FnOnce() + Send + 'static,
+    ) -> Result {
+        // SAFETY: By the invariant the queue outlives the call.
+        Ok(unsafe { Queue::from_raw(self.0.as_ptr()) }.try_spawn(flags, work)?)
+    }
 }
 
 impl Drop for WorkQueue {

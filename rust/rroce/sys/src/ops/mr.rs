@@ -140,6 +140,8 @@ struct Collector<'a> {
 unsafe extern "C" fn collect(collector: *mut ib_mr, block: u64) -> c_int {
     // SAFETY: It is the collector of `map`, whose list nothing else uses meanwhile.
     status(|| unsafe {
+        #[cfg(rgni_kunit)]
+        let block = crate::stand_in::reach((*collector).device, block, 1)?;
         (*collector.cast::<Collector<'_>>())
             .pages
             .push(block as usize)
@@ -163,6 +165,9 @@ pub(super) unsafe extern "C" fn map<P: Provider>(
         let mut collector = Collector {
             core: ib_mr {
                 page_size,
+                // SAFETY: By the core's contract.
+                #[cfg(rgni_kunit)]
+                device: unsafe { (*mr).device },
                 ..Default::default()
             },
             pages,
