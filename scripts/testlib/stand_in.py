@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
 """rroce as a stand-in for an adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import pytest
 
@@ -25,10 +26,12 @@ def add(nodes: Sequence[Node], personality: str) -> None:
     each(nodes, start)
 
 
-def fail(node: Node) -> None:
-    """Has the device die, and returns when its successor is there."""
+@contextmanager
+def failing(node: Node) -> Iterator[None]:
+    """Has the device die, and at the end waits until its successor is there."""
     since = len(node.log())
     node.write(f"/sys/kernel/debug/rroce/{DEVICE}/fail", 1)
+    yield
     node.wait_for_log(rf"(?s)\A.{{{since}}}.*{DEVICE} is back", 60)
 
 

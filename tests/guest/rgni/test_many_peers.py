@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from testlib import fabric, memory
+from testlib import fabric, memory, perf, stand_in
 from testlib.api import number
 from testlib.node import Node, each, wait_until
 
@@ -81,6 +81,45 @@ def test_slow_verbs_do_not_stall_a_connected_peer(nodes, probes, pytestconfig):
         connected = later_sessions - sessions
         assert connected < 10 or later_trips - trips > (0 if saturated else connected)
     assert fabric.counters(regular)["crowd0"]["failures"] == 0
+
+
+@pytest.mark.soak
+@pytest.mark.cluster(nodes=3)
+@pytest.mark.parametrize("personality", ["mlx5", "e810", "hns"])
+def test_500_connections_outlive_their_adapter(nodes, probes, personality):
+    server, *crowds = nodes
+
+    def greet():
+        each(crowds, lambda node: node.write(f"{PARAMETERS}/greet", number(server)))
+
+    def received():
+        return fabric.counters(server)["crowd0"]["immediate_received"]
+
+    stand_in.add([server], personality)
+    open_one(server, probes, "queue_entries=32768")
+    each(crowds, lambda node: gather(node, probes, EACH, server))
+    greet()
+    wait_until(lambda: received() == 2 * EACH, 120)
+    perf.serve([server, crowds[0]])
+    options = "--op put --size 64k --depth 2 --seconds 3600"
+    checked = perf.Runs(server, [perf.command(crowds[0], options)])
+    wait_until(lambda: fabric.counters(server)["perf2"]["puts"] > 10)
+
+    began = time.monotonic()
+    with stand_in.failing(server):
+        greet()
+    returned = time.monotonic()
+    wait_until(lambda: received() >= 4 * EACH, 60)
+    print(f"back after {returned - began:.1f} s, all heard {time.monotonic() - returned:.1f} s later")
+    # The driver waits for us. 200 ms for each connection would take 100 s.
+    assert returned - began < 20
+
+    puts = fabric.counters(server)["perf2"]["puts"]
+    wait_until(lambda: fabric.counters(server)["perf2"]["puts"] > puts + 10)
+    checked.interrupt()
+    perf.assert_clean(checked.wait())
+    assert received() == 4 * EACH
+    assert fabric.counters(server)["crowd0"]["sessions_started"] == 2 * EACH
 
 
 @pytest.mark.soak

@@ -33,7 +33,7 @@ pub type BufferOf<H> = <<H as Hal>::Platform as Platform>::Buffer;
 pub type PayloadOf<H> = <<H as Hal>::Platform as Platform>::Payload;
 
 /// A share of one device port, for one thread at a time: a PD, a
-/// CQ, an SRQ, and a place to send and receive datagrams.
+/// CQ, an SRQ or what acts like one, and a place to send and receive datagrams.
 ///
 /// No call waits for the network. On an adapter, creating, changing or destroying a QP, an MR or
 /// an AH is a slow firmware command. So calls only start that, and an event tells of its end.
@@ -95,6 +95,14 @@ pub trait Hal {
     /// fragments may have been merged into one segment.
     fn sge_len(&self, mapping: MappingId, segment: u32) -> Option<u32>;
 
+    /// How many of a mapping's first bytes an MR can be bound to: at least one. Bounce buffers may
+    /// leave gaps between fragments that have none.
+    ///
+    /// `NoMemory` if it should end instead, since it leaves no room for a
+    /// [`sizing::SMALL_MAPPING`]. Keys stay open until a peer has mapped its side, so two nodes
+    /// whose keys took all their room would wait for each other.
+    fn bindable_len(&mut self, mapping: MappingId) -> Result<u32>;
+
     /// Ends a mapping. `InvalidState` while a read or write that uses it has not
     /// been reported, or an MR is bound to it.
     fn unmap(&mut self, mapping: MappingId) -> Result<PayloadOf<Self>>;
@@ -102,8 +110,8 @@ pub trait Hal {
     /// Starts to create an MR for fast registration, which ends in [`HalEvent::MrCreated`].
     fn create_mr(&mut self) -> Result;
 
-    /// Binds an unbound MR to a whole mapping, under a fresh key. The mapping has no
-    /// inner gap and at most [`Limits::mr_pages`] fragments.
+    /// Binds an unbound MR to a whole mapping, under a fresh key. That is no longer than its
+    /// [`Hal::bindable_len`].
     ///
     /// The key opens once [`Work::Register`] has run, for writing if the mapping is
     /// [`Direction::FromDevice`] and else for reading. The MR is unbound again when

@@ -66,6 +66,8 @@ pub struct Limits {
     pub work: u32,
     /// Buffers in the SRQ.
     pub receives: u32,
+    /// Messages that may arrive on one QP before the first of them is reported.
+    pub window: u16,
     /// Segments in one write.
     pub write_sges: u32,
     /// Segments in one read.
@@ -76,6 +78,8 @@ pub struct Limits {
     pub mr_pages: u32,
     /// Reads in flight on one QP, in each direction.
     pub reads: u8,
+    /// It takes [`Work::Invalidate`]. Otherwise only a peer or the end of its MR closes a key.
+    pub local_invalidate: bool,
     /// What its atomics are worth.
     pub atomics: Atomicity,
     /// The 64-bit words that it can open to them. They outlive the back end.

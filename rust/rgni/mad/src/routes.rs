@@ -27,6 +27,9 @@ pub const MAX_MADS_EACH: u32 = 16;
 /// The first use after this time looks the path up again. A peer whose interface was replaced has
 /// another MAC or GID, and cannot be answered until then.
 pub const LIFETIME: Span = Span::secs(1);
+/// How long a path is not looked up again after [`LookupEnd::NoRoute`]. The subnet administrator
+/// is failing over, or has too many questions already.
+pub const REPRIEVE: Span = Span::secs(10);
 
 /// The kinds of list that a route can be in.
 const BY_USE: u8 = 0;
@@ -41,6 +44,8 @@ pub enum LookupEnd<T> {
     Found(T),
     /// The peer did not answer.
     NotFound,
+    /// The peer did, but whoever knows the routes did not. An old path serves on.
+    NoRoute,
     /// It could not start, as when the interface is down.
     NotStarted,
     /// This node lacked memory for it, which says nothing of an old path.
@@ -169,6 +174,10 @@ impl<P: Platform, T: Clone> Routes<P, T> {
                 (route.path, route.failed) = (Some((path, now.after(LIFETIME))), false);
             }
             LookupEnd::NotFound => (route.path, route.failed) = (None, true),
+            LookupEnd::NoRoute => match &mut route.path {
+                Some((_, expiry)) => *expiry = now.after(REPRIEVE),
+                None => route.failed = true,
+            },
             LookupEnd::NotStarted => route.path = None,
             LookupEnd::NoMemory => {}
         }

@@ -218,6 +218,18 @@ int rgni_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr)
 	return ib_post_send(qp, wr, NULL);
 }
 
+int rgni_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr)
+{
+	return ib_post_recv(qp, wr, NULL);
+}
+
+struct ib_mad_send_buf *rgni_ib_create_send_mad(struct ib_mad_agent *agent, u16 pkey_index,
+						int header_len, int data_len)
+{
+	return ib_create_send_mad(agent, 1, pkey_index, 0, header_len, data_len,
+				  GFP_KERNEL | __GFP_NOWARN, IB_MGMT_BASE_VERSION);
+}
+
 int rgni_ib_dereg_mr(struct ib_mr *mr)
 {
 	return ib_dereg_mr(mr);
@@ -281,6 +293,13 @@ void rgni_ib_dma_unmap_sg(struct ib_device *device, struct scatterlist *sg, int 
 		ops->unmap(device->dma_device, sg, entries, direction);
 	else
 		ib_dma_unmap_sg(device, sg, entries, direction);
+}
+
+/* As for a single mapping. */
+void rgni_ib_dma_unmap_sg_synced(struct ib_device *device, struct scatterlist *sg, int entries,
+				 enum dma_data_direction direction)
+{
+	ib_dma_unmap_sg_attrs(device, sg, entries, direction, DMA_ATTR_SKIP_CPU_SYNC);
 }
 
 bool rgni_ib_dma_need_sync(struct ib_device *device, dma_addr_t address)

@@ -11,7 +11,7 @@ use crate::device::AttachedDevice;
 use crate::handshake::Nonces;
 use crate::shared::Shared;
 use crate::TransportSettings;
-use rgni_hal::{BufferOf, Hal, QpId, Remote, Work};
+use rgni_hal::{BufferOf, Hal, Limits, QpId, Remote, Work};
 use rgni_util::{add, bug, must, sub, Error, Fault, Id, Platform, Result, Unaccepted};
 use rgni_wire::credit::CreditHeader;
 use rgni_wire::datagram::AtomicCaps;
@@ -221,10 +221,10 @@ impl Conn {
     }
 
     /// The most credits that the peer is granted.
-    fn window_limit(&self, settings: &TransportSettings) -> u16 {
+    fn window_limit(&self, settings: &TransportSettings, limits: &Limits) -> u16 {
         match self.narrow {
             true => MIN_WINDOW,
-            false => settings.credits,
+            false => settings.credits.min(limits.window),
         }
     }
 
@@ -244,7 +244,9 @@ impl Conn {
         let after = SrqShare::of(&self.credits);
         buffers.account(before, after);
 
-        let more = self.credits.demand(self.window_limit(&shared.settings));
+        let more = self
+            .credits
+            .demand(self.window_limit(&shared.settings, &device.limits));
         if more > 0
             && !header.idle
             && !header.update
@@ -264,7 +266,8 @@ impl Conn {
             return;
         };
         let before = SrqShare::of(&self.credits);
-        self.credits.release(self.window_limit(&shared.settings));
+        self.credits
+            .release(self.window_limit(&shared.settings, &device.limits));
         (device.receive_buffers).account(before, SrqShare::of(&self.credits));
         device.restock(buffer);
     }

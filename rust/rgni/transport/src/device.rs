@@ -6,7 +6,10 @@ use crate::buffers::{ReceiveBuffers, SendBuffers, SrqShare};
 use crate::credits::{Credits, MIN_WINDOW};
 use crate::mr_pool::MrPool;
 use rgni_hal::{BufferOf, Destination, Hal, Limits, Priority, QpId};
-use rgni_util::{add, must, sub, Error, Fault, Id, Platform, Result, Storage};
+use rgni_util::{add, must, sub, Error, Fault, Id, Instant, Platform, Result, Span, Storage};
+
+/// How long pieces stay small. A large mapping that fails may have copied all that did fit.
+const CRAMPED: Span = Span::secs(1);
 
 /// The growable array of a back end.
 pub(crate) type VecOf<H, T> = <<H as Hal>::Platform as Platform>::Vec<T>;
@@ -25,6 +28,8 @@ pub(crate) struct AttachedDevice<H: Hal> {
     pub(crate) work: u32,
     /// Reads and writes of payloads that have not ended.
     pub(crate) rdmas: u32,
+    /// Until then pieces are small, since a mapping found no room.
+    pub(crate) cramped_until: Instant,
 }
 
 impl<H: Hal> AttachedDevice<H> {
@@ -44,6 +49,7 @@ impl<H: Hal> AttachedDevice<H> {
             dying: Default::default(),
             work: 0,
             rdmas: 0,
+            cramped_until: Instant(0),
         })
     }
 
@@ -88,6 +94,12 @@ impl<H: Hal> AttachedDevice<H> {
     /// Whether a QP or an MR is being destroyed.
     pub(crate) fn is_destroying(&self) -> bool {
         !self.dying.is_empty() || self.mrs.has_revoked()
+    }
+
+    pub(crate) fn mapping_failed(&mut self, error: Error, now: Instant) {
+        if error == Error::NoMemory {
+            self.cramped_until = now.after(CRAMPED);
+        }
     }
 
     /// Takes back a receive buffer that holds no credit.

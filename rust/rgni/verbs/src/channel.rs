@@ -6,6 +6,7 @@ use crate::{
     client::IbClient,
     demux::{now, ChannelOwner, ChosenChannel, NodeDemux, Veto},
     error::{kernel_error, OpenError},
+    options::HalOptions,
     port::IbPort,
     registry::HalEntry,
 };
@@ -18,7 +19,7 @@ use rgni_base::waker::{EventMask, Waker};
 use rgni_hal::Datagram;
 use rgni_mad::{
     envelope, ChannelId, ChannelShape, MadCounters, MadDelivery, MadFilter, MadFilterId, MadKind,
-    MadRecord, Mailbox,
+    MadRecord,
 };
 use rgni_util::{Error, Instant, Result};
 
@@ -127,7 +128,7 @@ impl Subscription {
     #[inline(never)]
     pub(crate) fn new(
         client: &IbClient,
-        mailbox: Mailbox,
+        options: &HalOptions,
         port: &IbPort,
         events: &Arc<EventMask>,
     ) -> Result<Self, OpenError> {
@@ -137,6 +138,7 @@ impl Subscription {
             place: None,
             takes_unclaimed: false,
         };
+        let mailbox = options.mailbox(port);
         let (service, shard) = (mailbox.destination.service, mailbox.shard);
         let waker = events.waker().clone();
         let channel = MadChannel::open(client, fmt!("connect/{service:#x}/{shard}"), shape, waker);
@@ -150,6 +152,8 @@ impl Subscription {
         client.registry().add_hal(HalEntry {
             mailbox,
             ifindex: port.interface.ifindex,
+            tos: options.tos,
+            service_level: options.service_level,
             events: events.clone(),
             channel: channel.id,
         })?;

@@ -19,7 +19,7 @@ use rgni_base::{
     waker::EventMask,
     workqueue::{WorkBox, WorkFn},
 };
-use rgni_ib::{ConnectAttr, InUse, Mr, Mtu, Path, Pd, Qp, QpCap, Srq, StoppedQp};
+use rgni_ib::{ConnectAttr, InUse, Mr, Mtu, Path, Pd, Qp, QpCap, ReceiveSource, StoppedQp};
 use rgni_util::{bug, sub, Id, Instant, Span};
 
 /// How long a working device may take to flush a QP.
@@ -122,7 +122,7 @@ impl Drop for JobStack {
 /// What new QPs and MRs are like.
 pub(crate) struct Blueprint {
     pub(crate) pd: Arc<Pd>,
-    pub(crate) srq: Arc<Srq>,
+    pub(crate) source: ReceiveSource,
     pub(crate) port: u32,
     pub(crate) cap: QpCap,
     pub(crate) gauge: MtuGauge,
@@ -152,7 +152,10 @@ impl CommandContext {
         VerbResult::Qp(match verb {
             SlowVerb::CreateQp => {
                 QpResult::Created(it.gauge.read(it.pd.device()).and_then(|mtu| {
-                    Ok((Qp::new_rc(&it.srq, it.port, it.cap, id.slot() as u32)?, mtu))
+                    Ok((
+                        Qp::new_rc(&it.source, it.port, it.cap, id.slot() as u32)?,
+                        mtu,
+                    ))
                 }))
             }
             SlowVerb::ConnectQp(mut qp, path, peer) => {

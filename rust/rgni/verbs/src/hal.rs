@@ -9,6 +9,7 @@ use crate::{
     datagrams::DatagramQueue,
     error::{engine_error, OpenError},
     event::{CONTROL, FATAL, PATH, QP_ERROR, SHORTAGE},
+    mad_sender::check_class_passes,
     memory::{Mappings, MrTable},
     options::HalOptions,
     platform::{slow_verbs, ClientPayload, Hooks, Kernel, SlowVerbs},
@@ -28,10 +29,10 @@ use rgni_base::{
     waker::{EventMask, Waker},
 };
 use rgni_hal::{
-    spares::MAX_SPARES, Atomicity, Connection, Datagram, Destination, Direction, Hal, HalEvent,
-    Limits, MappingId, MrId, Priority, QpEvent, QpId, Remote, Work,
+    Atomicity, Connection, Datagram, Destination, Direction, Hal, HalEvent, Limits, MappingId,
+    MrId, Priority, QpEvent, QpId, Remote, Work,
 };
-use rgni_ib::{Chain, Cq, CqPoller, DmaBuffer, DmaWords, MappedWords, Pd, RecvQueue, StoppedQp};
+use rgni_ib::{Chain, Cq, CqPoller, DmaBuffer, DmaWords, MappedWords, Pd, StoppedQp};
 use rgni_mad::MadPacket;
 use rgni_util::{must, Error, Result, Unaccepted};
 
@@ -71,7 +72,9 @@ struct HalState {
     sends: SendSide,
     receives: ReceiveSide,
     mrs: MrTable,
-    words: Option<MappedWords>,
+    words: Option<Arc<DmaWords>>,
+    /// The same, if the device can act on them.
+    mapped_words: Option<MappedWords>,
     options: HalOptions,
     events: Arc<EventMask>,
     // These come last. They hold the registration, whose end waits for all that is on a device.
@@ -91,32 +94,36 @@ impl HalState {
         (waker, slow): (Arc<Waker>, SlowVerbs),
     ) -> Result<KBox<Self>, OpenError> {
         let (device, events) = (&port.device, EventMask::new(waker.clone())?);
-        let subscription = Subscription::new(client, options.mailbox(port), port, &events)?;
+        let subscription = Subscription::new(client, options, port, &events)?;
         let gauge = MtuGauge::new(port)?;
         gauge.read(device)?;
-        let words = words.map(|it| MappedWords::new(device, it)).transpose();
-        let words = words.map_err(|error| match error {
-            EOPNOTSUPP => OpenError::Unsupported("the coherent DMA that atomics need"),
-            _ => error.into(),
-        })?;
-        let all = words.as_ref().map_or(&[][..], MappedWords::all);
+        let mut caps = HalOptions::caps(port);
+        let wanted = words.clone().filter(|_| caps.atomics != Atomicity::None);
+        let mapped_words = match wanted.map(|it| MappedWords::new(device, it)).transpose() {
+            // The CPU then serves all atomics.
+            Err(EOPNOTSUPP) => {
+                caps.atomics = Atomicity::None;
+                None
+            }
+            mapped => mapped?,
+        };
+        let all = words.as_deref().map_or(&[][..], DmaWords::all);
         let limits = Limits {
             words: all.len() as u32,
-            ..options.limits(port)?
+            ..options.limits(port, &caps)?
         };
         if size_of_val(all).div_ceil(PAGE_SIZE) > limits.mr_pages as usize {
             return Err(OpenError::Unsupported("regions as large as atomic_bytes"));
         }
 
-        // The CQ has room for all that can be posted.
-        let (pd, receives) = (Pd::new(device.clone())?, limits.receives + MAX_SPARES);
-        let cq_entries = receives + limits.work * device.requests_per_work();
-        let poller = Cq::create(pd.clone(), cq_entries, options.shard, events.clone())?;
-        let queue = RecvQueue::new(poller.cq().clone(), receives)?;
-        let cap = HalOptions::probe_qp(port, queue.srq(), &limits)?;
+        let (pd, cq_entries) = (Pd::new(device.clone())?, caps.completions(&limits));
+        let vector = client.registry().next_vector();
+        let poller = Cq::create(pd.clone(), cq_entries, vector, events.clone())?;
+        let (receives, source) = ReceiveSide::new(poller.cq(), &caps, &limits)?;
+        let cap = HalOptions::probe_qp(port, &source, &limits)?;
         let blueprint = Blueprint {
             pd: pd.clone(),
-            srq: queue.srq().clone(),
+            source,
             port: port.number,
             cap,
             gauge,
@@ -127,6 +134,7 @@ impl HalState {
         let datagrams = DatagramQueue::new(client, sender)?;
         let commands = SlowCommands::new(client, blueprint, slow, events.clone())?;
         let attr = device.attr();
+        let max_qp = attr.max_qp.min(caps.most_qps(&limits).unwrap_or(u32::MAX));
         // Nothing fails from here on, so the state need not be built on the stack first.
         let room = KBox::new_uninit(GFP_KERNEL)?;
         let state = Self {
@@ -138,11 +146,12 @@ impl HalState {
             fatal: None,
             poller,
             cq_entries,
-            qps: QpTable::new(attr.max_qp, events.clone()),
+            qps: QpTable::new(max_qp, events.clone()),
             sends: SendSide::new(limits, chain),
-            receives: ReceiveSide::new(queue, &limits),
+            receives,
             mrs: MrTable::new(attr.max_mr),
             words,
+            mapped_words,
             options: *options,
             datagrams,
             commands,
@@ -160,9 +169,10 @@ impl HalState {
             _ => return Err(Error::InvalidState),
         }
         if slot.peer.is_none() {
-            let attributes = self.options.connect_attr(connection, &self.sends.limits)?;
+            let (limits, size) = (&self.sends.limits, self.receives.buffer_size());
+            let attributes = self.options.connect_attr(connection, limits, size)?;
             let qp = must!(slot.qp.as_mut()).ok_or(Error::InvalidState)?;
-            (self.receives.queue.attach(qp, id.0.to_bits())).map_err(engine_error)?;
+            self.receives.attach(qp, id).map_err(engine_error)?;
             slot.peer = Some((connection.peer, attributes));
         }
         let peer = slot.peer.map_or(connection.peer, |it| it.0);
@@ -220,7 +230,7 @@ impl HalState {
                     event => return event,
                 },
                 PollStep::Arm => {
-                    if let Some(buffer) = self.receives.queue.reclaim() {
+                    if let Some(buffer) = self.receives.reclaim() {
                         return Some(HalEvent::Unused(buffer));
                     }
                     let armed = self.poller.cq().arm().unwrap_or_else(|_| self.lose_cq());
@@ -387,9 +397,12 @@ impl<H: Hooks> Verbs<H> {
             let index = port.device.pkey_index(port.number, pkey);
             index.map_err(|_| OpenError::NoPartition(pkey))?;
         }
+        if port.device.quirks().filters_mads {
+            check_class_passes(client, &port)?;
+        }
         Ok(Self {
+            mappings: Mappings::new(port.device.clone())?,
             state: HalState::open(client, (options, &port), words, (waker, slow_verbs::<H>))?,
-            mappings: Mappings::new(port.device),
         })
     }
 }
@@ -448,6 +461,10 @@ impl<H: Hooks> Hal for Verbs<H> {
         self.mappings.mapped.get(mapping.0)?.segment_len(segment)
     }
 
+    fn bindable_len(&mut self, mapping: MappingId) -> Result<u32> {
+        self.mappings.bindable_len(mapping, self.limits().mr_pages)
+    }
+
     fn unmap(&mut self, mapping: MappingId) -> Result<ClientPayload<H::Token>> {
         self.mappings.unmap(mapping)
     }
@@ -463,8 +480,8 @@ impl<H: Hooks> Hal for Verbs<H> {
     }
 
     fn bind_words(&mut self, mr: MrId) -> Result<Remote> {
-        let (possible, state) = (self.limits().atomics != Atomicity::None, &mut *self.state);
-        let words = (state.words.as_ref().filter(|_| possible)).ok_or(Error::InvalidState)?;
+        let state = &mut *self.state;
+        let words = state.mapped_words.as_ref().ok_or(Error::InvalidState)?;
         state.mrs.bind(mr, |mr| mr.bind_words(words))
     }
 
@@ -489,7 +506,8 @@ impl<H: Hooks> Hal for Verbs<H> {
     ) -> Result<(), Unaccepted<Work<DmaBuffer>>> {
         let state = &mut *self.state;
         let tables = (&mut state.qps, &mut state.mrs, &self.mappings);
-        state.sends.post(tables, qp, token, work)
+        let posted = state.sends.post(tables, qp, token, work);
+        posted.inspect_err(|refused| self.mappings.make_room(refused.0))
     }
 
     #[inline]

@@ -14,18 +14,22 @@ use kernel::{
     new_mutex,
     prelude::*,
     sync::{Arc, Mutex},
+    time::{delay::fsleep, Delta},
 };
 use rgni_base::{
     time::now_us,
     waker::{EventMask, Waker},
 };
-use rgni_hal::{Address, Priority};
-use rgni_ib::Pd;
-use rgni_mad::{MadKind, MadPacket, MadRecord, Place};
+use rgni_hal::{Address, Destination, Priority};
+use rgni_ib::{Origin, Pd};
+use rgni_mad::{envelope, MadHeader, MadKind, MadPacket, MadRecord, Place};
 use rgni_util::{Instant, Span};
 
 /// How long an outlet outlives its last send.
 const LINGER: Span = Span::secs(20);
+/// How often a port is sent a MAD of its own, and how far apart, before it counts as deaf.
+const ECHO_TRIES: u32 = 50;
+const ECHO_PAUSE: Delta = Delta::from_millis(20);
 
 /// What sending from one address takes.
 struct Outlet {
@@ -40,15 +44,22 @@ struct Outlet {
 }
 
 impl Outlet {
-    fn open(client: &IbClient, address: Address, waker: Arc<Waker>) -> Result<Self, OpenError> {
-        let port = IbPort::find(client.registry(), NetAddress::with_address(address)?)?;
+    fn open(client: &IbClient, port: &IbPort, waker: Arc<Waker>) -> Result<Self, OpenError> {
+        let address = port.interface.address;
+        // A ping says little of the data's way unless it takes the same.
+        let (tos, service_level) = client.registry().service_of(address);
+        let origin = Origin {
+            tos,
+            service_level,
+            ..port.origin()
+        };
         let (pd, events) = (Pd::new(port.device.clone())?, EventMask::new(waker)?);
         Ok(Self {
             address,
             place: port.place(),
             agent: (client.registry().agent(port.place())).ok_or(OpenError::NoDevice)?,
             routes: KBox::pin_init(new_mutex!(KernelRoutes::default()), GFP_KERNEL)?,
-            sender: UdSender::new(port.origin(), pd, |_| (), events.clone()),
+            sender: UdSender::new(origin, pd, |_| (), events.clone()),
             events,
             closes: Instant::NEVER,
         })
@@ -71,6 +82,39 @@ impl Outlet {
         self.sender.hear(self.events.take(), &self.routes);
         // It may be lost like any other.
         let _ = self.drain();
+    }
+}
+
+/// Fails if a working port does not hear a MAD of our class that it sends to itself.
+#[inline(never)]
+pub(crate) fn check_class_passes(client: &IbClient, port: &IbPort) -> Result<(), OpenError> {
+    let has_heard = || client.registry().has_heard(port.place());
+    if has_heard() || !port.info().up {
+        return Ok(());
+    }
+    let mut outlet = Outlet::open(client, port, Waker::shared()?)?;
+    let (address, header) = (outlet.address, MadHeader::default());
+    let header = (header.with_method(envelope::SEND)).with_attribute(envelope::PING);
+    let own = Destination {
+        address,
+        service: 0,
+    };
+    let echo = MadPacket::new(header, own, own, &[]).ok_or(EINVAL)?;
+    for _ in 0..ECHO_TRIES {
+        outlet.send(echo)?;
+        fsleep(ECHO_PAUSE);
+        outlet.catch_up();
+        if has_heard() {
+            return Ok(());
+        }
+    }
+    // Without a path nothing was sent.
+    let has_path = outlet.routes.lock().peek(address).is_some();
+    match has_path && port.info().up {
+        true => Err(OpenError::Unsupported(
+            "a way for a vendor's management datagrams, as mlx4 does with SR-IOV",
+        )),
+        false => Ok(()),
     }
 }
 
@@ -107,7 +151,8 @@ impl MadSender {
         self.follow_ports(&mut outlets);
         let opens = !outlets.iter().any(|outlet| outlet.address == from);
         if opens {
-            let outlet = Outlet::open(&self.client, from, self.waker.clone())?;
+            let port = IbPort::find(self.client.registry(), NetAddress::with_address(from)?)?;
+            let outlet = Outlet::open(&self.client, &port, self.waker.clone())?;
             outlets.push(outlet, GFP_KERNEL)?;
         }
         let outlet = outlets.iter_mut().find(|outlet| outlet.address == from);

@@ -9,8 +9,10 @@ use crate::{
 };
 use kernel::{alloc::KVVec, prelude::pr_warn, sync::Arc};
 use rgni_base::limited;
-use rgni_hal::{Direction, MappingId, MrId, Remote};
-use rgni_ib::{quiet, Device, DmaDirection, Invalidation, MapError, Mr, RemoteAddr, SgTable, Wc};
+use rgni_hal::{sizing::SMALL_MAPPING, Direction, MappingId, MrId, Remote};
+use rgni_ib::{
+    quiet, BounceReserve, Device, DmaDirection, Invalidation, MapError, Mr, RemoteAddr, SgTable, Wc,
+};
 use rgni_util::{must, Error, Index, Result, Unaccepted};
 
 const MAX_MAPPINGS: u32 = 1 << 18;
@@ -21,16 +23,28 @@ pub(crate) struct Mappings<T> {
     pub(crate) mapped: Table<SgTable<T>>,
     /// They are kept, so that steady traffic allocates nothing.
     idle: KVVec<SgTable<T>>,
+    reserve: Option<BounceReserve>,
     device: Arc<Device>,
 }
 
 impl<T: Send + 'static> Mappings<T> {
-    pub(crate) fn new(device: Arc<Device>) -> Self {
-        Self {
+    pub(crate) fn new(device: Arc<Device>) -> kernel::error::Result<Self> {
+        Ok(Self {
             mapped: Table::new(MAX_MAPPINGS),
             idle: KVVec::new(),
+            // Bounce buffers round each fragment up, and the frames need room too.
+            reserve: BounceReserve::new(&device, 2 * SMALL_MAPPING.0)?,
             device,
+        })
+    }
+
+    /// See [`rgni_hal::Hal::bindable_len`].
+    pub(crate) fn bindable_len(&mut self, id: MappingId, pages: u32) -> Result<u32> {
+        if let Some(reserve) = &mut self.reserve {
+            reserve.hold().map_err(engine_error)?;
         }
+        let table = self.mapped.get(id.0).ok_or(Error::NoMatch)?;
+        Ok(table.bindable_len(pages))
     }
 
     /// `range` is as for [`SgTable::map`].
@@ -62,7 +76,17 @@ impl<T: Send + 'static> Mappings<T> {
             return Ok(MappingId(id));
         };
         self.retire(MappingId(id));
-        Err(Unaccepted(self.explain(error), ClientPayload(lent)))
+        let error = self.explain(error);
+        self.make_room(error);
+        Err(Unaccepted(error, ClientPayload(lent)))
+    }
+
+    /// Gives up the reserve, if `error` may mean that a mapping found no room.
+    #[cold]
+    pub(crate) fn make_room(&mut self, error: Error) {
+        if let (Error::NoMemory, Some(reserve)) = (error, &mut self.reserve) {
+            reserve.release();
+        }
     }
 
     #[cold]

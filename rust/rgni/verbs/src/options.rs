@@ -6,9 +6,8 @@ use crate::{
     error::OpenError,
     port::{atomicity, IbPort, NetAddress},
 };
-use kernel::sync::Arc;
 use rgni_hal::{sizing::DeviceCaps, Atomicity, Connection, Destination, Limits};
-use rgni_ib::{ConnectAttr, Mtu, Origin, Qp, QpCap, Srq};
+use rgni_ib::{ConnectAttr, Mtu, Origin, Qp, QpCap, ReceiveSource};
 use rgni_mad::Mailbox;
 use rgni_util::Error;
 
@@ -97,21 +96,29 @@ impl HalOptions {
         }
     }
 
-    /// The limits that the device's attributes tell.
+    /// What the device's attributes and its driver's quirks tell.
     #[inline(never)]
-    pub(crate) fn limits(&self, port: &IbPort) -> Result<Limits, OpenError> {
-        let attr = port.device.attr();
-        let caps = DeviceCaps {
+    pub(crate) fn caps(port: &IbPort) -> DeviceCaps {
+        let (attr, quirks) = (port.device.attr(), port.device.quirks());
+        // Without that event, each QP that fails might cost the SRQ a buffer.
+        let shares = attr.max_srq != 0 && !quirks.no_last_wqe_event;
+        let each = port.device.mr_pages_per_page();
+        let mr_pages = each.and_then(|each| attr.max_fast_reg_page_list_len.checked_div(each));
+        DeviceCaps {
             cq_entries: attr.max_cqe,
             send_requests: attr.max_qp_wr,
-            srq_entries: attr.max_srq_wr,
+            srq_entries: shares.then_some(attr.max_srq_wr),
             write_sges: attr.max_send_sge,
             read_sges: attr.max_sge_rd,
             reads: attr.max_qp_rd_atom.min(attr.max_qp_init_rd_atom),
-            mr_pages: attr.max_fast_reg_page_list_len,
+            mr_pages: mr_pages.unwrap_or(0),
             requests_per_work: port.device.requests_per_work(),
+            local_invalidate: !quirks.no_local_invalidate,
             atomics: atomicity(&port.device),
-        };
+        }
+    }
+
+    pub(crate) fn limits(&self, port: &IbPort, caps: &DeviceCaps) -> Result<Limits, OpenError> {
         let (limits, node) = (caps.limits(self.queue_entries), port.node);
         let limits = limits.ok_or(OpenError::Unsupported("queues or regions of a useful size"))?;
         Ok(Limits { node, ..limits })
@@ -121,16 +128,17 @@ impl HalOptions {
     #[inline(never)]
     pub(crate) fn probe_qp(
         port: &IbPort,
-        srq: &Arc<Srq>,
+        source: &ReceiveSource,
         limits: &Limits,
     ) -> Result<QpCap, OpenError> {
-        let probe = |inline| {
+        let most = port.device.quirks().max_inline.unwrap_or(u32::MAX);
+        let probe = |inline: u32| {
             let cap = QpCap {
                 depth: limits.send_depth * port.device.requests_per_work(),
                 sges: limits.write_sges,
-                inline,
+                inline: inline.min(most),
             };
-            Qp::new_rc(srq, port.number, cap, 0).map(|qp| qp.cap())
+            Qp::new_rc(source, port.number, cap, 0).map(|qp| qp.cap())
         };
         let [first, rest @ ..] = INLINE_SIZES;
         Ok((rest.into_iter()).fold(probe(first), |cap, size| cap.or_else(|_| probe(size)))?)
@@ -140,6 +148,7 @@ impl HalOptions {
         &self,
         it: &Connection,
         limits: &Limits,
+        buffer_size: u32,
     ) -> Result<ConnectAttr, Error> {
         if it.number > MASK_24 || it.reads > limits.reads {
             return Err(Error::InvalidArgument);
@@ -156,6 +165,7 @@ impl HalOptions {
             timeout: self.ack_timeout,
             retry_cnt: self.retry_count,
             rnr_retry: self.rnr_retry_count,
+            buffers: (buffer_size, limits.node),
         })
     }
 }

@@ -5,7 +5,7 @@
 use crate::{error::OpenError, registry::Registry};
 use kernel::{prelude::*, sync::Arc};
 use rgni_hal::{Address, Atomicity};
-use rgni_ib::{port_of, AtomicCap, Device, DeviceName, DriverId, Mtu, NetDevice, NodeType, Origin};
+use rgni_ib::{port_of, AtomicCap, Device, DeviceName, Mtu, NetDevice, NodeType, Origin};
 use rgni_mad::Place;
 
 /// An address on a network interface of the initial namespace.
@@ -122,11 +122,13 @@ pub(crate) fn check_features(device: &Device, port: u32) -> Result<(), OpenError
     if !device.has_gsi(port) {
         return Err(OpenError::Unsupported("management datagrams"));
     }
-    if attr.max_srq == 0 {
-        return Err(OpenError::Unsupported("shared receive queues"));
-    }
     if !attr.mem_mgt_extensions {
         return Err(OpenError::Unsupported("fast memory registration"));
+    }
+    if device.mr_pages_per_page().is_none() {
+        return Err(OpenError::Unsupported(
+            "regions with pages as small as the kernel's",
+        ));
     }
     Ok(())
 }
@@ -138,8 +140,7 @@ pub(crate) fn node(device: &Device, port: u32) -> Option<u32> {
 
 pub(crate) fn atomicity(device: &Device) -> Atomicity {
     match device.attr().atomic_cap {
-        // It has atomics for user space, and refuses them on a kernel QP.
-        _ if device.driver() == DriverId::Mlx5 => Atomicity::None,
+        _ if device.quirks().no_kernel_atomics => Atomicity::None,
         AtomicCap::None => Atomicity::None,
         AtomicCap::Hca => Atomicity::Device,
         AtomicCap::Global => Atomicity::Global,

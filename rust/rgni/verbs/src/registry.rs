@@ -10,17 +10,21 @@ use crate::{
 use kernel::{
     new_mutex,
     prelude::*,
-    sync::{Arc, Mutex},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc, Mutex,
+    },
 };
 use rgni_base::{noio, waker::EventMask, workqueue::WorkQueue};
+use rgni_hal::Address;
 use rgni_ib::{Device, DeviceClient, DeviceNews, MadAgent, MadClass, MadHandler};
 use rgni_mad::{envelope, ChannelId, MadKind, MadPacket, MadRecord, Mailbox, Place};
 
 /// The most items that each workqueue runs at once. A flush may sleep for 200 ms.
 const MAX_ACTIVE: u8 = 16;
 
-/// Nothing is sent from QP1: on rxe one failed transmit ends a QP for good, and QP1 cannot be
-/// rebuilt. The MAD layer itself answers a Get or a Set that has no agent, so ours takes those too.
+/// The MAD layer itself answers a Get or a Set that has no agent, from a QP1 that one failed
+/// transmit may end for good. So ours takes those too.
 const CLASS: MadClass = MadClass {
     class: envelope::CLASS,
     version: envelope::CLASS_VERSION,
@@ -28,16 +32,24 @@ const CLASS: MadClass = MadClass {
     methods: (1 << envelope::GET) | (1 << envelope::SET) | (1 << envelope::SEND),
 };
 
+struct AgentEntry {
+    port: u32,
+    number: u32,
+    /// Some MAD of our class has arrived.
+    has_heard: bool,
+}
+
 struct DeviceEntry {
     device: Arc<Device>,
-    /// Each port that has an agent, with the agent's number.
-    agents: KVec<(u32, u32)>,
+    agents: KVec<AgentEntry>,
 }
 
 /// A hal, as the registry knows it.
 pub(crate) struct HalEntry {
     pub(crate) mailbox: Mailbox,
     pub(crate) ifindex: i32,
+    pub(crate) tos: Option<u8>,
+    pub(crate) service_level: Option<u8>,
     pub(crate) events: Arc<EventMask>,
     pub(crate) channel: ChannelId,
 }
@@ -52,6 +64,12 @@ struct RegistryTables {
 impl RegistryTables {
     fn device(&self, index: u32) -> Option<&DeviceEntry> {
         self.devices.iter().find(|it| it.device.index() == index)
+    }
+
+    fn agent(&mut self, place: Place) -> Option<&mut AgentEntry> {
+        let mut devices = self.devices.iter_mut();
+        let device = devices.find(|it| it.device.index() == place.device)?;
+        device.agents.iter_mut().find(|it| it.port == place.port)
     }
 
     /// Raises `bit` for the hals that it `concerns`, and tells every watch.
@@ -73,6 +91,7 @@ pub(crate) struct Registry {
     tables: Mutex<RegistryTables>,
     #[pin]
     pub(crate) demux: NodeDemux,
+    vectors: Atomic<u32>,
 }
 
 impl Registry {
@@ -91,9 +110,24 @@ impl Registry {
 
     /// See [`MadAgent::number`].
     pub(crate) fn agent(&self, place: Place) -> Option<u32> {
+        Some(self.tables.lock().agent(place)?.number)
+    }
+
+    /// Whether a MAD of our class has ever arrived there.
+    pub(crate) fn has_heard(&self, place: Place) -> bool {
+        (self.tables.lock().agent(place)).is_some_and(|it| it.has_heard)
+    }
+
+    /// The type of service and the service level of the oldest hal on an address.
+    pub(crate) fn service_of(&self, address: Address) -> (Option<u8>, Option<u8>) {
         let tables = self.tables.lock();
-        let mut agents = tables.device(place.device)?.agents.iter();
-        agents.find(|it| it.0 == place.port).map(|it| it.1)
+        let hal = (tables.hals.iter()).find(|it| it.mailbox.destination.address == address);
+        hal.map_or((None, None), |it| (it.tos, it.service_level))
+    }
+
+    /// A completion vector for a new CQ. All hals take turns, so that their interrupts spread out.
+    pub(crate) fn next_vector(&self) -> u32 {
+        self.vectors.fetch_add(1, Relaxed)
     }
 
     pub(crate) fn add_watch(&self, events: Arc<EventMask>) -> Result {
@@ -130,7 +164,10 @@ impl MadHandler for PortReceiver {
         let (Self(registry, place), Some(mad)) = (self, MadPacket::parse(mad)) else {
             return;
         };
-        let (kind, place, tables) = (MadKind::External, *place, registry.tables.lock());
+        let (kind, place, mut tables) = (MadKind::External, *place, registry.tables.lock());
+        if let Some(agent) = tables.agent(place) {
+            agent.has_heard = true;
+        }
         let mailboxes = tables.hals.iter().map(|hal| (&hal.mailbox, hal.channel));
         let chosen = Mailbox::choose(mailboxes, place, &mad.datagram);
         drop(tables);
@@ -152,6 +189,7 @@ impl VerbsClient {
         let registry = pin_init!(Registry {
             tables <- new_mutex!(RegistryTables::default()),
             demux <- NodeDemux::new(),
+            vectors: Atomic::new(0),
         });
         Ok(Self {
             registry: Arc::pin_init(registry, GFP_KERNEL)?,
@@ -183,7 +221,12 @@ impl DeviceClient for VerbsClient {
                     error
                 );
             })?;
-            numbers.push((port, agent.number()), GFP_KERNEL)?;
+            let entry = AgentEntry {
+                port,
+                number: agent.number(),
+                has_heard: false,
+            };
+            numbers.push(entry, GFP_KERNEL)?;
             agents.push(agent, GFP_KERNEL)?;
         }
         let entry = DeviceEntry {

@@ -16,7 +16,8 @@ use kernel::{
 use rgni_base::{time::now_us, waker::EventMask};
 use rgni_hal::{Address, Priority};
 use rgni_ib::{
-    quiet, Ah, Chain, Cq, CqPoller, DmaBuffer, Lookup, Origin, Path, Pd, Qp, QpCap, WrHeld,
+    quiet, Ah, Chain, Cq, CqPoller, DmaBuffer, GsiSender, Lookup, Origin, Path, Pd, Qp, QpCap,
+    WrHeld,
 };
 use rgni_mad::{
     envelope,
@@ -46,8 +47,6 @@ struct UdQp {
     chain: Chain,
     idle_buffer: Option<DmaBuffer>,
     pkey_index: u16,
-    /// It stayed full for all of [`FULL_PATIENCE`], so later sends do not wait again.
-    stuck: bool,
 }
 
 impl UdQp {
@@ -64,7 +63,6 @@ impl UdQp {
             chain: Chain::new(1, 1)?,
             idle_buffer: None,
             pkey_index: path.pkey_index(),
-            stuck: false,
         })
     }
 
@@ -90,23 +88,16 @@ impl UdQp {
         }
     }
 
-    fn is_full(&self) -> bool {
-        self.qp.outstanding() >= self.qp.cap().depth
+    fn is_full(&mut self) -> Result<bool> {
+        let is_full = |qp: &Qp| qp.outstanding() >= qp.cap().depth;
+        if is_full(&self.qp) && !self.collect() {
+            return Err(EIO);
+        }
+        Ok(is_full(&self.qp))
     }
 
     /// After `EIO` the QP is of no more use.
     fn post(&mut self, mad: &MadPacket, to: &Arc<Ah>) -> Result {
-        for _ in 0..FULL_PATIENCE {
-            if self.stuck || !self.is_full() {
-                break;
-            }
-            fsleep(Delta::from_millis(1));
-            self.collect().then_some(()).ok_or(EIO)?;
-        }
-        self.stuck = self.is_full();
-        if self.stuck {
-            return Err(ENOSPC);
-        }
         let idle = self.idle_buffer.take();
         let mut buffer = idle.map_or_else(|| DmaBuffer::new(envelope::SIZE as u32, None), Ok)?;
         buffer.copy_from_slice(&mad.emit());
@@ -115,9 +106,25 @@ impl UdQp {
     }
 }
 
-/// Sends from a UD QP that is rebuilt whenever it has failed.
+/// `stuck` says that the queue stayed full for all of [`FULL_PATIENCE`], so that later sends do
+/// not wait again.
+fn wait_for_room(stuck: &mut bool, mut is_full: impl FnMut() -> Result<bool>) -> Result {
+    for _ in 0..FULL_PATIENCE {
+        if *stuck || !is_full()? {
+            break;
+        }
+        fsleep(Delta::from_millis(1));
+    }
+    *stuck = is_full()?;
+    (!*stuck).then_some(()).ok_or(ENOSPC)
+}
+
+/// Sends from QP1, since some adapters have no other UD QPs, or treat them differently. Where QP1
+/// is fragile, it sends from a UD QP that is rebuilt whenever it has failed.
 pub(crate) struct UdSender {
+    gsi: Option<GsiSender>,
     qp: Option<UdQp>,
+    stuck: bool,
     lookups: KVVec<(Address, Lookup)>,
     /// The latest AH for each remainder of an address.
     ahs: KVec<Option<(Arc<Path>, Arc<Ah>)>>,
@@ -136,7 +143,9 @@ impl UdSender {
         events: Arc<EventMask>,
     ) -> Self {
         Self {
+            gsi: None,
             qp: None,
+            stuck: false,
             lookups: KVVec::new(),
             ahs: KVec::new(),
             origin,
@@ -163,6 +172,7 @@ impl UdSender {
                 Poll::Ready(Ok(path)) => {
                     Arc::new(path, quiet()).map_or(LookupEnd::NoMemory, LookupEnd::Found)
                 }
+                Poll::Ready(Err(EAGAIN)) => LookupEnd::NoRoute,
                 Poll::Ready(Err(_)) => LookupEnd::NotFound,
             };
             routes.lock().lookup_ended(*address, end, Instant(now_us()));
@@ -202,6 +212,20 @@ impl UdSender {
     }
 
     fn post(&mut self, mad: &MadPacket, path: Arc<Path>) -> Result {
+        if self.pd.device().quirks().fragile_gsi {
+            return self.post_to_own_qp(mad, path);
+        }
+        let pkey_index = path.pkey_index();
+        if self.gsi.is_none() {
+            self.gsi = Some(GsiSender::new(&self.pd, self.origin.port)?);
+        }
+        let ah = self.ah(mad.datagram.to.address, path)?;
+        let gsi = self.gsi.as_mut().ok_or(EINVAL)?;
+        wait_for_room(&mut self.stuck, || Ok(gsi.outstanding() >= DEPTH))?;
+        gsi.send(&mad.emit(), &ah, pkey_index)
+    }
+
+    fn post_to_own_qp(&mut self, mad: &MadPacket, path: Arc<Path>) -> Result {
         // First, since it gives back the AHs of earlier sends.
         let works = |qp: &mut UdQp| qp.collect() && qp.pkey_index == path.pkey_index();
         let mut qp = match self
@@ -216,7 +240,10 @@ impl UdSender {
             }
         };
         let ah = self.ah(mad.datagram.to.address, path);
-        let posted = ah.and_then(|ah| qp.post(mad, &ah));
+        let posted = ah.and_then(|ah| {
+            wait_for_room(&mut self.stuck, || qp.is_full())?;
+            qp.post(mad, &ah)
+        });
         self.qp = (posted != Err(EIO)).then_some(qp);
         posted
     }
@@ -232,7 +259,10 @@ impl UdSender {
             return Ok(ah.clone());
         }
         (self.slow)(1 + u32::from(slot.take().is_some()));
-        let ah = Ah::new(&self.pd, &path)?;
+        let ah = match &self.gsi {
+            Some(gsi) => gsi.ah(&path)?,
+            None => Ah::new(&self.pd, &path)?,
+        };
         Ok(slot.insert((path, ah)).1.clone())
     }
 }

@@ -26,6 +26,8 @@ pub(crate) struct Mapping {
     pub(crate) segments: Vec<u32>,
     /// It has no inner gap, and fits an MR.
     pub(crate) registrable: bool,
+    /// The bytes before the gap that bounce buffers made, or else all.
+    pub(crate) bindable: u32,
     /// Unreported work, and bound MRs.
     pub(crate) users: u32,
 }

@@ -129,6 +129,8 @@ impl Device {
                 Some(Operation::OpenWords(*mr_id))
             }
             Work::Register(mr_id) | Work::Invalidate(mr_id) => {
+                let able = self.limits.local_invalidate || matches!(work, Work::Register(_));
+                assert!(able, "the device cannot invalidate its own keys");
                 let bound = self.regions.get(mr_id.0)?.bound.clone();
                 let (_, window) = bound.ok_or(Error::InvalidState)?;
                 Some(match work {
@@ -270,12 +272,19 @@ impl Hal for SimHal {
                     _ => segments.push(pair[1].len),
                 }
             }
+            let (mut bindable, share) = (len, world.weather.bounced);
+            if count > 1 && share > 0 && world.random.chance(share) {
+                let whole = 1 + world.random.below(u64::from(count) - 1) as usize;
+                bindable = fragments[..whole].iter().map(|it| it.len).sum();
+                registrable = false;
+            }
             let mapping = Mapping {
                 dma: pages.map(offset, len),
                 payload: payload.take().expect("it was not taken"),
                 direction,
                 segments,
                 registrable,
+                bindable,
                 users: 0,
             };
             Ok(MappingId(device.mappings.insert(serial, mapping)))
@@ -289,6 +298,10 @@ impl Hal for SimHal {
             Ok(segments.get(segment as usize).copied())
         });
         len.ok()?
+    }
+
+    fn bindable_len(&mut self, mapping: MappingId) -> Result<u32> {
+        self.with(|device| Ok(device.mappings.get(mapping.0)?.bindable))
     }
 
     fn unmap(&mut self, mapping: MappingId) -> Result<Pages> {

@@ -15,11 +15,13 @@ pub const ROOMY: Limits = Limits {
     send_depth: 128,
     work: 4096,
     receives: 4096,
+    window: u16::MAX,
     write_sges: 30,
     read_sges: 30,
     fragments: 257,
     mr_pages: 257,
     reads: 16,
+    local_invalidate: true,
     atomics: Atomicity::Device,
     words: 64,
     node: None,
@@ -30,11 +32,13 @@ pub const SMALL: Limits = Limits {
     send_depth: 8,
     work: 16,
     receives: 32,
+    window: u16::MAX,
     write_sges: 2,
     read_sges: 1,
     fragments: 6,
     mr_pages: 4,
     reads: 1,
+    local_invalidate: true,
     atomics: Atomicity::Device,
     words: 64,
     node: None,
@@ -59,6 +63,8 @@ pub struct Weather {
     pub route_delay: Span,
     /// The longest creation, change or destruction of a QP or an MR.
     pub verb_delay: Span,
+    /// Mappings in which bounce buffers leave a gap.
+    pub bounced: u32,
 }
 
 impl Weather {
@@ -72,6 +78,7 @@ impl Weather {
         datagram_delay: Span::ZERO,
         route_delay: Span::millis(1),
         verb_delay: Span(100),
+        bounced: 0,
     };
 
     /// Much is lost, repeated or late, yet traffic gets through.
@@ -83,6 +90,7 @@ impl Weather {
         datagram_delay: Span::millis(300),
         route_delay: Span::millis(100),
         verb_delay: Span::millis(20),
+        bounced: 20,
         ..Self::FAIR
     };
 }

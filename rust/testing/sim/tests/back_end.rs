@@ -18,12 +18,13 @@ fn queues_fit_any_device() {
             let caps = DeviceCaps {
                 cq_entries: any(),
                 send_requests: any(),
-                srq_entries: any(),
+                srq_entries: Some(any()).filter(|_| any() % 4 != 0),
                 write_sges: any(),
                 read_sges: any(),
                 reads: any(),
                 mr_pages: any(),
                 requests_per_work: 1 + any() % 2,
+                local_invalidate: true,
                 atomics: Atomicity::None,
             };
             let asked = any();
@@ -33,7 +34,11 @@ fn queues_fit_any_device() {
             usable += 1;
             let entries = it.receives + it.work * caps.requests_per_work;
             assert!(entries <= asked && entries + MAX_SPARES <= caps.cq_entries);
-            assert!(it.receives + MAX_SPARES < caps.srq_entries);
+            assert!(caps.completions(&it) <= caps.cq_entries);
+            match caps.srq_entries {
+                Some(most) => assert!(it.receives + MAX_SPARES < most),
+                None => assert!(u32::from(it.window) <= caps.send_requests),
+            }
             assert!(it.send_depth * caps.requests_per_work <= caps.send_requests);
             assert!((1..=it.work).contains(&it.send_depth));
             assert!(

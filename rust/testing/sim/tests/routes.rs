@@ -111,6 +111,25 @@ fn low_mads_leave_room_for_normal_ones() {
 }
 
 #[test]
+fn a_path_outlives_a_silent_subnet_administrator() {
+    let (mut cache, peer, old) = (Cache::default(), Address(1), START.after(LIFETIME));
+    for (now, end, path) in [
+        (START, LookupEnd::NoRoute, None),
+        (START, LookupEnd::Found(7), Some(7)),
+        (old, LookupEnd::NoRoute, Some(7)),
+    ] {
+        cache.path(peer, now).unwrap();
+        assert_eq!(cache.next_lookup(), Some(peer));
+        cache.lookup_ended(peer, end, now);
+        assert_eq!(cache.peek(peer), path);
+    }
+    for (later, asks) in [(LIFETIME, None), (rgni_mad::routes::REPRIEVE, Some(peer))] {
+        assert_eq!(cache.path(peer, old.after(later)), Ok(Some(7)));
+        assert_eq!(cache.next_lookup(), asks);
+    }
+}
+
+#[test]
 fn only_a_normal_mad_that_lacked_memory_is_reported() {
     let mut cache = Cache::default();
     for (to, priority, end) in [
@@ -159,10 +178,11 @@ fn random_use_keeps_the_order_and_the_bounds() {
                 8..=12 => running.extend(cache.next_lookup()),
                 13 if !running.is_empty() => {
                     let address = running.swap_remove(random.below(running.len() as u64) as usize);
-                    let end = match random.below(6) {
+                    let end = match random.below(7) {
                         0 => LookupEnd::NotFound,
                         1 => LookupEnd::NotStarted,
                         2 => LookupEnd::NoMemory,
+                        3 => LookupEnd::NoRoute,
                         _ => LookupEnd::Found(address.0),
                     };
                     cache.lookup_ended(address, end, now);

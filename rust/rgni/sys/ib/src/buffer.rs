@@ -74,6 +74,11 @@ impl DmaBuffer {
         self.0.mapping = None;
     }
 
+    /// Whether it is mapped through a bounce buffer, or for a device that does not see the caches.
+    pub(crate) fn needs_sync(&self) -> bool {
+        self.0.mapping.as_ref().is_some_and(|it| it.needs_sync)
+    }
+
     /// The length, without borrowing bytes that a device may be writing.
     #[inline]
     pub(crate) fn size(&self) -> u32 {
@@ -95,7 +100,7 @@ impl DmaBuffer {
         let Some(it) = self.0.mapping.as_ref().filter(|it| serves(it)) else {
             return self.map(device, direction);
         };
-        if it.needs_sync {
+        if it.needs_sync && len != 0 {
             let (device, len) = (device.as_raw(), it.len.min(len as usize));
             // SAFETY: The bytes lie in the mapping.
             unsafe {

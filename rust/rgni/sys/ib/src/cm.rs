@@ -54,6 +54,7 @@ impl CmProgress {
     const RUNNING: u32 = 0;
     const RESOLVED: u32 = 1;
     const FAILED: u32 = 2;
+    const NO_ROUTE: u32 = 3;
 }
 
 /// # Invariants
@@ -135,6 +136,7 @@ unsafe extern "C" fn cm_event(
             }
         }
         bindings::RDMA_CM_EVENT_ROUTE_RESOLVED => CmProgress::RESOLVED,
+        bindings::RDMA_CM_EVENT_ROUTE_ERROR => CmProgress::NO_ROUTE,
         _ => CmProgress::FAILED,
     };
     progress.state.store(state, Release);
@@ -222,12 +224,16 @@ impl Lookup {
         })
     }
 
-    /// The path, once the search has ended.
+    /// The path, once the search has ended. `EAGAIN` if the peer is there, and InfiniBand's subnet
+    /// administrator gave no route.
     pub fn poll(&self) -> Poll<Result<Path>> {
         match self.progress.state.load(Acquire) {
             CmProgress::RUNNING => Poll::Pending,
             // SAFETY: The route is resolved.
             CmProgress::RESOLVED => Poll::Ready(unsafe { self.path() }),
+            CmProgress::NO_ROUTE if !self.origin.device.is_roce(self.origin.port) => {
+                Poll::Ready(Err(EAGAIN))
+            }
             _ => Poll::Ready(Err(ENXIO)),
         }
     }
@@ -340,10 +346,10 @@ impl Drop for Path {
 ///
 /// # Invariants
 ///
-/// `raw` is a live AH in `pd`.
+/// `raw` is a live AH in `_pd`, or in a PD that lasts as long as the device of that.
 pub struct Ah {
     pub(crate) raw: NonNull<bindings::ib_ah>,
-    pub(crate) pd: Arc<Pd>,
+    _pd: Arc<Pd>,
 }
 
 // SAFETY: Any thread may use and destroy an AH.
@@ -354,13 +360,30 @@ unsafe impl Sync for Ah {}
 impl Ah {
     /// Creates one.
     pub fn new(pd: &Arc<Pd>, path: &Path) -> Result<Arc<Self>> {
+        // SAFETY: It is that PD.
+        unsafe { Self::new_in(pd.as_raw(), pd, path) }
+    }
+
+    /// # Safety
+    ///
+    /// `owner` must be `pd`, or another PD of its device that lasts as long as the [`Device`].
+    pub(crate) unsafe fn new_in(
+        owner: *mut bindings::ib_pd,
+        pd: &Arc<Pd>,
+        path: &Path,
+    ) -> Result<Arc<Self>> {
         let mut attributes = path.attributes(pd)?;
         let flags = bindings::RDMA_CREATE_AH_SLEEPABLE;
         // SAFETY: The attributes are for this PD's device. The AH takes its own reference to
         // the GID.
-        let raw = unsafe { bindings::rdma_create_ah(pd.as_raw(), &mut attributes, flags) };
-        let (raw, pd) = (created(raw)?, pd.clone());
-        Ok(Arc::new(Self { raw, pd }, quiet())?)
+        let raw = unsafe { bindings::rdma_create_ah(owner, &mut attributes, flags) };
+        let (raw, _pd) = (created(raw)?, pd.clone());
+        Ok(Arc::new(Self { raw, _pd }, quiet())?)
+    }
+
+    pub(crate) fn is_in(&self, pd: *mut bindings::ib_pd) -> bool {
+        // SAFETY: The AH is live, and the field is constant.
+        unsafe { (*self.raw.as_ptr()).pd == pd }
     }
 }
 

@@ -25,7 +25,7 @@ impl WrId {
     /// The bits of a count that are kept.
     pub(crate) const COUNT_MASK: u32 = 0xfff;
 
-    /// A number for a new queue. It is odd for an SRQ, never zero, and does not soon come again.
+    /// A number for a new queue. It is odd for receives, never zero, and does not soon come again.
     pub(crate) fn new_queue(receives: bool) -> u32 {
         static NEXT: Atomic<u32> = Atomic::new(2);
         NEXT.fetch_add(2, Relaxed).max(2) | u32::from(receives)
@@ -89,6 +89,12 @@ impl Wc<'_> {
     #[inline]
     pub fn qp_index(&self) -> Option<u32> {
         (self.id().queue() & 1 == 0).then_some(self.id().index())
+    }
+
+    /// The same for a receive on a queue of a QP's own.
+    #[inline]
+    pub fn receiver_index(&self) -> u32 {
+        self.id().index()
     }
 
     /// The address of the QP, which may no longer exist.

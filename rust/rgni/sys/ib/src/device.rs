@@ -4,9 +4,9 @@
 //!
 //! C header: [`include/rdma/ib_verbs.h`](srctree/include/rdma/ib_verbs.h)
 
-use crate::{bindings, created};
+use crate::{bindings, created, quirks::Quirks};
 use core::{fmt, net::Ipv6Addr, ptr::NonNull};
-use kernel::{error::to_result, prelude::*, sync::Arc};
+use kernel::{error::to_result, page::PAGE_SIZE, prelude::*, sync::Arc};
 use rgni_base::{waker::Waker, workqueue::WorkQueue};
 
 /// One of a device's limits, which have a sign in some kernels.
@@ -42,12 +42,10 @@ pub enum AtomicCap {
     Global,
 }
 
-/// The drivers that a caller may have to tell apart.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[expect(missing_docs)]
-pub enum DriverId {
-    Mlx5,
-    Other,
+/// The largest of `sizes`, a bit for each, into which a page of the CPU's divides.
+fn fitting_page_size(sizes: u64, cpu_page: usize) -> Option<u32> {
+    let fitting = sizes & ((cpu_page as u64) << 1).wrapping_sub(1);
+    1u32.checked_shl(fitting.checked_ilog2()?)
 }
 
 /// The fields of `struct ib_device_attr`, under their own names.
@@ -101,6 +99,7 @@ impl Drop for ReleaseNotice {
 pub struct Device {
     raw: NonNull<bindings::ib_device>,
     software: bool,
+    quirks: Quirks,
     /// Where QPs are destroyed if that may take long.
     pub(crate) disposal: Arc<WorkQueue>,
     // Dropped last.
@@ -125,6 +124,8 @@ impl Device {
             raw,
             // SAFETY: The device is registered.
             software: unsafe { bindings::rgni_ib_uses_virt_dma(raw.as_ptr()) },
+            // SAFETY: The device is registered.
+            quirks: Quirks::of(unsafe { bindings::rgni_ib_driver_id(raw.as_ptr()) }),
             disposal,
             _notice: notice,
         }
@@ -147,13 +148,21 @@ impl Device {
         DeviceName(unsafe { (&raw const (*self.as_raw()).name).read_volatile() })
     }
 
-    /// Its driver.
-    pub fn driver(&self) -> DriverId {
-        // SAFETY: The device is registered, and the field is constant.
-        match unsafe { bindings::rgni_ib_driver_id(self.as_raw()) } {
-            bindings::RDMA_DRIVER_MLX5 => DriverId::Mlx5,
-            _ => DriverId::Other,
-        }
+    /// Those of its driver.
+    #[inline]
+    pub fn quirks(&self) -> &Quirks {
+        &self.quirks
+    }
+
+    /// The size of the pages in its MRs. irdma takes one that it does not know for 4 KiB.
+    pub(crate) fn mr_page_size(&self) -> Option<u32> {
+        // SAFETY: The device is registered, and its attributes were set before that.
+        fitting_page_size(unsafe { (*self.as_raw()).attrs.page_size_cap }, PAGE_SIZE)
+    }
+
+    /// How many of those make a page of the CPU's. `None` if all are larger.
+    pub fn mr_pages_per_page(&self) -> Option<u32> {
+        (PAGE_SIZE as u32).checked_div(self.mr_page_size()?)
     }
 
     /// Its limits.
@@ -202,7 +211,7 @@ impl Device {
         most(unsafe { (*self.as_raw()).num_comp_vectors }).max(1)
     }
 
-    /// Whether the CPU does the device's work.
+    /// Whether the CPU does the device's work, so that it has no DMA.
     #[inline]
     pub fn is_software(&self) -> bool {
         self.software
@@ -210,12 +219,11 @@ impl Device {
 
     /// The most requests that one piece of work becomes.
     ///
-    /// A retransmission on rxe runs every registration behind it again, which fails the QP or
-    /// reopens a closed key. So on a software device each registration follows an invalidation of
-    /// the MR's last key. That waits for all earlier work, so nothing is left to retransmit.
+    /// Where [`Quirks::repeats_registrations`], each registration follows an invalidation of the
+    /// MR's last key. That waits for all earlier work, so nothing is left to retransmit.
     #[inline]
     pub fn requests_per_work(&self) -> u32 {
-        1 + u32::from(self.software)
+        1 + u32::from(self.quirks.repeats_registrations)
     }
 
     pub(crate) fn max_segment(&self) -> u32 {
@@ -372,5 +380,19 @@ impl Drop for Pd {
     fn drop(&mut self) {
         // SAFETY: Every object in the PD holds a reference to it, so none is left.
         unsafe { bindings::rgni_ib_dealloc_pd(self.as_raw()) };
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kunit_tests(rgni_device)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_mr_has_the_largest_pages_that_both_sides_know() {
+        let irdma = (1 << 12) | (1 << 21) | (1 << 30);
+        assert_eq!(fitting_page_size(irdma, 1 << 16), Some(1 << 12));
+        assert_eq!(fitting_page_size(!0xfff, 1 << 16), Some(1 << 16));
+        assert_eq!(fitting_page_size(!0xffff, 1 << 12), None);
     }
 }

@@ -26,14 +26,20 @@ pub trait MadHandler: Send + Sync + 'static {
     fn receive(&self, mad: &[u8; 256]);
 }
 
-/// An agent that does not send.
+struct AgentContext<H> {
+    handler: H,
+    /// The length that the device reports for a whole MAD.
+    whole: u32,
+}
+
+/// An agent that does not send; [`GsiSender`](crate::GsiSender) does.
 ///
 /// # Invariants
 ///
-/// `raw` is a registered agent, and its context is `_handler`.
+/// `raw` is a registered agent, and its context is `_context`.
 pub struct MadAgent<H> {
     raw: NonNull<bindings::ib_mad_agent>,
-    _handler: Arc<H>,
+    _context: Arc<AgentContext<H>>,
     _device: Arc<Device>,
 }
 
@@ -43,7 +49,9 @@ unsafe impl<H: MadHandler> Send for MadAgent<H> {}
 impl<H: MadHandler> MadAgent<H> {
     /// Registers. A port has room for one agent of each class and method.
     pub fn new(device: &Arc<Device>, port: u32, class: &MadClass, handler: H) -> Result<Self> {
-        let handler = Arc::new(handler, GFP_KERNEL)?;
+        // The room for a global route header usually counts.
+        let whole = 256 + if device.quirks().gsi_omits_grh { 0 } else { 40 };
+        let context = Arc::new(AgentContext { handler, whole }, GFP_KERNEL)?;
         let mut request = bindings::ib_mad_reg_req {
             mgmt_class: class.class,
             mgmt_class_version: class.version,
@@ -62,13 +70,13 @@ impl<H: MadHandler> MadAgent<H> {
                 0,
                 None,
                 Some(received::<H>),
-                Arc::as_ptr(&handler).cast_mut().cast(),
+                Arc::as_ptr(&context).cast_mut().cast(),
                 0,
             )
         })?;
         Ok(Self {
             raw,
-            _handler: handler,
+            _context: context,
             _device: device.clone(),
         })
     }
@@ -95,16 +103,14 @@ unsafe extern "C" fn received<H: MadHandler>(
     _request: *mut bindings::ib_mad_send_buf,
     arrival: *mut bindings::ib_mad_recv_wc,
 ) {
-    /// The room for a global route header, which counts in the received length.
-    const PREFIX: u32 = 40;
-
     // SAFETY: `arrival` is ours, and has a completion and a buffer of a whole MAD. The agent is
-    // live during the call, and its context is an `H`.
+    // live during the call, and its context is as `MadAgent` says.
     unsafe {
+        let context = &*(*agent).context.cast::<AgentContext<H>>();
         // The rest of a short MAD's buffer holds what an earlier one left there.
-        if (*(*arrival).wc).byte_len >= PREFIX + 256 {
+        if (*(*arrival).wc).byte_len >= context.whole {
             let mad = (*arrival).recv_buf.__bindgen_anon_1.mad;
-            (*(*agent).context.cast::<H>()).receive(&*mad.cast());
+            context.handler.receive(&*mad.cast());
         }
         bindings::ib_free_recv_mad(arrival);
     }

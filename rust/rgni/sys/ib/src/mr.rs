@@ -98,9 +98,13 @@ pub struct Mr(pub(crate) Owned<MrState>);
 impl Mr {
     /// Creates an unbound MR for at most so many pages.
     pub fn new(pd: &Arc<Pd>, pages: u32) -> Result<Self> {
+        let each = pd.device().mr_pages_per_page();
+        let theirs = each
+            .and_then(|each| pages.checked_mul(each))
+            .ok_or(EINVAL)?;
         // SAFETY: The PD is live.
         let raw =
-            unsafe { bindings::ib_alloc_mr(pd.as_raw(), bindings::IB_MR_TYPE_MEM_REG, pages) };
+            unsafe { bindings::ib_alloc_mr(pd.as_raw(), bindings::IB_MR_TYPE_MEM_REG, theirs) };
         let state = MrState {
             raw: created(raw)?,
             pages,
@@ -173,12 +177,12 @@ impl Mr {
         if pages > state.pages as usize || !Arc::ptr_eq(device, state.pd.device()) {
             return Err(EINVAL);
         }
+        let page_size = device.mr_page_size().ok_or(EINVAL)?;
         let (raw, count) = (state.raw.as_ptr(), entries.len() as c_int);
         // SAFETY: The device does not use a closed MR. The entries are mapped, and only read.
         let remote = unsafe {
             let list = entries.as_ptr().cast_mut();
-            let taken =
-                bindings::ib_map_mr_sg(raw, list, count, ptr::null_mut(), PAGE_SIZE as c_uint);
+            let taken = bindings::ib_map_mr_sg(raw, list, count, ptr::null_mut(), page_size);
             if taken != count || (*raw).length != u64::from(len) {
                 return Err(EINVAL);
             }

@@ -108,7 +108,7 @@ impl Qp {
 
     /// Sends a whole buffer from a UD QP to a peer's QP1.
     pub fn send_mad(&mut self, chain: &mut Chain, mut buffer: DmaBuffer, to: &Arc<Ah>) -> Result {
-        if !Arc::ptr_eq(&to.pd, self.live.pd()) {
+        if !to.is_in(self.live.pd().as_raw()) {
             return Err(EINVAL);
         }
         let (id, len) = (self.begin(chain, Readiness::Datagrams, 1)?, buffer.size());

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! QPs: RC ones on an SRQ, and UD ones that only send. `post.rs` adds their work.
+//! QPs: RC ones, and UD ones that only send. `post.rs` adds their work.
 
 use crate::{
     bindings,
@@ -9,6 +9,7 @@ use crate::{
     created,
     device::{Mtu, Pd},
     event,
+    own_receives::OwnReceives,
     owned::InUse,
     quiet,
     send_queue::{EndedWr, SendQueue},
@@ -42,6 +43,14 @@ pub struct QpCap {
     pub inline: u32,
 }
 
+/// Where an RC QP gets its receive buffers.
+pub enum ReceiveSource {
+    /// From an SRQ.
+    Shared(Arc<Srq>),
+    /// From a queue of its own, on this CQ, with so many: a power of two. See [`Qp::exchange`].
+    Own(Arc<Cq>, u32),
+}
+
 /// What connects an RC QP: the fields of `struct ib_qp_attr`, under their own names.
 #[derive(Clone, Copy)]
 #[expect(missing_docs)]
@@ -58,6 +67,8 @@ pub struct ConnectAttr {
     pub timeout: u8,
     pub retry_cnt: u8,
     pub rnr_retry: u8,
+    /// The size and the NUMA node of the buffers, if the QP has a receive queue of its own.
+    pub buffers: (u32, Option<u32>),
 }
 
 /// What a device has reported about a QP outside the CQ.
@@ -157,6 +168,14 @@ impl LiveQp {
         &self.object.cq.pd
     }
 
+    /// Reports the QP as lost, as the device would.
+    #[cold]
+    pub(crate) fn give_up(&self) {
+        if self.object.context.record(QpError::Lost) {
+            self.object.context.events.raise(event::QP_ERROR);
+        }
+    }
+
     fn modify(
         &mut self,
         state: bindings::ib_qp_state,
@@ -178,10 +197,11 @@ impl LiveQp {
 
 impl Drop for LiveQp {
     fn drop(&mut self) {
-        // A reset stops all work at once. Destruction on a software device also waits for the
-        // packets that were sent, which may sit in an ARP queue for seconds.
+        // A reset stops all work at once. Destruction on rxe also waits for the packets that were
+        // sent, which may sit in an ARP queue for seconds.
         let device = self.pd().device().clone();
-        let reset = self.started && device.is_software() && self.enter(bindings::IB_QPS_RESET);
+        let resets = self.started && device.quirks().resets_to_stop;
+        let reset = resets && self.enter(bindings::IB_QPS_RESET);
         // SAFETY: The field is not used again.
         let object = unsafe { ManuallyDrop::take(&mut self.object) };
         if reset {
@@ -206,13 +226,14 @@ pub(crate) enum Readiness {
 /// # Invariants
 ///
 /// All that a request names is in `queue` until the device is done with it. An RC QP has not been
-/// ready to receive unless `receives` is set.
+/// ready to receive unless `receives` or `own_receives` is set.
 pub struct Qp {
     // Dropped first.
     pub(crate) live: LiveQp,
     pub(crate) queue: SendQueue,
     /// Keeps the buffers of the SRQ.
     pub(crate) receives: Option<InUse>,
+    pub(crate) own_receives: Option<OwnReceives>,
     pub(crate) readiness: Readiness,
     /// The device has refused a chain, so a later completion would not speak for all before it.
     pub(crate) jammed: bool,
@@ -222,8 +243,17 @@ pub struct Qp {
 
 impl Qp {
     /// Creates an RC QP. The completions of its work carry `index`, which is below 2²⁰.
-    pub fn new_rc(srq: &Arc<Srq>, port: u32, cap: QpCap, index: u32) -> Result<Self> {
-        Self::new(&srq.cq, Some(srq), port, cap, index)
+    pub fn new_rc(source: &ReceiveSource, port: u32, cap: QpCap, index: u32) -> Result<Self> {
+        let (kind, place) = (bindings::IB_QPT_RC, (port, index));
+        match source {
+            ReceiveSource::Shared(srq) => Self::new(kind, &srq.cq, (Some(srq), 0), place, cap),
+            ReceiveSource::Own(cq, depth) => {
+                let own = OwnReceives::new(*depth, index)?;
+                let mut qp = Self::new(kind, cq, (None, *depth), place, cap)?;
+                qp.own_receives = Some(own);
+                Ok(qp)
+            }
+        }
     }
 
     /// Creates a UD QP that is ready to send MADs, on the port and in the partition of `path`.
@@ -231,7 +261,8 @@ impl Qp {
         use bindings::*;
 
         let port_num = path.attributes(&cq.pd)?.port_num;
-        let mut qp = Self::new(cq, None, port_num, cap, 0)?;
+        // Some devices cannot do without a receive queue.
+        let mut qp = Self::new(IB_QPT_UD, cq, (None, 1), (port_num, 0), cap)?;
         let mut attributes = ib_qp_attr {
             port_num,
             pkey_index: path.pkey_index(),
@@ -248,11 +279,11 @@ impl Qp {
     }
 
     fn new(
+        qp_type: bindings::ib_qp_type,
         cq: &Arc<Cq>,
-        srq: Option<&Arc<Srq>>,
-        port: u32,
+        (srq, receives): (Option<&Arc<Srq>>, u32),
+        (port, index): (u32, u32),
         cap: QpCap,
-        index: u32,
     ) -> Result<Self> {
         if !cq.pd.device().ports().contains(&port) {
             return Err(EINVAL);
@@ -265,8 +296,6 @@ impl Qp {
             events: cq.events.clone(),
         });
         let context = KBox::pin_init(context, quiet())?;
-        // Some devices cannot do without a receive queue.
-        let receives = u32::from(srq.is_none());
         let mut attributes = bindings::ib_qp_init_attr {
             event_handler: Some(qp_event),
             qp_context: core::ptr::from_ref::<QpContext>(&context).cast_mut().cast(),
@@ -278,11 +307,11 @@ impl Qp {
                 max_send_sge: cap.sges,
                 max_inline_data: cap.inline,
                 max_recv_wr: receives,
-                max_recv_sge: receives,
+                max_recv_sge: receives.min(1),
                 ..Default::default()
             },
             sq_sig_type: bindings::IB_SIGNAL_REQ_WR,
-            qp_type: srq.map_or(bindings::IB_QPT_UD, |_| bindings::IB_QPT_RC),
+            qp_type,
             port_num: port,
             ..Default::default()
         };
@@ -303,6 +332,7 @@ impl Qp {
             },
             queue,
             receives: None,
+            own_receives: None,
             readiness: Readiness::New,
             jammed: false,
             cap: QpCap { inline, ..cap },
@@ -333,12 +363,13 @@ impl Qp {
             .find(|&it| it as u32 == error)
     }
 
-    /// Makes an RC QP ready to receive and to send, in three commands. It gets one try, and must
-    /// have been [attached](crate::RecvQueue::attach).
+    /// Makes an RC QP ready to receive and to send, in three commands. It gets one try. On an SRQ,
+    /// it must have been [attached](crate::RecvQueue::attach).
     pub fn connect(&mut self, path: &Path, peer: &ConnectAttr) -> Result {
         use bindings::*;
 
-        if self.readiness != Readiness::New || self.receives.is_none() {
+        let has_buffers = self.receives.is_some() || self.own_receives.is_some();
+        if self.readiness != Readiness::New || !has_buffers {
             return Err(EINVAL);
         }
         self.readiness = Readiness::Unusable;
@@ -375,6 +406,9 @@ impl Qp {
             | IB_QP_RETRY_CNT
             | IB_QP_RNR_RETRY;
         self.live.modify(IB_QPS_INIT, &mut attributes, init)?;
+        if let Some(own) = &mut self.own_receives {
+            own.stock(&self.live, peer.buffers.0, peer.buffers.1)?;
+        }
         self.live.modify(IB_QPS_RTR, &mut attributes, receive)?;
         self.live.modify(IB_QPS_RTS, &mut attributes, send)?;
         self.readiness = Readiness::Connected;
@@ -390,13 +424,13 @@ impl Qp {
     /// Fails a QP that [needs it](Qp::needs_flush), and waits until the device has completed the
     /// receives that it took. Some devices never say so, hence the deadline.
     ///
-    /// A software device is reset instead: rxe oopses if a QP enters the error state while it
+    /// On rxe it is reset instead: that oopses if a QP enters the error state while it
     /// completes a receive of several packets. The [`RecvQueue`](crate::RecvQueue) finds a buffer
     /// that such a device loses.
     pub fn flush(&mut self, deadline_us: u64) {
         self.readiness = Readiness::Unusable;
         self.live.object.context.record(QpError::Lost);
-        if self.live.pd().device().is_software() {
+        if self.live.pd().device().quirks().resets_to_stop {
             self.live.enter(bindings::IB_QPS_RESET);
         } else if self.needs_flush() && self.live.enter(bindings::IB_QPS_ERR) {
             let context = &self.live.object.context;

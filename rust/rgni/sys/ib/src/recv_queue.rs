@@ -2,8 +2,8 @@
 
 //! The buffers of an SRQ.
 //!
-//! When rxe loses a QP in the middle of a message, the buffer gets no completion. A software
-//! device takes buffers in the order of posting, and each QP completes them in that order. So a
+//! When rxe loses a QP in the middle of a message, the buffer gets no completion. It
+//! takes buffers in the order of posting, and each QP completes them in that order. So a
 //! buffer that is older than one which has completed was taken, and it is lost once every live QP
 //! has moved past it. Adapters complete what they take, and promise no such order.
 
@@ -146,7 +146,7 @@ impl RecvQueue {
     /// once later arrivals prove the loss.
     pub fn detach(&mut self, qp: &StoppedQp) -> bool {
         self.receivers.remove(qp.address, qp.queue.number);
-        let suspect = qp.attached && self.srq.cq.pd.device().is_software();
+        let suspect = qp.attached && self.srq.cq.pd.device().quirks().resets_to_stop;
         if suspect {
             self.order.suspect();
         }

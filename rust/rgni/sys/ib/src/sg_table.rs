@@ -6,7 +6,11 @@
 
 use crate::{bindings, buffer::DmaDirection, device::Device, owned::Owned, quiet};
 use core::ptr;
-use kernel::{page::PAGE_SHIFT, prelude::*, sync::Arc};
+use kernel::{
+    page::{PAGE_SHIFT, PAGE_SIZE},
+    prelude::*,
+    sync::Arc,
+};
 use rgni_base::{BvecRange, Lent};
 
 /// The longest merged segment; half of what a bounce buffer can take.
@@ -137,6 +141,22 @@ fn fill(
     Ok(())
 }
 
+/// The bytes at the start of `segments`, each an address and a length, that lie in `pages` pages
+/// with no gap between them.
+fn gapless_len(segments: impl Iterator<Item = (u64, u32)>, pages: u32) -> u32 {
+    const PAGE: u64 = PAGE_SIZE as u64;
+    let (mut start, mut len) = (None, 0u32);
+    for (address, length) in segments {
+        let offset = *start.get_or_insert(address % PAGE);
+        if len != 0 && (address % PAGE != 0 || (offset + u64::from(len)) % PAGE != 0) {
+            break;
+        }
+        len = len.saturating_add(length);
+    }
+    let room = (u64::from(pages) * PAGE).saturating_sub(start.unwrap_or(0));
+    room.min(len.into()) as u32
+}
+
 /// A flat scatter list, which keeps its memory from one mapping to the next.
 ///
 /// While it is mapped it owns the pages, so the CPU cannot touch them.
@@ -211,8 +231,37 @@ impl<T: Send + 'static> SgTable<T> {
         self.0.entries().get(index as usize).map(dma_len)
     }
 
+    /// How many of its first bytes an MR of so many pages can take. Pieces that adjoin in the CPU's
+    /// pages need not do so in bounce buffers.
+    pub fn bindable_len(&self, pages: u32) -> u32 {
+        let segments = self.0.entries().iter();
+        gapless_len(segments.map(|it| (it.dma_address, dma_len(it))), pages)
+    }
+
     /// Ends the mapping. `None` while work or an MR uses it, or if there is none.
     pub fn unmap(&mut self) -> Option<Lent<T>> {
         (!self.0.is_in_use()).then(|| self.0.unmap())?
+    }
+}
+
+#[cfg(rgni_kunit)]
+#[kunit_tests(rgni_sg_table)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_mr_ends_at_the_first_gap_or_with_its_pages() {
+        const PAGE: u32 = PAGE_SIZE as u32;
+        let len = |first: (u32, u32), second: u32, pages| {
+            let segments = [
+                (first.0.into(), first.1),
+                (u64::from(8 * PAGE + second), PAGE),
+            ];
+            gapless_len(segments.into_iter(), pages)
+        };
+        assert_eq!(len((PAGE - 6, 6), 0, 2), PAGE + 6);
+        assert_eq!(len((0, 6), 0, 2), 6);
+        assert_eq!(len((PAGE - 6, 6), 2048, 3), 6);
+        assert_eq!(len((2048, 2 * PAGE), 0, 2), 2 * PAGE - 2048);
     }
 }

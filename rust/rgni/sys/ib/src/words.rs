@@ -71,10 +71,8 @@ unsafe impl Send for WordsMapping {}
 impl Drop for WordsMapping {
     fn drop(&mut self) {
         let (device, both) = (self.device.as_raw(), bindings::DMA_BIDIRECTIONAL);
-        // SAFETY: By the invariant.
-        unsafe {
-            bindings::rgni_ib_dma_unmap_sg(device, &mut self.entry, 1, both, core::ptr::null())
-        };
+        // SAFETY: By the invariant. A bounce buffer is not copied over words that CPUs are using.
+        unsafe { bindings::rgni_ib_dma_unmap_sg_synced(device, &mut self.entry, 1, both) };
     }
 }
 

@@ -21,6 +21,7 @@ impl<H: Hal> Shared<H> {
         let mapped = device.hal.map(payload, range.offset, range.len, way);
         mapped.map_err(|Unaccepted(error, payload)| {
             operation.payload = Some(payload);
+            device.mapping_failed(error, self.now);
             error
         })
     }

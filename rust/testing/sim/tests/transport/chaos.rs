@@ -112,6 +112,8 @@ fn any_settings(random: &mut Random, severity: Severity) -> TransportSettings {
 fn any_setup(random: &mut Random, severity: Severity, setup: &mut Setup) {
     setup.settings = any_settings(random, severity);
     setup.limits = random.pick(&[ROOMY, SMALL]);
+    setup.limits.window = random.pick(&[u16::MAX, rgni_hal::sizing::OWN_RECEIVES]);
+    setup.limits.local_invalidate = random.chance(75);
     setup.mtu = random.pick(&[256, 1024, 4096]);
     setup.lag = Span(random.pick(&[0, 30, 2000]));
     setup.config.transfers = random.pick(&[1, 2, 8, 64]);

@@ -10,7 +10,7 @@ use crate::session::{spoiled_if, Session};
 use crate::shared::{SendError, Shared, PROTOCOL_ERROR};
 use crate::transfer::{PayloadRange, TransferStep};
 use crate::{Cause, Checksum, Dialect, Notice, Outcome};
-use rgni_hal::{Direction, Hal, Remote};
+use rgni_hal::{sizing::SMALL_MAPPING, Direction, Hal, Remote};
 use rgni_util::{add, must, sub, Error, Fault, Id, Payload, Platform, Result, Span};
 use rgni_wire::frame::{Builder, FrameRecord, Offer, PieceReport, Verdict, CONTROL_SIZE};
 
@@ -53,12 +53,17 @@ impl<H: Hal> Shared<H> {
     }
 
     /// The start of `range` that one key opens, or else that one RDMA moves.
-    fn piece(&mut self, id: Id, range: PayloadRange, for_key: bool) -> Result<PayloadRange> {
+    fn piece(&mut self, id: Id, mut range: PayloadRange, for_key: bool) -> Result<PayloadRange> {
         let limits = self.device()?.limits;
-        let fragments = match for_key {
+        let mut fragments = match for_key {
             true => limits.mr_pages,
             false => limits.fragments,
         };
+        let cramped_until = self.device()?.cramped_until;
+        if self.now < cramped_until {
+            let (len, most) = SMALL_MAPPING;
+            (range.len, fragments) = (range.len.min(len), fragments.min(most));
+        }
         let payload = self.operations.get(id)?.payload.as_ref();
         Ok(range.cut(payload.ok_or(Error::NotYet)?, fragments, for_key))
     }
@@ -249,12 +254,12 @@ fn offer_piece<H: Hal>(shared: &mut Shared<H>, conn: &mut Conn, id: Id) -> Resul
     let (offset, direction) = (transfer.moved, transfer.direction());
     let len = sub!(shared.operations.get(id)?.size, offset);
     let piece = shared.piece(id, PayloadRange { offset, len }, true)?;
-    let (key, remote) = conn.open_key(shared, id, piece, direction)?;
-    shared.operations.transfer(id)?.step = TransferStep::Offered(key, piece.len);
-    shared.throttle.spend(piece.len);
+    let (key, remote, len) = conn.open_key(shared, id, piece, direction)?;
+    shared.operations.transfer(id)?.step = TransferStep::Offered(key, len);
+    shared.throttle.spend(len);
     Ok(Offer {
         offset,
-        len: piece.len,
+        len,
         address: remote.address,
         key: remote.key,
         wants_checksum: shared.settings.checksum == Checksum::Bulk,
