@@ -110,7 +110,8 @@ def test_500_connections_outlive_their_adapter(nodes, probes, personality):
         greet()
     returned = time.monotonic()
     wait_until(lambda: received() >= 4 * EACH, 60)
-    print(f"back after {returned - began:.1f} s, all heard {time.monotonic() - returned:.1f} s later")
+    heard = time.monotonic()
+    print(f"back after {returned - began:.1f} s, all heard {heard - returned:.1f} s later")
     # The driver waits for us. 200 ms for each connection would take 100 s.
     assert returned - began < 20
 

@@ -55,16 +55,17 @@ static BENCH: Atomic<usize> = Atomic::new(0);
 
 /// For the provider's operations and the bench's own work, all of which end before the bench.
 fn bench() -> Option<&'static Bench> {
-    // SAFETY: It is set before the link type is registered, and cleared when no device is left.
-    // What still runs by then is in `work`, for which the bench waits.
+    // SAFETY: It is set before the link type is registered, and the bench goes after that and
+    // all devices. What still runs by then is in `work`, for which the bench waits first.
     unsafe { (BENCH.load(Acquire) as *const Bench).as_ref() }
 }
 
-/// Clears [`BENCH`] before the bench goes.
-struct Published(#[expect(dead_code)] Pin<KBox<Bench>>);
+/// Clears [`BENCH`] only after the bench's work, so that no death ends in a plain device.
+struct Published(Option<Pin<KBox<Bench>>>);
 
 impl Drop for Published {
     fn drop(&mut self) {
+        self.0 = None;
         BENCH.store(0, Release);
     }
 }
@@ -104,7 +105,7 @@ impl<P: Provider> StandIns<P> {
         let bench = KBox::pin_init(bench, GFP_KERNEL)?;
         let address = core::ptr::from_ref::<Bench>(&bench) as usize;
         BENCH.cmpxchg(0, address, Release).map_err(|_| EBUSY)?;
-        Ok(Published(bench))
+        Ok(Published(Some(bench)))
     }
 }
 

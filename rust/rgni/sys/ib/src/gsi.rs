@@ -91,8 +91,8 @@ impl GsiSender {
         }
         let (agent, data) = (self.raw.as_ptr(), SIZE as c_int - HEADER);
         // SAFETY: The agent is registered.
-        let buffer =
-            created(unsafe { bindings::rgni_ib_create_send_mad(agent, pkey_index, HEADER, data) })?;
+        let buffer = unsafe { bindings::rgni_ib_create_send_mad(agent, pkey_index, HEADER, data) };
+        let buffer = created(buffer)?;
         self.outstanding.add(1, Relaxed);
         // SAFETY: The buffer is ours until it is posted, and has room for a whole MAD. It holds the
         // AH until `retire`, which is the handler's to call if the post succeeds.

@@ -165,8 +165,8 @@ pub(super) unsafe extern "C" fn map<P: Provider>(
         let mut collector = Collector {
             core: ib_mr {
                 page_size,
-                // SAFETY: By the core's contract.
                 #[cfg(rgni_kunit)]
+                // SAFETY: By the core's contract.
                 device: unsafe { (*mr).device },
                 ..Default::default()
             },

@@ -177,7 +177,7 @@ impl Content for FailSwitch {
         let mut room = [0; 2];
         let written = room.get_mut(..text.len()).ok_or(EINVAL)?;
         text.read_slice(written)?;
-        if written.trim_ascii_end() != b"1" {
+        if !matches!(*written, [b'1'] | [b'1', b'\n']) {
             return Err(EINVAL);
         }
         let (name, ifindex, fail) = (CString::try_from(&*self.name)?, self.ifindex, self.fail);
@@ -199,8 +199,7 @@ fn with_port<R>(ifindex: c_int, action: impl FnOnce(&NetDevice) -> Option<R>) ->
 
 /// Kills the stand-in on an interface, removes it, and adds a new one.
 fn fail<P: Provider>(name: &CStr, ifindex: c_int) {
-    let find = || super::driver_id().and_then(|_| with_port(ifindex, Held::<P>::on));
-    let Some(held) = find() else {
+    let Some(held) = with_port(ifindex, Held::<P>::on) else {
         return;
     };
     let device = held.as_raw();
@@ -220,7 +219,7 @@ fn fail<P: Provider>(name: &CStr, ifindex: c_int) {
     fsleep(OUTAGE);
     // SAFETY: The port is held, and `add` refuses once the module is going.
     let add = |port: &NetDevice| Some(unsafe { link::add::<P>(name.as_char_ptr(), port.as_raw()) });
-    match bench().and_then(|_| with_port(ifindex, add)) {
+    match with_port(ifindex, add) {
         Some(0) => pr_info!("{name} is back\n"),
         _ => pr_info!("{name} stays away\n"),
     }
