@@ -119,8 +119,9 @@ def test_nvme_finds_it_fair(nodes, personality):
 @pytest.mark.soak
 @pytest.mark.lustre
 @pytest.mark.no_lockdep("ko2iblnd sleeps under its global lock as it starts")
-@EVERY
+@pytest.mark.parametrize("personality", [it for it in stand_in.PERSONALITIES if it != "hns"])
 def test_ko2iblnd_finds_it_fair(nodes, personality):
+    """It invalidates a key before it uses an MR again, and hns's driver refuses that request."""
     stand_in.add(nodes, personality)
     each(nodes, lambda node: node.run("modprobe lnet && lnetctl lnet configure"))
     each(nodes, lambda node: lnet.add_net(node, "o2ib"))
