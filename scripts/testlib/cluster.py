@@ -48,12 +48,12 @@ def boot(
     cpus: int = 1,
     numa: bool = False,
     leaks: bool = False,
+    offloads: bool = False,
     bounce_mib: int = 0,
     *,
     debug: bool = False,
     stock: bool = STOCK,
     count: bool = False,
-    offloads: bool = False,
     root: Path | None = None,
     systemd: bool = False,
 ) -> Iterator[Cluster]:

@@ -196,6 +196,11 @@ class Node:
         netem = " ".join(["netem limit 10000", *unset, settings])
         self.urgently(f"tc qdisc replace dev {interface} root handle 1: {netem}")
 
+    def stop_gro(self) -> None:
+        """If rroce is loaded, qdiscs, rules and captures see its packets one by one from now on."""
+        switch = "/sys/module/rdma_rroce/parameters/gro"
+        self.run(f"[ ! -e {switch} ] || echo 0 >{switch}")
+
     def set_link(self, interface: str = "eth0", *, up: bool) -> None:
         self.urgently(f"ip link set {interface} {'up' if up else 'down'}")
 

@@ -88,11 +88,11 @@ fn the_limit_in_bytes_holds() {
 }
 
 #[test]
-fn a_short_path_keeps_the_first_window() {
+fn a_short_path_keeps_a_small_window() {
     for operation in [write(), read()] {
         let mut wire = connect(SHORT, WIDE);
         assert!(share(&mut wire, operation) >= 95);
-        assert!(surplus(&wire) <= 128, "{}", surplus(&wire));
+        assert!(surplus(&wire) <= 512, "{}", surplus(&wire));
     }
 }
 
@@ -199,4 +199,28 @@ fn duplicates_put_the_time_out_off_only_for_a_while() {
         end.counted(Counter::RetriesExceeded) != 0
     });
     assert!(lasted.is_some_and(|rounds| rounds > 4096), "{lasted:?}");
+}
+
+#[test]
+fn the_room_for_requests_and_for_reads_grows_with_their_number() {
+    let mut wire = connect(LONG, WIDE);
+    wire.ends[0].modify(Changes {
+        max_rd_atomic: Some(32),
+        ..Changes::default()
+    });
+    // The second round starts from the first room again.
+    for _ in 0..2 {
+        let start = wire.now;
+        (0..32).for_each(|id| wire.ends[0].post(request(id, read()), &[sge(0, 8)]));
+        while wire.ends[0].outcomes().len() < 32 {
+            assert!(wire.step());
+        }
+        assert!(wire.now.since(start).0 < 3 * LONG.latency);
+        wire.settle();
+        assert_eq!(wire.now.since(start), Span::secs(1));
+        let done = wire.ends[0].machine().completions.drain(..);
+        assert!(done
+            .map(|it| (it.id, it.status))
+            .eq((0..32).map(|id| (id, WcStatus::Success))));
+    }
 }
