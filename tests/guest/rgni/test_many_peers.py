@@ -74,12 +74,13 @@ def test_slow_verbs_do_not_stall_a_connected_peer(nodes, probes, pytestconfig):
 
     # A QP is created and changed three times, and its peer needs an AH.
     assert slept >= 5 * CALLERS
-    # A shard that waited for those verbs would connect several peers between two round trips.
-    # So does one on the debug kernel, with fast verbs too: the handshakes take all of its CPU.
-    saturated = pytestconfig.getoption("--debug-kernel")
     for (sessions, trips), (later_sessions, later_trips) in pairwise(samples):
-        connected = later_sessions - sessions
-        assert connected < 10 or later_trips - trips > (0 if saturated else connected)
+        assert later_sessions - sessions < 10 or later_trips > trips
+    # A shard that waited for those verbs would connect several peers between two round trips.
+    # So does one whose CPU the handshakes take: in a burst, and throughout on the debug kernel.
+    if not pytestconfig.getoption("--debug-kernel"):
+        (sessions, trips), (last_sessions, last_trips) = samples[1], samples[-1]
+        assert last_trips - trips > last_sessions - sessions
     assert fabric.counters(regular)["crowd0"]["failures"] == 0
 
 
