@@ -50,6 +50,7 @@ def boot(
     leaks: bool = False,
     offloads: bool = False,
     bounce_mib: int = 0,
+    iommu: bool = False,
     *,
     debug: bool = False,
     stock: bool = STOCK,
@@ -66,6 +67,7 @@ def boot(
         *(["--append=services=systemd"] if systemd else []),
         *(["--count"] if count else []),
         *(["--offloads"] if offloads else []),
+        *(["--iommu"] if iommu else []),
         # Tracking leaks unwinds the stack at every allocation.
         *(["--append=kmemleak=off"] if debug and not leaks else []),
         # The pool's size is in slots of 2 KiB.

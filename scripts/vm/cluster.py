@@ -43,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--cpus", type=integer(1, 8), default=1, metavar="C", help="CPUs in each (default 1)")
     add("--numa", action="store_true", help="two NUMA nodes, with the NICs on the second")
     add("--offloads", action="store_true", help="links that checksum and segment, as a NIC does")
+    add("--iommu", action="store_true", help="the NICs behind a strict IOMMU; needs --debug")
     add("--debug", action="store_true", help="with KASAN, lockdep, kmemleak and fault injection")
     add("--stock", action="store_true", help="on Debian's own stable kernel, which has no Rust")
     add("--count", action="store_true", help="count the kernels' instructions; never with KVM")
@@ -52,6 +53,10 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.numa and args.cpus < 2:
         parser.error("--numa needs --cpus 2 or more")
+    if args.iommu:
+        if not args.debug:
+            parser.error("--iommu needs --debug, since only that kernel has the driver")
+        args.append.append("intel_iommu=on iommu.strict=1 iommu.passthrough=0")
     if args.stock and (args.debug or args.root):
         parser.error("--stock names a kernel, and so do --debug and --root: give one of them")
     if args.root and not (args.root / "vmlinuz").exists():
@@ -152,5 +157,6 @@ def main() -> int:
                 return 1
         append = " ".join(args.append)
         shape = args.nodes, args.cpus, args.numa, args.mtu
-        plan = qemu.Plan(Path(folder), *shape, args.debug, append, args.count, args.offloads)
+        links = args.offloads, args.iommu
+        plan = qemu.Plan(Path(folder), *shape, args.debug, append, args.count, *links)
         return asyncio.run(run(plan, args.script))

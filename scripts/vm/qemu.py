@@ -41,6 +41,7 @@ class Plan:
     append: str
     counts_instructions: bool
     offloads: bool
+    iommu: bool = False
 
     @property
     def has_hub(self) -> bool:
@@ -87,6 +88,8 @@ def _interface(plan: Plan, node: int, rail: int) -> list[str]:
     if plan.numa:
         options += ["-device", f"pcie-root-port,id=slot{rail},bus=far,chassis={rail + 1}"]
         device.append(f"bus=slot{rail}")
+    if plan.iommu:
+        device += ["iommu_platform=on", "disable-legacy=on"]
     if plan.offloads:
         plain = f"script=no,downscript=no,vnet_hdr=on,vhost=off,queues={plan.cpus}"
         options += ["-netdev", f"tap,id={name},ifname={tap(node, rail)},{plain}"]
@@ -141,6 +144,8 @@ def guest_command(plan: Plan, node: int) -> list[str]:
             f"{plan.cpus},sockets={plan.cpus if plan.numa else 1}",
         ),
         *_memory(plan),
+        # Before any PCI device.
+        *(["-device", "intel-iommu,intremap=off"] if plan.iommu else []),
         *("-kernel", str(plan.folder / "vmlinuz")),
         *(["-initrd", str(initrd)] if initrd.exists() else []),
         *("-append", _kernel_command_line(plan, node)),
