@@ -20,7 +20,7 @@ use kernel::{
     error::to_result,
     prelude::*,
     sync::{
-        atomic::{Atomic, Full, Relaxed},
+        atomic::{Acquire, Atomic, Full, Release},
         Arc,
     },
 };
@@ -109,7 +109,7 @@ unsafe extern "C" fn qp_event(raw: *mut bindings::ib_event, context: *mut c_void
         bindings::IB_EVENT_QP_REQ_ERR | bindings::IB_EVENT_QP_ACCESS_ERR => QpError::Refused,
         bindings::IB_EVENT_QP_FATAL => QpError::Lost,
         bindings::IB_EVENT_QP_LAST_WQE_REACHED => {
-            context.last_wqe.store(1, Relaxed);
+            context.last_wqe.store(1, Release);
             context.flushed.wake();
             QpError::Lost
         }
@@ -357,7 +357,8 @@ impl Qp {
 
     /// What the device reported outside the CQ. The first report raises [`event::QP_ERROR`].
     pub fn error(&self) -> Option<QpError> {
-        let error = self.live.object.context.error.load(Relaxed);
+        // ORDERING: The completions that came before the report are visible from here on.
+        let error = self.live.object.context.error.load(Acquire);
         [QpError::Lost, QpError::Refused]
             .into_iter()
             .find(|&it| it as u32 == error)
@@ -434,7 +435,8 @@ impl Qp {
             self.live.enter(bindings::IB_QPS_RESET);
         } else if self.needs_flush() && self.live.enter(bindings::IB_QPS_ERR) {
             let context = &self.live.object.context;
-            let done = || context.last_wqe.load(Relaxed) != 0;
+            // ORDERING: The CQ is not read before the event that says it has the last receive.
+            let done = || context.last_wqe.load(Acquire) != 0;
             context.flushed.wait_until(deadline_us, done);
         }
     }
