@@ -37,15 +37,23 @@ RUNTIME=$TOP/build/runtime
 # A root with the stock kernel installed, in which our packages are tested.
 PACKAGE_ROOT=$CACHE/packages-$SUITE-$(words "$TOP/scripts/package-test-packages.txt" | digest)
 
-# kernel_config base|debug
+# The arm64 guests' root, and the emulator that runs them. Only the soak needs them, so they are no part of the toolchain's.
+ARM64_ROOT=$CACHE/arm64-$SUITE-$(words "$TOP/scripts/arm64-packages.txt" | digest)
+ARM64_QEMU=$ROOT-qemu-arm64
+
+# kernel_config base|debug|arm64
 kernel_config() {
 	local folder=$TOP/scripts/guest-kernel
+	if [ "$1" = arm64 ]; then
+		grep '^CONFIG_' "$folder/arm64.config"
+		return
+	fi
 	sed -n 's/^# \(CONFIG_.*\) is not set$/\1/p' "$folder/$1.config" |
 		grep -vwFf - "$folder/base.config" | grep '^CONFIG_'
 	[ "$1" = base ] || grep '^CONFIG_' "$folder/$1.config"
 }
 
-# kernel_build base|debug|stock
+# kernel_build base|debug|stock|arm64
 kernel_build() {
 	if [ "$1" = stock ]; then
 		echo "$STOCK_KERNEL/build"
@@ -54,7 +62,7 @@ kernel_build() {
 	fi
 }
 
-# modules_build base|debug|stock: the folder that Rust modules for that kernel are built against.
+# modules_build base|debug|stock|arm64: the folder that Rust modules for that kernel are built against.
 modules_build() { if [ "$1" = stock ]; then echo "$STOCK_RUNTIME"; else kernel_build "$1"; fi; }
 
 # kernel_release KDIR
@@ -68,6 +76,9 @@ has_rust() { grep -qs '^CONFIG_RUST=y' "$1/.config"; }
 
 # llvm_option KDIR: what has make use the compiler that built the kernel.
 llvm_option() { ! grep -qs '^CONFIG_CC_IS_CLANG=y' "$1/.config" || echo "LLVM=${LLVM:-1}"; }
+
+# arch_option KDIR: what has make build for the machine of an arm64 kernel.
+arch_option() { ! grep -qs '^CONFIG_ARM64=y' "$1/.config" || echo ARCH=arm64; }
 
 # debian_source RELEASE: the tarball that matches an installed kernel's headers.
 debian_source() {
@@ -102,10 +113,11 @@ VENV=$CACHE/venv-$SUITE-$(words "$TOP/scripts/requirements.txt" | digest)
 # Only `make fuzz` needs it, so it is no part of the root.
 LIBFUZZER=$CACHE/libfuzzer-$SUITE/libFuzzer.a
 
-# lustre_tree base|debug|stock
+# lustre_tree base|debug|stock|arm64
 lustre_tree() {
 	local named=${LUSTRE:-} required=${REQUIRE_LUSTRE:-0}
 	[ "$1" != debug ] || named=${LUSTRE_DEBUG:-}
 	[ "$1" != stock ] || named=${LUSTRE_STOCK:-} required=0
+	[ "$1" != arm64 ] || named=${LUSTRE_ARM64:-}
 	REQUIRE_LUSTRE=$required "$TOP/scripts/find-lustre" "$(kernel_build "$1")" "$named"
 }

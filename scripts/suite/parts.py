@@ -8,11 +8,13 @@ from fnmatch import fnmatchcase
 import pytest
 
 PACKAGES = "tests/guest/common/test_packages.py::test_the_*_package*"
+ARM64 = "tests/guest/common/test_arm64.py::*"
 # These boot the stock kernel, whichever the others get.
 OWN_KERNEL = "tests/guest/common/test_stock.py::*"
 # These name their verbs providers, or use none, so on rxe they would only be repeated.
 OWN_PROVIDER = [
     PACKAGES,
+    ARM64,
     OWN_KERNEL,
     "tests/guest/rroce/*",
     *(f"*/test_{name}*" for name in ("abuse_", "many_peers.", "atomics.", "insmod.", "observe.")),
@@ -48,7 +50,7 @@ def _on_debug(item: pytest.Item) -> bool:
 
 def _long(item: pytest.Item) -> bool:
     soak, abuse = map(item.get_closest_marker, ("soak", "abuse"))
-    return bool(soak) and not abuse and not _is(item, PACKAGES)
+    return bool(soak) and not abuse and not _is(item, PACKAGES, ARM64)
 
 
 def _on_rxe(item: pytest.Item) -> bool:
@@ -57,7 +59,7 @@ def _on_rxe(item: pytest.Item) -> bool:
 
 
 def _on_stock(item: pytest.Item) -> bool:
-    left_out = item.get_closest_marker("abuse") or _is(item, PACKAGES, OWN_KERNEL)
+    left_out = item.get_closest_marker("abuse") or _is(item, PACKAGES, ARM64, OWN_KERNEL)
     return _is(item, "tests/guest/*") and not left_out
 
 
@@ -76,5 +78,6 @@ SOAK = {
     "packages": Part(("packages",), lambda item: _is(item, PACKAGES), ("--soak",), RROCE),
     "stock": Part(("stock",), _on_stock, ("--soak",), RROCE | {"RGNI_STOCK": "1"}),
     "rxe": Part(("base",), _on_rxe, ("--soak",), RXE),
+    "arm64": Part(("base", "arm64"), lambda item: _is(item, ARM64), ("--soak",), RROCE),
 }
 ALL = TEST | SOAK

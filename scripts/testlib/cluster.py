@@ -38,7 +38,15 @@ class Cluster:
     @property
     def lustre(self) -> Path | None:
         """The Lustre tree, which the guests see at the same path."""
-        link = self.folder / "lustre"
+        return self._tree("lustre")
+
+    @property
+    def arm64_lustre(self) -> Path | None:
+        """That of the arm64 guest."""
+        return self._tree("arm64/lustre")
+
+    def _tree(self, name: str) -> Path | None:
+        link = self.folder / name
         return link.resolve() if link.exists() else None
 
 
@@ -51,6 +59,7 @@ def boot(
     offloads: bool = False,
     bounce_mib: int = 0,
     iommu: bool = False,
+    arm64: bool = False,
     *,
     debug: bool = False,
     stock: bool = STOCK,
@@ -61,6 +70,7 @@ def boot(
     command = [
         *(f"{TOP}/scripts/cluster", f"--nodes={nodes}", f"--cpus={cpus}"),
         *(["--numa"] if numa else []),
+        *(["--arm64"] if arm64 else []),
         *([f"--root={root}"] if root else []),
         *(["--debug"] if debug else []),
         *(["--stock"] if stock and not root else []),

@@ -35,3 +35,14 @@ def run(node: Node, load: str) -> list[str]:
     built_in = suites()
     node.run(load, timeout=300)
     return judge("\n".join(map(node.read, sorted(suites() - built_in))))
+
+
+def run_all(node: Node) -> list[str]:
+    """Judges the suites of all our modules."""
+    # It cannot be loaded beside rxe, which the other modules' suites may run on.
+    outcomes = run(node, "modprobe --dirname /kunit rdma_rroce")
+    node.run("rmmod rdma_rroce")
+    node.add_verbs_device()
+    modules = node.run("basename -s .ko /kunit/lib/modules/*/rgni/*.ko").stdout.split()
+    modules.remove("rdma_rroce")
+    return outcomes + run(node, f"modprobe --dirname /kunit --all {' '.join(modules)}")

@@ -105,6 +105,7 @@ class Node:
         self.folder = folder
         self.number = number
         self.provider = PROVIDER
+        self.is_arm64 = number == 1 and (folder / "arm64").exists()
         self._console = folder / f"node{number}.log"
         self._mark = 0
 

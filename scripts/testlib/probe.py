@@ -14,9 +14,9 @@ PARAMETERS = "/sys/module/lnet_probe/parameters"
 
 
 @functools.cache
-def build_module(name: str, source: Path, *options: str, debug: bool) -> Path:
+def build_module(name: str, source: Path, *options: str, debug: bool, arm64: bool = False) -> Path:
     """Builds against the guests' kernel and rgni, and returns the folder of the result."""
-    flavour = "debug" if debug else "stock" if STOCK else "base"
+    flavour = "arm64" if arm64 else "debug" if debug else "stock" if STOCK else "base"
     ours = TOP / "build" / flavour
     output = ours.with_name(f"{flavour}-{name}")
     output.mkdir(parents=True, exist_ok=True)
@@ -31,10 +31,11 @@ def build_module(name: str, source: Path, *options: str, debug: bool) -> Path:
     return output
 
 
-def build(cluster: Cluster, *, debug: bool) -> Path:
+def build(cluster: Cluster, *, debug: bool, arm64: bool = False) -> Path:
     """The folder of the probe modules, which is the same in the guests."""
     source = TOP / "tests/guest/probes"
-    return build_module("probes", source, f"LUSTRE={cluster.lustre or ''}", debug=debug)
+    lustre = cluster.arm64_lustre if arm64 else cluster.lustre
+    return build_module("probes", source, f"LUSTRE={lustre or ''}", debug=debug, arm64=arm64)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from testlib.cluster import TOP
+from testlib.cluster import TOP, cache_variable
 from testlib.node import CommandError, Node, each, wait_until
 
 TCP_PORT = 18515
@@ -69,23 +69,26 @@ def rping(
 
 
 @functools.cache
-def _build_programs() -> Path:
-    output = TOP / "build/verbs"
+def _build_programs(arm64: bool) -> Path:
+    output = TOP / ("build/arm64-verbs" if arm64 else "build/verbs")
     output.mkdir(parents=True, exist_ok=True)
     make = ["make", "-sC", str(output), "-f", f"{TOP}/tests/guest/rroce/verbs/Makefile"]
+    if arm64:
+        compiler = f"clang --target=aarch64-linux-gnu --sysroot={cache_variable('ARM64_ROOT')}"
+        make += [f"CC={compiler}", "LDFLAGS=-fuse-ld=lld"]
     subprocess.run([TOP / "scripts/enter", *make], check=True)
     return output
 
 
-def program(name: str) -> Path:
+def program(name: str, *, arm64: bool = False) -> Path:
     """One of those in tests/guest/rroce/verbs, built, at the same path as in the guests."""
-    return _build_programs() / name
+    return _build_programs(arm64) / name
 
 
 def exchange(server: Node, client: Node, leave_out: str = "") -> None:
     """Every operation of every service, with every byte checked."""
     serve, connect = (
-        f"LEAVE_OUT={leave_out} {program('exchange')} {gid_index(node)}"
+        f"LEAVE_OUT={leave_out} {program('exchange', arm64=node.is_arm64)} {gid_index(node)}"
         for node in (server, client)
     )
     output = meet(server, serve, client, f"{connect} {server.address('eth1')}")

@@ -46,6 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--iommu", action="store_true", help="the NICs behind a strict IOMMU; needs --debug")
     add("--debug", action="store_true", help="with KASAN, lockdep, kmemleak and fault injection")
     add("--stock", action="store_true", help="on Debian's own stable kernel, which has no Rust")
+    add("--arm64", action="store_true", help="node 1 is arm64, with pages of 64 KiB")
     add("--count", action="store_true", help="count the kernels' instructions; never with KVM")
     add("--root", type=Path, help="boot this Debian root and its kernel, with none of our builds")
     add("--append", action="append", default=[], metavar="ARGS", help="for the kernel")
@@ -59,6 +60,8 @@ def parse_arguments() -> argparse.Namespace:
         args.append.append("intel_iommu=on iommu.strict=1 iommu.passthrough=0")
     if args.stock and (args.debug or args.root):
         parser.error("--stock names a kernel, and so do --debug and --root: give one of them")
+    if args.arm64 and (args.numa or args.iommu or args.count or args.root):
+        parser.error("--arm64 goes with none of --numa, --iommu, --count and --root")
     if args.root and not (args.root / "vmlinuz").exists():
         parser.error(f"{args.root} has no /vmlinuz")
     if args.script:
@@ -148,9 +151,12 @@ def main() -> int:
     # Not under TMPDIR, since a socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="rgni-", dir="/tmp") as folder:
         source = str(args.root.resolve()) if args.root else flavour
+        setup = f"{qemu.SCRIPTS}/setup"
+        stage = f"{qemu.SCRIPTS}/enter", f"{qemu.SCRIPTS}/vm/stage"
         for step in (
-            [f"{qemu.SCRIPTS}/setup", "root" if args.root else flavour],
-            [f"{qemu.SCRIPTS}/enter", f"{qemu.SCRIPTS}/vm/stage", source, folder],
+            [setup, "root" if args.root else flavour],
+            [*stage, source, folder],
+            *([[setup, "arm64"], [*stage, "arm64", f"{folder}/arm64"]] if args.arm64 else []),
             *([qemu.plugin_build_command(folder)] if args.count else []),
         ):
             if subprocess.call(step, stdin=subprocess.DEVNULL):
@@ -158,5 +164,5 @@ def main() -> int:
         append = " ".join(args.append)
         shape = args.nodes, args.cpus, args.numa, args.mtu
         links = args.offloads, args.iommu
-        plan = qemu.Plan(Path(folder), *shape, args.debug, append, args.count, *links)
+        plan = qemu.Plan(Path(folder), *shape, args.debug, append, args.count, *links, args.arm64)
         return asyncio.run(run(plan, args.script))

@@ -11,6 +11,7 @@ HUNG = "cluster: the guest hung"
 FAULT = re.compile(
     r"^(\[[ \d.]+\] )?(WARNING:|BUG:|kernel BUG at|Oops|Kernel panic|UBSAN:|watchdog: BUG"
     r"|general protection fault|INFO: task .* blocked|INFO: trying to register non-static key"
+    r"|Unable to handle kernel|Internal error:"
     rf"|rcu: INFO: .*stall|rust_kernel: panicked|LustreError: .*LBUG|LNetError: .*LBUG|{HUNG})",
     re.MULTILINE,
 )

@@ -11,7 +11,8 @@ RAILS = range(2)
 
 # The parent-death signal takes QEMU away even if the cluster is killed outright.
 ENTER = ["setpriv", "--pdeathsig", "KILL", str(SCRIPTS / "enter")]
-QEMU = ["qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none"]
+BARE = ["-nodefaults", "-no-user-config", "-display", "none"]
+QEMU = ["qemu-system-x86_64", *BARE]
 # With these off, the host cuts what a guest is sent into single frames, as they cross a cable.
 AGGREGATES = [f"guest_{kind}" for kind in ("tso4", "tso6", "uso4", "uso6", "ufo", "ecn")]
 MOUNT_OPTIONS = "trans=virtio,version=9p2000.L,msize=512000,cache=loose"
@@ -42,6 +43,14 @@ class Plan:
     counts_instructions: bool
     offloads: bool
     iommu: bool = False
+    arm64: bool = False
+
+    def is_arm64(self, node: int) -> bool:
+        return self.arm64 and node == 1
+
+    def staged(self, node: int) -> Path:
+        """The folder of what that guest boots from."""
+        return self.folder / "arm64" if self.is_arm64(node) else self.folder
 
     @property
     def has_hub(self) -> bool:
@@ -61,6 +70,14 @@ def _accelerator(plan: Plan) -> list[str]:
         return ["-accel", "kvm", "-cpu", "host,-la57"]
     # Emulated string instructions would make the kernel's memcpy ten times slower.
     return ["-accel", "tcg", "-cpu", "max,-la57,-erms,-fsrm"]
+
+
+def _machine(plan: Plan, node: int) -> list[str]:
+    if not plan.is_arm64(node):
+        return [*QEMU, *_accelerator(plan), "-machine", "q35,sata=off"]
+    # A server's core, without the pointer authentication that is so slow to emulate.
+    emulator = [str(plan.staged(node) / "qemu"), *BARE, "-accel", "tcg", "-cpu", "neoverse-n1"]
+    return [*emulator, "-machine", "virt,gic-version=3"]
 
 
 def plugin_build_command(folder: str) -> list[str]:
@@ -107,9 +124,10 @@ def _share(tag: str, path: Path) -> list[str]:
 
 
 def _kernel_command_line(plan: Plan, node: int) -> str:
+    x86 = "console=ttyS0 unknown_nmi_panic no_timer_check tsc=reliable"
     return (
-        "console=ttyS0 ignore_loglevel printk.devkmsg=on log_buf_len=4M "
-        "oops=panic panic=-1 unknown_nmi_panic no_timer_check tsc=reliable net.ifnames=0 "
+        f"{'console=ttyAMA0' if plan.is_arm64(node) else x86} "
+        "ignore_loglevel printk.devkmsg=on log_buf_len=4M oops=panic panic=-1 net.ifnames=0 "
         f"root=root rootfstype=9p rootflags={MOUNT_OPTIONS} ro "
         f"node={node} mtu={plan.mtu} init=/bin/sh {plan.append} "
         f'-- -c "mount -t 9p -o ro,{MOUNT_OPTIONS} files /mnt && exec /mnt/usr/lib/vm/init"'
@@ -128,32 +146,26 @@ def _memory(plan: Plan) -> list[str]:
 
 
 def guest_command(plan: Plan, node: int) -> list[str]:
-    files = plan.folder / "files"
+    staged = plan.staged(node)
+    files = staged / "files"
     prefix = plan.folder / f"node{node}"
-    initrd = plan.folder / "initrd.img"
+    initrd = staged / "initrd.img"
     command = [
         *ENTER,
         *(["nsenter", f"--net={plan.namespace}"] if plan.offloads else []),
-        *QEMU,
-        *_accelerator(plan),
-        *(
-            "-machine",
-            "q35,sata=off",
-            "-no-reboot",
-            "-smp",
-            f"{plan.cpus},sockets={plan.cpus if plan.numa else 1}",
-        ),
+        *_machine(plan, node),
+        *("-no-reboot", "-smp", f"{plan.cpus},sockets={plan.cpus if plan.numa else 1}"),
         *_memory(plan),
         # Before any PCI device.
         *(["-device", "intel-iommu,intremap=off"] if plan.iommu else []),
-        *("-kernel", str(plan.folder / "vmlinuz")),
+        *("-kernel", str(staged / "vmlinuz")),
         *(["-initrd", str(initrd)] if initrd.exists() else []),
         *("-append", _kernel_command_line(plan, node)),
         *("-chardev", f"file,id=console,append=on,path={prefix}.log", "-serial", "chardev:console"),
         *("-monitor", f"unix:{prefix}-monitor.sock,server=on,wait=off"),
         *("-chardev", f"socket,id=agent,path={prefix}-agent.sock"),
         *("-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=agent"),
-        *_share("root", plan.folder / "root"),
+        *_share("root", staged / "root"),
         *_share("files", files),
     ]
     if plan.counts_instructions:
