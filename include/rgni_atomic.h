@@ -119,8 +119,9 @@ int rgni_atomic(struct rgni_iface *iface, const struct rgni_atomic *atomic, u64 
  * rgni_atomic_words() - Find the interface's own words, which stay until rgni_close().
  * @count: set to their number
  *
- * Read them with READ_ONCE(). A store is safe only while no peer uses that word: otherwise
- * post an atomic to this node's own address.
+ * Read them with READ_ONCE(), or with smp_load_acquire() if later reads rely on the value.
+ * A store is safe only while no peer uses that word: otherwise post an atomic to this node's
+ * own address.
  *
  * Return: the first, or NULL if there is none.
  */
