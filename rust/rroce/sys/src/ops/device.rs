@@ -2,7 +2,6 @@
 
 //! What a device and its port say of themselves.
 
-use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
 use kernel::types::ScopeGuard;
 
@@ -29,7 +28,8 @@ pub(super) unsafe extern "C" fn query<P: Provider>(
         sys_image_guid: unsafe { (*device).node_guid },
         vendor_id: attr.vendor_id,
         max_mr_size: u64::MAX,
-        page_size_cap: u64::from(u32::MAX) & !(PAGE_SIZE as u64 - 1),
+        // From 4 KiB, whatever the CPU's pages are.
+        page_size_cap: 0xffff_f000,
         device_cap_flags: attr.caps.iter().fold(0, |flags, cap| flags | *cap as u64),
         kernel_cap_flags: (bindings::IBK_ALLOW_USER_UNREG | bindings::IBK_LOCAL_DMA_LKEY).into(),
         atomic_cap: bindings::IB_ATOMIC_GLOB,
