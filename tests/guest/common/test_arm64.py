@@ -39,7 +39,7 @@ BUFFERS = [
     (Buffer(MIB, PAGE - 1), Buffer(MIB, 4095)),
     (Buffer(5000, 10, 100), Buffer(5000, 3000, 700)),
     (Buffer(90000, 5000, 4096), Buffer(90000)),
-    (Buffer(300000, 8, 60000), Buffer(300000, 1000, 1111)),
+    (Buffer(200000, 8, 60000), Buffer(200000, 1000, 1111)),
 ]
 
 

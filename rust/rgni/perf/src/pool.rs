@@ -174,7 +174,9 @@ mod tests {
     use super::*;
 
     fn pool() -> Result<Pool<()>> {
-        Pool::new(Layout::new(9000, 5000, true).ok_or(EINVAL)?, 2)
+        let page = kernel::page::PAGE_SIZE as u64;
+        let layout = Layout::new(2 * page + 808, page + 904, true);
+        Pool::new(layout.ok_or(EINVAL)?, 2)
     }
 
     /// The faults found at once and in the end, if the byte that `pick` names changes in use.

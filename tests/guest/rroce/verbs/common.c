@@ -11,7 +11,7 @@ struct device open_device(int gid_index)
 	CHECK(device.context = ibv_open_device(list[0]));
 	CHECK(device.pd = ibv_alloc_pd(device.context));
 	CHECK(device.cq = ibv_create_cq(device.context, 4 * DEPTH, NULL, NULL, 0));
-	CHECK(device.memory = aligned_alloc(4096, MEMORY));
+	CHECK(device.memory = aligned_alloc(getpagesize(), MEMORY));
 	memset(device.memory, 0, MEMORY);
 	CHECK(device.mr = ibv_reg_mr(device.pd, device.memory, MEMORY, ALL_ACCESS));
 	CHECK(!ibv_query_gid(device.context, 1, gid_index, &device.gid));
