@@ -2,6 +2,7 @@
 /* What the stand-ins for adapters need of macros and inline functions. Only in the build for tests. */
 
 #include <linux/dma-direct.h>
+#include <linux/iommu.h>
 #include <linux/irq_work.h>
 #include <linux/module.h>
 #include <linux/netdevice.h>
@@ -39,30 +40,56 @@ void rgni_call_in_hardirq(void (*handler)(void *), void *context)
 		handler(context);
 		return;
 	}
+	/* On another CPU, the interrupt could still read the work after this frame is gone. */
+	preempt_disable();
 	irq_work_queue(&interrupt.work);
 	while (irq_work_is_busy(&interrupt.work))
 		cpu_relax();
-	smp_rmb();
+	preempt_enable();
 }
 
-/* The PCI function under a port, unless an IOMMU makes its addresses more than an offset. */
-struct device *rgni_direct_dma_device(struct net_device *port)
+/* The PCI function under a port. */
+struct device *rgni_port_dma_device(struct net_device *port)
 {
 	struct device *dev = port->dev.parent;
 
 	while (dev && !dev_is_pci(dev))
 		dev = dev->parent;
-	return dev && !device_iommu_mapped(dev) ? dev : NULL;
+	return dev;
 }
 
-/* Warns, and returns NULL, unless the device could reach memory at all those addresses. */
-void *rgni_dma_to_virt(struct device *dev, u64 address, u32 len)
+/* False if there is no IOMMU. The cards of the test cluster map no lists, so this costs them nothing. */
+bool rgni_limit_iommu_merges(struct device *dev, unsigned int pages)
 {
-	phys_addr_t first = dma_to_phys(dev, address), last = first + len - !!len;
+	if (!device_iommu_mapped(dev))
+		return false;
+	dma_set_max_seg_size(dev, pages * PAGE_SIZE);
+	return true;
+}
 
-	if (WARN_ONCE(last < first || !pfn_valid(PHYS_PFN(first)) || !pfn_valid(PHYS_PFN(last)),
-		      "%#llx is not a DMA address\n", address))
+/* Zero, which is never a client's memory, if the device finds none there. */
+static phys_addr_t dma_to_memory(struct device *dev, u64 address)
+{
+	struct iommu_domain *domain = iommu_get_domain_for_dev(dev);
+	phys_addr_t found = domain ? iommu_iova_to_phys(domain, address) : dma_to_phys(dev, address);
+
+	return pfn_valid(PHYS_PFN(found)) ? found : 0;
+}
+
+/*
+ * Where the CPU finds the first of *len bytes. *len becomes the number that adjoin there.
+ * Warns, and returns NULL, if the device would fault.
+ */
+void *rgni_dma_to_virt(struct device *dev, u64 address, u32 *len)
+{
+	phys_addr_t first = dma_to_memory(dev, address);
+	u64 done = PAGE_SIZE - offset_in_page(address);
+
+	if (WARN_ONCE(!first, "%#llx is not a DMA address\n", address))
 		return NULL;
+	while (done < *len && dma_to_memory(dev, address + done) == first + done)
+		done += PAGE_SIZE;
+	*len = min_t(u64, *len, done);
 	return phys_to_virt(first);
 }
 

@@ -13,6 +13,8 @@ mod verbs;
 pub(crate) use adapter::{adopt, reach};
 pub use personality::{Datagrams, Death, Driver, Inline, Personality, SrqDepth};
 
+use core::ptr::from_ref;
+
 use kernel::prelude::*;
 use kernel::str::CStrExt;
 use kernel::sync::aref::ARef;
@@ -42,31 +44,51 @@ pub(crate) type Devices = Option<KVec<MadeDevice>>;
 /// What all stand-ins share.
 #[pin_data]
 struct Bench {
-    /// For late events and for deaths. Dropped first, since those use the rest.
-    work: WorkQueue,
     personality: &'static Personality,
     folder: Arc<DebugfsDir>,
     #[pin]
     devices: Mutex<Devices>,
 }
 
-/// Zero, or the address of the [`Bench`] of a [`StandIns`].
+/// Each is zero, or the address of that part of a [`Published`].
+static PERSONALITY: Atomic<usize> = Atomic::new(0);
 static BENCH: Atomic<usize> = Atomic::new(0);
+static WORK: Atomic<usize> = Atomic::new(0);
 
-/// For the provider's operations and the bench's own work, all of which end before the bench.
+fn personality() -> Option<&'static Personality> {
+    // SAFETY: It comes from a reference with that lifetime.
+    unsafe { (PERSONALITY.load(Acquire) as *const Personality).as_ref() }
+}
+
+/// Only for adding a device. That is done by the link type or by [`work`], and both end before the
+/// bench.
 fn bench() -> Option<&'static Bench> {
-    // SAFETY: It is set before the link type is registered, and the bench goes after that and
-    // all devices. What still runs by then is in `work`, for which the bench waits first.
+    // SAFETY: It is set before the link type is registered, and cleared before the bench goes.
     unsafe { (BENCH.load(Acquire) as *const Bench).as_ref() }
 }
 
-/// Clears [`BENCH`] only after the bench's work, so that no death ends in a plain device.
-struct Published(Option<Pin<KBox<Bench>>>);
+/// The queue for late events and for deaths.
+///
+/// # Safety
+///
+/// Some stand-in is not released during `'a`.
+unsafe fn work<'a>() -> Option<&'a WorkQueue> {
+    // SAFETY: It goes after the last stand-in.
+    unsafe { (WORK.load(Acquire) as *const WorkQueue).as_ref() }
+}
+
+struct Published {
+    work: Option<KBox<WorkQueue>>,
+    bench: Pin<KBox<Bench>>,
+}
 
 impl Drop for Published {
     fn drop(&mut self) {
-        self.0 = None;
+        WORK.store(0, Release);
+        // This waits for a death, which uses the bench and must not end in a plain device.
+        self.work = None;
         BENCH.store(0, Release);
+        PERSONALITY.store(0, Release);
     }
 }
 
@@ -97,23 +119,27 @@ impl<P: Provider> StandIns<P> {
 
     fn publish(personality: &'static Personality) -> Result<Published> {
         let bench = try_pin_init!(Bench {
-            work: WorkQueue::background(c"rroce_stand_in")?,
             personality,
             folder: Arc::new(DebugfsDir::create(c"rroce"), GFP_KERNEL)?,
             devices <- new_mutex!(Some(KVec::new())),
         });
         let bench = KBox::pin_init(bench, GFP_KERNEL)?;
-        let address = core::ptr::from_ref::<Bench>(&bench) as usize;
-        BENCH.cmpxchg(0, address, Release).map_err(|_| EBUSY)?;
-        Ok(Published(Some(bench)))
+        let work = KBox::new(WorkQueue::background(c"rroce_stand_in")?, GFP_KERNEL)?;
+        let address = from_ref(personality) as usize;
+        PERSONALITY
+            .cmpxchg(0, address, Release)
+            .map_err(|_| EBUSY)?;
+        BENCH.store(from_ref::<Bench>(&bench) as usize, Release);
+        WORK.store(from_ref::<WorkQueue>(&work) as usize, Release);
+        let work = Some(work);
+        Ok(Published { work, bench })
     }
 }
 
 impl<P: Provider> Drop for StandIns<P> {
     /// The registration removes devices by their driver id, and ours is a real driver's.
     fn drop(&mut self) {
-        let bench = bench().filter(|_| self.bench.is_some());
-        let devices = bench.and_then(|bench| bench.devices.lock().take());
+        let devices = (self.bench.as_ref()).and_then(|it| it.bench.devices.lock().take());
         for MadeDevice(device, _memory) in devices.into_iter().flatten() {
             // SAFETY: With `dealloc_driver`, a device may be unregistered any number of times.
             unsafe { bindings::ib_unregister_device(device) };
@@ -135,11 +161,11 @@ pub(crate) fn begin_adding() -> Result<Option<MutexGuard<'static, Devices>>> {
 
 /// That of the personality, if there is one.
 pub(crate) fn driver_id() -> Option<bindings::rdma_driver_id> {
-    bench().map(|bench| bench.personality.driver as bindings::rdma_driver_id)
+    personality().map(|it| it.driver as bindings::rdma_driver_id)
 }
 
 /// Calls a client's handler as the device would: on an adapter, in a hard interrupt.
-pub(crate) fn interrupt<F: FnOnce()>(handler: F) {
+pub(crate) fn interrupt<F: FnOnce() + Send>(handler: F) {
     /// # Safety
     ///
     /// `handler` points to an `Option<F>` that nothing else uses.
@@ -149,7 +175,7 @@ pub(crate) fn interrupt<F: FnOnce()>(handler: F) {
             handler();
         }
     }
-    if !bench().is_some_and(|bench| bench.personality.dma) {
+    if !personality().is_some_and(|it| it.dma) {
         return handler();
     }
     let mut handler = Some(handler);
@@ -159,21 +185,22 @@ pub(crate) fn interrupt<F: FnOnce()>(handler: F) {
 
 /// Takes over an event of a stand-in's QP, and reports it late or never. False for other devices.
 pub(crate) fn holds_back(handlers: &QpHandlers, event: QpEvent) -> bool {
-    let Some(bench) = bench() else {
+    let Some(personality) = personality() else {
         return false;
     };
-    let mut is_raised = false;
-    handlers.with(|qp| {
-        // SAFETY: The QP is valid, and so is its device, which is a stand-in.
-        is_raised = !unsafe { Adapter::of((*qp).device) }.is_dead();
-    });
-    if event == QpEvent::QpLastWqeReached && !bench.personality.last_wqe_event {
-        is_raised = false;
+    if event == QpEvent::QpLastWqeReached && !personality.last_wqe_event {
+        return true;
     }
-    let handlers = handlers.clone();
+    let (later, mut is_taken) = (handlers.clone(), true);
     let report = move || {
         fsleep(Delta::from_micros((random_u64() % MAX_LATENESS_US) as i64));
-        handlers.report_now(event);
+        later.report_now(event);
     };
-    !is_raised || bench.work.spawn(GFP_ATOMIC, report).is_ok()
+    // The handlers may outlive all devices, so only a live QP vouches for the queue.
+    handlers.with(|qp| {
+        // SAFETY: The QP is valid, and so is its device, which is a stand-in.
+        let (adapter, work) = unsafe { (Adapter::of((*qp).device), work()) };
+        is_taken = adapter.is_dead() || work.is_some_and(|it| it.spawn(GFP_ATOMIC, report).is_ok());
+    });
+    is_taken
 }

@@ -6,6 +6,7 @@ use core::{fmt, ptr};
 
 use kernel::prelude::*;
 use kernel::str::{CStrExt, CString};
+use kernel::sync::aref::ARef;
 use kernel::sync::atomic::{Atomic, Relaxed};
 use kernel::sync::{new_mutex, Mutex};
 use kernel::time::{delay::fsleep, Delta};
@@ -13,7 +14,7 @@ use kernel::uaccess::UserSliceReader;
 use rgni_base::debugfs::{Content, DebugfsDir};
 use rgni_base::errno::EOPNOTSUPP;
 
-use super::{bench, post, verbs, Devices, MadeDevice, Personality};
+use super::{bench, post, verbs, work, Devices, MadeDevice, Personality};
 use crate::bindings::{self, ib_device, ib_device_ops};
 use crate::link::{self, Held};
 use crate::{NetDevice, Provider};
@@ -22,11 +23,16 @@ use crate::{NetDevice, Provider};
 const OUTAGE: Delta = Delta::from_millis(500);
 /// How long the firmware takes over a command.
 const COMMAND: Delta = Delta::from_millis(1);
+/// An IOMMU joins pages into one SGE, which the provider gets as one for each page. These bound
+/// that: the most pages' worth that it joins, and the most SGEs in a request.
+const MERGED_PAGES: u32 = 2;
+const MERGED_SGES: u32 = post::MAX_SGES / (MERGED_PAGES + 1);
 
 /// The driver's data of a stand-in.
 #[pin_data]
 pub(super) struct Adapter {
-    pub(super) personality: &'static Personality,
+    pub(super) personality: Personality,
+    pub(super) has_iommu: bool,
     /// The provider's own operations.
     pub(super) inner: KBox<ib_device_ops>,
     dead: Atomic<u32>,
@@ -36,6 +42,8 @@ pub(super) struct Adapter {
     #[pin]
     pub(super) qps: Mutex<KVVec<usize>>,
     _folder: DebugfsDir,
+    /// The card may be unplugged before its stand-in is gone.
+    _dma: Option<ARef<kernel::device::Device>>,
 }
 
 impl Adapter {
@@ -78,12 +86,24 @@ pub(crate) unsafe fn adopt<P: Provider>(
     let (Some(bench), Some(Some(devices))) = (bench(), devices) else {
         return Ok(ptr::null_mut());
     };
-    let personality = bench.personality;
-    // SAFETY: The port is valid, and the device goes before it does.
-    let dma = unsafe { bindings::rgni_direct_dma_device(port.as_raw()) };
-    if personality.dma && dma.is_null() {
-        pr_err!("a stand-in needs a PCI network card that is behind no IOMMU\n");
-        return Err(EOPNOTSUPP);
+    let (mut personality, mut dma) = (*bench.personality, ptr::null_mut());
+    let (mut has_iommu, mut card) = (false, None);
+    if personality.dma {
+        // SAFETY: The port is valid.
+        dma = unsafe { bindings::rgni_port_dma_device(port.as_raw()) };
+        if dma.is_null() {
+            pr_err!("a stand-in needs a PCI network card\n");
+            return Err(EOPNOTSUPP);
+        }
+        // SAFETY: The port holds its ancestors.
+        unsafe {
+            card = Some(kernel::device::Device::get_device(dma.cast()));
+            has_iommu = bindings::rgni_limit_iommu_merges(dma, MERGED_PAGES);
+        }
+    }
+    if has_iommu {
+        personality.send_sges = personality.send_sges.min(MERGED_SGES);
+        personality.read_sges = personality.read_sges.min(MERGED_SGES);
     }
     // SAFETY: By the requirements.
     let name = unsafe { CStr::from_char_ptr(name) };
@@ -102,11 +122,13 @@ pub(crate) unsafe fn adopt<P: Provider>(
     };
     let adapter = pin_init!(Adapter {
         personality,
+        has_iommu,
         inner,
         dead: Atomic::new(0),
         gsi: Atomic::new(0),
         qps <- new_mutex!(KVVec::new()),
         _folder: folder,
+        _dma: card,
     });
     let adapter = KBox::pin_init(adapter, GFP_KERNEL)?;
     // SAFETY: Nothing else uses the device yet. The box is not moved, and `release` frees it.
@@ -122,11 +144,7 @@ pub(crate) unsafe fn adopt<P: Provider>(
         verbs::interpose(ops);
         post::interpose(ops);
     }
-    Ok(if personality.dma {
-        dma
-    } else {
-        ptr::null_mut()
-    })
+    Ok(dma)
 }
 
 /// # Safety
@@ -142,20 +160,38 @@ unsafe extern "C" fn release(device: *mut ib_device) {
     }
 }
 
-/// Where the CPU finds the `len` bytes that a client names to `device` by `address`.
+/// Where the CPU finds the first of the `len` bytes that a client names to `device` by `address`,
+/// and how many of them adjoin there. That is at least one, unless there are none.
 ///
 /// # Safety
 ///
 /// `device` is one of the provider's, in one of its operations.
-pub(crate) unsafe fn reach(device: *mut ib_device, address: u64, len: u32) -> Result<u64> {
+pub(super) unsafe fn reach_some(
+    device: *mut ib_device,
+    address: u64,
+    mut len: u32,
+) -> Result<(u64, u32)> {
     // SAFETY: By the requirements.
     let dma = unsafe { (*device).dma_device };
     if dma.is_null() {
-        return Ok(address);
+        return Ok((address, len));
     }
-    // SAFETY: It outlives the device.
-    let found = unsafe { bindings::rgni_dma_to_virt(dma, address, len) };
-    (!found.is_null()).then_some(found as u64).ok_or(EFAULT)
+    // SAFETY: The adapter holds it.
+    let found = unsafe { bindings::rgni_dma_to_virt(dma, address, &mut len) };
+    (!found.is_null())
+        .then_some((found as u64, len))
+        .ok_or(EFAULT)
+}
+
+/// The same for bytes that must all adjoin.
+///
+/// # Safety
+///
+/// As for [`reach_some`].
+pub(crate) unsafe fn reach(device: *mut ib_device, address: u64, len: u32) -> Result<u64> {
+    // SAFETY: By the requirements.
+    let (found, adjoining) = unsafe { reach_some(device, address, len) }?;
+    (adjoining == len).then_some(found).ok_or(EFAULT)
 }
 
 /// The file `fail`.
@@ -181,7 +217,8 @@ impl Content for FailSwitch {
             return Err(EINVAL);
         }
         let (name, ifindex, fail) = (CString::try_from(&*self.name)?, self.ifindex, self.fail);
-        let work = &bench().ok_or(ENODEV)?.work;
+        // SAFETY: The device's release waits for this write.
+        let work = unsafe { work() }.ok_or(ENODEV)?;
         work.spawn(GFP_KERNEL, move || fail(&name, ifindex))
     }
 }

@@ -13,12 +13,13 @@ use kernel::prelude::*;
 use kernel::sync::atomic::Relaxed;
 use rgni_base::errno::EOPNOTSUPP;
 
-use super::adapter::{reach, Adapter};
+use super::adapter::{reach_some, Adapter};
 use super::{Datagrams, Personality};
 use crate::bindings::{self, ib_device, ib_qp, ib_recv_wr, ib_send_wr, ib_sge};
 use crate::DMA_LKEY;
 
-const MAX_SGES: usize = 32;
+/// The most that the provider takes.
+pub(super) const MAX_SGES: u32 = 32;
 const GRH: u32 = 40;
 const CM_CLASS: u8 = 7;
 /// QP0, which RoCE does not have. A datagram for it completes, and is never heard.
@@ -49,17 +50,27 @@ unsafe fn sges<'a>(list: *const ib_sge, count: c_int) -> Result<&'a [ib_sge]> {
     }
 }
 
-unsafe fn translate(device: *mut ib_device, from: &[ib_sge], to: &mut [ib_sge]) -> Result {
-    let to = to.get_mut(..from.len()).ok_or(EINVAL)?;
-    to.copy_from_slice(from);
-    for sge in to
-        .iter_mut()
-        .filter(|it| it.lkey == DMA_LKEY && it.length != 0)
-    {
-        // SAFETY: By the core's contract.
-        sge.addr = unsafe { reach(device, sge.addr, sge.length) }?;
+/// Cuts each SGE where its bytes do not adjoin in memory, and returns the number of pieces.
+unsafe fn translate(device: *mut ib_device, from: &[ib_sge], to: &mut [ib_sge]) -> Result<c_int> {
+    let (mut room, mut count) = (to.iter_mut(), 0);
+    for mut rest in from.iter().copied() {
+        loop {
+            let mut piece = rest;
+            if rest.lkey == DMA_LKEY && rest.length != 0 {
+                // SAFETY: By the core's contract.
+                let found = unsafe { reach_some(device, rest.addr, rest.length) }?;
+                (piece.addr, piece.length) = found;
+            }
+            *room.next().ok_or(EINVAL)? = piece;
+            count += 1;
+            rest.addr = rest.addr.wrapping_add(piece.length.into());
+            rest.length = rest.length.saturating_sub(piece.length);
+            if rest.length == 0 {
+                break;
+            }
+        }
     }
-    Ok(())
+    Ok(count)
 }
 
 fn is_inline(wr: &ib_send_wr) -> bool {
@@ -101,7 +112,7 @@ unsafe fn is_heard(personality: &Personality, kind: bindings::ib_qp_type, sges: 
 unsafe fn send_one(adapter: &Adapter, qp: *mut ib_qp, wr: *const ib_send_wr) -> Result {
     use bindings::*;
 
-    let mut room = [ib_sge::default(); MAX_SGES];
+    let mut room = [ib_sge::default(); MAX_SGES as usize];
     // SAFETY: By the core's contract, a request starts the structure that its QP's type and its
     // opcode call for. Each of those starts with `plain`. The provider keeps no pointer to it.
     unsafe {
@@ -110,7 +121,7 @@ unsafe fn send_one(adapter: &Adapter, qp: *mut ib_qp, wr: *const ib_send_wr) -> 
         if adapter.is_dead() && !((*wr).opcode == IB_WR_RDMA_WRITE && list.is_empty()) {
             return Err(EIO);
         }
-        admit(adapter.personality, &*wr, list).inspect_err(|error| {
+        admit(&adapter.personality, &*wr, list).inspect_err(|error| {
             let (name, opcode) = (adapter.personality.name, (*wr).opcode);
             pr_warn!("{name} refuses a request with opcode {opcode}: {error:?}\n");
         })?;
@@ -129,10 +140,10 @@ unsafe fn send_one(adapter: &Adapter, qp: *mut ib_qp, wr: *const ib_send_wr) -> 
         ptr::copy_nonoverlapping(wr.cast::<u8>(), (&raw mut copy).cast(), size);
         copy.plain.next = ptr::null_mut();
         if !is_inline(&*wr) {
-            translate((*qp).device, list, &mut room)?;
+            copy.plain.num_sge = translate((*qp).device, list, &mut room)?;
             copy.plain.sg_list = room.as_mut_ptr();
         }
-        if is_datagram && !is_heard(adapter.personality, kind, &room) {
+        if is_datagram && !is_heard(&adapter.personality, kind, &room) {
             copy.ud.remote_qpn = NOBODY;
         }
         let post = adapter.inner.post_send.ok_or(EINVAL)?;
@@ -163,7 +174,7 @@ unsafe fn receive_each(
     failed: *mut *const ib_recv_wr,
     post: impl Fn(&Adapter, &ib_recv_wr) -> Option<c_int>,
 ) -> c_int {
-    let mut room = [ib_sge::default(); MAX_SGES];
+    let mut room = [ib_sge::default(); MAX_SGES as usize];
     // SAFETY: By the core's contract. The provider keeps no pointer to a request.
     let mut receive_one = |mut copy: ib_recv_wr| unsafe {
         let (adapter, list) = (Adapter::of(device), sges(copy.sg_list, copy.num_sge)?);
@@ -171,7 +182,7 @@ unsafe fn receive_each(
         if adapter.is_dead() && !list.is_empty() {
             return Err(EIO);
         }
-        translate(device, list, &mut room)?;
+        copy.num_sge = translate(device, list, &mut room)?;
         (copy.next, copy.sg_list) = (ptr::null_mut(), room.as_mut_ptr());
         to_result(post(adapter, &copy).ok_or(EINVAL)?)
     };

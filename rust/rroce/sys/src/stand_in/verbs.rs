@@ -9,13 +9,14 @@ use kernel::prelude::*;
 use kernel::sync::atomic::Relaxed;
 use rgni_base::errno::EOPNOTSUPP;
 
-use super::{adapter::Adapter, Datagrams, Personality, SrqDepth};
+use super::{adapter::Adapter, post::MAX_SGES, Datagrams, Personality, SrqDepth};
 use crate::bindings::{self, ib_device, ib_device_attr, ib_qp, ib_qp_init_attr, ib_udata};
 
 pub(super) fn interpose(ops: &mut bindings::ib_device_ops) {
     ops.query_device = Some(query_device);
     ops.alloc_ucontext = Some(refuse_process);
     ops.alloc_mr = Some(create_mr);
+    ops.create_cq = Some(create_cq);
     ops.create_srq = Some(create_srq);
     ops.create_qp = Some(create_qp);
     ops.modify_qp = Some(modify_qp);
@@ -57,7 +58,7 @@ unsafe extern "C" fn query_device(
     from_result(|| unsafe {
         let adapter = Adapter::of(device);
         to_result(adapter.inner.query_device.ok_or(EINVAL)?(device, to, udata))?;
-        narrow(&mut *to, adapter.personality);
+        narrow(&mut *to, &adapter.personality);
         Ok(0)
     })
 }
@@ -79,6 +80,20 @@ unsafe extern "C" fn create_mr(
     create().unwrap_or_else(Error::to_ptr)
 }
 
+/// The provider ignores the vector, so only the log shows it.
+unsafe extern "C" fn create_cq(
+    cq: *mut bindings::ib_cq,
+    wanted: *const bindings::ib_cq_init_attr,
+    attrs: *mut bindings::uverbs_attr_bundle,
+) -> c_int {
+    // SAFETY: By the core's contract.
+    from_result(|| unsafe {
+        let (adapter, vector) = (Adapter::of((*cq).device), (*wanted).comp_vector);
+        pr_info!("a CQ on completion vector {vector}\n");
+        Ok(adapter.inner.create_cq.ok_or(EINVAL)?(cq, wanted, attrs))
+    })
+}
+
 fn admit_srq(personality: &Personality, depth: u32) -> Result {
     match personality.srq {
         SrqDepth::None => Err(EOPNOTSUPP),
@@ -96,7 +111,7 @@ unsafe extern "C" fn create_srq(
     // SAFETY: By the core's contract.
     from_result(|| unsafe {
         let adapter = Adapter::of((*srq).device);
-        admit_srq(adapter.personality, (*wanted).attr.max_wr)?;
+        admit_srq(&adapter.personality, (*wanted).attr.max_wr)?;
         adapter.command()?;
         Ok(adapter.inner.create_srq.ok_or(EINVAL)?(srq, wanted, udata))
     })
@@ -120,12 +135,19 @@ unsafe extern "C" fn create_qp(
     // SAFETY: By the core's contract.
     from_result(|| unsafe {
         let adapter = Adapter::of((*qp).device);
-        let personality = adapter.personality;
+        let personality = &adapter.personality;
         admit_qp(personality, &*wanted)?;
         adapter.command()?;
         let mut qps = adapter.qps.lock();
         qps.reserve(1, GFP_KERNEL)?;
-        to_result(adapter.inner.create_qp.ok_or(EINVAL)?(qp, wanted, udata))?;
+        let (create, asked) = (
+            adapter.inner.create_qp.ok_or(EINVAL)?,
+            (*wanted).cap.max_send_sge,
+        );
+        if adapter.has_iommu {
+            (*wanted).cap.max_send_sge = MAX_SGES;
+        }
+        to_result(create(qp, wanted, udata)).inspect_err(|_| (*wanted).cap.max_send_sge = asked)?;
         // The room was reserved.
         let _ = qps.push_within_capacity(qp as usize);
         let cap = &mut (*wanted).cap;
@@ -186,6 +208,8 @@ unsafe extern "C" fn destroy_qp(qp: *mut ib_qp, udata: *mut ib_udata) -> c_int {
         let adapter = Adapter::of((*qp).device);
         // A driver frees its part even if the firmware is gone.
         let _ = adapter.command();
+        // A later QP may get the same address.
+        let _ = adapter.gsi.cmpxchg(qp as usize, 0, Relaxed);
         adapter.qps.lock().retain(|other| *other != qp as usize);
         Ok(adapter.inner.destroy_qp.ok_or(EINVAL)?(qp, udata))
     })
