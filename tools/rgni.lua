@@ -47,7 +47,7 @@ end
 
 local ENVELOPE = layout("mad", {
   { 3, 1, "method", METHODS }, { 4, 2, "status", "hex" }, { 8, 8, "tid", "hex" },
-  { 16, 2, "attribute", ATTRIBUTES }, { 41, 1, "length" },
+  { 16, 2, "attribute", ATTRIBUTES }, { 41, 1, "length" }, { 42, 1, "path_mtu" }, { 43, 1, "path_rate" },
   { 44, 4, "source", "address" }, { 48, 4, "source_service", "hex" },
   { 52, 4, "destination", "address" }, { 56, 4, "destination_service", "hex" },
 })

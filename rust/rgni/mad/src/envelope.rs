@@ -42,6 +42,7 @@ const TID: usize = 8;
 const ATTRIBUTE: usize = 16;
 const RMPP: usize = 24;
 const LEN: usize = 41;
+const CAPACITY: usize = 42;
 const FROM: usize = 44;
 const TO: usize = 52;
 const PAYLOAD: usize = 60;
@@ -66,6 +67,16 @@ fn put(bytes: &mut [u8], at: usize, value: &[u8]) {
     for (place, byte) in bytes.iter_mut().skip(at).zip(value) {
         *place = *byte;
     }
+}
+
+/// Notes in a MAD the MTU and the rate of the path that it takes, coded as in a path record.
+pub fn set_path_capacity(mad: &mut [u8; SIZE], capacity: [u8; 2]) {
+    put(mad, CAPACITY, &capacity);
+}
+
+/// What its sender noted there. Zeroes if nothing.
+pub fn path_capacity(mad: &[u8; SIZE]) -> [u8; 2] {
+    field(mad, CAPACITY)
 }
 
 /// The common header of all MADs, in wire order.
@@ -159,6 +170,11 @@ impl MadPacket {
     pub fn connection(from: Destination, to: Destination, payload: &[u8]) -> Option<Self> {
         let header = MadHeader::default().with_method(SEND);
         Self::new(header.with_attribute(CONNECTION), from, to, payload)
+    }
+
+    /// Whether it is one.
+    pub fn is_connection(&self) -> bool {
+        (self.header.method(), self.header.attribute()) == (SEND, CONNECTION)
     }
 
     /// The answer to a Get or a Set. Nothing else has one, so no two nodes can bounce a MAD.

@@ -30,6 +30,8 @@ pub const LIFETIME: Span = Span::secs(1);
 /// How long a path is not looked up again after [`LookupEnd::NoRoute`]. The subnet administrator
 /// is failing over, or has too many questions already.
 pub const REPRIEVE: Span = Span::secs(10);
+/// How long a path is not looked up after a MAD came that way. That outlasts a slow handshake.
+pub const HEARD_LIFETIME: Span = Span::secs(10);
 
 /// The kinds of list that a route can be in.
 const BY_USE: u8 = 0;
@@ -126,6 +128,30 @@ impl<P: Platform, T: Clone> Routes<P, T> {
     pub fn peek(&self, address: Address) -> Option<T> {
         let route = self.routes.get(self.index.get(address.0)?)?;
         Some(route.path.as_ref()?.0.clone())
+    }
+
+    /// Takes note of the path back to the sender of a MAD. True if it is the first path there.
+    ///
+    /// The sender's address may be forged. So a known path stays, and gets old unless it `agrees`.
+    pub fn heard(
+        &mut self,
+        address: Address,
+        path: T,
+        agrees: impl FnOnce(&T, &T) -> bool,
+        now: Instant,
+    ) -> Result<bool> {
+        let id = self.touch(address)?;
+        let route = must!(self.routes.get_mut(id)).ok_or(Error::NoMatch)?;
+        let fresh = now.after(HEARD_LIFETIME);
+        if let Some((known, expiry)) = &mut route.path {
+            *expiry = if agrees(known, &path) { fresh } else { now };
+            return Ok(false);
+        }
+        (route.path, route.failed) = (Some((path, fresh)), false);
+        if !route.mads.is_empty() {
+            self.to_send.push(&mut self.routes, id);
+        }
+        Ok(true)
     }
 
     /// Queues a MAD, unless the same one waits already. It may push out an older one for its peer.
@@ -242,13 +268,19 @@ impl<P: Platform, T: Clone> Routes<P, T> {
     }
 
     fn refresh(&mut self, address: Address, now: Instant) -> Result<Id> {
+        let id = self.touch(address)?;
+        self.search_if_due(id, now).and(Ok(id))
+    }
+
+    /// Finds or adds a route, and makes it the most recently used.
+    fn touch(&mut self, address: Address) -> Result<Id> {
         let id = match self.index.get(address.0) {
             Some(id) => id,
             None => self.insert(address)?,
         };
         self.by_use.remove(&mut self.routes, id);
         self.by_use.push(&mut self.routes, id);
-        self.search_if_due(id, now).and(Ok(id))
+        Ok(id)
     }
 
     /// Returns whether the route is being searched. Only a peer that has no path and has not

@@ -169,6 +169,7 @@ pub(crate) fn device(
         interface,
         service: asked.service,
         shard: 0,
+        cpu: 0,
         shards: name.check("threads", threads, 1..=MOST_THREADS)?,
         queue_entries: name.check("queue_entries", asked.queue_entries, ANY)?,
         tos: u8::try_from(name.check::<i32>("tos", asked.tos, -1..=255)?).ok(),
@@ -177,6 +178,7 @@ pub(crate) fn device(
             .map(|it| name.check("service_level", it, 0..=15)))
         .transpose()?,
         pkey: (asked.pkey != 0).then_some(asked.pkey),
+        service_port: crate::SERVICE_PORT.get().try_into()?,
         retry_count: name.check("retry_count", asked.retry_count, 0..=7)?,
         rnr_retry_count: name.check("rnr_retry_count", asked.rnr_retry_count, 0..=7)?,
         ack_timeout: name.check("ack_timeout", asked.ack_timeout, 1..=31)?,

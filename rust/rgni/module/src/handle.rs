@@ -57,8 +57,13 @@ impl IfaceHandle {
 
         let mut shards = KVec::new();
         let mut workers = KVec::new();
-        for shard in 0..options.shards {
-            let options = HalOptions { shard, ..options };
+        for (shard, &cpus) in (0..options.shards).zip(config.thread_cpus) {
+            let cpu = node.verbs().quiet_cpu(&port, cpus);
+            let options = HalOptions {
+                shard,
+                cpu,
+                ..options
+            };
             let made = numa::run_on(port.node, || {
                 let shard =
                     Shard::new(engine, settings, node.patcher.clone()).inspect_err(|error| {

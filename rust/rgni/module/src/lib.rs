@@ -53,6 +53,10 @@ rgni_base::parameters! {
         name: "quiesce_limit", default: 120, range: 1..=3600, access: ReadOnly,
         description: "Seconds after which a quiesce ends, be it this node's or a peer's"
     }
+    SERVICE_PORT: u32 {
+        name: "service_port", default: 0, range: 0..=65535, access: ReadOnly,
+        description: "The port in the service id of InfiniBand path queries, for QoS rules"
+    }
 }
 
 /// The kernel, as the engines see it.

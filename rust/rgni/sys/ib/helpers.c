@@ -70,6 +70,14 @@ int rgni_netdev_ifindex(const struct net_device *dev)
 	return dev->ifindex;
 }
 
+/* IPoIB has its partition in its broadcast address. Ethernet has only the default one. */
+u16 rgni_netdev_pkey(const struct net_device *dev)
+{
+	if (dev->type != ARPHRD_INFINIBAND)
+		return IB_DEFAULT_PKEY_FULL;
+	return dev->broadcast[8] << 8 | dev->broadcast[9];
+}
+
 /* The lowest index above `after` of an Ethernet or IPoIB interface with the address, or 0. */
 int rgni_next_ifindex_with(__be32 address, int after)
 {
@@ -128,6 +136,16 @@ int rgni_inetaddr_notifier_ifindex(const void *info)
 int rgni_ibdev_to_node(struct ib_device *device)
 {
 	return ibdev_to_node(device);
+}
+
+unsigned int rgni_online_cpu_count(void)
+{
+	return num_online_cpus();
+}
+
+unsigned int rgni_ibdev_nth_cpu(struct ib_device *device, unsigned int index)
+{
+	return cpumask_local_spread(index, ibdev_to_node(device));
 }
 
 enum rdma_driver_id rgni_ib_driver_id(const struct ib_device *device)
@@ -315,6 +333,11 @@ unsigned int rgni_ib_dma_max_seg_size(struct ib_device *device)
 void rgni_sg_mark_end(struct scatterlist *sg)
 {
 	sg_mark_end(sg);
+}
+
+void rgni_ib_addr_set_pkey(struct rdma_cm_id *id, u16 pkey)
+{
+	ib_addr_set_pkey(&id->route.addr.dev_addr, pkey);
 }
 
 struct rdma_cm_id *rgni_rdma_create_id(rdma_cm_event_handler handler, void *context)

@@ -4,6 +4,7 @@
 
 use crate::{
     client::IbClient,
+    datagrams::PathListener,
     demux::{now, ChannelOwner, ChosenChannel, NodeDemux, Veto},
     error::{kernel_error, OpenError},
     options::HalOptions,
@@ -17,6 +18,7 @@ use kernel::sync::{
 use kernel::{alloc::flags::GFP_KERNEL, prelude::fmt, str::CString};
 use rgni_base::waker::{EventMask, Waker};
 use rgni_hal::Datagram;
+use rgni_ib::{Device, DmaWords, MappedWords};
 use rgni_mad::{
     envelope, ChannelId, ChannelShape, MadCounters, MadDelivery, MadFilter, MadFilterId, MadKind,
     MadRecord,
@@ -151,13 +153,27 @@ impl Subscription {
         channel.add_filter(filter).map_err(kernel_error)?;
         client.registry().add_hal(HalEntry {
             mailbox,
-            ifindex: port.interface.ifindex,
-            tos: options.tos,
-            service_level: options.service_level,
+            options: *options,
             events: events.clone(),
             channel: channel.id,
+            words: None,
+            paths: None,
         })?;
         Ok(Self(channel))
+    }
+
+    /// See [`Registry::map_words`](crate::registry::Registry::map_words).
+    pub(crate) fn map_words(
+        &self,
+        device: &Arc<Device>,
+        words: Arc<DmaWords>,
+    ) -> kernel::error::Result<Option<Arc<MappedWords>>> {
+        self.0.client.registry().map_words(self.0.id, device, words)
+    }
+
+    /// From now on `listener` hears where each datagram came from.
+    pub(crate) fn report_paths(&self, listener: PathListener) {
+        self.0.client.registry().report_paths(self.0.id, listener);
     }
 
     #[inline]

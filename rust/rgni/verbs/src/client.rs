@@ -9,7 +9,7 @@ use crate::{
     registry::{Registry, VerbsClient},
     survey::Survey,
 };
-use kernel::{prelude::*, sync::Arc};
+use kernel::{cpu::CpuId, cpumask::Cpumask, prelude::*, sync::Arc};
 use rgni_base::waker::{EventMask, Waker};
 use rgni_ib::IbRegistration;
 
@@ -40,6 +40,18 @@ impl IbClient {
         interface: NetAddress,
     ) -> impl Iterator<Item = Result<PortInfo, OpenError>> + '_ {
         interface.others().map(|other| self.find(other))
+    }
+
+    /// Of the CPUs that are `allowed`, the one with the fewest hals, and then the nearest to `port`.
+    pub fn quiet_cpu(&self, port: &PortInfo, allowed: Option<&Cpumask>) -> u32 {
+        let is_allowed = |cpu: &u32| match allowed {
+            Some(mask) => CpuId::from_u32(*cpu).is_some_and(|cpu| mask.test(cpu)),
+            None => true,
+        };
+        let device = self.registry().device(port.place.device);
+        let cpus = device.iter().flat_map(|it| it.cpus()).filter(is_allowed);
+        let quietest = cpus.min_by_key(|&cpu| self.registry().hals_on(cpu));
+        quietest.unwrap_or(0)
     }
 
     /// Describes a port of any device. `ENOENT` past the last.

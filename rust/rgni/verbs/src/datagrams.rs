@@ -4,7 +4,7 @@
 
 use crate::{
     client::IbClient,
-    event::{CONTROL, FATAL, LOOKUP, PORT},
+    event::{CONTROL, FATAL, LOOKUP, PATH, PORT},
     sender::{KernelRoutes, UdSender},
 };
 use kernel::{
@@ -13,10 +13,13 @@ use kernel::{
     sync::{Arc, Mutex, MutexGuard},
 };
 use rgni_base::{
-    thread,
+    noio, thread,
     time::now_us,
+    waker::EventMask,
     workqueue::{WorkBox, WorkFn},
 };
+use rgni_hal::Address;
+use rgni_ib::{quiet, MadSource, Origin, Path};
 use rgni_util::Instant;
 
 /// The routes have work.
@@ -69,6 +72,29 @@ impl WorkFn for DatagramJob {
     }
 }
 
+/// Gives a hal the paths back to the peers that call it.
+#[derive(Clone)]
+pub(crate) struct PathListener {
+    state: Arc<DatagramState>,
+    origin: Origin,
+    events: Arc<EventMask>,
+}
+
+impl PathListener {
+    /// If this fails, the path is looked up as any other.
+    pub(crate) fn hear(&self, peer: Address, source: &MadSource<'_>, capacity: [u8; 2]) {
+        let is_new = noio::scope(|| {
+            let path = Arc::new(Path::back(&self.origin, source, capacity).ok()?, quiet()).ok()?;
+            let agrees = |known: &Arc<Path>, heard: &Arc<Path>| known.ends_like(heard);
+            let mut routes = self.state.routes.lock();
+            routes.heard(peer, path, agrees, Instant(now_us())).ok()
+        });
+        if is_new == Some(true) {
+            self.events.raise(PATH);
+        }
+    }
+}
+
 /// Dropping it sends what has a path, and frees the rest, in the background.
 pub(crate) struct DatagramQueue {
     state: Arc<DatagramState>,
@@ -93,6 +119,15 @@ impl DatagramQueue {
         Ok(Self { state, client })
     }
 
+    /// It raises [`PATH`].
+    pub(crate) fn listener(&self, origin: Origin, events: Arc<EventMask>) -> PathListener {
+        PathListener {
+            state: self.state.clone(),
+            origin,
+            events,
+        }
+    }
+
     /// For reading. The job never holds this lock across a verb.
     pub(crate) fn routes(&self) -> MutexGuard<'_, KernelRoutes> {
         self.state.routes.lock()
@@ -109,13 +144,17 @@ impl DatagramQueue {
         result
     }
 
-    /// Acts on [`LOOKUP`] and [`PORT`].
+    /// Acts on [`LOOKUP`], [`PATH`] and [`PORT`].
     pub(crate) fn hear(&self, news: u32) {
         if news & PORT != 0 {
             self.routes().forget(Instant(now_us()));
         }
         if news & (LOOKUP | PORT) != 0 {
             self.tell(news & (LOOKUP | PORT));
+        }
+        if news & PATH != 0 {
+            // MADs may have waited for a path that the listener heard.
+            self.update(|_, _| ());
         }
     }
 

@@ -24,10 +24,7 @@ use kernel::{
     page::PAGE_SIZE,
     sync::{atomic::Full, Arc},
 };
-use rgni_base::{
-    errno::EOPNOTSUPP,
-    waker::{EventMask, Waker},
-};
+use rgni_base::waker::{EventMask, Waker};
 use rgni_hal::{
     Atomicity, Connection, Datagram, Destination, Direction, Hal, HalEvent, Limits, MappingId,
     MrId, Priority, QpEvent, QpId, Remote, Work,
@@ -74,7 +71,7 @@ struct HalState {
     mrs: MrTable,
     words: Option<Arc<DmaWords>>,
     /// The same, if the device can act on them.
-    mapped_words: Option<MappedWords>,
+    mapped_words: Option<Arc<MappedWords>>,
     options: HalOptions,
     events: Arc<EventMask>,
     // These come last. They hold the registration, whose end waits for all that is on a device.
@@ -99,13 +96,13 @@ impl HalState {
         gauge.read(device)?;
         let mut caps = HalOptions::caps(port);
         let wanted = words.clone().filter(|_| caps.atomics != Atomicity::None);
-        let mapped_words = match wanted.map(|it| MappedWords::new(device, it)).transpose() {
-            // The CPU then serves all atomics.
-            Err(EOPNOTSUPP) => {
+        let mapped_words = match wanted.map(|it| subscription.map_words(device, it)) {
+            Some(Ok(None)) => {
+                // The CPU then serves all atomics.
                 caps.atomics = Atomicity::None;
                 None
             }
-            mapped => mapped?,
+            mapped => mapped.transpose()?.flatten(),
         };
         let all = words.as_deref().map_or(&[][..], DmaWords::all);
         let limits = Limits {
@@ -117,7 +114,7 @@ impl HalState {
         }
 
         let (pd, cq_entries) = (Pd::new(device.clone())?, caps.completions(&limits));
-        let vector = client.registry().next_vector();
+        let vector = device.vector_of(options.cpu);
         let poller = Cq::create(pd.clone(), cq_entries, vector, events.clone())?;
         let (receives, source) = ReceiveSide::new(poller.cq(), &caps, &limits)?;
         let cap = HalOptions::probe_qp(port, &source, &limits)?;
@@ -132,6 +129,9 @@ impl HalState {
         let sender = UdSender::new(options.origin(port), pd, slow, events.clone());
         let chain = Chain::new(cap.depth, cap.sges)?;
         let datagrams = DatagramQueue::new(client, sender)?;
+        if device.has_administrator(port.number) {
+            subscription.report_paths(datagrams.listener(options.origin(port), events.clone()));
+        }
         let commands = SlowCommands::new(client, blueprint, slow, events.clone())?;
         let attr = device.attr();
         let max_qp = attr.max_qp.min(caps.most_qps(&limits).unwrap_or(u32::MAX));
@@ -401,9 +401,20 @@ impl<H: Hooks> Verbs<H> {
             check_class_passes(client, &port)?;
         }
         Ok(Self {
-            mappings: Mappings::new(port.device.clone())?,
+            mappings: Mappings::new(port.device.clone(), &client.0.reserve)?,
             state: HalState::open(client, (options, &port), words, (waker, slow_verbs::<H>))?,
         })
+    }
+}
+
+#[cfg(rgni_kunit)]
+impl<H: Hooks> Verbs<H> {
+    pub(crate) fn mapped_words(&self) -> Option<&Arc<MappedWords>> {
+        self.state.mapped_words.as_ref()
+    }
+
+    pub(crate) fn path_to(&self, peer: rgni_hal::Address) -> Option<Arc<rgni_ib::Path>> {
+        self.state.datagrams.routes().peek(peer)
     }
 }
 
@@ -441,7 +452,12 @@ impl<H: Hooks> Hal for Verbs<H> {
     }
 
     #[inline(always)]
-    fn post_receive(&mut self, buffer: DmaBuffer) -> Result<(), Unaccepted<DmaBuffer>> {
+    fn post_receive(&mut self, mut buffer: DmaBuffer) -> Result<(), Unaccepted<DmaBuffer>> {
+        if !buffer.is_mapped() {
+            if let Err(error) = self.mappings.map_receive(&mut buffer) {
+                return Err(Unaccepted(error, buffer));
+            }
+        }
         self.state.receives.post(buffer)
     }
 

@@ -24,6 +24,7 @@ mod port;
 mod qp_table;
 mod receives;
 mod registry;
+mod reserve;
 mod sender;
 mod survey;
 #[cfg(rgni_kunit)]

@@ -30,6 +30,8 @@ const LINGER: Span = Span::secs(20);
 /// How often a port is sent a MAD of its own, and how far apart, before it counts as deaf.
 const ECHO_TRIES: u32 = 50;
 const ECHO_PAUSE: Delta = Delta::from_millis(20);
+/// The further tries that may find no path. They outlast a look-up.
+const PATH_TRIES: u32 = 150;
 
 /// What sending from one address takes.
 struct Outlet {
@@ -47,11 +49,12 @@ impl Outlet {
     fn open(client: &IbClient, port: &IbPort, waker: Arc<Waker>) -> Result<Self, OpenError> {
         let address = port.interface.address;
         // A ping says little of the data's way unless it takes the same.
-        let (tos, service_level) = client.registry().service_of(address);
-        let origin = Origin {
-            tos,
-            service_level,
-            ..port.origin()
+        let origin = match client.registry().options_on(address) {
+            Some(options) => Origin {
+                pkey: None,
+                ..options.origin(port)
+            },
+            None => port.origin(),
         };
         let (pd, events) = (Pd::new(port.device.clone())?, EventMask::new(waker)?);
         Ok(Self {
@@ -85,6 +88,27 @@ impl Outlet {
     }
 }
 
+/// What came of one try.
+#[derive(Clone, Copy)]
+pub(crate) enum Echo {
+    Heard,
+    Lost,
+    /// Nothing was sent, which says nothing of the port.
+    NoPath,
+}
+
+pub(crate) fn is_deaf(mut attempt: impl FnMut() -> Result<Echo>) -> Result<bool> {
+    let (mut lost, mut unsent) = (0, 0);
+    while lost < ECHO_TRIES && unsent < PATH_TRIES {
+        match attempt()? {
+            Echo::Heard => return Ok(false),
+            Echo::Lost => lost += 1,
+            Echo::NoPath => unsent += 1,
+        }
+    }
+    Ok(lost == ECHO_TRIES)
+}
+
 /// Fails if a working port does not hear a MAD of our class that it sends to itself.
 #[inline(never)]
 pub(crate) fn check_class_passes(client: &IbClient, port: &IbPort) -> Result<(), OpenError> {
@@ -100,17 +124,18 @@ pub(crate) fn check_class_passes(client: &IbClient, port: &IbPort) -> Result<(),
         service: 0,
     };
     let echo = MadPacket::new(header, own, own, &[]).ok_or(EINVAL)?;
-    for _ in 0..ECHO_TRIES {
+    let deaf = is_deaf(|| {
+        let has_path = outlet.routes.lock().peek(address).is_some();
         outlet.send(echo)?;
         fsleep(ECHO_PAUSE);
         outlet.catch_up();
-        if has_heard() {
-            return Ok(());
-        }
-    }
-    // Without a path nothing was sent.
-    let has_path = outlet.routes.lock().peek(address).is_some();
-    match has_path && port.info().up {
+        Ok(match (has_heard(), has_path) {
+            (true, _) => Echo::Heard,
+            (false, true) => Echo::Lost,
+            (false, false) => Echo::NoPath,
+        })
+    })?;
+    match deaf && port.info().up {
         true => Err(OpenError::Unsupported(
             "a way for a vendor's management datagrams, as mlx4 does with SR-IOV",
         )),

@@ -6,12 +6,13 @@ use crate::{
     commands::{CommandBox, CommandJob, SlowCommands, SlowVerb},
     error::{engine_error, work_error},
     platform::{ClientPayload, Kernel, Plain, Table},
+    reserve::{NodeReserve, ReserveShare},
 };
 use kernel::{alloc::KVVec, prelude::pr_warn, sync::Arc};
 use rgni_base::limited;
-use rgni_hal::{sizing::SMALL_MAPPING, Direction, MappingId, MrId, Remote};
+use rgni_hal::{Direction, MappingId, MrId, Remote};
 use rgni_ib::{
-    quiet, BounceReserve, Device, DmaDirection, Invalidation, MapError, Mr, RemoteAddr, SgTable, Wc,
+    quiet, Device, DmaBuffer, DmaDirection, Invalidation, MapError, Mr, RemoteAddr, SgTable, Wc,
 };
 use rgni_util::{must, Error, Index, Result, Unaccepted};
 
@@ -23,26 +24,39 @@ pub(crate) struct Mappings<T> {
     pub(crate) mapped: Table<SgTable<T>>,
     /// They are kept, so that steady traffic allocates nothing.
     idle: KVVec<SgTable<T>>,
-    reserve: Option<BounceReserve>,
+    reserve: Option<ReserveShare>,
     device: Arc<Device>,
 }
 
 impl<T: Send + 'static> Mappings<T> {
-    pub(crate) fn new(device: Arc<Device>) -> kernel::error::Result<Self> {
+    pub(crate) fn new(
+        device: Arc<Device>,
+        reserve: &Arc<NodeReserve>,
+    ) -> kernel::error::Result<Self> {
         Ok(Self {
             mapped: Table::new(MAX_MAPPINGS),
             idle: KVVec::new(),
-            // Bounce buffers round each fragment up, and the frames need room too.
-            reserve: BounceReserve::new(&device, 2 * SMALL_MAPPING.0)?,
+            reserve: ReserveShare::new(reserve, &device)?,
             device,
         })
     }
 
+    fn hold_reserve(&self) -> Result {
+        let held = self.reserve.as_ref().map_or(Ok(()), ReserveShare::hold);
+        held.map_err(engine_error)
+    }
+
+    /// Maps a new receive buffer. It stays mapped, so it must not take the reserve's room.
+    #[cold]
+    pub(crate) fn map_receive(&mut self, buffer: &mut DmaBuffer) -> Result {
+        self.hold_reserve()?;
+        let mapped = buffer.map_for_receiving(&self.device).map_err(work_error);
+        mapped.inspect_err(|&error| self.make_room(error))
+    }
+
     /// See [`rgni_hal::Hal::bindable_len`].
     pub(crate) fn bindable_len(&mut self, id: MappingId, pages: u32) -> Result<u32> {
-        if let Some(reserve) = &mut self.reserve {
-            reserve.hold().map_err(engine_error)?;
-        }
+        self.hold_reserve()?;
         let table = self.mapped.get(id.0).ok_or(Error::NoMatch)?;
         Ok(table.bindable_len(pages))
     }
@@ -84,7 +98,7 @@ impl<T: Send + 'static> Mappings<T> {
     /// Gives up the reserve, if `error` may mean that a mapping found no room.
     #[cold]
     pub(crate) fn make_room(&mut self, error: Error) {
-        if let (Error::NoMemory, Some(reserve)) = (error, &mut self.reserve) {
+        if let (Error::NoMemory, Some(reserve)) = (error, &self.reserve) {
             reserve.release();
         }
     }

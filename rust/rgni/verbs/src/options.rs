@@ -30,6 +30,8 @@ pub struct HalOptions {
     pub shard: u32,
     /// How many hals share the service.
     pub shards: u32,
+    /// Where completions are to interrupt. See [`IbClient::quiet_cpu`](crate::IbClient::quiet_cpu).
+    pub cpu: u32,
     /// Receives and work together. The device may allow fewer.
     pub queue_entries: u32,
     /// The IP type of service, or the port's default.
@@ -38,6 +40,8 @@ pub struct HalOptions {
     pub service_level: Option<u8>,
     /// The partition, or that of the interface.
     pub pkey: Option<u16>,
+    /// The port in the service id that InfiniBand's subnet administrator is asked about.
+    pub service_port: u16,
     /// Retransmissions before a QP fails, 0 to 7.
     pub retry_count: u8,
     /// Likewise when the peer has no buffer; 7 is no limit.
@@ -92,6 +96,7 @@ impl HalOptions {
             tos: self.tos,
             service_level: self.service_level,
             pkey: self.pkey,
+            service_port: self.service_port,
             ..port.origin()
         }
     }

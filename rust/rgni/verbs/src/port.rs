@@ -55,6 +55,7 @@ pub(crate) struct IbPort {
     pub(crate) node: Option<u32>,
     pub(crate) interface: NetAddress,
     carrier: bool,
+    pkey: u16,
 }
 
 impl IbPort {
@@ -64,7 +65,7 @@ impl IbPort {
         if !net_device.has(address) {
             return Err(OpenError::NoAddress);
         }
-        let carrier = net_device.is_up();
+        let (carrier, pkey) = (net_device.is_up(), net_device.pkey());
         drop(net_device);
 
         let Some((device, number)) = port_of(ifindex, address, NodeType::InfiniBand)? else {
@@ -81,6 +82,7 @@ impl IbPort {
             number,
             interface,
             carrier,
+            pkey,
         })
     }
 
@@ -98,6 +100,8 @@ impl IbPort {
             port: self.number,
             ifindex: self.interface.ifindex,
             address: self.interface.address.0.into(),
+            interface_pkey: self.pkey,
+            service_port: 0,
             tos: None,
             service_level: None,
             pkey: None,

@@ -22,7 +22,8 @@ use rgni_util::{Error, Id, Result, Unaccepted};
 enum Stock {
     Srq(RecvQueue, SrqSpares),
     /// Each QP has buffers of its own, and gets one of these for each message that it gives up.
-    /// To the caller that is an SRQ, as long as no QP gets more than its window at once.
+    /// To the caller that is an SRQ, as long as no QP gets more than its window at once. They are
+    /// mapped already, since a failure at that point would cost the QP.
     Idle(KVVec<DmaBuffer>),
 }
 

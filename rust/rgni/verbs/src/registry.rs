@@ -3,21 +3,24 @@
 //! The devices that are present, who wants to hear of them, and where their MADs go.
 
 use crate::{
+    datagrams::PathListener,
     demux::NodeDemux,
     error::OpenError,
     event::{FATAL, PORT},
+    options::HalOptions,
+    reserve::NodeReserve,
 };
 use kernel::{
     new_mutex,
     prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc, Mutex,
-    },
+    sync::{Arc, Mutex},
 };
-use rgni_base::{noio, waker::EventMask, workqueue::WorkQueue};
+use rgni_base::{errno::EOPNOTSUPP, noio, waker::EventMask, workqueue::WorkQueue};
 use rgni_hal::Address;
-use rgni_ib::{Device, DeviceClient, DeviceNews, MadAgent, MadClass, MadHandler};
+use rgni_ib::{
+    Device, DeviceClient, DeviceNews, DmaWords, MadAgent, MadClass, MadHandler, MadSource,
+    MappedWords,
+};
 use rgni_mad::{envelope, ChannelId, MadKind, MadPacket, MadRecord, Mailbox, Place};
 
 /// The most items that each workqueue runs at once. A flush may sleep for 200 ms.
@@ -47,11 +50,12 @@ struct DeviceEntry {
 /// A hal, as the registry knows it.
 pub(crate) struct HalEntry {
     pub(crate) mailbox: Mailbox,
-    pub(crate) ifindex: i32,
-    pub(crate) tos: Option<u8>,
-    pub(crate) service_level: Option<u8>,
+    pub(crate) options: HalOptions,
     pub(crate) events: Arc<EventMask>,
     pub(crate) channel: ChannelId,
+    /// With their mapping, if the device can act on them.
+    pub(crate) words: Option<(Arc<DmaWords>, Option<Arc<MappedWords>>)>,
+    pub(crate) paths: Option<PathListener>,
 }
 
 #[derive(Default)]
@@ -70,6 +74,10 @@ impl RegistryTables {
         let mut devices = self.devices.iter_mut();
         let device = devices.find(|it| it.device.index() == place.device)?;
         device.agents.iter_mut().find(|it| it.port == place.port)
+    }
+
+    fn hal(&mut self, channel: ChannelId) -> Option<&mut HalEntry> {
+        self.hals.iter_mut().find(|it| it.channel == channel)
     }
 
     /// Raises `bit` for the hals that it `concerns`, and tells every watch.
@@ -91,7 +99,6 @@ pub(crate) struct Registry {
     tables: Mutex<RegistryTables>,
     #[pin]
     pub(crate) demux: NodeDemux,
-    vectors: Atomic<u32>,
 }
 
 impl Registry {
@@ -118,16 +125,58 @@ impl Registry {
         (self.tables.lock().agent(place)).is_some_and(|it| it.has_heard)
     }
 
-    /// The type of service and the service level of the oldest hal on an address.
-    pub(crate) fn service_of(&self, address: Address) -> (Option<u8>, Option<u8>) {
+    /// Those of the oldest hal on an address.
+    pub(crate) fn options_on(&self, address: Address) -> Option<HalOptions> {
         let tables = self.tables.lock();
         let hal = (tables.hals.iter()).find(|it| it.mailbox.destination.address == address);
-        hal.map_or((None, None), |it| (it.tos, it.service_level))
+        hal.map(|it| it.options)
     }
 
-    /// A completion vector for a new CQ. All hals take turns, so that their interrupts spread out.
-    pub(crate) fn next_vector(&self) -> u32 {
-        self.vectors.fetch_add(1, Relaxed)
+    /// How many hals have their completions interrupt a CPU.
+    pub(crate) fn hals_on(&self, cpu: u32) -> usize {
+        let tables = self.tables.lock();
+        tables
+            .hals
+            .iter()
+            .filter(|it| it.options.cpu == cpu)
+            .count()
+    }
+
+    /// Maps a hal's words, or returns `None` if its device cannot act on them.
+    ///
+    /// All hals with the same words on a device get the same answer. The DMA API forbids mappings
+    /// that overlap, and the device's atomics may not be atomic against those of a CPU.
+    pub(crate) fn map_words(
+        &self,
+        hal: ChannelId,
+        device: &Arc<Device>,
+        words: Arc<DmaWords>,
+    ) -> Result<Option<Arc<MappedWords>>> {
+        let mut tables = self.tables.lock();
+        let neighbours =
+            (tables.hals.iter()).filter(|it| it.mailbox.place.device == device.index());
+        let mut known = neighbours.filter_map(|it| it.words.as_ref());
+        let map = || {
+            Ok(Arc::new(
+                MappedWords::new(device, words.clone())?,
+                GFP_KERNEL,
+            )?)
+        };
+        let mapped = match known.find(|it| Arc::ptr_eq(&it.0, &words)) {
+            Some((_, mapped)) => mapped.clone(),
+            None => match noio::scope(map) {
+                Err(EOPNOTSUPP) => None,
+                mapped => Some(mapped?),
+            },
+        };
+        tables.hal(hal).ok_or(ENOENT)?.words = Some((words, mapped.clone()));
+        Ok(mapped)
+    }
+
+    pub(crate) fn report_paths(&self, hal: ChannelId, listener: PathListener) {
+        if let Some(hal) = self.tables.lock().hal(hal) {
+            hal.paths = Some(listener);
+        }
     }
 
     pub(crate) fn add_watch(&self, events: Arc<EventMask>) -> Result {
@@ -160,8 +209,8 @@ impl Registry {
 pub(crate) struct PortReceiver(Arc<Registry>, Place);
 
 impl MadHandler for PortReceiver {
-    fn receive(&self, mad: &[u8; envelope::SIZE]) {
-        let (Self(registry, place), Some(mad)) = (self, MadPacket::parse(mad)) else {
+    fn receive(&self, bytes: &[u8; envelope::SIZE], source: &MadSource<'_>) {
+        let (Self(registry, place), Some(mad)) = (self, MadPacket::parse(bytes)) else {
             return;
         };
         let (kind, place, mut tables) = (MadKind::External, *place, registry.tables.lock());
@@ -170,7 +219,14 @@ impl MadHandler for PortReceiver {
         }
         let mailboxes = tables.hals.iter().map(|hal| (&hal.mailbox, hal.channel));
         let chosen = Mailbox::choose(mailboxes, place, &mad.datagram);
+        let called = chosen.filter(|_| mad.is_connection());
+        let listener = called.and_then(|hal| tables.hal(hal)?.paths.clone());
         drop(tables);
+        // First, so that the answer finds the path.
+        if let Some(listener) = listener {
+            let peer = mad.datagram.from.address;
+            listener.hear(peer, source, envelope::path_capacity(bytes));
+        }
         (registry.demux).dispatch(&MadRecord { kind, place, mad }, chosen);
     }
 }
@@ -178,6 +234,7 @@ impl MadHandler for PortReceiver {
 /// What all users of verbs in the module share.
 pub(crate) struct VerbsClient {
     pub(crate) registry: Arc<Registry>,
+    pub(crate) reserve: Arc<NodeReserve>,
     /// For the commands on QPs and MRs.
     pub(crate) commands: WorkQueue,
     /// For datagrams and look-ups, which must not wait behind those.
@@ -189,10 +246,10 @@ impl VerbsClient {
         let registry = pin_init!(Registry {
             tables <- new_mutex!(RegistryTables::default()),
             demux <- NodeDemux::new(),
-            vectors: Atomic::new(0),
         });
         Ok(Self {
             registry: Arc::pin_init(registry, GFP_KERNEL)?,
+            reserve: NodeReserve::new()?,
             commands: WorkQueue::for_reclaim(c"rgni_commands", MAX_ACTIVE)?,
             datagrams: WorkQueue::for_reclaim(c"rgni_datagrams", MAX_ACTIVE)?,
         })
@@ -249,7 +306,9 @@ impl DeviceClient for VerbsClient {
             }
             DeviceNews::Fatal(index) => tables.announce(FATAL, is_on(index)),
             DeviceNews::Port(index) => tables.announce(PORT, is_on(index)),
-            DeviceNews::Netdev(ifindex) => tables.announce(PORT, |hal| hal.ifindex == ifindex),
+            DeviceNews::Netdev(ifindex) => {
+                tables.announce(PORT, |hal| hal.options.interface.ifindex == ifindex)
+            }
             DeviceNews::Other => tables.announce(PORT, |_| false),
         }
     }

@@ -97,10 +97,10 @@ impl UdQp {
     }
 
     /// After `EIO` the QP is of no more use.
-    fn post(&mut self, mad: &MadPacket, to: &Arc<Ah>) -> Result {
+    fn post(&mut self, mad: &[u8; envelope::SIZE], to: &Arc<Ah>) -> Result {
         let idle = self.idle_buffer.take();
         let mut buffer = idle.map_or_else(|| DmaBuffer::new(envelope::SIZE as u32, None), Ok)?;
-        buffer.copy_from_slice(&mad.emit());
+        buffer.copy_from_slice(mad);
         self.qp.send_mad(&mut self.chain, buffer, to)?;
         self.qp.ring(&mut self.chain)
     }
@@ -212,20 +212,27 @@ impl UdSender {
     }
 
     fn post(&mut self, mad: &MadPacket, path: Arc<Path>) -> Result {
+        let (to, mut mad) = (mad.datagram.to.address, mad.emit());
+        envelope::set_path_capacity(&mut mad, path.capacity());
         if self.pd.device().quirks().fragile_gsi {
-            return self.post_to_own_qp(mad, path);
+            return self.post_to_own_qp(&mad, to, path);
         }
         let pkey_index = path.pkey_index();
         if self.gsi.is_none() {
             self.gsi = Some(GsiSender::new(&self.pd, self.origin.port)?);
         }
-        let ah = self.ah(mad.datagram.to.address, path)?;
+        let ah = self.ah(to, path)?;
         let gsi = self.gsi.as_mut().ok_or(EINVAL)?;
         wait_for_room(&mut self.stuck, || Ok(gsi.outstanding() >= DEPTH))?;
-        gsi.send(&mad.emit(), &ah, pkey_index)
+        gsi.send(&mad, &ah, pkey_index)
     }
 
-    fn post_to_own_qp(&mut self, mad: &MadPacket, path: Arc<Path>) -> Result {
+    fn post_to_own_qp(
+        &mut self,
+        mad: &[u8; envelope::SIZE],
+        to: Address,
+        path: Arc<Path>,
+    ) -> Result {
         // First, since it gives back the AHs of earlier sends.
         let works = |qp: &mut UdQp| qp.collect() && qp.pkey_index == path.pkey_index();
         let mut qp = match self
@@ -239,7 +246,7 @@ impl UdSender {
                 UdQp::new(&self.pd, &self.events, &path)?
             }
         };
-        let ah = self.ah(mad.datagram.to.address, path);
+        let ah = self.ah(to, path);
         let posted = ah.and_then(|ah| {
             wait_for_room(&mut self.stuck, || qp.is_full())?;
             qp.post(mad, &ah)

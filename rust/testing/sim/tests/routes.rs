@@ -5,7 +5,8 @@
 use rgni_hal::Priority::{self, Low, Normal};
 use rgni_hal::{Address, Destination};
 use rgni_mad::routes::{
-    LookupEnd, Routes, LIFETIME, MAX_LOOKUPS, MAX_LOW_LOOKUPS, MAX_MADS, MAX_MADS_EACH, MAX_ROUTES,
+    LookupEnd, Routes, HEARD_LIFETIME, LIFETIME, MAX_LOOKUPS, MAX_LOW_LOOKUPS, MAX_MADS,
+    MAX_MADS_EACH, MAX_ROUTES,
 };
 use rgni_mad::MadPacket;
 use rgni_sim::{for_seeds, Sim};
@@ -207,4 +208,43 @@ fn random_use_keeps_the_order_and_the_bounds() {
         }
         assert_eq!(sent(&mut cache).len() as u32, MAX_MADS);
     });
+}
+
+#[test]
+fn a_restarted_server_looks_up_none_of_its_callers() {
+    let (mut cache, later) = (Cache::default(), START.after(Span::secs(9)));
+    for client in 1..=2 * MAX_LOOKUPS {
+        assert_eq!(
+            cache.heard(Address(client), client, u32::eq, START),
+            Ok(true)
+        );
+        send(&mut cache, client, 0, Normal);
+        assert_eq!(cache.path(Address(client), later), Ok(Some(client)));
+        assert_eq!(sent(&mut cache), [(client, 0)]);
+    }
+    assert_eq!(cache.next_lookup(), None);
+    cache.path(Address(1), START.after(HEARD_LIFETIME)).unwrap();
+    assert_eq!(cache.next_lookup(), Some(Address(1)));
+}
+
+#[test]
+fn an_arrival_renews_a_known_path_or_has_it_looked_up_but_never_replaces_it() {
+    let (mut cache, later) = (knowing([1, 2]), START.after(LIFETIME));
+    assert_eq!(cache.heard(Address(1), 1, u32::eq, START), Ok(false));
+    assert_eq!(cache.path(Address(1), later), Ok(Some(1)));
+    assert_eq!(cache.next_lookup(), None);
+    assert_eq!(cache.heard(Address(2), 666, u32::eq, START), Ok(false));
+    assert_eq!(cache.path(Address(2), START), Ok(Some(2)));
+    assert_eq!(cache.next_lookup(), Some(Address(2)));
+}
+
+#[test]
+fn an_arrival_frees_the_mad_that_waits_for_a_silent_administrator() {
+    let mut cache = Cache::default();
+    send(&mut cache, 1, 7, Normal);
+    assert_eq!(cache.next_lookup(), Some(Address(1)));
+    assert_eq!(cache.heard(Address(1), 1, u32::eq, START), Ok(true));
+    assert_eq!(sent(&mut cache), [(1, 7)]);
+    cache.lookup_ended(Address(1), LookupEnd::NoRoute, START);
+    assert_eq!(cache.peek(Address(1)), Some(1));
 }

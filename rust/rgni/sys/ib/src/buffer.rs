@@ -74,6 +74,18 @@ impl DmaBuffer {
         self.0.mapping = None;
     }
 
+    /// Whether it is mapped for any device.
+    #[inline]
+    pub fn is_mapped(&self) -> bool {
+        self.0.mapping.is_some()
+    }
+
+    /// Maps it now, so that posting it as a receive on `device` cannot fail for want of room.
+    #[inline]
+    pub fn map_for_receiving(&mut self, device: &Arc<Device>) -> Result {
+        self.give(device, DmaDirection::FromDevice, 0).map(drop)
+    }
+
     /// Whether it is mapped through a bounce buffer, or for a device that does not see the caches.
     pub(crate) fn needs_sync(&self) -> bool {
         self.0.mapping.as_ref().is_some_and(|it| it.needs_sync)

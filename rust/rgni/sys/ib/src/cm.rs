@@ -33,9 +33,13 @@ pub enum NodeType {
     Iwarp,
 }
 
-fn socket_address(address: Ipv4Addr) -> bindings::sockaddr_in {
+/// The bit of a P_Key that is not part of the partition's number.
+pub(crate) const FULL_MEMBER: u16 = 0x8000;
+
+fn socket_address(address: Ipv4Addr, port: u16) -> bindings::sockaddr_in {
     bindings::sockaddr_in {
         sin_family: bindings::AF_INET as u16,
+        sin_port: port.to_be(),
         sin_addr: bindings::in_addr {
             s_addr: u32::from(address).to_be(),
         },
@@ -47,6 +51,7 @@ fn socket_address(address: Ipv4Addr) -> bindings::sockaddr_in {
 struct CmProgress {
     state: Atomic<u32>,
     route_timeout_ms: u32,
+    pkey: Option<u16>,
     events: Arc<EventMask>,
 }
 
@@ -84,7 +89,7 @@ impl CmId {
             bindings::rgni_rdma_create_id(Some(cm_event), context)
         })?);
         let raw = id.0.as_ptr();
-        let mut source = socket_address(address);
+        let mut source = socket_address(address, 0);
         // SAFETY: The id is idle, so its fields are ours. The address is copied.
         let device = unsafe {
             (*raw).route.addr.dev_addr.bound_dev_if = ifindex;
@@ -128,6 +133,12 @@ unsafe extern "C" fn cm_event(
     };
     let state = match event {
         bindings::RDMA_CM_EVENT_ADDR_RESOLVED => {
+            // Each partition may have its own service level and MTU, so ask about the right one.
+            if let Some(pkey) = progress.pkey {
+                // SAFETY: The id is live. Its address is resolved, and nothing reads it before the
+                // next call.
+                unsafe { bindings::rgni_ib_addr_set_pkey(id, pkey | FULL_MEMBER) };
+            }
             // SAFETY: The id is live, and its handler may make this call.
             match unsafe { bindings::rdma_resolve_route(id, progress.route_timeout_ms as c_ulong) }
             {
@@ -166,6 +177,10 @@ pub struct Origin {
     pub ifindex: i32,
     /// One of its addresses.
     pub address: Ipv4Addr,
+    /// The interface's partition.
+    pub interface_pkey: u16,
+    /// The port in the service id that the subnet administrator is asked about.
+    pub service_port: u16,
     /// The IP type of service, or the port's default.
     pub tos: Option<u8>,
     /// Replaces the service level of the route.
@@ -197,6 +212,7 @@ impl Lookup {
         let progress = CmProgress {
             state: Atomic::new(CmProgress::RUNNING),
             route_timeout_ms,
+            pkey: origin.pkey,
             events,
         };
         let progress = KBox::pin(progress, quiet())?;
@@ -211,7 +227,9 @@ impl Lookup {
             // SAFETY: The id is live.
             unsafe { bindings::rdma_set_service_type(raw, tos.into()) };
         }
-        let peer = socket_address(peer);
+        let peer = socket_address(peer, origin.service_port);
+        #[cfg(rgni_kunit)]
+        crate::testing::LOOKUPS.add(1, kernel::sync::atomic::Relaxed);
         // SAFETY: The id is bound, so it needs no source. The address is copied.
         to_result(unsafe {
             let peer = (&raw const peer).cast();
@@ -231,10 +249,24 @@ impl Lookup {
             CmProgress::RUNNING => Poll::Pending,
             // SAFETY: The route is resolved.
             CmProgress::RESOLVED => Poll::Ready(unsafe { self.path() }),
-            CmProgress::NO_ROUTE if !self.origin.device.is_roce(self.origin.port) => {
+            CmProgress::NO_ROUTE if self.origin.device.has_administrator(self.origin.port) => {
                 Poll::Ready(Err(EAGAIN))
             }
             _ => Poll::Ready(Err(ENXIO)),
+        }
+    }
+
+    /// The service id and the partition that the route was asked for, once there is one.
+    #[cfg(rgni_kunit)]
+    pub fn question(&self) -> Option<(u64, u16)> {
+        (self.progress.state.load(Acquire) == CmProgress::RESOLVED).then_some(())?;
+        let raw = self.id.0.as_ptr();
+        // SAFETY: A resolved id changes neither of its addresses.
+        unsafe {
+            let peer = (&raw mut (*raw).route.addr.dst_addr).cast();
+            let [.., high, low] = *(*raw).route.addr.dev_addr.broadcast.first_chunk::<10>()?;
+            let service = u64::from_be(bindings::rdma_get_service_id(raw, peer));
+            Some((service, u16::from_be_bytes([high, low])))
         }
     }
 
@@ -264,7 +296,7 @@ impl Lookup {
         Ok(Path {
             attributes,
             pkey_index,
-            mtu: Mtu::from_raw(mtu.into()).filter(|_| !device.is_roce(*port)),
+            mtu: Mtu::from_raw(mtu.into()).filter(|_| device.has_administrator(*port)),
             device: device.clone(),
         })
     }
@@ -276,11 +308,11 @@ impl Lookup {
 ///
 /// `attributes` is for `device`, and owns a reference to its source GID, if any.
 pub struct Path {
-    attributes: bindings::rdma_ah_attr,
-    pkey_index: u16,
+    pub(crate) attributes: bindings::rdma_ah_attr,
+    pub(crate) pkey_index: u16,
     /// On InfiniBand the narrowest link on the way, which both ends learn alike.
-    mtu: Option<Mtu>,
-    device: Arc<Device>,
+    pub(crate) mtu: Option<Mtu>,
+    pub(crate) device: Arc<Device>,
 }
 
 // SAFETY: Any thread may use and drop a reference to a GID.
@@ -316,22 +348,32 @@ impl Path {
     pub fn is_like(&self, other: &Self) -> bool {
         let gist = |path: &Self| {
             let (it, grh) = (&path.attributes, &path.attributes.grh);
-            let link = &it.__bindgen_anon_1;
-            // SAFETY: Any GID is sixteen bytes, and `type_` names the member of the union.
-            let (gid, link) = unsafe {
-                let link = match it.type_ {
-                    bindings::RDMA_AH_ATTR_TYPE_ROCE => (link.roce.dmac, 0, 0),
-                    bindings::RDMA_AH_ATTR_TYPE_OPA => {
-                        ([0; 6], link.opa.dlid, link.opa.src_path_bits)
-                    }
-                    _ => ([0; 6], link.ib.dlid.into(), link.ib.src_path_bits),
-                };
-                (grh.dgid.raw, link)
-            };
-            let route = (gid, grh.sgid_attr, grh.hop_limit, grh.traffic_class);
-            (route, link, it.sl, it.static_rate, it.port_num, it.ah_flags)
+            let route = (path.gid(), grh.sgid_attr, grh.hop_limit, grh.traffic_class);
+            (route, path.link(), it.sl, it.static_rate, it.port_num)
         };
         gist(self) == gist(other)
+    }
+
+    /// The peer's GID, if packets carry a global route header.
+    pub(crate) fn gid(&self) -> Option<[u8; 16]> {
+        let is_global = u32::from(self.attributes.ah_flags) & bindings::IB_AH_GRH != 0;
+        // SAFETY: Any GID is sixteen bytes.
+        is_global.then_some(unsafe { self.attributes.grh.dgid.raw })
+    }
+
+    /// The next hop's MAC and LID, and which of this port's LIDs is the source.
+    pub(crate) fn link(&self) -> (([u8; 6], u32), u8) {
+        let link = &self.attributes.__bindgen_anon_1;
+        // SAFETY: `type_` names the member of the union.
+        unsafe {
+            match self.attributes.type_ {
+                bindings::RDMA_AH_ATTR_TYPE_ROCE => ((link.roce.dmac, 0), 0),
+                bindings::RDMA_AH_ATTR_TYPE_OPA => {
+                    (([0; 6], link.opa.dlid), link.opa.src_path_bits)
+                }
+                _ => (([0; 6], link.ib.dlid.into()), link.ib.src_path_bits),
+            }
+        }
     }
 }
 

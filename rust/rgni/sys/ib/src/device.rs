@@ -211,6 +211,20 @@ impl Device {
         most(unsafe { (*self.as_raw()).num_comp_vectors }).max(1)
     }
 
+    /// The online CPUs, nearest first. Drivers give their completion vectors to them in this order.
+    pub fn cpus(&self) -> impl Iterator<Item = u32> + '_ {
+        // SAFETY: It has no requirements.
+        let count = unsafe { bindings::rgni_online_cpu_count() };
+        // SAFETY: The device is registered, and any index wraps around.
+        (0..count).map(|index| unsafe { bindings::rgni_ibdev_nth_cpu(self.as_raw(), index) })
+    }
+
+    /// The completion vector that interrupts `cpu`, if the device has enough of them.
+    pub fn vector_of(&self, cpu: u32) -> u32 {
+        let rank = self.cpus().position(|it| it == cpu);
+        rank.unwrap_or(0) as u32 % self.completion_vectors()
+    }
+
     /// Whether the CPU does the device's work, so that it has no DMA.
     #[inline]
     pub fn is_software(&self) -> bool {
@@ -245,6 +259,15 @@ impl Device {
     pub fn is_roce(&self, port: u32) -> bool {
         // SAFETY: The device is registered and has the port.
         self.has_port(port) && unsafe { bindings::rgni_rdma_protocol_roce(self.as_raw(), port) }
+    }
+
+    /// Whether the port's paths come from a subnet administrator.
+    pub fn has_administrator(&self, port: u32) -> bool {
+        #[cfg(rgni_kunit)]
+        if crate::testing::AsInfiniBand::is_on() {
+            return true;
+        }
+        !self.is_roce(port)
     }
 
     /// Whether the port speaks iWARP.

@@ -4,7 +4,7 @@
 //!
 //! C header: [`include/rdma/ib_mad.h`](srctree/include/rdma/ib_mad.h)
 
-use crate::{bindings, created, device::Device};
+use crate::{bindings, created, device::Device, return_path::MadSource};
 use core::ptr::NonNull;
 use kernel::{prelude::*, sync::Arc};
 
@@ -23,7 +23,7 @@ pub struct MadClass {
 /// Receives the MADs of an agent.
 pub trait MadHandler: Send + Sync + 'static {
     /// Runs in a workqueue of the MAD layer, and may sleep.
-    fn receive(&self, mad: &[u8; 256]);
+    fn receive(&self, mad: &[u8; 256], source: &MadSource<'_>);
 }
 
 struct AgentContext<H> {
@@ -103,14 +103,20 @@ unsafe extern "C" fn received<H: MadHandler>(
     _request: *mut bindings::ib_mad_send_buf,
     arrival: *mut bindings::ib_mad_recv_wc,
 ) {
-    // SAFETY: `arrival` is ours, and has a completion and a buffer of a whole MAD. The agent is
-    // live during the call, and its context is as `MadAgent` says.
+    // SAFETY: `arrival` is ours, and has a completion, a route header and a buffer of a whole MAD.
+    // The agent is live during the call, and its context is as `MadAgent` says.
     unsafe {
         let context = &*(*agent).context.cast::<AgentContext<H>>();
         // The rest of a short MAD's buffer holds what an earlier one left there.
         if (*(*arrival).wc).byte_len >= context.whole {
             let mad = (*arrival).recv_buf.__bindgen_anon_1.mad;
-            context.handler.receive(&*mad.cast());
+            let source = MadSource {
+                wc: &*(*arrival).wc,
+                grh: &*(*arrival).recv_buf.grh,
+                device: (*agent).device,
+                port: (*agent).port_num.into(),
+            };
+            context.handler.receive(&*mad.cast(), &source);
         }
         bindings::ib_free_recv_mad(arrival);
     }

@@ -59,6 +59,12 @@ impl NetDevice {
         unsafe { bindings::rgni_netif_running(raw) && bindings::rgni_netif_carrier_ok(raw) }
     }
 
+    /// Its partition.
+    pub fn pkey(&self) -> u16 {
+        // SAFETY: By the invariant.
+        unsafe { bindings::rgni_netdev_pkey(self.0.as_ptr()) }
+    }
+
     /// The largest RoCE MTU that fits it.
     pub fn roce_mtu(&self) -> Option<Mtu> {
         // SAFETY: By the invariant.

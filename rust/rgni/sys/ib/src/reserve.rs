@@ -10,33 +10,32 @@ use crate::{
 };
 use kernel::{prelude::*, sync::Arc};
 
-/// A mapping that serves only to be given up.
-pub struct BounceReserve {
-    buffer: DmaBuffer,
-    device: Arc<Device>,
-}
+/// A mapping that serves only to be given up. While it is held, so is its device.
+pub struct BounceReserve(DmaBuffer);
 
 impl BounceReserve {
-    /// One of `len` bytes that is not held yet. `None` if the device reaches memory directly.
-    pub fn new(device: &Arc<Device>, len: u32) -> Result<Option<Self>> {
+    /// False if the device reaches memory directly.
+    pub fn is_needed(device: &Arc<Device>) -> Result<bool> {
         let mut probe = DmaBuffer::new(1, None)?;
         probe.give(device, DmaDirection::ToDevice, 0)?;
-        if !probe.needs_sync() {
-            return Ok(None);
-        }
-        Ok(Some(Self {
-            buffer: DmaBuffer::new(len, None)?,
-            device: device.clone(),
-        }))
+        Ok(probe.needs_sync())
     }
 
-    /// Takes the room, unless it has it. `ENOMEM` if the pool is too full.
-    pub fn hold(&mut self) -> Result {
-        (self.buffer.give(&self.device, DmaDirection::ToDevice, 0)).map(drop)
+    /// One of `len` bytes that is not held yet.
+    pub fn new(len: u32) -> Result<Self> {
+        DmaBuffer::new(len, None).map(Self)
+    }
+
+    /// Takes the room, unless it has it through any device. `ENOMEM` if the pool is too full.
+    pub fn hold(&mut self, device: &Arc<Device>) -> Result {
+        if !self.0.is_mapped() {
+            self.0.give(device, DmaDirection::ToDevice, 0)?;
+        }
+        Ok(())
     }
 
     /// Leaves the room to other mappings.
     pub fn release(&mut self) {
-        self.buffer.unmap();
+        self.0.unmap();
     }
 }

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Pages for the KUnit cases of safe crates.
+//! Pages and pretences for the KUnit cases of safe crates.
 
 use kernel::{
     bindings::bio_vec,
     page::{Page, PAGE_SIZE},
     prelude::*,
+    sync::atomic::{Atomic, Relaxed},
 };
 use rgni_base::{BvecRange, Lent};
 
@@ -58,5 +59,35 @@ impl TestPages {
             let read = unsafe { page.read_raw(content.as_mut_ptr(), 0, PAGE_SIZE) };
             read.is_ok() && test((entry.bv_offset, entry.bv_len), &mut content)
         }))
+    }
+}
+
+static AS_INFINIBAND: Atomic<u32> = Atomic::new(0);
+pub(crate) static LOOKUPS: Atomic<u32> = Atomic::new(0);
+
+/// While one exists, each port counts as one whose paths come from a subnet administrator.
+pub struct AsInfiniBand(());
+
+impl AsInfiniBand {
+    /// Also starts to count look-ups.
+    pub fn begin() -> Self {
+        LOOKUPS.store(0, Relaxed);
+        AS_INFINIBAND.store(1, Relaxed);
+        Self(())
+    }
+
+    /// The look-ups since then, each of which would have been a question to the administrator.
+    pub fn questions(&self) -> u32 {
+        LOOKUPS.load(Relaxed)
+    }
+
+    pub(crate) fn is_on() -> bool {
+        AS_INFINIBAND.load(Relaxed) != 0
+    }
+}
+
+impl Drop for AsInfiniBand {
+    fn drop(&mut self) {
+        AS_INFINIBAND.store(0, Relaxed);
     }
 }

@@ -67,6 +67,8 @@ pub(crate) struct WordsMapping {
 
 // SAFETY: The entry only names the words.
 unsafe impl Send for WordsMapping {}
+// SAFETY: A shared reference only reads the entry.
+unsafe impl Sync for WordsMapping {}
 
 impl Drop for WordsMapping {
     fn drop(&mut self) {
@@ -81,7 +83,7 @@ pub struct MappedWords(pub(crate) Owned<WordsMapping>);
 
 impl MappedWords {
     /// Maps them. `EOPNOTSUPP` if a bounce buffer or an incoherent cache would give the device
-    /// words of its own.
+    /// words of its own, or if there is no room for such a buffer.
     pub fn new(device: &Arc<Device>, words: Arc<DmaWords>) -> Result<Self> {
         let (raw, both) = (device.as_raw(), bindings::DMA_BIDIRECTIONAL);
         let mut entry = bindings::scatterlist::default();
@@ -95,7 +97,7 @@ impl MappedWords {
             bindings::rgni_ib_dma_map_sg(raw, &mut entry, 1, both, core::ptr::null())
         };
         if segments != 1 {
-            return Err(ENOMEM);
+            return Err(EOPNOTSUPP);
         }
         let mapping = WordsMapping {
             entry,

@@ -3,24 +3,24 @@
 //! The conformance suite on a real device, and what that suite cannot know of.
 
 use super::fixture::{TestHost, TestPort, ADDRESS};
-use crate::{port::IbPort, HalOptions, MadChannel, NetAddress, OpenError, Verbs};
-use core::task::Poll;
+use crate::{DmaWords, HalOptions, MadChannel, NetAddress, OpenError, Verbs};
 use kernel::{
     prelude::*,
+    sync::Arc,
     time::{delay::fsleep, Delta},
 };
-use rgni_base::waker::{EventMask, Waker};
+use rgni_base::waker::Waker;
 use rgni_hal::{
     Address, Connection, Destination, Failure, Hal, HalEvent, Priority, QpEvent, QpId, Work,
 };
-use rgni_ib::{DmaBuffer, Lookup, Origin};
+use rgni_ib::DmaBuffer;
 
-type TestHal = Verbs<TestHost>;
+pub(super) type TestHal = Verbs<TestHost>;
 
 /// In packets of 256 bytes, more than rxe sends without an acknowledgement.
 const LONG: u32 = 48 << 10;
 
-fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> Result<T> {
+pub(super) fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> Result<T> {
     let nap = || {
         fsleep(Delta::from_millis(1));
         None
@@ -31,7 +31,7 @@ fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> Result<T> {
 }
 
 #[derive(Clone, Copy)]
-struct TestQp {
+pub(super) struct TestQp {
     id: QpId,
     number: u32,
 }
@@ -72,20 +72,20 @@ fn create(hal: &mut TestHal) -> Result<TestQp> {
     }
 }
 
-fn join(near: &mut TestHal, far: &mut TestHal) -> Result<(TestQp, TestQp)> {
+pub(super) fn join(near: &mut TestHal, far: &mut TestHal) -> Result<(TestQp, TestQp)> {
     let (from, to) = (create(near)?, create(far)?);
     connect(near, from, to.number)?;
     connect(far, to, from.number)?;
     Ok((from, to))
 }
 
-fn post_receive(hal: &mut TestHal) -> Result {
+pub(super) fn post_receive(hal: &mut TestHal) -> Result {
     let buffer = DmaBuffer::new(LONG, None)?;
     hal.post_receive(buffer).map_err(|_| EIO)
 }
 
 /// Sends `len` bytes and waits for the result.
-fn send(hal: &mut TestHal, qp: TestQp, len: u32) -> Result<Result<(), Failure>> {
+pub(super) fn send(hal: &mut TestHal, qp: TestQp, len: u32) -> Result<Result<(), Failure>> {
     let work = Work::Send {
         buffer: DmaBuffer::new(len, None)?,
         len,
@@ -124,7 +124,7 @@ fn drain(hal: &mut TestHal) -> (usize, usize) {
     })
 }
 
-fn two_hals(port: &TestPort) -> Result<(TestHal, TestHal)> {
+pub(super) fn two_hals(port: &TestPort) -> Result<(TestHal, TestHal)> {
     Ok((
         port.open_with(&port.options(1))?,
         port.open_with(&port.options(2))?,
@@ -189,23 +189,26 @@ mod cases {
     }
 
     #[test]
-    fn a_path_has_the_service_level_and_traffic_class_that_were_asked() -> Result {
-        let port = TestPort::new()?;
-        let origin = Origin {
-            tos: Some(0x68),
-            service_level: Some(5),
-            pkey: Some(0x7fff),
-            ..IbPort::find(port.client.registry(), port.interface)?.origin()
+    fn the_shards_of_an_interface_share_one_mapping_of_its_words() -> Result {
+        let (port, words) = (TestPort::new()?, DmaWords::new(24, None)?);
+        let open = |shard| {
+            let options = HalOptions {
+                shard,
+                shards: 2,
+                ..port.options(1)
+            };
+            TestHal::open(
+                &port.client,
+                &options,
+                Some(words.clone()),
+                port.waker.clone(),
+            )
         };
-        let events = EventMask::new(port.waker.clone())?;
-        let lookup = Lookup::start(&origin, ADDRESS.0.into(), (500, 500), events)?;
-        let path = until(|| match lookup.poll() {
-            Poll::Ready(path) => Some(path),
-            Poll::Pending => None,
-        })??;
-        let got = path.service();
-        drop((path, lookup, origin));
-        assert!(got == (5, 0x68));
+        let hals = [open(0)?, open(1)?, port.open_with(&port.options(2))?];
+        let [first, second, stranger] =
+            hals.each_ref().map(|it| it.mapped_words().map(Arc::as_ptr));
+        drop(hals);
+        assert!(first.is_some() && first == second && first != stranger);
         Ok(())
     }
 

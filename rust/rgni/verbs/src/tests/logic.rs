@@ -9,6 +9,7 @@ use rgni_mad::routes::{LookupEnd, Routes, MAX_LOOKUPS, MAX_RETRY_LOOKUPS};
 use rgni_mad::{shard_of, MadPacket, Mailbox, Place};
 use rgni_util::Instant;
 
+use crate::mad_sender::{is_deaf, Echo};
 use crate::platform::{Kernel, Plain};
 
 const PLACE: Place = Place { device: 1, port: 1 };
@@ -78,6 +79,21 @@ mod cases {
         let chosen = |place| Mailbox::choose(boxes.iter().zip(0..), place, &stray);
         assert!(chosen(Place { port: 2, ..PLACE }).is_none() && chosen(PLACE) == Some(0));
         Ok(())
+    }
+
+    #[test]
+    fn only_echoes_that_had_a_path_count_against_a_port() {
+        let verdict = |unsent, lost| {
+            let (unsent, lost) = (
+                (0..unsent).map(|_| Echo::NoPath),
+                (0..lost).map(|_| Echo::Lost),
+            );
+            let mut echoes = Iterator::chain(unsent, lost);
+            is_deaf(|| Ok(echoes.next().unwrap_or(Echo::Heard)))
+        };
+        assert!(verdict(49, 1) == Ok(false) && verdict(100, 49) == Ok(false));
+        assert!(verdict(0, 50) == Ok(true) && verdict(100, 50) == Ok(true));
+        assert!(verdict(u32::MAX, 0) == Ok(false));
     }
 
     #[test]
