@@ -86,7 +86,7 @@ def test_slow_verbs_do_not_stall_a_connected_peer(nodes, probes, pytestconfig):
 
 @pytest.mark.soak
 @pytest.mark.cluster(nodes=3)
-@pytest.mark.parametrize("personality", ["mlx5", "e810", "hns"])
+@pytest.mark.parametrize("personality", stand_in.PERSONALITIES)
 def test_500_connections_outlive_their_adapter(nodes, probes, personality):
     server, *crowds = nodes
 
@@ -110,14 +110,16 @@ def test_500_connections_outlive_their_adapter(nodes, probes, personality):
     with stand_in.failing(server):
         greet()
     returned = time.monotonic()
+    puts = fabric.counters(server)["perf2"]["puts"]
+    wait_until(lambda: fabric.counters(server)["perf2"]["puts"] > puts + 10, 60)
+    flowing = time.monotonic() - returned
     wait_until(lambda: received() >= 4 * EACH, 60)
-    heard = time.monotonic()
-    print(f"back after {returned - began:.1f} s, all heard {heard - returned:.1f} s later")
+    heard = time.monotonic() - returned
+    print(f"back after {returned - began:.1f} s, flowing +{flowing:.1f} s, heard +{heard:.1f} s")
     # The driver waits for us. 200 ms for each connection would take 100 s.
     assert returned - began < 20
+    assert max(flowing, heard) < 5
 
-    puts = fabric.counters(server)["perf2"]["puts"]
-    wait_until(lambda: fabric.counters(server)["perf2"]["puts"] > puts + 10)
     checked.interrupt()
     perf.assert_clean(checked.wait())
     assert received() == 4 * EACH

@@ -3,8 +3,7 @@
 
 import pytest
 
-from testlib import lnet, lst, nvme, verbs
-from testlib.node import each
+from testlib import ko2iblnd, nvme, verbs
 
 pytestmark = pytest.mark.soak
 # The providers of the client and the server.
@@ -64,13 +63,8 @@ def test_nfs_over_rdma(nodes, drivers):
 
 
 @pytest.mark.lustre
-@pytest.mark.no_lockdep("ko2iblnd sleeps under its global lock as it starts")
+@ko2iblnd.NO_LOCKDEP
 @PAIRS
 def test_ko2iblnd(nodes, drivers):
     verbs.add_devices(nodes, drivers)
-    each(nodes, lambda node: node.run("modprobe lnet && lnetctl lnet configure"))
-    each(nodes, lambda node: lnet.add_net(node, "o2ib"))
-    with lst.session(nodes, *(lnet.nid(node, "o2ib") for node in nodes)) as session:
-        tests = lst.brw("write", "1M"), lst.brw("read", "1M")
-        session.run_until(lst.Rates.has_bulk_both_ways, *tests, concurrency=2)
-        assert session.errors().total == 0
+    ko2iblnd.move_bulk(nodes)
