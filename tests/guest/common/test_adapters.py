@@ -139,7 +139,7 @@ def test_completion_vectors_follow_the_threads(nodes, pinned, expected):
 
 
 def dma_mappings(node):
-    """Those of payloads that the kernel's DMA debugging knows of."""
+    """Those of payloads and atomic words that the kernel's DMA debugging knows of."""
     return node.run(f"grep -c scatter-gather {DMA_DEBUG}/dump; true").stdout.strip()
 
 
@@ -148,6 +148,7 @@ def survive_with_sound_mappings(nodes, personality):
     before = each(nodes, dma_mappings)
     carry_traffic_through_a_death(nodes, personality)
     for node in nodes:
+        node.run("rgni-perf stop eth0")
         assert node.read(f"{DMA_DEBUG}/disabled").strip() == "N"
         assert int(node.read(f"{DMA_DEBUG}/error_count")) == 0
     assert each(nodes, dma_mappings) == before
