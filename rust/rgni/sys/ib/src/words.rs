@@ -83,8 +83,11 @@ pub struct MappedWords(pub(crate) Owned<WordsMapping>);
 
 impl MappedWords {
     /// Maps them. `EOPNOTSUPP` if a bounce buffer or an incoherent cache would give the device
-    /// words of its own, or if there is no room for such a buffer.
+    /// words of its own, if there is no room for such a buffer, or if they exceed its segments.
     pub fn new(device: &Arc<Device>, words: Arc<DmaWords>) -> Result<Self> {
+        if size_of_val(words.all()) > device.max_segment() as usize {
+            return Err(EOPNOTSUPP);
+        }
         let (raw, both) = (device.as_raw(), bindings::DMA_BIDIRECTIONAL);
         let mut entry = bindings::scatterlist::default();
         // SAFETY: The bytes come from `kmalloc`, and outlive the mapping.
