@@ -70,7 +70,8 @@ $(call crate,kgnilnd,rust/kgnilnd/module,rgni_base rgni_client rgni_control rgni
 
 # rdma_rroce.ko
 $(call crate,rgni_roce,rust/rroce/protocol,rgni_util)
-$(call crate,rgni_provider,rust/rroce/sys,rgni_base,bindings.h events.c helpers.c $(call kunit-only,stand_in.c), \
+$(call crate,rgni_provider,rust/rroce/sys,rgni_base,\
+	bindings.h events.c helpers.c net.c skb.c $(call kunit-only,stand_in.c), \
 	$(provider-cflags) $(call kunit-only,-DRGNI_KUNIT))
 $(call crate,rdma_rroce,rust/rroce/module,rgni_base rgni_provider rgni_roce rgni_util)
 

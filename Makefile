@@ -64,7 +64,7 @@ install-tools:
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/rgni/rgni_tool $(wildcard tools/rgni_tool/*.py)
 	ln -sfr $(DESTDIR)$(PREFIX)/share/rgni/rgni $(DESTDIR)$(PREFIX)/sbin/rgni
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/man/man8 $(wildcard tools/*.8)
-	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/rgni tools/rgni.lua packaging/{modprobe,lnet}.conf
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/rgni tools/rgni.lua packaging/{modprobe,lnet,rroce-as-rxe}.conf
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/doc/rgni README.md CHANGELOG.md
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/doc/rgni/Documentation $(wildcard Documentation/*)
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/include/rgni $(wildcard include/*.h)

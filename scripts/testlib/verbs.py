@@ -5,7 +5,7 @@ import base64
 import functools
 import re
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -57,15 +57,67 @@ def meet(
     return output + (job.wait() if server_ends else job.kill()).stdout
 
 
+def inside(namespace: str | None) -> str:
+    """What goes before a command to run it in a named network namespace."""
+    return f"ip netns exec {namespace} " if namespace else ""
+
+
+def wait_for_gid(node: Node, address: str, namespace: str | None = None) -> None:
+    """The RDMA core learns of an IPv4 address from a work item."""
+    listing = f"{inside(namespace)}ibv_devinfo -v"
+    wait_until(lambda: f":{address}," in node.run(listing, check=False).stdout, what=address)
+
+
 def rping(
-    server: Node, client: Node, address: str, count: int = 10, *, lossy: bool = False
+    server: Node,
+    client: Node,
+    address: str,
+    count: int = 10,
+    *,
+    lossy: bool = False,
+    namespaces: tuple[str | None, str | None] = (None, None),
 ) -> None:
     """The client disconnects only once, so on a lossy link the server may never learn of it."""
     options = f"-V -C {count} -S 30000 -a {address}"
-    serve, connect = f"rping -s {options}", f"rping -c {options}"
-    output = meet(server, serve, client, connect, CM_LISTENER, server_ends=not lossy)
+    at_server, at_client = map(inside, namespaces)
+    serve, connect = f"{at_server}rping -s {options}", f"{at_client}rping -c {options}"
+    output = meet(server, serve, client, connect, at_server + CM_LISTENER, server_ends=not lossy)
     if re.search("mismatch|failed|error", output):
         raise CommandError(output)
+
+
+@contextmanager
+def pinging(
+    server: Node,
+    client: Node,
+    address: str,
+    namespaces: tuple[str | None, str | None] = (None, None),
+) -> Iterator[Callable[[], None]]:
+    """Keeps one connection under checked traffic. Gives a call that waits for more of it."""
+    options, log = f"-V -S 5000 -a {address}", f"/tmp/pings.{namespaces[1]}"
+    at_server, at_client = map(inside, namespaces)
+    jobs = [server.background(f"exec {at_server}rping -s {options}")]
+    wait_until(lambda: server.succeeds(at_server + CM_LISTENER))
+    client.run(f": >{log}")
+    # A byte for each ping.
+    count = f"stdbuf -o0 tr -dc '\\n' >>{log}"
+    jobs.append(client.background(f"{at_client}rping -c -v {options} | {count}"))
+
+    def goes_on() -> None:
+        def pings() -> int:
+            return int(client.run(f"stat -c %s {log}").stdout)
+
+        before = pings()
+        wait_until(lambda: pings() > before + 5 or not jobs[1].running, what="further pings")
+        if not all(job.running for job in jobs):
+            raise CommandError("".join(job.kill().stderr for job in jobs))
+
+    try:
+        goes_on()
+        yield goes_on
+    finally:
+        for job in jobs:
+            job.kill()
 
 
 @functools.cache

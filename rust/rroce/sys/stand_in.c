@@ -103,7 +103,7 @@ void rgni_ib_set_drvdata(struct ib_device *device, void *data)
 	dev_set_drvdata(&device->dev, data);
 }
 
-struct net_device *rgni_stand_in_port(int ifindex)
+struct net_device *rgni_stand_in_port(struct net *net, int ifindex)
 {
-	return dev_get_by_index(&init_net, ifindex);
+	return dev_get_by_index(net, ifindex);
 }

@@ -23,20 +23,16 @@ def test_an_unfit_interface_is_refused_with_the_reason(nodes):
     node.add_verbs_device(driver="rroce")
     node.run(
         """set -e
-        ip link add team type bond
+        ip link add narrow mtu 300 type dummy
         ip link add link eth0 name tagged type vlan id 7"""
     )
     for interface, reason in {
-        "lo": "not Ethernet",
-        "team": "bonds are not supported",
+        "narrow": "MTU is below 340",
         "tagged": "the port under it",
         "eth0": "has one already",
     }.items():
         assert not node.succeeds(f"rdma link add other type rroce netdev {interface}")
         node.wait_for_log(f"cannot add a link on {interface}: .*{reason}")
-    elsewhere = "ip link add inner type dummy && rdma link add other type rroce netdev inner"
-    assert not node.succeeds(f"unshare --net sh -c '{elsewhere}'")
-    node.wait_for_log("not in the initial network namespace")
 
 
 @pytest.mark.soak(debug=True)

@@ -131,13 +131,14 @@ def test_pyverbs_passes_all_that_rxe_passes(nodes):
 @PAIRS
 @pytest.mark.parametrize("endpoint", ["msg", "rdm", "dgram"])
 def test_libfabric(nodes, drivers, endpoint):
-    """With its default universe, rxm wants a longer completion queue than rroce or rxe has."""
+    """With its default universe, rxm wants a longer CQ than rxe has."""
     verbs.add_devices(nodes, drivers)
     for server, client in both_ways(nodes):
         provider = "verbs;ofi_rxm" if endpoint == "rdm" else "verbs"
         size = 1000 if endpoint == "dgram" else 65536
         serve, connect = (
-            f"FI_UNIVERSE_SIZE=2 FI_VERBS_IFACE=eth0 FI_VERBS_GID_IDX={verbs.gid_index(node)}"
+            f"{'FI_UNIVERSE_SIZE=2' * ('rxe' in drivers)}"
+            f" {f'FI_VERBS_GID_IDX={verbs.gid_index(node)}' * (endpoint == 'dgram')}"
             f" fi_pingpong -p '{provider}' -e {endpoint} -c -I 20 -S {size}"
             for node in (server, client)
         )

@@ -17,7 +17,7 @@ RXE_FAULTS = [
 # The device's limits, less what the program starts with.
 LEFT_TO_THE_HOG = {
     "ah": 65536,
-    "group": 256,
+    "group": 8192,
     "pd": 65535,
     "srq": 65536,
     "qp": 65535,
@@ -54,8 +54,8 @@ class TestOneNode:
     @pytest.mark.parametrize(
         "kinds",
         [
-            "ah group",
-            *(pytest.param(kind, marks=pytest.mark.soak) for kind in ("pd", "srq", "qp")),
+            "ah",
+            *(pytest.param(kind, marks=pytest.mark.soak) for kind in ("group", "pd", "srq", "qp")),
         ],
     )
     def test_a_process_cannot_starve_a_kernel_client(self, node, gid, shared_probes, kinds):

@@ -5,7 +5,7 @@
 use kernel::prelude::*;
 use rgni_provider::{
     AhAttr, FastReg, IbMtu, IbQpState, IbQpType, IbSge, IbWcOpcode, IbWcStatus, IbWrOpcode,
-    Interface, QpAttr, QpEvent, SendWr, Wc, WcEx, WcSource,
+    Interface, Namespace, QpAttr, QpEvent, SendWr, Wc, WcEx, WcSource,
 };
 use rgni_roce::{
     envelope, Access, Atomic, Attributes, Changes, Completion, Destination, Event, Extra, MrRange,
@@ -34,7 +34,8 @@ pub(crate) fn path(attr: AhAttr) -> Result<Path> {
     let path = Path {
         source: attr.sgid,
         destination: attr.dgid,
-        interface: attr.interface.0,
+        namespace: attr.interface.namespace.0,
+        interface: attr.interface.index,
         mac: attr.dmac,
         sgid_index: attr.sgid_index,
         sl: attr.sl,
@@ -45,11 +46,19 @@ pub(crate) fn path(attr: AhAttr) -> Result<Path> {
     envelope::checked_path(path).ok_or(EINVAL)
 }
 
+#[inline]
+pub(crate) fn interface(path: &Path) -> Interface {
+    Interface {
+        namespace: Namespace(path.namespace),
+        index: path.interface,
+    }
+}
+
 pub(crate) fn ah_attr(path: Path) -> AhAttr {
     AhAttr {
         sgid: path.source,
         sgid_index: path.sgid_index,
-        interface: Interface(path.interface),
+        interface: interface(&path),
         dgid: path.destination,
         dmac: path.mac,
         sl: path.sl,

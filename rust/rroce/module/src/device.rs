@@ -9,7 +9,7 @@ use kernel::sync::Arc;
 use rgni_base::errno::EOPNOTSUPP;
 use rgni_provider::{
     AhAttr, Backing, CqHandlers, DeviceAttr, IbMtu, Interface, NetDevice, Provider, QpInitAttr,
-    QpParts, QueueCap, Runner, SrqHandlers, SrqOwner,
+    QpParts, QueueCap, Runner, SrqHandlers, SrqOwner, Table,
 };
 use rgni_roce::{abi, Access, Counter, Mtu};
 
@@ -27,9 +27,13 @@ use crate::srq::Srq;
 use crate::txq::Txq;
 use crate::{convert, mr};
 
+/// 256 bytes and the longest headers.
+const SMALLEST_MTU: u32 = 340;
+
 pub(crate) struct Device {
     _txqs: KVec<Runner<Txq>>,
     rx: Arc<Rx<QpCore>>,
+    was_active: Atomic<u32>,
     pds_made: Atomic<u64>,
     pds: Quota,
     cqs: Quota,
@@ -45,6 +49,8 @@ impl Provider for Device {
     const USER_ABI_VERSION: u32 = abi::VERSION;
     const COUNTERS: &'static [&'static CStr] = Counter::NAMES;
 
+    /// The QP numbers in use. Links may share an address, and are then told apart by those.
+    type Common = Arc<Table<()>>;
     type Receiver = Rx<QpCore>;
     type Context = account::Context;
     type Pd = Pd;
@@ -56,10 +62,10 @@ impl Provider for Device {
     type Mw = mr::KeyHandle;
 
     fn check_port(port: &NetDevice) -> Result<(), &'static str> {
-        if !port.is_ethernet() {
-            Err("it is not Ethernet")
-        } else if port.is_bond() {
-            Err("bonds are not supported; add a link on each port")
+        if port.is_infiniband() {
+            Err("it is an InfiniBand port, which has an RDMA device of its own")
+        } else if port.mtu() < SMALLEST_MTU {
+            Err("its MTU is below 340, which the smallest path MTU needs")
         } else if port.is_vlan() {
             Err("add the link on the port under it, which serves its VLANs")
         } else {
@@ -71,12 +77,17 @@ impl Provider for Device {
         convert::ib_mtu(Mtu::fitting(netdev_mtu))
     }
 
-    fn new(port: Interface) -> Result<Self> {
+    fn common() -> Result<Self::Common> {
+        rx::qp_table()
+    }
+
+    fn new(qpns: &Self::Common, port: Interface) -> Result<Self> {
         let qps = rx::qp_table::<QpCore>()?;
         let (port, txqs) = Port::start(port, qps.clone())?;
         Ok(Self {
             _txqs: txqs,
-            rx: Rx::new(port, qps)?,
+            rx: Rx::new(port, qps, qpns.clone())?,
+            was_active: Atomic::new(0),
             pds_made: Atomic::new(0),
             pds: Quota::new(LIMITS.max_pd)?,
             cqs: Quota::new(LIMITS.max_cq)?,
@@ -89,6 +100,12 @@ impl Provider for Device {
 
     fn receiver(&self) -> Arc<Self::Receiver> {
         self.rx.clone()
+    }
+
+    fn note_port_state(&self, is_active: bool) {
+        if self.was_active.xchg(is_active.into(), Relaxed) != 0 && !is_active {
+            self.rx.port.count(Counter::LinkDowned);
+        }
     }
 
     fn counter(&self, index: usize) -> u64 {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A software RoCEv2 device on an Ethernet port, for stock rdma-core and kernel clients.
+//! A software RoCEv2 device on a network port, for stock rdma-core and kernel clients.
 //!
 //! `Documentation/locks.md` has the order of its locks.
 
@@ -16,6 +16,7 @@ mod fifo;
 mod heap;
 mod limits;
 mod mr;
+mod multicast;
 mod params;
 mod pd;
 #[cfg(rgni_kunit)]
@@ -50,11 +51,12 @@ struct Rroce {
 
 impl kernel::Module for Rroce {
     fn init(_: &'static ThisModule) -> Result<Self> {
+        let alias = params::RXE.get().then_some(c"rxe");
         Ok(Self {
             #[cfg(rgni_kunit)]
-            _registration: Registration::new(personalities::ALL)?,
+            _registration: Registration::new(personalities::ALL, alias)?,
             #[cfg(not(rgni_kunit))]
-            _registration: Registration::new()?,
+            _registration: Registration::new(alias)?,
         })
     }
 }

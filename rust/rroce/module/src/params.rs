@@ -37,6 +37,10 @@ rgni_base::parameters! {
         name: "gro", default: 1, range: 0..=1, access: Writable,
         description: "Packets of one flow that arrive together pass IP as one"
     }
+    pub(crate) RXE: bool {
+        name: "rxe", default: 0, range: 0..=1, access: ReadOnly,
+        description: "Also make the links that are asked for with the type rxe"
+    }
     pub(crate) USO: u32 {
         name: "uso", default: 1, range: 0..=2, access: Writable,
         description: "New queue pairs have the network device cut their packets: 0 never, 1 for peers with an extension, 2 for all"

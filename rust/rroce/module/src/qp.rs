@@ -20,16 +20,17 @@ use rgni_roce::{abi, Changes, Extensions, QpInit, QpType, State, Uso, GSI_QPN};
 
 use crate::account::{Caller, Charge, MmapEntry};
 use crate::check::require;
-use crate::convert;
 use crate::cq::Cq;
-use crate::limits::LIMITS;
+use crate::limits::{reported, LIMITS};
+use crate::multicast::Membership;
 use crate::params::{EXTENSIONS, FAST_RECOVERY, USO, WINDOW, WINDOW_KIB};
 use crate::pd::Pd;
 use crate::quota::Share;
 use crate::receives::{self, Receives};
 use crate::ring::Ring;
-use crate::rx::{Membership, Rx};
+use crate::rx::Rx;
 use crate::srq::Srq;
+use crate::{convert, tx};
 use host::{Queues, RecvSource};
 use rgni_util::{must, sub};
 
@@ -45,8 +46,9 @@ impl Drop for LastDelivery {
 }
 
 pub(crate) struct Qp {
-    memberships: Pin<KBox<Mutex<KVec<Membership<QpCore>>>>>,
+    memberships: Pin<KBox<Mutex<KVec<Membership>>>>,
     entry: Entry<QpCore>,
+    _qpn: Option<Entry<()>>,
     core: Runner<QpCore>,
     _last_delivery: LastDelivery,
     init_attr: QpInitAttr,
@@ -128,11 +130,10 @@ impl Qp {
         }
 
         // With its peer's address and a PSN, the number is all that a forged packet needs.
-        let number = if is_gsi {
-            Number::Exactly(GSI_QPN)
-        } else {
-            Number::Random
-        };
+        let qpn = (!is_gsi)
+            .then(|| Entry::reserve(&rx.qpns, Number::Random, GFP_KERNEL))
+            .transpose()?;
+        let number = Number::Exactly(qpn.as_ref().map_or(GSI_QPN, Entry::number));
         let mut entry = Entry::reserve(&rx.qps, number, GFP_KERNEL)?;
         let init = QpInit {
             number: entry.number(),
@@ -174,6 +175,7 @@ impl Qp {
         Ok(Self {
             memberships,
             entry,
+            _qpn: qpn,
             _last_delivery: LastDelivery(core.clone()),
             core,
             init_attr,
@@ -218,7 +220,14 @@ impl rgni_provider::QpOps for Qp {
     }
 
     fn init_attr(&self) -> QpInitAttr {
-        self.init_attr
+        let QpInitAttr {
+            sends, receives, ..
+        } = self.init_attr;
+        QpInitAttr {
+            sends: reported(sends),
+            receives: reported(receives),
+            ..self.init_attr
+        }
     }
 
     fn query(&self) -> (QpAttr, bool) {
@@ -228,8 +237,12 @@ impl rgni_provider::QpOps for Qp {
 
     fn modify(&self, modify: &QpModify) -> Result {
         let changes = &convert::changes(&modify.attr)?;
+        let fits = changes.mtu.unwrap_or_default() <= self.core.queues.port.mtu();
         require(
-            changes.mtu.unwrap_or_default() <= self.core.queues.port.mtu(),
+            fits || changes
+                .path
+                .flatten()
+                .is_some_and(|path| tx::is_local(&path)),
             EINVAL,
         )?;
         self.core.modify(changes, |state| {
@@ -279,7 +292,7 @@ impl rgni_provider::QpOps for Qp {
             return Ok(());
         }
         let membership = Membership::new(
-            &self.core.rx,
+            &self.core.rx.groups,
             group,
             self.entry.number(),
             self.share.owner(),

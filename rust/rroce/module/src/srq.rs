@@ -11,6 +11,7 @@ use rgni_provider::{BhWork, KernelQp, QueueCap, Run, Runner, SrqHandlers, SrqOwn
 
 use crate::account::{Caller, Context, MmapEntry};
 use crate::check::require;
+use crate::limits::reported;
 use crate::pd::PdId;
 use crate::quota::Share;
 use crate::receives::{self, Receives};
@@ -153,13 +154,8 @@ impl rgni_provider::SrqOps<Context> for Srq {
             .receives
             .state
             .with(|state| (state.queue.depth(), state.limit));
-        (
-            QueueCap {
-                depth,
-                sges: self.receives.sges,
-            },
-            limit,
-        )
+        let sges = self.receives.sges;
+        (reported(QueueCap { depth, sges }), limit)
     }
 
     fn modify(&self, depth: Option<u32>, limit: Option<u32>, caller: Caller<'_, '_>) -> Result {

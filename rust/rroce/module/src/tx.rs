@@ -6,13 +6,14 @@ use kernel::alloc::flags::__GFP_NOWARN;
 use kernel::cpu::CpuId;
 use kernel::prelude::*;
 use rgni_provider::{
-    filters_loopback, Batch, FlowKey, Frame, FrameWriter, Interface, Packet, Route, Transmitted,
+    filters_loopback, Batch, FlowKey, Frame, FrameWriter, Packet, Route, Transmitted,
 };
 use rgni_roce::envelope::{self, Template, ICRC};
 use rgni_roce::extension::LARGEST_FRAME;
-use rgni_roce::{Access, Counter, Egress, Path, QpType, RemoteAddr, Sent, Transmit};
+use rgni_roce::{Access, Counter, Egress, Ingress, Path, QpType, RemoteAddr, Sent, Transmit};
 use rgni_util::{add, must, sub};
 
+use crate::convert;
 use crate::mr::Keys;
 use crate::params::{BATCH, ECN};
 use crate::txq::Txq;
@@ -24,8 +25,8 @@ const ENDED_FRAMES: usize = 96;
 /// A frame up to this size is copied, so that it does not keep a large page in use.
 const SHORT_FRAME: usize = 256;
 
-/// Packets to the port itself, with their VLAN.
-pub(crate) type Looped = KVec<(Packet, Option<u16>)>;
+/// Packets to the port itself, with where they count as having come in.
+pub(crate) type Looped = KVec<(Packet, Ingress)>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Kind {
@@ -85,7 +86,7 @@ enum Way {
     Unknown,
     Refused,
     /// The loopback device would deliver them just so, but could drop or reorder them.
-    Looped(Option<u16>),
+    Looped(Ingress),
     /// Unless it is resolved, its packets wait for a neighbour or for keys. They then must not
     /// count in the backlog, which would hold up the QPs of live peers, nor keep large pages.
     Routed {
@@ -97,9 +98,16 @@ enum Way {
 impl Way {
     #[inline(never)]
     fn find(path: &Path, source_port: u16) -> Self {
-        let interface = Interface(path.interface);
-        if path.source == path.destination && !filters_loopback(envelope::is_ipv6(path)) {
-            return Self::Looped(interface.vlan());
+        let interface = convert::interface(path);
+        // Where links share an address, the QP at the other end may be another link's.
+        if path.source == path.destination
+            && !interface.is_shared()
+            && !filters_loopback(interface.namespace, envelope::is_ipv6(path))
+        {
+            return Self::Looped(Ingress {
+                namespace: path.namespace,
+                vlan: interface.vlan(),
+            });
         }
         let Some(mut route) = Route::find(&FlowKey {
             source: path.source,
@@ -117,6 +125,15 @@ impl Way {
         }
         let is_resolved = route.is_resolved();
         Self::Routed { route, is_resolved }
+    }
+}
+
+/// Whether packets on `path` never leave this host, so that no port's MTU limits them.
+pub(crate) fn is_local(path: &Path) -> bool {
+    match Way::find(path, 0) {
+        Way::Looped(_) => true,
+        Way::Routed { route, .. } => route.is_local(),
+        Way::Unknown | Way::Refused => false,
     }
 }
 
@@ -239,9 +256,9 @@ impl<'a> Tx<'a> {
         let headers = must!(template.headers(length, id, kind.markable))?;
         let waits = matches!(self.way, Way::Routed { is_resolved, .. } if !is_resolved);
         let mut packet = Packet::new(headers.bytes(), frame, waits || length <= SHORT_FRAME)?;
-        if let Way::Looped(vlan) = self.way {
+        if let Way::Looped(ingress) = self.way {
             let flags = GFP_NOWAIT | __GFP_NOWARN;
-            self.flow.looped.push((packet, vlan), flags).ok()?;
+            self.flow.looped.push((packet, ingress), flags).ok()?;
             self.txq.add(Counter::SentPackets, 1);
             return Some(Sent::Gone);
         }

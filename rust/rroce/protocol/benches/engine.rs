@@ -26,7 +26,7 @@ fn no_crc(_: u32, bytes: &[u8]) -> u32 {
 fn step(from: &mut End, to: &mut End) -> usize {
     from.deadline = Instant(0);
     from.run(Instant(1));
-    let mut intake = Intake::new(&mut to.qp, &to.host, None, no_crc, Instant(1));
+    let mut intake = Intake::new(&mut to.qp, &to.host, Default::default(), no_crc, Instant(1));
     for packet in &from.outbox.packets {
         intake.take(packet, &[]);
     }

@@ -320,6 +320,7 @@ pub fn encode_path(slot: &mut [u8], path: &Path) -> Option<()> {
     let room = &mut slot.get_mut(PATH..)?;
     put(room, path.source.octets())?;
     put(room, path.destination.octets())?;
+    put(room, path.namespace.to_ne_bytes())?;
     put(room, path.interface.to_ne_bytes())?;
     put(room, path.mac)?;
     put(room, [path.hop_limit, path.traffic_class])?;
@@ -332,6 +333,7 @@ pub(crate) fn decode_path(slot: &[u8]) -> Option<Path> {
     crate::envelope::checked_path(Path {
         source: take::<16>(bytes)?.into(),
         destination: take::<16>(bytes)?.into(),
+        namespace: u32::from_ne_bytes(take(bytes)?),
         interface: u32::from_ne_bytes(take(bytes)?),
         mac: take(bytes)?,
         hop_limit: u8::from_ne_bytes(take(bytes)?),

@@ -154,6 +154,15 @@ impl Mtu {
     }
 }
 
+/// Where packets have come in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ingress {
+    /// As in a [`Path`].
+    pub namespace: u32,
+    /// That of their network device.
+    pub vlan: Option<u16>,
+}
+
 /// The way to a peer. IPv4 addresses are mapped into IPv6, as in a GID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Path {
@@ -161,6 +170,8 @@ pub struct Path {
     pub source: Ipv6Addr,
     /// The peer's.
     pub destination: Ipv6Addr,
+    /// The network namespace, in which alone its addresses mean anything.
+    pub namespace: u32,
     /// The index of the network device to send on.
     pub interface: u32,
     /// The next hop as the RDMA core resolved it, which is only reported back.

@@ -34,7 +34,7 @@ mod qp;
 mod work;
 
 pub use access::{Access, Denied, MrRange};
-pub use attributes::{Attributes, Changes, Mtu, Path, QpInit, QpType, State};
+pub use attributes::{Attributes, Changes, Ingress, Mtu, Path, QpInit, QpType, State};
 pub use bytes::{Bytes, Pieces};
 pub use constants::{DEFAULT_PKEY, GSI_QPN, MAX_MESSAGE, MAX_RD_ATOMIC, MULTICAST_QPN, PORT};
 pub use counter::Counter;

@@ -142,8 +142,10 @@ impl<M: Heap> QpEngine<M> {
         self.requester.make_room(host, now);
     }
 
-    fn admits(&self, ip: &IpHeader<'_>) -> bool {
-        let from_peer = |path: Path| ip.ends() == (path.destination, path.source);
+    fn admits(&self, ip: &IpHeader<'_>, namespace: u32) -> bool {
+        let from_peer = |path: Path| {
+            ip.ends() == (path.destination, path.source) && namespace == path.namespace
+        };
         self.state().receives()
             && (self.init.qp_type == QpType::Ud || self.attributes.path.is_some_and(from_peer))
     }
@@ -213,6 +215,9 @@ impl<M: Heap> QpEngine<M> {
             && (state != State::ReadyToSend
                 || !self.requester.is_idle()
                 || host.peek_send(0, &mut []));
+        if stirred {
+            host.count(Counter::AckDeferred);
+        }
         if stirred || state == State::Error || self.peer.has_work() {
             return now;
         }

@@ -56,8 +56,9 @@ pub struct DeviceAttr {
     pub max_ah: u32,
     /// Also for MWs.
     pub max_mr: u32,
-    /// In all, and for one group.
+    pub max_mcast_grp: u32,
     pub max_mcast_qp_attach: u32,
+    pub max_total_mcast_qp_attach: u32,
     /// Also for an SRQ.
     pub max_qp_wr: u32,
     pub max_cqe: u32,

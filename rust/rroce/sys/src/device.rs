@@ -6,6 +6,7 @@ use kernel::prelude::*;
 use kernel::sync::{Arc, Mutex};
 
 use crate::bindings::{self, ib_device};
+use crate::net::listeners::Listener;
 use crate::object::Object;
 use crate::{Entry, FastMr, Provider, Table};
 
@@ -13,6 +14,8 @@ use crate::{Entry, FastMr, Provider, Table};
 kernel::static_assert!(size_of::<ib_device>() == bindings::RGNI_SIZEOF_IB_DEVICE);
 
 pub(crate) struct DeviceState<P: Provider> {
+    /// On its port.
+    pub(crate) listener: Listener,
     pub(crate) _receiver: Entry<P::Receiver>,
     pub(crate) provider: P,
     pub(crate) counters: KVec<bindings::rdma_stat_desc>,

@@ -79,7 +79,7 @@ pub use locked_memory::LockedMemory;
 pub use memory::{PageList, PinnedMemory};
 pub use net::{
     crc32, filters_loopback, Backlog, Batch, Datagrams, FlowKey, Frame, FrameWriter, Interface,
-    McastGroup, NetDevice, Packet, Route, Transmitted,
+    McastGroup, Namespace, NetDevice, Packet, Route, Transmitted,
 };
 pub use provider::*;
 pub use qp_attr::{IbQpState, QpAttr, QpModify};

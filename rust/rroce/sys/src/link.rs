@@ -12,8 +12,9 @@ use rgni_base::errno::EOPNOTSUPP;
 
 use crate::bindings::{self, ib_device};
 use crate::device::DeviceState;
+use crate::net::listeners::Listener;
 use crate::object::Object;
-use crate::receivers::receivers;
+use crate::receivers::registered;
 use crate::{ops, Entry, Interface, NetDevice, Number, Provider, Table, DMA_LKEY};
 
 /// Keeps a device registered.
@@ -38,6 +39,11 @@ impl<P: Provider> Held<P> {
         self.0
     }
 
+    pub(crate) fn provider(&self) -> &P {
+        // SAFETY: It is one of `P`, and held.
+        unsafe { &DeviceState::<P>::of(self.0).provider }
+    }
+
     pub(crate) fn remove_later(&self) {
         // SAFETY: It is held, and has `dealloc_driver`.
         unsafe { bindings::ib_unregister_device_queued(self.0) }
@@ -51,15 +57,41 @@ impl<P> Drop for Held<P> {
     }
 }
 
-fn admit<P: Provider>(port: &NetDevice) -> Result<Interface> {
-    let (error, why) = match (port.interface(), P::check_port(port)) {
-        (None, _) => (EOPNOTSUPP, "it is not in the initial network namespace"),
-        (_, Err(why)) => (EOPNOTSUPP, why),
+fn admit<P: Provider>(port: &NetDevice) -> Result {
+    let (error, why) = match P::check_port(port) {
+        Err(why) => (EOPNOTSUPP, why),
         _ if Held::<P>::on(port).is_some() => (EEXIST, "it has one already"),
-        (Some(interface), Ok(())) => return Ok(interface),
+        Ok(()) => return Ok(()),
     };
     pr_err!("cannot add a link on {}: {why}\n", port.name());
     Err(error)
+}
+
+/// An EUI-64 from the port's MAC. The connection manager tells devices apart by it, so a port
+/// without one gets a random, locally administered one.
+fn node_guid(port: &NetDevice) -> u64 {
+    let [a, b, c, d, e, f] = port.mac().unwrap_or_else(|| {
+        let [_, _, _, b, c, d, e, f] = rgni_base::random_u64().to_ne_bytes();
+        [2, b, c, d, e, f]
+    });
+    u64::from_ne_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
+}
+
+/// The notifier cannot find a device that is still being registered, so this makes up for what it
+/// has missed.
+fn catch_up<P: Provider>(port: &NetDevice, interface: Interface) {
+    // SAFETY: No lock is held that RTNL's holders take, and the guard unlocks it.
+    let _rtnl = unsafe {
+        bindings::rtnl_lock();
+        ScopeGuard::new(|| bindings::rtnl_unlock())
+    };
+    match Held::<P>::on(port) {
+        Some(device) if port.interface() != Some(interface) => device.remove_later(),
+        Some(device) => device
+            .provider()
+            .note_port_state(port.port_state() == bindings::IB_PORT_ACTIVE),
+        None => {}
+    }
 }
 
 /// # Safety
@@ -74,12 +106,19 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
         let port = unsafe { NetDevice::from_raw(port) }.ok_or(ENODEV)?;
         #[cfg(rgni_kunit)]
         let mut stand_ins = crate::stand_in::begin_adding()?;
-        let interface = admit::<P>(port)?;
-        let provider = P::new(interface)?;
+        admit::<P>(port)?;
+        let namespace = port.hold_namespace().ok_or(ENODEV)?;
+        let interface = Interface {
+            namespace: namespace.number(),
+            ..port.interface().ok_or(ENODEV)?
+        };
         // SAFETY: The core calls this only while the link type is registered.
-        let receivers = unsafe { receivers::<P>() };
-        let mut receiver = Entry::reserve(receivers, Number::Exactly(interface.0), GFP_KERNEL)?;
+        let registered = unsafe { registered::<P>() };
+        let provider = P::new(&registered.common, interface)?;
+        let mut receiver = Entry::reserve(&registered.receivers, Number::Next, GFP_KERNEL)?;
         receiver.publish(provider.receiver(), GFP_KERNEL)?;
+        // SAFETY: The registration removes the device before its `Watch` ends.
+        let listener = unsafe { Listener::new(receiver.number(), port, false) }?;
         let mut counters = KVec::new();
         for name in P::COUNTERS {
             counters.push(
@@ -92,16 +131,17 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
         }
         let queries = KBox::pin_init(new_mutex!(()), GFP_KERNEL)?;
         let fast_mrs = Table::new(0..=u32::MAX)?;
-        let [a, b, c, d, e, f] = port.mac();
 
         // SAFETY: The device is new and ours, with room for the state. `release` is among its
         // operations from when it has that state, and registration takes it over if it succeeds.
         unsafe {
-            let device = bindings::rgni_ib_alloc_device(Object::<ib_device, DeviceState<P>>::SIZE);
+            let size = Object::<ib_device, DeviceState<P>>::SIZE;
+            let device = bindings::rgni_ib_alloc_device(size, namespace.as_raw());
             (!device.is_null()).then_some(()).ok_or(ENOMEM)?;
             Object::install(
                 device,
                 DeviceState {
+                    listener,
                     _receiver: receiver,
                     provider,
                     counters,
@@ -112,7 +152,7 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
             ops::install::<P>(device, release::<P>);
             let unregistered = ScopeGuard::new(move || bindings::ib_dealloc_device(device));
             (*device).node_type = bindings::RDMA_NODE_IB_CA as u8;
-            (*device).node_guid = u64::from_ne_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
+            (*device).node_guid = node_guid(port);
             (*device)
                 .node_desc
                 .iter_mut()
@@ -132,6 +172,7 @@ pub(crate) unsafe extern "C" fn add<P: Provider>(
             to_result(bindings::ib_register_device(device, name, dma))?;
             unregistered.dismiss();
         }
+        catch_up::<P>(port, interface);
         Ok(0)
     })
 }

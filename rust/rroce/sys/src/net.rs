@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Network devices, packets and sockets, all of the initial network namespace.
+//! Namespaces, network devices, packets and sockets.
 
 pub(crate) mod arrival;
 mod backlog;
@@ -8,6 +8,8 @@ mod batch;
 mod frame;
 pub(crate) mod gro;
 mod interface;
+pub(crate) mod listeners;
+mod namespace;
 mod packet;
 mod route;
 mod socket;
@@ -17,10 +19,11 @@ pub use backlog::Backlog;
 pub use batch::{Batch, Transmitted};
 pub use frame::{Frame, FrameWriter};
 pub use interface::{Interface, NetDevice};
+pub use namespace::Namespace;
 pub use packet::Packet;
 pub use route::{filters_loopback, FlowKey, Route};
+pub(crate) use socket::Hooks;
 pub use socket::McastGroup;
-pub(crate) use socket::Socket;
 
 use crate::bindings;
 

@@ -39,10 +39,13 @@ pub(crate) unsafe fn install<P: Provider>(
             uverbs_abi_ver: P::USER_ABI_VERSION,
 
             query_device: Some(device::query::<P>),
+            modify_device: Some(device::modify),
             query_port: Some(device::query_port::<P>),
             get_port_immutable: Some(device::describe_port::<P>),
             get_link_layer: Some(device::link_layer),
             query_pkey: Some(device::query_pkey::<P>),
+            add_gid: Some(device::add_gid::<P>),
+            del_gid: Some(device::delete_gid),
             alloc_hw_port_stats: Some(device::describe_counters::<P>),
             get_hw_stats: Some(device::read_counters::<P>),
 
@@ -102,6 +105,7 @@ pub(crate) unsafe fn install<P: Provider>(
     // device of `P`.
     unsafe {
         (*device).ops.owner = bindings::rgni_this_module();
+        (*device).ops.device_group = bindings::rgni_device_attributes();
         (*device).ops.dealloc_driver = Some(release);
         bindings::ib_set_device_ops(device, ops);
     }

@@ -12,9 +12,9 @@ use kernel::prelude::*;
 use kernel::sync::Arc;
 
 use crate::{
-    AhAttr, CqHandlers, Datagrams, DeviceAttr, FastMr, IbMtu, Interface, KernelQp, NetDevice,
-    PinnedMemory, QpAttr, QpHandlers, QpInitAttr, QpModify, QueueCap, RecvQueue, RecvWrs, SendWrs,
-    SharedMemory, SrqHandlers, User, WcArray,
+    AhAttr, CqHandlers, Datagrams, DeviceAttr, FastMr, IbMtu, Interface, KernelQp, Namespace,
+    NetDevice, PinnedMemory, QpAttr, QpHandlers, QpInitAttr, QpModify, QueueCap, RecvQueue,
+    RecvWrs, SendWrs, SharedMemory, SrqHandlers, User, WcArray,
 };
 
 /// What a new QP stands on.
@@ -60,6 +60,8 @@ pub trait Provider: Sized + Send + Sync + 'static {
     /// The names of its port's counters.
     const COUNTERS: &'static [&'static CStr];
 
+    /// What all its devices have in common.
+    type Common: Send + Sync;
     /// What takes a device's packets. It may outlive the device, and be dropped in a softirq.
     type Receiver: Receiver;
     /// A process that has the device open.
@@ -83,10 +85,14 @@ pub trait Provider: Sized + Send + Sync + 'static {
     fn check_port(port: &NetDevice) -> Result<(), &'static str>;
     /// The MTU that it offers on a network device with that one.
     fn active_mtu(netdev_mtu: u32) -> IbMtu;
+    /// Makes that, once for the registration.
+    fn common() -> Result<Self::Common>;
     /// A device on a port that it can serve.
-    fn new(port: Interface) -> Result<Self>;
-    /// Where the packets of its Ethernet port go.
+    fn new(common: &Self::Common, port: Interface) -> Result<Self>;
+    /// Where its packets go.
     fn receiver(&self) -> Arc<Self::Receiver>;
+    /// Its port has become active or has stopped being so, or stays as it was. RTNL is held.
+    fn note_port_state(&self, is_active: bool);
     /// The value of the counter at that place in [`Self::COUNTERS`].
     fn counter(&self, index: usize) -> u64;
 
@@ -134,11 +140,22 @@ pub trait Provider: Sized + Send + Sync + 'static {
 pub trait Receiver: Send + Sync + 'static {
     /// Whether GRO is to join the packets of a flow, for all devices.
     fn aggregates() -> bool;
-    /// Takes packets of one flow, which have come together to the port or one of its VLANs. In
-    /// the receive softirq, which a verb can have set off only where its caller allows softirqs.
-    fn receive<'a>(&self, packets: &mut impl Datagrams<'a>, vlan: Option<u16>);
+    /// Whether a packet names something of its own. That decides between devices which listen on
+    /// one network device, such as those on the ports of a bridge.
+    fn recognises(&self, head: &[u8], rest: &[&[u8]]) -> bool;
+    /// Takes packets of one flow, which have come together to the port or a network device above
+    /// it. In the receive softirq, which a verb can have set off only where its caller allows
+    /// softirqs.
+    fn receive<'a>(
+        &self,
+        packets: &mut impl Datagrams<'a>,
+        namespace: Namespace,
+        vlan: Option<u16>,
+    );
     /// A packet for it was dropped for lack of memory.
     fn note_drop(&self);
+    /// A packet for one of its addresses was dropped, since it came by another network device.
+    fn note_stray(&self);
 }
 
 /// A process that has a device open.

@@ -5,19 +5,16 @@
 use kernel::error::to_result;
 use kernel::prelude::*;
 use kernel::str::CStrExt;
-use kernel::sync::rcu;
 use kernel::types::Opaque;
-use rgni_base::errno::EADDRINUSE;
 
 use crate::bindings::{self, notifier_block};
-use crate::net::{arrival, gro, NetDevice, Socket};
-use crate::receivers::{receivers, Receivers};
-use crate::{link, table, Provider, Receiver};
+use crate::net::listeners::Watch;
+use crate::receivers::Receivers;
+use crate::{link, table, NetDevice, Provider};
 
 /// It takes every device with its driver id for its own, and we use that id.
 const RXE: &CStr = c"rdma_rxe";
 const WHY: &str = "rxe and rroce share a driver id and UDP port 4791, so a node can have only one";
-const PORT: u16 = bindings::ROCE_V2_UDP_DPORT as u16;
 
 type Callback = unsafe extern "C" fn(*mut notifier_block, c_ulong, *mut c_void) -> c_int;
 type Chain = unsafe extern "C" fn(*mut notifier_block) -> c_int;
@@ -50,12 +47,63 @@ impl Drop for NotifierBlock {
     }
 }
 
+/// A type that `rdma link add` knows.
+struct LinkType(KBox<Opaque<bindings::rdma_link_ops>>);
+
+impl LinkType {
+    /// # Safety
+    ///
+    /// It is dropped before the `Receivers` of `P` and the `Watch`.
+    unsafe fn new<P: Provider>(name: &'static CStr) -> Result<Self> {
+        let ops = bindings::rdma_link_ops {
+            type_: name.as_char_ptr(),
+            newlink: Some(link::add::<P>),
+            ..Default::default()
+        };
+        let ops = KBox::new(Opaque::new(ops), GFP_KERNEL)?;
+        // SAFETY: It stays in place until `drop` has unregistered it.
+        unsafe { bindings::rdma_link_register(ops.get()) };
+        Ok(Self(ops))
+    }
+}
+
+impl Drop for LinkType {
+    fn drop(&mut self) {
+        // SAFETY: It is registered.
+        unsafe { bindings::rdma_link_unregister(self.0.get()) }
+    }
+}
+
+/// Removes every device when it is dropped. Their clients drain their queues meanwhile, so the
+/// sockets must still be there.
+struct Devices;
+
+impl Drop for Devices {
+    fn drop(&mut self) {
+        // SAFETY: With rxe kept out, all devices with its id are ours. The call also waits for
+        // those that are being removed.
+        unsafe { bindings::ib_unregister_driver(bindings::RDMA_DRIVER_RXE) }
+    }
+}
+
+/// Waits for what has left the tables when it is dropped.
+struct Tables;
+
+impl Drop for Tables {
+    fn drop(&mut self) {
+        table::close();
+    }
+}
+
 /// Lets `rdma link add` make devices. Dropping it removes them all, so the module must do that.
 pub struct Registration<P: Provider> {
-    link_type: KBox<Opaque<bindings::rdma_link_ops>>,
+    // They end in this order.
+    _link_types: (LinkType, Option<LinkType>),
+    _devices: Devices,
     _removals: NotifierBlock,
-    _sockets: [Option<Socket>; 2],
+    _watch: Watch,
     _veto: NotifierBlock,
+    _tables: Tables,
     _receivers: Receivers<P>,
 }
 
@@ -65,9 +113,11 @@ unsafe impl<P: Provider> Send for Registration<P> {}
 unsafe impl<P: Provider> Sync for Registration<P> {}
 
 impl<P: Provider> Registration<P> {
-    /// Fails if rxe is loaded or the port is taken, and keeps rxe out from then on.
-    pub fn new() -> Result<Self> {
+    /// Fails if rxe is loaded or the port is taken, and keeps rxe out from then on. Links
+    /// have the provider's type, and may also be asked for by an `alias`.
+    pub fn new(alias: Option<&'static CStr>) -> Result<Self> {
         let receivers = Receivers::new()?;
+        let tables = Tables;
         // SAFETY: The callback is one for modules.
         let veto = unsafe {
             NotifierBlock::new(
@@ -80,19 +130,8 @@ impl<P: Provider> Registration<P> {
             pr_err!("unload rdma_rxe first: {WHY}\n");
             return Err(EBUSY);
         }
-        let bind = |family| {
-            // SAFETY: The hooks are those that it asks for.
-            unsafe { Socket::bind(family, PORT, Some(on_packet::<P>), Some(on_gro::<P>)) }
-        };
-        let explain = |error: &Error| pr_err!("cannot bind UDP port {PORT}: {error:?}\n");
-        let ipv4 = bind(bindings::AF_INET).inspect_err(explain)?;
-        let ipv6 = match bind(bindings::AF_INET6) {
-            Err(error) if error != EADDRINUSE && error != ENOMEM => {
-                pr_info!("IPv6 is not available: {error:?}\n");
-                None
-            }
-            bound => Some(bound.inspect_err(explain)?),
-        };
+        // SAFETY: It ends before the receivers, here and in the structure.
+        let watch = unsafe { Watch::new(receivers.hooks()) }?;
         // SAFETY: The callback is one for network devices.
         let removals = unsafe {
             NotifierBlock::new(
@@ -101,34 +140,18 @@ impl<P: Provider> Registration<P> {
                 on_netdev::<P>,
             )
         }?;
-        let ops = bindings::rdma_link_ops {
-            type_: P::LINK_TYPE.as_char_ptr(),
-            newlink: Some(link::add::<P>),
-            ..Default::default()
-        };
-        let link_type = KBox::new(Opaque::new(ops), GFP_KERNEL)?;
-        // SAFETY: It stays in place until `drop` has unregistered it.
-        unsafe { bindings::rdma_link_register(link_type.get()) };
+        let devices = Devices;
+        // SAFETY: They end first, here and in the structure.
+        let link_type = |name| unsafe { LinkType::new::<P>(name) };
         Ok(Self {
-            link_type,
+            _link_types: (link_type(P::LINK_TYPE)?, alias.map(link_type).transpose()?),
+            _devices: devices,
             _removals: removals,
-            _sockets: [Some(ipv4), ipv6],
+            _watch: watch,
             _veto: veto,
+            _tables: tables,
             _receivers: receivers,
         })
-    }
-}
-
-impl<P: Provider> Drop for Registration<P> {
-    fn drop(&mut self) {
-        // SAFETY: It is registered. With rxe kept out, all devices with its id are ours, and the
-        // second call also waits for those that are being removed. Their clients drain their
-        // queues meanwhile, so the sockets go last.
-        unsafe {
-            bindings::rdma_link_unregister(self.link_type.get());
-            bindings::ib_unregister_driver(bindings::RDMA_DRIVER_RXE);
-        }
-        table::close();
     }
 }
 
@@ -179,49 +202,14 @@ unsafe extern "C" fn on_netdev<P: Provider>(
             }
         }
         (bindings::NETDEV_UP | bindings::NETDEV_DOWN | bindings::NETDEV_CHANGE, Some(port)) => {
+            if let Some(device) = link::Held::<P>::on(port) {
+                let is_active = port.port_state() == bindings::IB_PORT_ACTIVE;
+                device.provider().note_port_state(is_active);
+            }
             // SAFETY: The device is valid.
             unsafe { bindings::rgni_ib_report_port_state(port.as_raw()) }
         }
         _ => {}
     }
     bindings::NOTIFY_DONE as c_int
-}
-
-/// # Safety
-///
-/// Only as the hook of a UDP tunnel's socket.
-unsafe extern "C" fn on_packet<P: Provider>(
-    _: *mut bindings::sock,
-    packet: *mut bindings::sk_buff,
-) -> c_int {
-    let rcu = rcu::read_lock();
-    // SAFETY: The socket is closed before the registration ends. UDP hands the packet over, and
-    // its device is valid for the rest of this softirq.
-    unsafe {
-        let device = NetDevice::from_raw(bindings::rgni_skb_arrival_dev(packet));
-        let vlan = device.and_then(NetDevice::vlan);
-        let port = device.and_then(|device| vlan.map_or(device, |_| device.port()).interface());
-        let receiver = port.and_then(|port| receivers::<P>().get(port.0, &rcu));
-        let taken = arrival::consume(packet, |datagrams| {
-            if let Some(receiver) = receiver {
-                receiver.receive(datagrams, vlan);
-            }
-        });
-        if let (None, Some(receiver)) = (taken, receiver) {
-            receiver.note_drop();
-        }
-    }
-    0
-}
-
-/// # Safety
-///
-/// Only as the `gro_receive` of a UDP tunnel's socket.
-unsafe extern "C" fn on_gro<P: Provider>(
-    _: *mut bindings::sock,
-    held: *mut bindings::list_head,
-    packet: *mut bindings::sk_buff,
-) -> *mut bindings::sk_buff {
-    // SAFETY: By the requirements.
-    unsafe { gro::receive(held, packet, P::Receiver::aggregates()) }
 }

@@ -100,7 +100,7 @@ pub struct StandIns<P: Provider> {
 
 impl<P: Provider> StandIns<P> {
     /// Fails if the parameter names none of those that are `known`.
-    pub fn new(known: &'static [Personality]) -> Result<Self> {
+    pub fn new(known: &'static [Personality], alias: Option<&'static CStr>) -> Result<Self> {
         // SAFETY: The parameter is terminated, and constant once the module is loaded.
         let name = unsafe { CStr::from_char_ptr(bindings::rgni_personality()) }.to_str()?;
         let bench = match known.iter().find(|it| it.name == name) {
@@ -112,7 +112,7 @@ impl<P: Provider> StandIns<P> {
             }
         };
         Ok(Self {
-            _registration: Registration::new()?,
+            _registration: Registration::new(alias)?,
             bench,
         })
     }

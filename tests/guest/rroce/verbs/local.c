@@ -152,8 +152,10 @@ static void sizes(void)
 		for (int index = 0; index < 5; index++) {
 			struct ibv_qp_init_attr wanted = { NULL, device.cq, device.cq, NULL,
 							   caps[index], IBV_QPT_RC };
+			struct ibv_qp *qp = ibv_create_qp(device.pd, &wanted);
 
-			CHECK((ibv_create_qp(device.pd, &wanted) == NULL) == extra);
+			CHECK(qp ? !extra && !ibv_destroy_qp(qp) : extra);
+			CHECK(extra || wanted.cap.max_send_wr <= (uint32_t)most.max_qp_wr);
 		}
 		CHECK((ibv_create_srq(device.pd, &shared) == NULL) == extra);
 		CHECK((ibv_create_cq(device.context, most.max_cqe + extra, NULL, NULL, 0) == NULL) == extra);

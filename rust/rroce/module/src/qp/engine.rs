@@ -14,7 +14,7 @@ use kernel::sync::{rcu, Arc};
 use rgni_base::{lock::IrqLock, new_irq_lock};
 use rgni_provider::lock::{interrupts_are_on, BhLock};
 use rgni_provider::{new_bh_lock, BhWork, Datagrams, Run, Runner, Table};
-use rgni_roce::{abi, Attributes, Changes, Intake, QpEngine, QpInit, QpType, State};
+use rgni_roce::{abi, Attributes, Changes, Ingress, Intake, QpEngine, QpInit, QpType, State};
 use rgni_util::{add, must, Instant, Span};
 
 use super::host::{Events, QpHost, Queues, RecvSource};
@@ -230,11 +230,11 @@ impl QpCore {
 
     fn deliver(&self, looped: Looped) {
         for packets in looped.chunk_by(|one, other| one.1 == other.1) {
-            let vlan = packets.first().and_then(|(_, vlan)| *vlan);
+            let ingress = packets.first().map(|it| it.1).unwrap_or_default();
             let packets = packets
                 .iter()
                 .filter_map(|(packet, _)| must!(packet.bytes()));
-            self.rx.dispatch(&mut Linear::new(packets), vlan, false);
+            self.rx.dispatch(&mut Linear::new(packets), ingress, false);
         }
     }
 
@@ -292,15 +292,10 @@ impl QpCore {
 
 impl Endpoint for QpCore {
     #[inline(never)]
-    fn receive<'a>(
-        &self,
-        packets: &mut impl Datagrams<'a>,
-        vlan: Option<u16>,
-        direct: bool,
-    ) -> u16 {
+    fn receive<'a>(&self, packets: &mut impl Datagrams<'a>, ingress: Ingress, direct: bool) -> u16 {
         let (due, mut count) = ([const { Cell::new(false) }; 2], 0u16);
         self.locked(direct.then_some(&due), |qp, host, _, now| {
-            let mut intake = Intake::new(qp, host, vlan, rgni_provider::crc32, now);
+            let mut intake = Intake::new(qp, host, ingress, rgni_provider::crc32, now);
             while packets
                 .get()
                 .is_some_and(|(head, rest)| intake.take(head, rest))

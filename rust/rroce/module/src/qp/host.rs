@@ -8,7 +8,7 @@ use kernel::sync::{rcu, Arc};
 use rgni_provider::{KernelQp, QpHandlers};
 use rgni_roce::{
     Access, Bind, Bytes, Completion, Counter, Denied, Event, Host, MrRange, Mtu, Overrun, Path,
-    RemoteAddr, Sge,
+    RemoteAddr, Sge, WcOpcode, WcStatus,
 };
 use rgni_util::must;
 
@@ -142,6 +142,9 @@ impl Host for QpHost<'_> {
             false => (&queues.send_cq, self.handlers_due.map(|[due, _]| due)),
             true => (&queues.recv_cq, self.handlers_due.map(|[_, due]| due)),
         };
+        if completion.kind == WcOpcode::Receive && completion.status == WcStatus::Success {
+            queues.port.count(Counter::Receive);
+        }
         let cqe = queues
             .kernel
             .as_ref()
@@ -220,7 +223,9 @@ impl Host for QpHost<'_> {
         use Counter::*;
 
         self.queues.port.count(counter);
-        if let Retransmitted | SequenceNak | RnrNak | Probe | Timeout | RetriesExceeded = counter {
+        if let Retransmitted | SequenceNak | RnrNak | Probe | Timeout | RetriesExceeded
+        | RnrRetriesExceeded = counter
+        {
             rgni_provider::trace_recovery(self.queues.number, counter.name());
         }
     }

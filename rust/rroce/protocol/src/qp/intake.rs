@@ -10,7 +10,7 @@ use crate::envelope::{self, Crc, Icrc, IpHeader, Opened, Recipient};
 use crate::extension::{Offer, Record, LARGEST_FRAME};
 use crate::packet::{Body, Header, Middle};
 use crate::position::Position;
-use crate::{Counter, Extra, Heap, Host, Pieces, QpType, DEFAULT_PKEY};
+use crate::{Counter, Extra, Heap, Host, Ingress, Pieces, QpType, DEFAULT_PKEY};
 use rgni_util::{add, must, Instant};
 
 /// They lie on the stack.
@@ -50,7 +50,7 @@ impl<'a> Run<'a> {
 pub struct Intake<'a, 'qp, M: Heap, H> {
     qp: &'qp mut QpEngine<M>,
     host: &'qp H,
-    vlan: Option<u16>,
+    ingress: Ingress,
     now: Instant,
     icrc: Icrc,
     /// What the first packet claimed, sound or not, since the QP was found by that.
@@ -86,19 +86,19 @@ fn join(run: &mut Body, next: &Body) -> Option<()> {
 }
 
 impl<'a, 'qp, M: Heap, H: Host> Intake<'a, 'qp, M, H> {
-    /// For packets that came on that VLAN.
+    /// For packets that came in there.
     #[inline]
     pub fn new(
         qp: &'qp mut QpEngine<M>,
         host: &'qp H,
-        vlan: Option<u16>,
+        ingress: Ingress,
         crc: Crc,
         now: Instant,
     ) -> Self {
         Self {
             qp,
             host,
-            vlan,
+            ingress,
             now,
             icrc: Icrc::new(crc),
             recipient: None,
@@ -162,7 +162,7 @@ impl<'a, 'qp, M: Heap, H: Host> Intake<'a, 'qp, M, H> {
         if header.partition | 0x8000 != DEFAULT_PKEY {
             return Err(Counter::BadPkey);
         }
-        if !self.qp.admits(&packet.ip) {
+        if !self.qp.admits(&packet.ip, self.ingress.namespace) {
             return Err(Counter::Misdirected);
         }
         if header.qp_type != self.qp.init.qp_type {
@@ -200,7 +200,7 @@ impl<'a, 'qp, M: Heap, H: Host> Intake<'a, 'qp, M, H> {
     ) {
         let blank = Arrival {
             ip,
-            vlan: self.vlan,
+            vlan: self.ingress.vlan,
             header,
             offset: offset.unwrap_or(0),
             any_size: offset.is_some(),

@@ -15,13 +15,20 @@ use super::ooo_queue::OooQueue;
 use super::send_wqes::SendWqes;
 use super::tx_budget::TxBudget;
 use crate::position::Position;
-use crate::{Completion, Counter, Heap, Host, Mtu, Psn, QpInit, State, Transmit, WcStatus};
+use crate::{
+    Completion, Counter, Heap, Host, Mtu, Operation, Psn, QpInit, State, Transmit, WcStatus,
+};
 use congestion::Congestion;
 use repair::Recovery;
-use rgni_util::{add, must, Instant, Span};
+use rgni_util::{must, Instant, Span};
 
 /// Shorter time-outs count as this one, 17 ms, since software answers later than an adapter.
 const SHORTEST_TIMEOUT: u8 = 12;
+
+/// rxe never runs out of the most retries that can be asked for, and programs count on that when a
+/// VM pauses. Here they last at least this long.
+const MOST_RETRIES: u8 = 7;
+const PATIENCE: Span = Span::millis(10_000);
 
 /// A connection with fewer answered packets is not worth the packets that agree on extensions.
 const WORTH_EXTENDING: u32 = 8;
@@ -57,6 +64,8 @@ struct Progress {
     /// It has acted on a gap, and the peer has answered nothing new since.
     recovering: bool,
     timeouts: u8,
+    /// When the first of those was.
+    silent_since: Option<Instant>,
     not_ready: u8,
     /// The read responses that have come a second time since the last new answer.
     duplicates: u16,
@@ -221,11 +230,18 @@ impl<M: Heap> Requester<M> {
             return;
         }
         context.host.count(Counter::Timeout);
-        if self.at.timeouts >= context.attributes.retry_cnt {
+        if self.at.timeouts == 0 {
+            self.at.silent_since = Some(context.now);
+        }
+        let (retries, since) = (context.attributes.retry_cnt, self.at.silent_since);
+        let is_patient =
+            retries == MOST_RETRIES && since.is_some_and(|it| context.now < it.after(PATIENCE));
+        if self.at.timeouts >= retries && !is_patient {
             context.host.count(Counter::RetriesExceeded);
             return self.fail(context, WcStatus::RetriesExceeded);
         }
-        self.at.timeouts = add!(self.at.timeouts, 1);
+        context.host.count(Counter::Retry);
+        self.at.timeouts = self.at.timeouts.saturating_add(1);
         self.congestion.timed_out(self.in_flight());
         self.rewind();
     }
@@ -253,6 +269,9 @@ impl<M: Heap> Requester<M> {
         self.at.cursor = self.at.cursor.saturating_sub(1);
         context.host.retire_send();
         let request = &wqe.request;
+        if status == WcStatus::Success && matches!(request.operation, Operation::Send(_)) {
+            context.host.count(Counter::Send);
+        }
         if request.signalled || context.init.signal_all || status != WcStatus::Success {
             let kind = request.operation.kind();
             context.complete(&Completion::new(request.id, status, kind, wqe.length));

@@ -197,6 +197,7 @@ impl<M: Heap> Responder<M> {
         match self.execute_with_ooo(context, arrival) {
             Ok(gap) => (self.at.told, self.at.nak_owed) = (None, gap.then_some(Syndrome::Gap)),
             Err(Refusal::NoReceive) => {
+                context.host.count(Counter::SentRnrNak);
                 self.at.nak_owed = Some(Syndrome::NotReady(context.attributes.min_rnr_timer));
             }
             Err(Refusal::NoMemory) => {}

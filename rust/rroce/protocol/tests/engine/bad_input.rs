@@ -121,7 +121,7 @@ fn a_damaged_packet_does_not_bring_another_qps_packets_with_it() {
     let sound = wrap(&path(1, 2), &transport(&other, &[]));
     let mut damaged = sound.clone();
     damaged[28 + 7] = 2;
-    let mut intake = Intake::new(&mut end.qp, &end.host, None, crc, Instant(1));
+    let mut intake = Intake::new(&mut end.qp, &end.host, Default::default(), crc, Instant(1));
     assert!(intake.take(&damaged, &[]) && !intake.take(&sound, &[]));
     intake.finish();
     assert_eq!(

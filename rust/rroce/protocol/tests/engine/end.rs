@@ -30,6 +30,7 @@ pub(crate) fn path(from: u8, to: u8) -> Path {
     Path {
         source: address(from),
         destination: address(to),
+        namespace: 0,
         interface: 1,
         mac: [0; 6],
         sgid_index: 0,
@@ -381,7 +382,7 @@ impl End {
 
     /// As packets that have come together.
     pub(crate) fn deliver_all(&mut self, packets: &[impl AsRef<[u8]>], now: Instant) {
-        let mut intake = Intake::new(&mut self.qp, &self.host, None, crc, now);
+        let mut intake = Intake::new(&mut self.qp, &self.host, Default::default(), crc, now);
         for packet in packets.iter().map(AsRef::as_ref) {
             // In pieces that vary, and that also cut the headers, the padding and the ICRC.
             let choice = usize::from(packet.last().copied().unwrap_or(0));

@@ -77,6 +77,10 @@ fn no_one_or_two_losses_wait_for_the_time_out() {
 fn what_was_kept_for_a_dead_peer_is_given_up() {
     let mut wire = Wire::new(QpType::Rc);
     wire.doomed[0] = [0].into_iter().chain(2..100).collect();
+    wire.ends[0].modify(Changes {
+        retry_cnt: Some(6),
+        ..Changes::default()
+    });
     wire.ends[0].post(
         request(0, Operation::Write(remote(0), None)),
         &[sge(0, 2 * MTU)],

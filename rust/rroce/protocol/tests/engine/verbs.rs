@@ -231,22 +231,43 @@ fn an_atomic_has_eight_bytes_or_changes_nothing() {
     }
 }
 
-#[test]
-fn seven_retries_are_seven() {
+/// The transmissions of a request that nobody answers, and the time until it fails.
+fn without_an_answer(retry_cnt: u8) -> (u64, Span) {
     let mut wire = Wire::new(QpType::Rc);
     wire.faults.loss = 100;
     wire.ends[0].modify(Changes {
         timeout: Some(14),
+        retry_cnt: Some(retry_cnt),
         ..Changes::default()
     });
     wire.ends[0].post(request(0, WRITE), &[]);
     wire.settle();
+    assert_eq!(wire.ends[0].outcomes(), [(0, WcStatus::RetriesExceeded)]);
     let sent = wire.log[0].len() as u64 - wire.ends[0].counted(Counter::Probe);
-    assert_eq!(
-        (wire.ends[0].outcomes(), sent),
-        (vec![(0, WcStatus::RetriesExceeded)], 8)
-    );
-    assert_eq!(wire.now.since(Instant(1)), Span(8 * 67_108));
+    (sent, wire.now.since(Instant(1)))
+}
+
+#[test]
+fn six_retries_are_six_and_seven_last_ten_seconds() {
+    assert_eq!(without_an_answer(6), (7, Span(7 * 67_108)));
+    assert_eq!(without_an_answer(7), (151, Span(151 * 67_108)));
+}
+
+#[test]
+fn the_same_addresses_in_another_namespace_are_not_the_peer() {
+    let mut wire = Wire::new(QpType::Rc);
+    let path = wire.ends[1].qp.attributes().path;
+    wire.ends[1].modify(Changes {
+        path: Some(path.map(|path| Path {
+            namespace: 1,
+            ..path
+        })),
+        ..Changes::default()
+    });
+    wire.ends[0].post(request(0, WRITE), &[]);
+    wire.settle();
+    assert_eq!(wire.ends[0].outcomes(), [(0, WcStatus::RetriesExceeded)]);
+    assert_ne!(wire.ends[1].counted(Counter::Misdirected), 0);
 }
 
 #[test]

@@ -7,14 +7,14 @@ use core::ptr;
 use kernel::error::to_result;
 use kernel::prelude::*;
 
-use super::interface::initial_namespace;
 use crate::bindings;
 
 /// Counts packets as a socket's send buffer does. It may be dropped in a softirq, and before them.
 ///
 /// # Invariants
 ///
-/// It holds a reference to a `sock`, which is closed and only has packets charged to it.
+/// It holds a reference to a `sock`, which is closed and only has packets charged to it. It is of
+/// the initial namespace, which outlives them all.
 pub struct Backlog(*mut bindings::sock);
 
 // SAFETY: Any thread may give the reference up.
@@ -30,7 +30,7 @@ impl Backlog {
         // SAFETY: The arguments are valid, and the reference outlasts the socket that was made.
         unsafe {
             to_result(bindings::sock_create_kern(
-                initial_namespace(),
+                &raw mut bindings::init_net,
                 family,
                 kind,
                 0,

@@ -166,7 +166,13 @@ impl Batch {
             if let Some(backlog) = backlog {
                 bindings::skb_set_owner_w(packet, backlog.as_raw());
             }
-            bindings::rgni_ip_local_out(packet, route.dst.as_ptr(), route.ipv6, may_fragment)
+            bindings::rgni_ip_local_out(
+                route.net,
+                packet,
+                route.dst.as_ptr(),
+                route.ipv6,
+                may_fragment,
+            )
         };
         match u32::try_from(status) {
             Ok(bindings::NET_XMIT_DROP) => Transmitted::Full,

@@ -7,12 +7,9 @@ use kernel::str::CStrExt;
 use kernel::sync::rcu;
 use kernel::types::Opaque;
 
-use crate::bindings;
-
-#[inline]
-pub(super) fn initial_namespace() -> *mut bindings::net {
-    &raw mut bindings::init_net
-}
+use super::listeners::View;
+use super::namespace::HeldNamespace;
+use crate::{bindings, Namespace};
 
 /// A borrowed `net_device`.
 #[repr(transparent)]
@@ -43,26 +40,46 @@ impl NetDevice {
     }
 
     properties! {
-        index: c_int = rgni_dev_index,
+        pub(super) index: c_int = rgni_dev_index,
         hardware: u32 = rgni_dev_type,
-        namespace: *mut bindings::net = rgni_dev_net,
-        pub(crate) mtu: u32 = rgni_dev_mtu,
+        /// Its MTU.
+        pub mtu: u32 = rgni_dev_mtu,
         pub(crate) port_state: bindings::ib_port_state = rgni_dev_port_state,
-        /// Whether it is a bond.
-        pub is_bond: bool = rgni_dev_is_bond,
+        pub(crate) is_running: bool = rgni_dev_is_running,
+        is_registered: bool = rgni_dev_is_registered,
         /// Whether it is a VLAN device.
         pub is_vlan: bool = rgni_dev_is_vlan,
     }
 
-    /// Whether its link layer is Ethernet.
-    pub fn is_ethernet(&self) -> bool {
-        self.hardware() == bindings::ARPHRD_ETHER
+    /// Whether it carries IP over InfiniBand.
+    pub fn is_infiniband(&self) -> bool {
+        self.hardware() == bindings::ARPHRD_INFINIBAND
     }
 
-    /// Its index, unless it is in another namespace.
+    /// It stays valid while RCU is locked. A namespace does not wait for a device that somebody
+    /// else is unregistering, so then it is `None`.
+    #[inline]
+    fn namespace(&self, _: &rcu::Guard) -> Option<*mut bindings::net> {
+        // SAFETY: The device is valid.
+        let net = || unsafe { bindings::rgni_dev_net(self.as_raw()) };
+        self.is_registered().then(net)
+    }
+
+    /// `None` once it is being unregistered.
     #[inline]
     pub(crate) fn interface(&self) -> Option<Interface> {
-        (self.namespace() == initial_namespace()).then(|| Interface(self.index() as u32))
+        let rcu = rcu::read_lock();
+        Some(Interface {
+            // SAFETY: RCU is locked.
+            namespace: unsafe { Namespace::of(self.namespace(&rcu)?) },
+            index: self.index() as u32,
+        })
+    }
+
+    pub(crate) fn hold_namespace(&self) -> Option<HeldNamespace> {
+        let rcu = rcu::read_lock();
+        // SAFETY: RCU is locked.
+        unsafe { HeldNamespace::new(self.namespace(&rcu)?) }
     }
 
     pub(crate) fn name(&self) -> &CStr {
@@ -70,53 +87,50 @@ impl NetDevice {
         unsafe { CStr::from_char_ptr(bindings::rgni_dev_name(self.as_raw())) }
     }
 
-    pub(crate) fn mac(&self) -> [u8; 6] {
+    pub(crate) fn mac(&self) -> Option<[u8; 6]> {
         let mut mac = [0; 6];
-        // SAFETY: Every device has room for a longer address than that.
+        // SAFETY: It writes six bytes or none.
         unsafe { bindings::rgni_dev_mac(self.as_raw(), mac.as_mut_ptr()) };
-        mac
+        (mac != [0; 6]).then_some(mac)
     }
 
-    #[inline]
-    pub(crate) fn vlan(&self) -> Option<u16> {
-        // SAFETY: It is only called for a VLAN device.
-        let id = || unsafe { bindings::rgni_vlan_id(self.as_raw()) };
-        self.is_vlan().then(id)
-    }
-
-    /// The device under a VLAN device, or else this one.
-    pub(crate) fn port(&self) -> &Self {
-        // SAFETY: It is only called for a VLAN device, which holds the one under it.
-        let under = || unsafe { Self::from_raw(bindings::rgni_vlan_real_dev(self.as_raw())) };
-        self.is_vlan().then(under).flatten().unwrap_or(self)
+    /// Its VLAN, or that of a device under it.
+    pub(super) fn vlan(&self) -> Option<u16> {
+        // SAFETY: The device is valid.
+        Some(unsafe { bindings::rgni_dev_vlan(self.as_raw()) }).filter(|id| *id != u16::MAX)
     }
 }
 
-/// The index of a network device. It holds no reference, so the device may be gone.
+/// Names a network device. It holds no reference, so the device may be gone.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Interface(pub u32);
+pub struct Interface {
+    /// Where it is.
+    pub namespace: Namespace,
+    /// Its index there.
+    pub index: u32,
+}
 
 impl Interface {
-    #[inline]
-    fn with<R>(self, action: impl FnOnce(&NetDevice) -> R) -> Option<R> {
-        let _rcu = rcu::read_lock();
-        // SAFETY: What it finds stays valid while RCU is locked.
-        unsafe {
-            NetDevice::from_raw(bindings::dev_get_by_index_rcu(
-                initial_namespace(),
-                self.0 as c_int,
-            ))
-        }
-        .map(action)
-    }
-
     /// Its MTU.
+    #[inline]
     pub fn mtu(self) -> Option<u32> {
-        self.with(NetDevice::mtu)
+        let rcu = rcu::read_lock();
+        let net = self.namespace.as_raw(&rcu)?;
+        // SAFETY: The namespace, and what is found there, stay valid while RCU is locked.
+        unsafe { NetDevice::from_raw(bindings::dev_get_by_index_rcu(net, self.index as c_int)) }
+            .map(NetDevice::mtu)
     }
 
-    /// Its VLAN, if it is a VLAN device.
+    /// Whether several devices listen on it.
+    pub fn is_shared(self) -> bool {
+        let rcu = rcu::read_lock();
+        View::of(self.namespace, &rcu).is_some_and(|view| view.on(self.index).nth(1).is_some())
+    }
+
+    /// The VLAN that its GIDs are on.
     pub fn vlan(self) -> Option<u16> {
-        self.with(NetDevice::vlan).flatten()
+        let rcu = rcu::read_lock();
+        let first = View::of(self.namespace, &rcu)?.on(self.index).next();
+        first?.vlan
     }
 }

@@ -6,8 +6,9 @@ use core::net::Ipv6Addr;
 use core::ptr::NonNull;
 
 use kernel::error::from_err_ptr;
+use kernel::sync::rcu;
 
-use crate::{bindings, Interface};
+use crate::{bindings, Interface, Namespace};
 
 /// What routing rules and IPsec selectors can tell RoCEv2 packets apart by.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,24 +28,31 @@ pub struct FlowKey {
 }
 
 /// Whether a firewall or an IPsec policy could act on packets between two local addresses.
-pub fn filters_loopback(ipv6: bool) -> bool {
-    // SAFETY: Both are callable from any context.
-    unsafe { bindings::rgni_has_firewall(ipv6, true) || bindings::rgni_has_xfrm_policy() }
+pub fn filters_loopback(namespace: Namespace, ipv6: bool) -> bool {
+    let rcu = rcu::read_lock();
+    // SAFETY: Both are callable from any context, and the namespace is whole.
+    namespace.as_raw(&rcu).map_or(true, |net| unsafe {
+        bindings::rgni_has_firewall(net, ipv6, true) || bindings::rgni_has_xfrm_policy(net)
+    })
 }
 
-/// The way out for a flow, with its IPsec transforms. It is not renewed, so keep it only briefly.
+/// The way out for a flow, with its IPsec transforms. It holds RCU's read lock, so nothing may
+/// sleep while it exists.
 ///
 /// # Invariants
 ///
 /// It holds a reference to `dst`, which is of the IP version that `ipv6` says. If it
-/// `takes_batches`, it adds only an Ethernet header, and fragments nothing.
+/// `takes_batches`, it adds only an Ethernet header, and fragments nothing. The lock keeps
+/// `net` whole.
 pub struct Route {
     pub(super) dst: NonNull<bindings::dst_entry>,
+    pub(super) net: *mut bindings::net,
     pub(super) ipv6: bool,
     pub(super) traits: bindings::rgni_dst_traits,
     destination: Ipv6Addr,
     takes_batches: bool,
     pub(super) may_fragment: bool,
+    _rcu: rcu::Guard,
 }
 
 impl Route {
@@ -52,23 +60,33 @@ impl Route {
     /// Only where interrupts are on.
     pub fn find(flow: &FlowKey) -> Option<Self> {
         crate::lock::interrupts_are_on().then_some(())?;
+        let rcu = rcu::read_lock();
+        let net = flow.interface.namespace.as_raw(&rcu)?;
         let ends = [flow.source, flow.destination];
         let (index, ports) = (
-            flow.interface.0 as i32,
+            flow.interface.index as i32,
             (flow.source_port, bindings::ROCE_V2_UDP_DPORT as u16),
         );
         let ipv4 = ends[0].to_ipv4_mapped().zip(ends[1].to_ipv4_mapped());
         let found = match ipv4 {
-            // SAFETY: It takes plain numbers.
+            // SAFETY: The namespace is whole.
             Some((from, to)) => unsafe {
                 let class = flow.traffic_class;
-                bindings::rgni_route4(index, from.into(), to.into(), ports.0, ports.1, class)
+                bindings::rgni_route4(net, index, from.into(), to.into(), ports.0, ports.1, class)
             },
-            // SAFETY: Each address has 16 bytes.
+            // SAFETY: Likewise, and each address has 16 bytes.
             None => unsafe {
                 let info = (u32::from(flow.traffic_class) << 20) | flow.flow_label & 0xf_ffff;
                 let [from, to] = ends.map(|end| end.octets());
-                bindings::rgni_route6(index, from.as_ptr(), to.as_ptr(), ports.0, ports.1, info)
+                bindings::rgni_route6(
+                    net,
+                    index,
+                    from.as_ptr(),
+                    to.as_ptr(),
+                    ports.0,
+                    ports.1,
+                    info,
+                )
             },
         };
         let (dst, ipv6) = (NonNull::new(from_err_ptr(found).ok()?)?, ipv4.is_none());
@@ -76,16 +94,18 @@ impl Route {
         let (traits, has_firewall) = unsafe {
             (
                 bindings::rgni_dst_traits(dst.as_ptr()),
-                bindings::rgni_has_firewall(ipv6, false),
+                bindings::rgni_has_firewall(net, ipv6, false),
             )
         };
         let route = Self {
             dst,
+            net,
             ipv6,
             traits,
             destination: flow.destination,
             takes_batches: traits.plain && !has_firewall,
             may_fragment: false,
+            _rcu: rcu,
         };
         (!traits.discards).then_some(route)
     }
@@ -107,6 +127,12 @@ impl Route {
     #[inline]
     pub fn mtu(&self) -> usize {
         self.traits.mtu as usize
+    }
+
+    /// Whether it leads to this host.
+    #[inline]
+    pub fn is_local(&self) -> bool {
+        self.traits.is_local
     }
 
     /// Whether IPsec transforms its packets.

@@ -4,10 +4,12 @@
 
 use kernel::prelude::*;
 use kernel::types::ScopeGuard;
+use rgni_base::errno::EOPNOTSUPP;
 
 use super::objects::{provider, require, status};
 use crate::bindings::{self, ib_device, ib_udata, rdma_hw_stats};
 use crate::device::DeviceState;
+use crate::net::listeners::Listener;
 use crate::{NetDevice, Provider};
 
 /// How long the core may show counters that it has read before.
@@ -51,15 +53,56 @@ pub(super) unsafe extern "C" fn query<P: Provider>(
         max_mw: int(attr.max_mr),
         max_fast_reg_page_list_len: attr.max_fast_reg_page_list_len,
         max_ah: int(attr.max_ah),
-        max_mcast_grp: int(attr.max_mcast_qp_attach),
+        max_mcast_grp: int(attr.max_mcast_grp),
         max_mcast_qp_attach: int(attr.max_mcast_qp_attach),
-        max_total_mcast_qp_attach: int(attr.max_mcast_qp_attach),
+        max_total_mcast_qp_attach: int(attr.max_total_mcast_qp_attach),
         max_pkeys: 1,
         local_ca_ack_delay: attr.local_ca_ack_delay,
         ..Default::default()
     };
     // SAFETY: By the core's contract.
     unsafe { to.write(attributes) };
+    0
+}
+
+pub(super) unsafe extern "C" fn modify(
+    device: *mut ib_device,
+    mask: c_int,
+    wanted: *mut bindings::ib_device_modify,
+) -> c_int {
+    status(|| {
+        require(
+            mask == bindings::IB_DEVICE_MODIFY_NODE_DESC as c_int,
+            EOPNOTSUPP,
+        )?;
+        // SAFETY: By the core's contract. Readers take the text without a lock, as for any driver.
+        unsafe { (&raw mut (*device).node_desc).write_volatile((*wanted).node_desc) };
+        Ok(())
+    })
+}
+
+pub(super) unsafe extern "C" fn add_gid<P: Provider>(
+    gid: *const bindings::ib_gid_attr,
+    context: *mut *mut c_void,
+) -> c_int {
+    status(|| {
+        // SAFETY: By the core's contract, which holds the GID's network device, and deletes all
+        // GIDs before the device's end. `delete_gid` gets the context.
+        unsafe {
+            let on = NetDevice::from_raw((*gid).ndev).ok_or(ENODEV)?;
+            let listener = DeviceState::<P>::of((*gid).device).listener.also(on)?;
+            context.write(KBox::into_raw(KBox::new(listener, GFP_KERNEL)?).cast());
+        }
+        Ok(())
+    })
+}
+
+pub(super) unsafe extern "C" fn delete_gid(
+    _: *const bindings::ib_gid_attr,
+    context: *mut *mut c_void,
+) -> c_int {
+    // SAFETY: The core calls this once for each `add_gid` that has succeeded, with its context.
+    drop(unsafe { KBox::from_raw(context.read().cast::<Listener>()) });
     0
 }
 
@@ -78,6 +121,7 @@ pub(super) unsafe extern "C" fn query_port<P: Provider>(
         to.state = port.port_state();
         to.phys_state = match to.state {
             bindings::IB_PORT_ACTIVE => bindings::IB_PORT_PHYS_STATE_LINK_UP,
+            _ if port.is_running() => bindings::IB_PORT_PHYS_STATE_POLLING,
             _ => bindings::IB_PORT_PHYS_STATE_DISABLED,
         } as u8;
         (to.max_mtu, to.active_mtu) = (P::ATTR.max_mtu as u32, P::active_mtu(port.mtu()) as u32);

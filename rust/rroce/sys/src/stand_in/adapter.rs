@@ -17,7 +17,7 @@ use rgni_base::errno::EOPNOTSUPP;
 use super::{bench, post, verbs, work, Devices, MadeDevice, Personality};
 use crate::bindings::{self, ib_device, ib_device_ops};
 use crate::link::{self, Held};
-use crate::{NetDevice, Provider};
+use crate::{Interface, NetDevice, Provider};
 
 /// How long a dead device stays registered, and then how long it is away.
 const OUTAGE: Delta = Delta::from_millis(500);
@@ -110,7 +110,7 @@ pub(crate) unsafe fn adopt<P: Provider>(
     let mut folder = DebugfsDir::create_in(Some(bench.folder.clone()), name);
     let switch = FailSwitch {
         name: CString::try_from(name)?,
-        ifindex: port.interface().ok_or(ENODEV)?.0 as c_int,
+        interface: port.interface().ok_or(ENODEV)?,
         fail: fail::<P>,
     };
     folder.add(c"fail", 0o200, switch)?;
@@ -197,8 +197,8 @@ pub(crate) unsafe fn reach(device: *mut ib_device, address: u64, len: u32) -> Re
 /// The file `fail`.
 struct FailSwitch {
     name: CString,
-    ifindex: c_int,
-    fail: fn(&CStr, c_int),
+    interface: Interface,
+    fail: fn(&CStr, Interface),
 }
 
 impl fmt::Display for FailSwitch {
@@ -216,18 +216,19 @@ impl Content for FailSwitch {
         if !matches!(*written, [b'1'] | [b'1', b'\n']) {
             return Err(EINVAL);
         }
-        let (name, ifindex, fail) = (CString::try_from(&*self.name)?, self.ifindex, self.fail);
+        let (name, interface, fail) = (CString::try_from(&*self.name)?, self.interface, self.fail);
         // SAFETY: The device's release waits for this write.
         let work = unsafe { work() }.ok_or(ENODEV)?;
-        work.spawn(GFP_KERNEL, move || fail(&name, ifindex))
+        work.spawn(GFP_KERNEL, move || fail(&name, interface))
     }
 }
 
 /// Runs `action` on a network interface, if it is still there.
-fn with_port<R>(ifindex: c_int, action: impl FnOnce(&NetDevice) -> Option<R>) -> Option<R> {
+fn with_port<R>(interface: Interface, action: impl FnOnce(&NetDevice) -> Option<R>) -> Option<R> {
+    let namespace = interface.namespace.hold()?;
     // SAFETY: The reference is ours until the put, which takes null too.
     unsafe {
-        let port = bindings::rgni_stand_in_port(ifindex);
+        let port = bindings::rgni_stand_in_port(namespace.as_raw(), interface.index as c_int);
         let result = NetDevice::from_raw(port).and_then(action);
         bindings::rgni_dev_put(port);
         result
@@ -235,8 +236,8 @@ fn with_port<R>(ifindex: c_int, action: impl FnOnce(&NetDevice) -> Option<R>) ->
 }
 
 /// Kills the stand-in on an interface, removes it, and adds a new one.
-fn fail<P: Provider>(name: &CStr, ifindex: c_int) {
-    let Some(held) = with_port(ifindex, Held::<P>::on) else {
+fn fail<P: Provider>(name: &CStr, interface: Interface) {
+    let Some(held) = with_port(interface, Held::<P>::on) else {
         return;
     };
     let device = held.as_raw();
@@ -256,7 +257,7 @@ fn fail<P: Provider>(name: &CStr, ifindex: c_int) {
     fsleep(OUTAGE);
     // SAFETY: The port is held, and `add` refuses once the module is going.
     let add = |port: &NetDevice| Some(unsafe { link::add::<P>(name.as_char_ptr(), port.as_raw()) });
-    match with_port(ifindex, add) {
+    match with_port(interface, add) {
         Some(0) => pr_info!("{name} is back\n"),
         _ => pr_info!("{name} stays away\n"),
     }

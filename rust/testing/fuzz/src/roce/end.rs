@@ -161,7 +161,7 @@ impl End {
         let before = self.state();
         let mut packets = packets.iter().peekable();
         while packets.peek().is_some() {
-            let mut intake = Intake::new(&mut self.qp, &self.host, None, crc, now);
+            let mut intake = Intake::new(&mut self.qp, &self.host, Default::default(), crc, now);
             while packets
                 .next_if(|packet| cut_and_take(&mut intake, packet))
                 .is_some()

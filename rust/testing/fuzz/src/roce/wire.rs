@@ -15,6 +15,7 @@ pub(crate) fn path(from: u32, to: u32, ipv6: bool) -> Path {
     Path {
         source: address(from),
         destination: address(to),
+        namespace: 0,
         interface: 1,
         mac: [2; 6],
         sgid_index: 0,

@@ -117,6 +117,7 @@ impl<M: Heap> Requester<M> {
             return;
         }
         context.host.count(Counter::SequenceNak);
+        context.host.count(Counter::Retry);
         self.at.recovering = true;
         self.at.recovery.scoreboard.clear();
         self.congestion.lost(self.in_flight());
@@ -144,6 +145,7 @@ impl<M: Heap> Requester<M> {
         }
         let lost = |before| {
             context.host.count(Counter::SequenceNak);
+            context.host.count(Counter::Retry);
             match before {
                 Some(packets) => self.congestion.lost_after(packets, in_flight),
                 None => self.congestion.lost(in_flight),

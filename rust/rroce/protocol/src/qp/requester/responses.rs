@@ -172,7 +172,7 @@ impl<M: Heap> Requester<M> {
         context.host.count(Counter::RnrNak);
         let retries = context.attributes.rnr_retry;
         if retries != UNLIMITED_RNR_RETRIES && self.at.not_ready >= retries {
-            context.host.count(Counter::RetriesExceeded);
+            context.host.count(Counter::RnrRetriesExceeded);
             return self.fail(context, WcStatus::RnrRetriesExceeded);
         }
         let at = &mut self.at;
