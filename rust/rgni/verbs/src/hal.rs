@@ -438,6 +438,8 @@ impl<H: Hooks> Hal for Verbs<H> {
     }
 
     fn create_qp(&mut self, owner: u64) -> Result<QpId> {
+        // Its own receive buffers, if it has any, stay mapped.
+        self.mappings.hold_reserve()?;
         let state = &mut *self.state;
         state.qps.create(owner, &mut state.commands)
     }

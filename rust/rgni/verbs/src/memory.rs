@@ -41,7 +41,7 @@ impl<T: Send + 'static> Mappings<T> {
         })
     }
 
-    fn hold_reserve(&self) -> Result {
+    pub(crate) fn hold_reserve(&self) -> Result {
         let held = self.reserve.as_ref().map_or(Ok(()), ReserveShare::hold);
         held.map_err(engine_error)
     }

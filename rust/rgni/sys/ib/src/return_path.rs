@@ -72,11 +72,14 @@ impl Path {
         })
     }
 
-    /// Whether both end at the same port, and have the same MTU.
+    /// Whether both end at the same port, and have the same MTU, rate and service level.
     pub fn ends_like(&self, other: &Self) -> bool {
         let gids = self.gid().zip(other.gid());
-        (self.link().0, self.mtu) == (other.link().0, other.mtu)
-            && !gids.is_some_and(|(one, other)| one != other)
+        let terms = |path: &Self| {
+            let rate = known_rate(path.attributes.static_rate);
+            (path.link().0, path.mtu, rate, path.attributes.sl)
+        };
+        terms(self) == terms(other) && !gids.is_some_and(|(one, other)| one != other)
     }
 }
 

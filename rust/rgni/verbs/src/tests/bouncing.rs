@@ -65,12 +65,13 @@ mod cases {
         // As many as fit in the room that this has freed.
         open_keys(&mut port, &mut greedy, 2);
         let receive = greedy.post_receive(DmaBuffer::new(SIZE, None)?).is_ok();
+        let qp = !receive && greedy.create_qp(0).is_ok();
         let retried = map(&mut port, &mut starved, SIZE);
         drop((starved, greedy));
         let bounces = bounces(&port)?;
         drop(port);
         assert!(first.is_ok() && [ran_out, refused, !receive] == [bounces; 3]);
-        assert!(retried.is_ok());
+        assert!(retried.is_ok() && !qp);
         Ok(())
     }
 

@@ -77,7 +77,8 @@ impl MadHandler for Examiner {
             capacity(back(1, 0x8001, None, [3, 16])) == Err(EACCES),
             capacity(back(1, 0xffff, Some(0x8001), [3, 16])) == Err(EACCES),
             capacity(back(2, 0xffff, None, [3, 16])) == Err(ENODEV),
-            ends_alike([3, 16], [3, 7]) == Some(true),
+            ends_alike([3, 16], [3, 16]) == Some(true),
+            ends_alike([3, 16], [3, 7]) == Some(false),
             ends_alike([3, 16], [4, 16]) == Some(false),
         ];
         let right = results.iter().take_while(|&&it| it).count();
@@ -175,7 +176,7 @@ mod cases {
             Some(right.load(Relaxed)).filter(|&it| it != u32::MAX)
         });
         drop((sender, agent, origin));
-        assert_eq!(right, Ok(9));
+        assert_eq!(right, Ok(10));
         Ok(())
     }
 }
