@@ -172,6 +172,8 @@ class TestStrictIommu:
         survive_with_sound_mappings(nodes, personality)
 
     def test_nvme_finds_it_fair(self, nodes):
+        """DMA debugging would report segments above the stand-in's limit, which adapters lack."""
+        each(nodes, lambda node: node.write(f"{DMA_DEBUG}/driver_filter", "none"))
         stand_in.add(nodes, "mlx5")
         copy_over_nvme(nodes)
 
@@ -216,7 +218,7 @@ class TestBounceBuffers:
         node.run(f"printf 'rgni_verbs_bouncing.*' >{only}")
         try:
             stand_in.add([node], "e810")
-            assert kunit.run(node, "modprobe --dirname /kunit rgni") == ["passed"] * 3
+            assert kunit.run(node, "modprobe --dirname /kunit rgni") == ["passed"] * 4
         finally:
             node.run(f"printf '*.*' >{only}")
         assert "swiotlb buffer is full" in node.log()

@@ -65,13 +65,28 @@ mod cases {
         // As many as fit in the room that this has freed.
         open_keys(&mut port, &mut greedy, 2);
         let receive = greedy.post_receive(DmaBuffer::new(SIZE, None)?).is_ok();
-        let qp = !receive && greedy.create_qp(0).is_ok();
         let retried = map(&mut port, &mut starved, SIZE);
         drop((starved, greedy));
         let bounces = bounces(&port)?;
         drop(port);
         assert!(first.is_ok() && [ran_out, refused, !receive] == [bounces; 3]);
-        assert!(retried.is_ok() && !qp);
+        assert!(retried.is_ok());
+        Ok(())
+    }
+
+    #[test]
+    fn a_new_qp_leaves_the_room_that_was_given_up() -> Result {
+        let mut port = TestPort::new()?;
+        let (mut starved, mut greedy) = two_hals(&port)?;
+        let first = map(&mut port, &mut starved, SIZE).and_then(|id| starved.bindable_len(id));
+        let others = take(&port, MAPPINGS, SIZE)?;
+        let _ = map(&mut port, &mut starved, 16 * SIZE);
+        // Its receive buffers would take what they can get.
+        let qp = greedy.create_qp(0);
+        let buffers = take(&port, if qp.is_ok() { 4 } else { 0 }, SIZE)?;
+        let retried = (0..2).any(|_| map(&mut port, &mut starved, SIZE).is_ok());
+        drop((others, buffers, starved, greedy));
+        assert!(first.is_ok() && retried);
         Ok(())
     }
 
