@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Each kind of network device as a port, or above one. rxe is the control where it works."""
+"""Each kind of network device as a port, or above one.
+
+rxe is the control only on lo. It fails the tests of tunnels, of the failover and of the next hop.
+"""
 
 import pytest
 
@@ -7,7 +10,6 @@ from testlib import verbs
 from testlib.node import each, wait_until
 
 soak = pytest.mark.soak
-DRIVERS = pytest.mark.parametrize("driver", ["rroce", pytest.param("rxe", marks=soak)])
 BOND = """ip link add port type bond mode active-backup miimon 100
     for slave in eth0 eth1; do ip link set $slave down; ip link set $slave master port; done"""
 # Carries a tun device's packets in UDP, as a VPN does.
@@ -31,7 +33,7 @@ def address(node):
     return f"203.0.113.{node.number}"
 
 
-def bring_up(nodes, driver, make, port="port"):
+def bring_up(nodes, make, port="port"):
     """Makes the network device `port` with an address, and a link on it or under it."""
 
     def configure(node):
@@ -40,7 +42,7 @@ def bring_up(nodes, driver, make, port="port"):
             {make}
             ip address add {address(node)}/24 dev port
             ip link set port up
-            rdma link add {driver}0 type {driver} netdev {port}"""
+            rdma link add rroce0 type rroce netdev {port}"""
         )
         verbs.wait_for_gid(node, address(node))
 
@@ -54,7 +56,7 @@ def tunnels(nodes):
         pytest.skip("this kernel's connection manager takes no tunnel")
 
 
-@DRIVERS
+@pytest.mark.parametrize("driver", ["rroce", pytest.param("rxe", marks=soak)])
 def test_loopback(nodes, driver):
     node = nodes[0]
     node.run(f"rdma link add {driver}0 type {driver} netdev lo")
@@ -63,22 +65,20 @@ def test_loopback(nodes, driver):
 
 
 @soak(debug=True)
-@pytest.mark.parametrize("driver", ["rroce", "rxe"])
 @pytest.mark.usefixtures("tunnels")
-def test_tun(nodes, driver):
+def test_tun(nodes):
     for node, peer in zip(nodes, nodes[::-1], strict=True):
         node.run("modprobe tun")
         node.write("/tmp/relay.py", RELAY)
         node.background(f"exec python3 /tmp/relay.py {peer.address()}")
         wait_until(lambda node=node: node.succeeds("ip link show port"))
-    bring_up(nodes, driver, "")
+    bring_up(nodes, "")
     verbs.rping(*nodes, address(nodes[0]))
 
 
 @soak(debug=True)
-@pytest.mark.parametrize("driver", ["rroce", "rxe"])
 @pytest.mark.usefixtures("tunnels")
-def test_wireguard(nodes, driver):
+def test_wireguard(nodes):
     keys = each(nodes, lambda node: node.run("wg genkey | tee /tmp/key | wg pubkey").stdout.strip())
     for node, peer, key in zip(nodes, nodes[::-1], keys[::-1], strict=True):
         node.run(
@@ -87,13 +87,12 @@ def test_wireguard(nodes, driver):
             wg set port listen-port 7000 private-key /tmp/key \\
                 peer {key} endpoint {peer.address()}:7000 allowed-ips 0.0.0.0/0"""
         )
-    bring_up(nodes, driver, "")
+    bring_up(nodes, "")
     verbs.rping(*nodes, address(nodes[0]), 30)
 
 
-@DRIVERS
-def test_a_connection_outlives_a_bonds_failover(nodes, driver):
-    bring_up(nodes, driver, BOND)
+def test_a_connection_outlives_a_bonds_failover(nodes):
+    bring_up(nodes, BOND)
     with verbs.pinging(*nodes, address(nodes[0])) as goes_on:
         for failed, other in ("eth0", "eth1"), ("eth1", "eth0"):
             each(
@@ -124,7 +123,7 @@ def test_a_connection_outlives_a_bonds_failover(nodes, driver):
 def test_an_address_above_the_port(nodes, make):
     if "ipvlan" in make and not nodes[0].has_module("ipvlan"):
         pytest.skip("this kernel has no ipvlan")
-    bring_up(nodes, "rroce", make, port="eth0")
+    bring_up(nodes, make, port="eth0")
     verbs.rping(*nodes, address(nodes[0]), 30)
 
 
@@ -133,7 +132,7 @@ def test_two_links_under_one_bridge_each_get_their_own_packets(nodes):
     make = """ip link add port type bridge; ip link set eth0 master port
         ip link add spare up master port type dummy
         rdma link add first type rroce netdev spare"""
-    bring_up(nodes, "rroce", make, port="eth0")
+    bring_up(nodes, make, port="eth0")
 
     def program(node, device):
         index = f"sed -n 's/.*GID.  *\\([0-9]*\\).*:{address(node)},.*/\\1/p'"
@@ -146,16 +145,15 @@ def test_two_links_under_one_bridge_each_get_their_own_packets(nodes):
 
 
 @soak
-@pytest.mark.parametrize("driver", ["rroce", "rxe"])
-def test_the_next_hop_may_change_its_mac(nodes, driver):
+def test_the_next_hop_may_change_its_mac(nodes):
     """Without the connection manager, which tells its users that such a peer is unreachable."""
     server, client = nodes
 
     def goes_on():
-        wanted = verbs.counters(client, f"{driver}0")["rdma_recvs"] + 500
-        wait_until(lambda: verbs.counters(client, f"{driver}0")["rdma_recvs"] > wanted)
+        wanted = verbs.counters(client)["rdma_recvs"] + 500
+        wait_until(lambda: verbs.counters(client)["rdma_recvs"] > wanted)
 
-    verbs.add_devices(nodes, [driver, driver])
+    verbs.add_devices(nodes, ["rroce", "rroce"])
     serve, connect = (f"ibv_rc_pingpong -e -n 9999999 -g {verbs.gid_index(node)}" for node in nodes)
     server.background(serve)
     wait_until(lambda: server.succeeds(verbs.TCP_LISTENER))
