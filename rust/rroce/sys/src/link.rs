@@ -39,9 +39,11 @@ impl<P: Provider> Held<P> {
         self.0
     }
 
-    pub(crate) fn provider(&self) -> &P {
+    /// Tells the provider whether its `port` is active.
+    pub(crate) fn note_port_state(&self, port: &NetDevice) {
         // SAFETY: It is one of `P`, and held.
-        unsafe { &DeviceState::<P>::of(self.0).provider }
+        let provider = unsafe { &DeviceState::<P>::of(self.0).provider };
+        provider.note_port_state(port.port_state() == bindings::IB_PORT_ACTIVE);
     }
 
     pub(crate) fn remove_later(&self) {
@@ -87,9 +89,7 @@ fn catch_up<P: Provider>(port: &NetDevice, interface: Interface) {
     };
     match Held::<P>::on(port) {
         Some(device) if port.interface() != Some(interface) => device.remove_later(),
-        Some(device) => device
-            .provider()
-            .note_port_state(port.port_state() == bindings::IB_PORT_ACTIVE),
+        Some(device) => device.note_port_state(port),
         None => {}
     }
 }

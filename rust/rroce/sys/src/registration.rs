@@ -203,8 +203,7 @@ unsafe extern "C" fn on_netdev<P: Provider>(
         }
         (bindings::NETDEV_UP | bindings::NETDEV_DOWN | bindings::NETDEV_CHANGE, Some(port)) => {
             if let Some(device) = link::Held::<P>::on(port) {
-                let is_active = port.port_state() == bindings::IB_PORT_ACTIVE;
-                device.provider().note_port_state(is_active);
+                device.note_port_state(port);
             }
             // SAFETY: The device is valid.
             unsafe { bindings::rgni_ib_report_port_state(port.as_raw()) }
